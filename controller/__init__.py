@@ -1,0 +1,1 @@
+"""The central process, and the learning and scheduling logic of both jobs."""

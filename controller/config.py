@@ -1,0 +1,121 @@
+"""The controller's configuration file."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from joulepace.controller.governor.haproxy.source import HaproxySettings
+from joulepace.controller.governor.parameters import Learning
+from joulepace.controller.governor.policies import POLICIES
+from joulepace.controller.governor.traffic import Objective, Statistic
+from joulepace.controller.governor.window import LoadSignal
+from joulepace.wire.address import address_rule, host_port
+from joulepace.wire.files import load_toml
+from joulepace.wire.schema import FieldError, Name, OneOf, Rule, Share, between
+
+FORMAT = 1
+
+Mhz = Annotated[
+    float, Rule("a frequency in MHz, from 50 to 10000", lambda value: 50 <= value <= 10_000)
+]
+FilePath = Annotated[str, Rule("a path in quotes", lambda text: text and text.isprintable())]
+TargetMs = Annotated[float, between(1, 600_000)]
+IntervalS = Annotated[float, between(0.05, 86_400)]
+PolicyName = Annotated[str, OneOf(tuple(POLICIES))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceConfig:
+    name: Name
+    target_ms: TargetMs
+    statistic: Statistic = "mean"
+    failure_budget: Share = Objective.failure_budget
+    policy: PolicyName = "isit-tql"
+    interval_s: IntervalS = 20.0
+    load: LoadSignal = "connections"
+    nodes: Annotated[tuple[Name, ...], Rule('a list of agent names, such as ["xu4-1"]', len)]
+    freqs_mhz: (
+        Annotated[
+            tuple[Mhz, ...],
+            Rule("a list of 1 to 64 frequencies in MHz", lambda freqs: 0 < len(freqs) <= 64),
+        ]
+        | None
+    ) = None
+    learning: Learning = field(default_factory=Learning)
+    haproxy: HaproxySettings
+
+    def __post_init__(self) -> None:
+        if self.statistic != "mean" and not self.haproxy.log:
+            raise FieldError(
+                f"{self.statistic} needs the time of every request; "
+                'set `log` in [service.haproxy], or use "mean"',
+                "statistic",
+            )
+        if self.learning.s_min > self.learning.s_dst:
+            problem = f"it must be from 1 to s_dst, which is {self.learning.s_dst}"
+            raise FieldError(problem, "learning", "s_min")
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.target_ms, self.statistic, self.failure_budget)
+
+
+@dataclass(frozen=True)
+class Config:
+    format: Annotated[
+        int, Rule(f"{FORMAT} for this release of joulepace", lambda value: value == FORMAT)
+    ] = FORMAT
+    listen: Annotated[str, address_rule("tcp", 5570)] = "tcp://127.0.0.1:5570"
+    state: FilePath = "state.db"
+    keys: FilePath | None = None
+    http: Annotated[str, address_rule("http", 9570)] | None = None
+    service: tuple[ServiceConfig, ...] = ()
+
+    def __post_init__(self) -> None:
+        services = self.service
+        _once(((each, each.name) for each in services), "name", "give each service its own name")
+        _once(
+            ((each, node) for each in services for node in each.nodes),
+            "nodes",
+            "a node has one frequency, so list it once, under one service",
+        )
+        _once(
+            (
+                (each, f"{each.haproxy.backend} on {host_port(each.haproxy.log, 'udp')}")
+                for each in services
+                if each.haproxy.log
+            ),
+            "haproxy.backend",
+            "log lines are told apart by backend, so give each its own backend or log port",
+        )
+
+
+def _once(values: Iterable[tuple[ServiceConfig, str]], key: str, remedy: str) -> None:
+    seen = set()
+    for service, value in values:
+        if value in seen:
+            raise FieldError(f"{value} appears twice; {remedy}", f"service[{service.name}]", key)
+        seen.add(value)
+
+
+def load_config(path: Path) -> Config:
+    """Read and check the file. Its relative paths start at its own folder."""
+    config = load_toml(path, Config)
+
+    def anchored(text: str) -> str:
+        return str(path.absolute().parent / text)
+
+    def anchored_socket(service: ServiceConfig) -> ServiceConfig:
+        if host_port(service.haproxy.socket, "tcp"):
+            return service
+        haproxy = dataclasses.replace(service.haproxy, socket=anchored(service.haproxy.socket))
+        return dataclasses.replace(service, haproxy=haproxy)
+
+    return dataclasses.replace(
+        config,
+        state=anchored(config.state),
+        keys=config.keys and anchored(config.keys),
+        service=tuple(anchored_socket(each) for each in config.service),
+    )

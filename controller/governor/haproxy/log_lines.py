@@ -1,0 +1,37 @@
+"""Reads HAProxy's stock `option httplog` lines, with or without a syslog header."""
+
+import re
+from typing import NamedTuple
+
+# ... [date] frontend backend/server TR/Tw/Tc/Tr/Ta status bytes cookie cookie termination ...
+# The first match is HAProxy's own: all that a client can influence comes later in the line.
+_LINE = re.compile(
+    rb"\] \S{1,255} ([^\s/]{1,255})/\S{1,255} (?:-?\d{1,10}/){4}\+?(\d{1,10}) (-1|\d{1,3}) "
+    rb"\+?\d{1,20} \S{1,255} \S{1,255} (\S)(\S)\S\S "
+)
+_MAX_LINE_BYTES = 2048
+_SWITCHING_PROTOCOLS = 101
+
+
+class Request(NamedTuple):
+    backend: str
+    # %Ta: from the request's first byte to the response's last. None for a tunnel.
+    time_ms: int | None
+    failed: bool
+
+
+def parse_line(line: bytes) -> Request | None:
+    """None for any other kind of line."""
+    match = _LINE.search(line, 0, _MAX_LINE_BYTES)
+    if not match:
+        return None
+    backend, time_ms, status_text, ended_by, phase = match.groups()
+    status = int(status_text)
+    name = backend.decode(errors="replace")
+    if status == _SWITCHING_PROTOCOLS:
+        # A WebSocket's %Ta is its whole life, which is no latency.
+        return Request(name, None, False)
+    server_broke_off = ended_by in b"Ss"
+    # In the queue, while connecting, or waiting for the headers.
+    client_gave_up = ended_by == b"C" and phase in b"QCH"
+    return Request(name, int(time_ms), status >= 500 or server_broke_off or client_gave_up)

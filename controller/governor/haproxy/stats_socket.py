@@ -1,0 +1,47 @@
+"""One command over HAProxy's stats socket."""
+
+import socket
+import time
+
+from joulepace.controller.governor.traffic import SourceError
+from joulepace.wire.address import host_port
+
+MAX_ANSWER_BYTES = 32 << 20
+
+
+def ask(address: str, command: str, timeout_s: float) -> str:
+    """`address` is a Unix socket's path or `tcp://HOST:PORT`."""
+    deadline_s = time.monotonic() + timeout_s
+    answer = bytearray()
+    try:
+        with _connect(address, timeout_s) as link:
+            link.sendall(f"{command}\n".encode())
+            while part := link.recv(1 << 16):
+                answer += part
+                if time.monotonic() > deadline_s or len(answer) > MAX_ANSWER_BYTES:
+                    raise TimeoutError
+    except TimeoutError:
+        raise SourceError(f"did not answer within {timeout_s:g} s") from None
+    except PermissionError:
+        raise SourceError(
+            "may not be opened by this user; set `mode` and `group` on its `stats socket` line"
+        ) from None
+    except OSError as error:
+        raise SourceError(
+            f"cannot be reached ({error.strerror or error}); "
+            "check that it runs, and has a `stats socket` line with this address"
+        ) from None
+    return answer.decode(errors="replace")
+
+
+def _connect(address: str, timeout_s: float) -> socket.socket:
+    if remote := host_port(address, "tcp"):
+        return socket.create_connection((remote.host, remote.port), timeout_s)
+    link = socket.socket(socket.AF_UNIX)
+    try:
+        link.settimeout(timeout_s)
+        link.connect(address)
+    except OSError:
+        link.close()
+        raise
+    return link

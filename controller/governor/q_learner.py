@@ -1,0 +1,129 @@
+"""The five learners of Jenkus, Xia, Shafik and Yakovlev: CE, AES, ITLT, ISLT and ISIT-TQL.
+
+They share one Q-learning update. CE explores uniformly, on a counter; the others by softmax, for
+as long as the updates are large. ITLT adds borrowing, ISLT adds probing, and ISIT-TQL adds both.
+"""
+
+from collections import Counter
+from random import Random
+
+from joulepace.controller.governor.policy import Decision, Outcome, Policy, Task
+from joulepace.controller.governor.reward import reward
+from joulepace.controller.governor.states import load_range, state_of
+from joulepace.controller.learning import exploration, transfer
+from joulepace.controller.learning.table import Origin, QTable, Row
+from joulepace.wire.messages import LearnedState
+
+
+class QLearner(Policy):
+    table: QTable
+
+    def __init__(
+        self,
+        task: Task,
+        rng: Random,
+        *,
+        counter: bool = False,
+        borrows: bool = False,
+        probes: bool = False,
+    ) -> None:
+        super().__init__(task)
+        self._learning = learning = task.learning
+        self.table = QTable(len(task.freqs_khz), learning.initial_epsilon)
+        self._rng = rng
+        self._counter = counter
+        self._borrows = borrows
+        points = transfer.probe_points(self.table.actions, learning.a_min, learning.a_skip)
+        self._probe_points = points if probes else []
+
+    def choose(self, load: float) -> Decision:
+        state = self._state(load)
+        if self._borrows and not self._is_settled(self.table.peek(state)):
+            self._borrow(state)
+        row = self.table.peek(state)
+        if (probe := self._next_probe(row)) is not None:
+            return Decision(probe, "probing a new load", is_probe=True)
+        if self._rng.random() >= row.epsilon:
+            return Decision(exploration.greedy(row.q, self._rng), "the best known for this load")
+        if self._counter:
+            return Decision(self._rng.randrange(self.table.actions), "exploring")
+        return Decision(exploration.softmax(row.q, self._learning.tau, self._rng), "exploring")
+
+    def best_known(self, load: float) -> Decision:
+        row = self.table.peek(self._state(load))
+        if self._is_settled(row) and self._next_probe(row) is None and max(row.q) > 0:
+            return Decision(_best(row), "the best known for this load")
+        return Decision(self.task.top, "full speed, as nothing slower is known to be safe")
+
+    def rest(self) -> Decision:
+        return Decision(0, "the slowest, as there is no traffic")
+
+    def learn(self, outcome: Outcome) -> None:
+        learning = self._learning
+        state = self._state(outcome.load)
+        future = max(self.table.peek(self._state(outcome.next_load)).q)
+        target = self._reward(outcome.latency_ms) + learning.gamma * future
+        error = self.table.update(state, outcome.ran_action, target, learning.alpha)
+        row = self.table.edit(state)
+        if self._counter:
+            row.epsilon = exploration.counter_epsilon(row.visits, learning.theta)
+        else:
+            delta = learning.delta or 1 / self.table.actions
+            row.epsilon = exploration.adaptive_epsilon(
+                row.epsilon, learning.alpha * error, learning.sigma, delta
+            )
+        if outcome.decision.is_probe:
+            # Booked to what was asked for, or probing would never end on a throttled board.
+            row.probes.append((outcome.decision.action, outcome.latency_ms))
+            if self._next_probe(row) is None:
+                latencies_ms = transfer.interpolate(row.probes, self.task.freqs_khz)
+                _seed(row, [self._reward(each) for each in latencies_ms], "probed")
+
+    def learned(self) -> list[LearnedState]:
+        return [
+            LearnedState(
+                *load_range(state, self._learning.bin_growth),
+                freq_khz=self.task.freqs_khz[_best(row)],
+                visits=row.visits,
+                origin=row.origin if self._next_probe(row) is None else "probing",
+            )
+            for state, row in sorted(self.table.rows.items())
+        ]
+
+    def _state(self, load: float) -> int:
+        return state_of(load, self._learning.bin_growth)
+
+    def _reward(self, latency_ms: float) -> float:
+        return reward(latency_ms, self.task.target_ms, self._learning)
+
+    def _is_settled(self, row: Row) -> bool:
+        """A row that had a transfer never gets a second one, even if its epsilon rises again."""
+        return row.origin != "explored" or row.epsilon < self._learning.c_epsilon
+
+    def _next_probe(self, row: Row) -> int | None:
+        if row.origin != "explored":
+            return None
+        done = Counter(action for action, _ in row.probes)
+        return next((at for at in self._probe_points if done[at] < self._learning.n_times), None)
+
+    def _borrow(self, state: int) -> None:
+        learning = self._learning
+        donors = {
+            other: row.q
+            for other in range(state - learning.s_dst, state + learning.s_dst + 1)
+            if (row := self.table.rows.get(other)) and row.epsilon < learning.c_epsilon
+        }
+        below = sum(other < state for other in donors)
+        sides = (below, len(donors) - below)
+        if (max(sides) if learning.one_sided_donors else min(sides)) >= learning.s_min:
+            q = transfer.blend(state, donors, learning.theta_low, learning.theta_high)
+            _seed(self.table.edit(state), q, "borrowed")
+
+
+def _seed(row: Row, q: list[float], origin: Origin) -> None:
+    row.q, row.origin, row.epsilon, row.probes = q, origin, 0.0, []
+
+
+def _best(row: Row) -> int:
+    """The faster action on a tie."""
+    return max(range(len(row.q)), key=lambda action: (row.q[action], action))

@@ -1,0 +1,1 @@
+"""Q-tables, exploration and transfer, for both jobs. Nothing here does I/O."""

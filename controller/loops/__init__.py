@@ -1,0 +1,1 @@
+"""Job 2: run the parallel loops of a time-stepping program, learning a technique for each."""

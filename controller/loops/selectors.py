@@ -1,0 +1,101 @@
+"""Selectors: which technique runs a loop next. Each loop has its own. No I/O."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from random import Random
+from typing import Protocol
+
+from joulepace.controller.learning.exploration import greedy
+from joulepace.controller.learning.table import QTable
+
+# One execution disturbed by another process must not bury a good technique for good.
+WORST_REWARD = -2.0
+
+
+class Selector(Protocol):
+    def choose(self) -> str:
+        """The next technique. The answer stays the same until `learn` is called."""
+
+    def learn(self, cost: float) -> None:
+        """The chosen technique has run: workers x seconds, for each iteration."""
+
+
+class Fixed:
+    def __init__(self, technique: str) -> None:
+        self._technique = technique
+
+    def choose(self) -> str:
+        return self._technique
+
+    def learn(self, cost: float) -> None:
+        """There is no choice to improve."""
+
+
+class TdSelector:
+    """Q-learning or SARSA after Dhandayuthapani (2004): the state is the last technique used.
+
+    It first tries each technique once after each, then takes the best but for a share `epsilon`.
+    The reward is 1 - cost / (least recent cost): free of units, and 0 for the best. An untried
+    action's Q is 0 too, so when the favourite slows down, its rivals are tried again.
+    """
+
+    def __init__(
+        self,
+        techniques: Sequence[str],
+        rng: Random,
+        *,
+        on_policy: bool,
+        alpha: float = 0.3,
+        gamma: float = 0.1,
+        epsilon: float = 0.03,
+    ) -> None:
+        self.table = QTable(len(techniques))
+        self._techniques = techniques
+        self._rng = rng
+        self._on_policy = on_policy
+        self._alpha, self._gamma, self._epsilon = alpha, gamma, epsilon
+        self._tour = deque(pair_tour(len(techniques)))
+        self._recent_costs: deque[float] = deque(maxlen=len(self._tour))
+        self._state = self._tour[-1]
+        self._action = self._tour.popleft()
+
+    def choose(self) -> str:
+        return self._techniques[self._action]
+
+    def learn(self, cost: float) -> None:
+        self._recent_costs.append(cost)
+        least = min(self._recent_costs)
+        reward = max(1 - cost / least, WORST_REWARD) if least > 0 else 0.0
+        next_state = self._action
+        next_q = self.table.peek(next_state).q
+        # SARSA needs the next action for its update. Q-learning picks it from the updated table.
+        next_action = self._pick(next_q) if self._on_policy else None
+        future = max(next_q) if next_action is None else next_q[next_action]
+        self.table.update(self._state, self._action, reward + self._gamma * future, self._alpha)
+        self._state = next_state
+        self._action = self._pick(self.table.peek(next_state).q) if next_action is None else next_action
+
+    def _pick(self, q: Sequence[float]) -> int:
+        if self._tour:
+            return self._tour.popleft()
+        if self._rng.random() < self._epsilon:
+            return self._rng.randrange(len(q))
+        return greedy(q, self._rng)
+
+
+def pair_tour(count: int) -> list[int]:
+    """A cycle in which each ordered pair of 0 .. count - 1 is adjacent once (de Bruijn)."""
+    tour = []
+    for low in range(count):
+        tour.append(low)
+        for high in range(low + 1, count):
+            tour += [low, high]
+    return tour
+
+
+SELECTORS: dict[str, Callable[[Sequence[str], Random], Selector]] = {
+    "auto": partial(TdSelector, on_policy=False),
+    "q-learning": partial(TdSelector, on_policy=False),
+    "sarsa": partial(TdSelector, on_policy=True),
+}

@@ -1,0 +1,171 @@
+"""The state file: Q-tables, the history of intervals and energy totals, in SQLite."""
+
+import contextlib
+import dataclasses
+import json
+import sqlite3
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from joulepace.controller.fleet import Ledger
+from joulepace.controller.governor.cycle import Interval
+from joulepace.controller.learning.table import QTable, Row
+from joulepace.wire.errors import InputError, JoulepaceError
+from joulepace.wire.process import sole_owner
+
+SCHEMA_VERSION = 1
+APPLICATION_ID = int.from_bytes(b"jpac")
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE q_rows (
+    owner TEXT NOT NULL,
+    setting TEXT NOT NULL,
+    state INTEGER NOT NULL,
+    q TEXT NOT NULL,
+    epsilon REAL NOT NULL,
+    visits INTEGER NOT NULL,
+    origin TEXT NOT NULL,
+    probes TEXT NOT NULL,
+    PRIMARY KEY (owner, setting, state)
+);
+CREATE TABLE intervals (
+    id INTEGER PRIMARY KEY,
+    service TEXT NOT NULL,
+    policy TEXT NOT NULL,
+    ended_unix_s REAL NOT NULL,
+    duration_s REAL NOT NULL,
+    verdict TEXT NOT NULL,
+    load REAL NOT NULL,
+    requests INTEGER NOT NULL,
+    failed INTEGER NOT NULL,
+    latency_ms REAL,
+    target_ms REAL NOT NULL,
+    asked_khz INTEGER,
+    ran_khz INTEGER,
+    power_w REAL,
+    basis TEXT,
+    reason TEXT NOT NULL
+);
+CREATE INDEX intervals_by_service ON intervals (service, id);
+CREATE TABLE energy (node TEXT PRIMARY KEY, total_j REAL, run TEXT NOT NULL, run_j REAL NOT NULL);
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {SCHEMA_VERSION};
+COMMIT;
+"""
+
+
+class StoreError(JoulepaceError):
+    """The state file cannot be read or written just now."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TableKey:
+    owner: str
+    # Everything that gives the rows their meaning. Under another setting a new table starts, and
+    # the old one is kept.
+    setting: str
+
+
+class Store:
+    def __init__(self, database: sqlite3.Connection, path: Path) -> None:
+        self._database = database
+        self._path = path
+
+    def load_table(self, key: TableKey, table: QTable) -> None:
+        with self._transaction():
+            for state, q, epsilon, visits, origin, probes in self._database.execute(
+                "SELECT state, q, epsilon, visits, origin, probes FROM q_rows"
+                " WHERE owner = ? AND setting = ?",
+                (key.owner, key.setting),
+            ):
+                measured = [(action, value) for action, value in json.loads(probes)]
+                table.rows[state] = Row(json.loads(q), epsilon, visits, origin, measured)
+
+    def save_interval(
+        self, labels: Mapping[str, object], interval: Interval, key: TableKey, table: QTable | None
+    ) -> None:
+        """Store an interval and what it taught, both or neither. `labels` are its other columns."""
+        values = {**labels, **vars(interval)}
+        rows = [
+            (key.owner, key.setting, state, json.dumps(row.q), row.epsilon, row.visits, row.origin,
+             json.dumps(row.probes))
+            for state, row in (table.edited() if table else {}).items()
+        ]  # fmt: skip
+        with self._transaction():
+            self._database.execute(
+                f"INSERT INTO intervals ({', '.join(values)}) VALUES (:{', :'.join(values)})", values
+            )
+            self._database.executemany("REPLACE INTO q_rows VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        if table:
+            table.mark_stored()
+
+    def count_intervals(self, service: str) -> tuple[int, int, int]:
+        """All of a service's intervals, those with a latency, and those that met the target."""
+        with self._transaction():
+            counts: tuple[int, int, int] = self._database.execute(
+                "SELECT count(*), count(latency_ms), coalesce(sum(latency_ms <= target_ms), 0)"
+                " FROM intervals WHERE service = ?",
+                (service,),
+            ).fetchone()
+        return counts
+
+    def load_ledgers(self) -> dict[str, Ledger]:
+        with self._transaction():
+            rows = self._database.execute("SELECT node, total_j, run, run_j FROM energy")
+            return {node: Ledger(*rest) for node, *rest in rows}
+
+    def save_ledgers(self, ledgers: Mapping[str, Ledger]) -> None:
+        rows = [(node, each.total_j, each.run, each.run_j) for node, each in ledgers.items()]
+        with self._transaction():
+            self._database.executemany("REPLACE INTO energy VALUES (?, ?, ?, ?)", rows)
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        try:
+            with self._database:
+                yield
+        except (sqlite3.Error, json.JSONDecodeError) as error:
+            raise StoreError(f"{self._path}: {error}; check the file and its disk") from None
+
+
+@contextlib.contextmanager
+def open_store(path: Path) -> Iterator[Store]:
+    """Open or create the state file. A damaged, foreign or newer one is refused, untouched."""
+    if not path.parent.is_dir():
+        raise InputError(f"{path}: its folder does not exist; create it, or change `state`")
+    taken = f"another controller is using {path}; stop it, or change `state`"
+    with sole_owner(path.with_name(f"{path.name}.lock"), taken), contextlib.ExitStack() as stack:
+        try:
+            # A short wait: whoever else holds the write lock must not stall the leases.
+            database = stack.enter_context(contextlib.closing(sqlite3.connect(path, timeout=0.2)))
+            _prepare(database, path)
+        except sqlite3.OperationalError as error:
+            raise StoreError(f"{path}: {error}; check the path and its permissions") from None
+        except sqlite3.DatabaseError as error:
+            raise _unusable(path, f"is damaged or not a state file ({error})") from None
+        yield Store(database, path)
+
+
+def _prepare(database: sqlite3.Connection, path: Path) -> None:
+    def pragma(name: str) -> object:
+        return database.execute(f"PRAGMA {name}").fetchone()[0]
+
+    if database.execute("SELECT count(*) FROM sqlite_master").fetchone() == (0,):
+        database.executescript(_SCHEMA)
+    if pragma("application_id") != APPLICATION_ID:
+        raise _unusable(path, "is another program's database")
+    if (version := pragma("user_version")) != SCHEMA_VERSION:
+        raise InputError(
+            f"{path} has schema version {version} and this joulepace reads {SCHEMA_VERSION}; "
+            "upgrade joulepace, or change `state`"
+        )
+    if pragma("quick_check(1)") != "ok":
+        raise _unusable(path, "is damaged")
+    # A commit then survives SIGKILL without waiting for the disk. A power cut may lose the last
+    # few, but leaves the file whole.
+    database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+
+
+def _unusable(path: Path, why: str) -> InputError:
+    return InputError(f"{path} {why}; restore a backup, or move it away to start afresh")

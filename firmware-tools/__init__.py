@@ -1,0 +1,1 @@
+"""Tools that prepare a board: the place for deployment and boot configuration."""

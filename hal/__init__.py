@@ -1,0 +1,1 @@
+"""Hardware behind one small interface: see `board.Board`. Imports nothing else of ours."""

@@ -1,0 +1,26 @@
+"""Busy time from `/proc/stat`."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from joulepace.hal import sysfs
+from joulepace.hal.board import CpuTime
+
+
+def read_cpu_times(root: Path, groups: Iterable[Sequence[int | str]]) -> list[CpuTime | None]:
+    """One sum for each group of CPUs. The CPU "" is the whole machine."""
+    by_label = {}
+    for line in (sysfs.read_text(root / "proc/stat") or "").splitlines():
+        if not line.startswith("cpu"):
+            continue
+        # Columns past the eighth repeat guest time, which the first two include.
+        label, *words = line.split()[:9]
+        if len(words) >= 4 and all(word.isdecimal() for word in words):
+            ticks = [int(word) for word in words]
+            idle_and_waiting = sum(ticks[3:5])
+            by_label[label] = CpuTime(sum(ticks) - idle_and_waiting, sum(ticks))
+    sums: list[CpuTime | None] = []
+    for cpus in groups:
+        online = [by_label[f"cpu{cpu}"] for cpu in cpus if f"cpu{cpu}" in by_label]
+        sums.append(CpuTime(*map(sum, zip(*online, strict=True))) if online else None)
+    return sums

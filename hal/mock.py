@@ -1,0 +1,125 @@
+"""A board that exists only in software, with power that follows frequency and load.
+
+Its registers are a memory-mapped file. So, as on hardware, a setting outlives the process that
+made it, and another process (a testbed's back end) can run at the board's speed and load it.
+Until something does, the board is as busy as the machine that it runs on.
+"""
+
+import math
+import mmap
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from joulepace.hal.board import Board, CpuTime, round_up, utilisation
+from joulepace.hal.cpu_time import read_cpu_times
+from joulepace.hal.power_model import ModelledRails
+from joulepace.hal.spec import BoardSpec, ClusterSpec
+
+REGISTERS_FILE = "mock-board"
+# Each cluster's registers. Zero means "not set".
+_REQUEST_KHZ, _CAP_KHZ, _BUSY_CORE_S, _DRIVEN = range(4)
+_REGISTERS = 4
+
+# A line through the XU3 measurements of Walker et al. (docs/boards.md). The lag is a guess.
+IDLE_C = 45.0
+HEATING_C_PER_W = 5.1
+THERMAL_LAG_S = 10.0
+
+
+class MockCluster:
+    """Left alone, it runs at its top, as under the `performance` governor."""
+
+    def __init__(self, spec: ClusterSpec, registers: "memoryview[float]") -> None:
+        self.cpus = spec.cpus
+        self.freqs_khz = tuple(sorted(mhz * 1000 for mhz in spec.freqs_mhz))
+        self._registers = registers
+
+    def current_khz(self) -> int:
+        top_khz = self.freqs_khz[-1]
+        return int(min(self._registers[each] or top_khz for each in (_REQUEST_KHZ, _CAP_KHZ)))
+
+    def set_khz(self, freq_khz: int) -> None:
+        self._registers[_REQUEST_KHZ] = round_up(self.freqs_khz, freq_khz)
+
+    def save(self) -> dict[str, str]:
+        return {"request_khz": str(int(self._registers[_REQUEST_KHZ]))}
+
+    def restore(self, saved: Mapping[str, str]) -> None:
+        self._registers[_REQUEST_KHZ] = int(saved["request_khz"])
+
+    def throttle(self, cap_khz: int | None) -> None:
+        self._registers[_CAP_KHZ] = cap_khz or 0
+
+    def add_work(self, busy_core_s: float) -> None:
+        """Load the cluster. Only one process may do this."""
+        self._registers[_DRIVEN] = 1
+        self._registers[_BUSY_CORE_S] += busy_core_s
+
+    @property
+    def work_core_s(self) -> float | None:
+        """All that `add_work` has added, or None if it was never called."""
+        return self._registers[_BUSY_CORE_S] if self._registers[_DRIVEN] else None
+
+
+def mock_clusters(spec: BoardSpec, folder: Path) -> list[MockCluster]:
+    """The clusters of the mock board that lives in `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / REGISTERS_FILE).open("a+b") as file:
+        os.truncate(file.fileno(), mmap.PAGESIZE)
+        registers = memoryview(mmap.mmap(file.fileno(), mmap.PAGESIZE)).cast("d")
+    return [
+        MockCluster(each, registers[index * _REGISTERS : (index + 1) * _REGISTERS])
+        for index, each in enumerate(spec.cluster)
+    ]
+
+
+class _Physics:
+    def __init__(self, spec: BoardSpec, folder: Path, root: Path, clock: Callable[[], float]):
+        self.clusters = mock_clusters(spec, folder)
+        self.temperature_c = IDLE_C
+        self._root = root
+        self._clock = clock
+        self._refreshed_s = self._counted_s = clock()
+        self._host_time: CpuTime | None = None
+        self._host_busy_s = 0.0
+        self.model = ModelledRails(spec, self.clusters, self.cpu_times)
+
+    def cpu_times(self) -> list[CpuTime]:
+        now_s = self._clock()
+        work_core_s = [cluster.work_core_s for cluster in self.clusters]
+        if all(each is None for each in work_core_s):
+            [host_time] = read_cpu_times(self._root, [[""]])
+            busy_share = utilisation(self._host_time, host_time) or 0.0
+            self._host_busy_s += busy_share * (now_s - self._counted_s)
+            self._host_time = host_time
+        self._counted_s = now_s
+        return [
+            CpuTime((work or 0.0) + self._host_busy_s * len(each.cpus), now_s * len(each.cpus))
+            for each, work in zip(self.clusters, work_core_s, strict=True)
+        ]
+
+    def refresh(self) -> None:
+        self.model.refresh()
+        now_s = self._clock()
+        settled_c = IDLE_C + HEATING_C_PER_W * self.model.total_w()
+        if math.isfinite(settled_c):
+            kept = math.exp((self._refreshed_s - now_s) / THERMAL_LAG_S)
+            self.temperature_c = settled_c + (self.temperature_c - settled_c) * kept
+        self._refreshed_s = now_s
+
+
+def open_mock_board(
+    spec: BoardSpec, folder: Path, root: Path, clock: Callable[[], float] = time.monotonic
+) -> Board:
+    physics = _Physics(spec, folder, root, clock)
+    return Board(
+        name=f"{spec.name} (mock)",
+        clusters=physics.clusters,
+        rails=physics.model.rails,
+        basis="modelled",
+        cpu_times=physics.cpu_times,
+        temperature_c=lambda: physics.temperature_c,
+        refresh=physics.refresh,
+    )

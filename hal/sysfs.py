@@ -1,0 +1,43 @@
+"""Reads and writes of single kernel attributes, which may also be ordinary files."""
+
+import errno
+import os
+from pathlib import Path
+
+
+class HardwareError(OSError):
+    """The hardware refused something. The message says what to do."""
+
+
+def read_text(path: Path) -> str | None:
+    """None if it cannot be read: sensors fail, and an offline cluster answers EBUSY."""
+    try:
+        return path.read_text(errors="replace").strip(" \t\r\n\0")
+    except OSError:
+        return None
+
+
+def read_int(path: Path) -> int | None:
+    """None also for `<unknown>`, `<unsupported>` and a file caught while it is being written."""
+    try:
+        return int(read_text(path) or "")
+    except ValueError:
+        return None
+
+
+def read_ints(path: Path) -> list[int]:
+    return [int(word) for word in (read_text(path) or "").split() if word.isdecimal()]
+
+
+def write(path: Path, value: object) -> None:
+    # Unbuffered, or the kernel's verdict would only come on close; and never creating a file.
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC)
+        try:
+            os.write(descriptor, f"{value}\n".encode())
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        denied = error.errno in (errno.EACCES, errno.EPERM)
+        advice = "; run as root, or let this user write that file" if denied else ""
+        raise HardwareError(f"cannot write {value} to {path}: {error.strerror}{advice}") from None

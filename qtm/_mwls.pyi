@@ -1,0 +1,6 @@
+import numpy as np
+from numpy.typing import NDArray
+
+def fit(
+    x: NDArray[np.float64], f: NDArray[np.float64], half_width: int, start: int, stop: int
+) -> NDArray[np.float64]: ...

@@ -1,0 +1,34 @@
+"""Spend no more energy and time than the work needs.
+
+The names in `__all__` and `joulepace.qtm.run` are the whole Python interface. They load on first
+use, so that the agent never pays for NumPy.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from joulepace import qtm as qtm
+    from joulepace.controller.loops.pool import Pool
+    from joulepace.wire.errors import InputError, JoulepaceError, WorkerError
+
+__all__ = ["InputError", "JoulepaceError", "Pool", "WorkerError"]
+
+_HOMES = {
+    "InputError": "joulepace.wire.errors",
+    "JoulepaceError": "joulepace.wire.errors",
+    "Pool": "joulepace.controller.loops.pool",
+    "WorkerError": "joulepace.wire.errors",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "qtm":
+        return importlib.import_module("joulepace.qtm")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'joulepace' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "qtm"]

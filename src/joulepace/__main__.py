@@ -1,0 +1,5 @@
+"""`python -m joulepace`."""
+
+from joulepace.cli.main import main
+
+main()

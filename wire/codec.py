@@ -1,0 +1,64 @@
+"""Messages to and from msgpack. Each is a map with the protocol version `v` and a `kind`."""
+
+import dataclasses
+import reprlib
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+import msgpack
+
+from joulepace.wire.errors import JoulepaceError
+from joulepace.wire.schema import FieldError, parse
+
+PROTOCOL_VERSION = 1
+
+
+class Message:
+    """The base of the dataclasses that travel."""
+
+    kind: ClassVar[str]
+
+
+class MessageError(JoulepaceError):
+    """Bytes that are not a message that the receiver takes."""
+
+
+class VersionError(MessageError):
+    """A message of another protocol version."""
+
+
+def encode(message: Message) -> bytes:
+    fields = {"v": PROTOCOL_VERSION, "kind": message.kind, **vars(message)}
+    data: bytes = msgpack.packb(fields, default=_plain)
+    return data
+
+
+def _plain(value: Any) -> object:
+    if dataclasses.is_dataclass(value):
+        return vars(value)
+    # NumPy's scalars and arrays, recognised without importing NumPy.
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a message cannot hold {type(value).__name__}")
+
+
+def decode(data: bytes, accepted: Collection[type[Message]]) -> Message:
+    """Unknown keys are skipped, so that a later release can add some within one version."""
+    try:
+        fields = msgpack.unpackb(data)
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise MessageError(f"not msgpack ({type(error).__name__})") from None
+    if not isinstance(fields, dict) or type(fields.get("v")) is not int:
+        raise MessageError("not a map with a protocol version")
+    if fields["v"] != PROTOCOL_VERSION:
+        raise VersionError(
+            f"protocol version {fields['v']} met version {PROTOCOL_VERSION}; "
+            "install the same joulepace on both sides"
+        )
+    for cls in accepted:
+        if cls.kind == fields.get("kind"):
+            try:
+                return parse(cls, fields, ignore_unknown=True)
+            except FieldError as error:
+                raise MessageError(f"{cls.kind}: {error}") from None
+    raise MessageError(f"unexpected kind {reprlib.repr(fields.get('kind'))}")

@@ -1,0 +1,147 @@
+"""CURVE keys on disk.
+
+A key folder holds `key.json`: one key pair, and the public key of its controller. The
+controller's folder also holds `authorised/NAME.json` for each peer that may connect.
+"""
+
+import logging
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+import zmq
+
+from joulepace.wire.errors import InputError
+from joulepace.wire.files import load_record, save_record
+from joulepace.wire.schema import Name, Rule, check, suggest
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+KEY_FILE = "key.json"
+AUTHORISED_FOLDER = "authorised"
+PEER_ROLES = ("agent", "client", "viewer")
+
+Role = Literal["controller", "agent", "client", "viewer"]
+Z85 = Annotated[
+    str, Rule("a key in Z85", re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}").fullmatch)
+]
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: Name
+    role: Role
+    public: Z85
+
+
+@dataclass(frozen=True)
+class Identity(Peer):
+    secret: Z85 = field(repr=False)
+    controller: Z85
+
+    @property
+    def peer(self) -> Peer:
+        return Peer(self.name, self.role, self.public)
+
+
+def new_identity(name: str, role: Role, controller: Identity | None = None) -> Identity:
+    """A fresh key pair, which trusts `controller`, or else itself."""
+    public, secret = (key.decode() for key in zmq.curve_keypair())
+    return Identity(name, role, public, secret, controller.public if controller else public)
+
+
+def load_identity(folder: Path, role: Role | None = None) -> Identity:
+    path = folder / KEY_FILE
+    if not path.exists():
+        raise InputError(
+            f"{folder} holds no {KEY_FILE}; make a controller's key with `joulepace keys init`, "
+            "and the others with `joulepace keys add`"
+        )
+    if path.stat().st_mode & 0o077:
+        raise InputError(f"{path} can be read by other users; run: chmod 600 {path}")
+    identity = load_record(path, Identity, FORMAT)
+    if role and identity.role != role:
+        raise InputError(f"{path} has the role {identity.role}, and this needs the role {role}")
+    return identity
+
+
+def create_controller_key(folder: Path) -> Identity:
+    identity = new_identity("controller", "controller")
+    _save_identity(folder, identity)
+    return identity
+
+
+def issue(folder: Path, name: str, role: Role, out: Path) -> Identity:
+    """Make a key folder `out` for a peer, and authorise it in the controller's `folder`."""
+    controller = load_identity(folder, "controller")
+    entry = _entry(folder, name)
+    if entry.exists():
+        raise InputError(f"{name} has a key already; run `joulepace keys revoke` first")
+    identity = new_identity(name, role, controller)
+    _save_identity(out, identity)
+    entry.parent.mkdir(mode=0o700, exist_ok=True)
+    save_record(entry, identity.peer, FORMAT)
+    return identity
+
+
+def revoke(folder: Path, name: str) -> None:
+    load_identity(folder, "controller")
+    entry = _entry(folder, name)
+    if not entry.exists():
+        names = [peer.name for peer in authorised_peers(folder)]
+        raise InputError(
+            f"no key in {folder} is named {name}{suggest(name, names)}; "
+            "`joulepace keys list` shows them"
+        )
+    entry.unlink()
+
+
+def authorised_peers(folder: Path) -> list[Peer]:
+    peers = []
+    for path in sorted((folder / AUTHORISED_FOLDER).glob("*.json")):
+        try:
+            peers.append(load_record(path, Peer, FORMAT))
+        except InputError as error:
+            # One bad file must not lock out the whole fleet.
+            log.warning("%s; that key is not accepted", error)
+    return peers
+
+
+class Keyring:
+    """The keys that a controller accepts, its own included."""
+
+    def __init__(self, folder: Path) -> None:
+        self.identity = load_identity(folder, "controller")
+        self._folder = folder
+        self._names: set[tuple[str, int]] | None = None
+        self._peers: dict[str, Peer] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take in the keys that were added or revoked since the last call."""
+        try:
+            entries = (self._folder / AUTHORISED_FOLDER).glob("*.json")
+            names = {(path.name, path.stat().st_mtime_ns) for path in entries}
+        except FileNotFoundError:
+            return  # A key is being revoked right now; the next call sees the result.
+        if names != self._names:
+            self._names = names
+            peers = [*authorised_peers(self._folder), self.identity.peer]
+            self._peers = {peer.public: peer for peer in peers}
+
+    def find(self, public: str) -> Peer | None:
+        return self._peers.get(public)
+
+
+def _entry(folder: Path, name: str) -> Path:
+    return folder / AUTHORISED_FOLDER / f"{check('name', Name, name)}.json"
+
+
+def _save_identity(folder: Path, identity: Identity) -> None:
+    path = folder / KEY_FILE
+    if path.exists():
+        raise InputError(f"{path} exists and a key is never overwritten; choose another folder")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    save_record(path, identity, FORMAT)

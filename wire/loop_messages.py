@@ -1,0 +1,71 @@
+"""The chunk protocol between a dispatcher and its workers (Dhandayuthapani 2004, Table 3.1).
+
+Payloads are pickles, so this protocol only runs between a user's own processes, under keys.
+"""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from joulepace.wire.codec import Message
+from joulepace.wire.keys import Identity
+from joulepace.wire.schema import NonNegative
+
+
+@dataclass(frozen=True)
+class Invitation(Message):
+    """Given to a new worker on its standard input."""
+
+    kind = "invitation"
+    endpoint: str
+    identity: Identity
+    ticket: int
+
+
+@dataclass(frozen=True)
+class Request(Message):
+    """A worker's first request for work. After that, each `Result` is also a request."""
+
+    kind = "request"
+    ticket: int
+
+
+@dataclass(frozen=True)
+class Work(Message):
+    """A worker's first `Work` of a loop carries the body and its arguments as payload."""
+
+    kind = "work"
+    # The chunk runs from the first to the last. Each piece in between is timed on its own.
+    bounds: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Result(Message):
+    """The payload holds the rows of each piece, or else the exception."""
+
+    kind = "result"
+    times_s: tuple[NonNegative, ...]
+    traceback: str | None = None
+
+
+@dataclass(frozen=True)
+class End(Message):
+    """Nothing is left of this loop for the worker, whose request stands for the next one."""
+
+    kind = "end"
+    # The pool is closing.
+    final: bool = False
+
+
+def pack(value: object) -> list[Any]:
+    """Arrays get frames of their own, which spares a copy at each end."""
+    buffers: list[pickle.PickleBuffer] = []
+    head = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    return [head, *(buffer.raw() for buffer in buffers)]
+
+
+def unpack(payload: Sequence[bytes | bytearray]) -> Any:
+    return pickle.loads(payload[0], buffers=payload[1:])

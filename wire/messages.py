@@ -1,0 +1,161 @@
+"""The control channel: what agents and clients say to the controller, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from joulepace.wire.codec import Message
+from joulepace.wire.schema import Name, NonNegative, Rule, Share, between, whole
+
+# An agent reports at least this often, and the controller answers at about the same pace.
+HEARTBEAT_S = 1.0
+# After this much silence, an agent restores its board and the controller calls a node offline.
+SILENCE_S = 6.0
+
+Basis = Literal["measured", "modelled"]
+Khz = Annotated[int, whole(1, 100_000_000)]
+Freqs = Annotated[tuple[Khz, ...], Rule("1 to 512 frequencies", lambda f: 0 < len(f) <= 512)]
+# The bound keeps totals finite, whatever a peer sends.
+Amount = Annotated[float, between(0, 1e15)]
+Text = Annotated[
+    str, Rule("up to 2000 printable characters", lambda s: len(s) <= 2000 and s.isprintable())
+]
+
+
+def as_text(value: object) -> str:
+    """Fit anything into a `Text` field."""
+    return "".join(each if each.isprintable() else " " for each in str(value))[:2000]
+
+
+@dataclass(frozen=True)
+class ClusterInfo:
+    name: Name
+    cpus: tuple[int, ...]
+    freqs_khz: Freqs
+    # The frequencies that a policy picks from by default. None: hold this cluster at its top.
+    actions_khz: Freqs | None
+
+
+@dataclass(frozen=True)
+class Hello(Message):
+    kind = "hello"
+    name: Name
+    # The same for agents that cannot be alive together, so that a restart is not a duplicate.
+    seat: Name
+    # New at every start. Energy counts from zero within a run.
+    run: Name
+    board: Text
+    basis: Basis | None
+    clusters: tuple[ClusterInfo, ...]
+
+
+@dataclass(frozen=True)
+class RailReport:
+    name: Name
+    power_w: Amount | None
+    energy_j: Amount | None
+
+
+@dataclass(frozen=True)
+class Report(Message):
+    """None always means "no reading". Frequencies and utilisation come one per cluster."""
+
+    kind = "report"
+    power_w: Amount | None
+    energy_j: Amount | None
+    gap_s: NonNegative
+    rails: tuple[RailReport, ...]
+    freqs_khz: tuple[Khz | None, ...]
+    utilisation: tuple[Share | None, ...]
+    temperature_c: float | None
+    leased: bool
+    problems: tuple[Text, ...]
+
+
+@dataclass(frozen=True)
+class Goodbye(Message):
+    kind = "goodbye"
+
+
+@dataclass(frozen=True)
+class Orders(Message):
+    """Accepts a `Hello`, and then serves as the controller's heartbeat."""
+
+    kind = "orders"
+    # One per cluster, held for SILENCE_S unless renewed. None gives the board back.
+    freqs_khz: tuple[Khz, ...] | None
+    report_s: Annotated[float, between(0.01, HEARTBEAT_S)]
+
+
+@dataclass(frozen=True)
+class Rejoin(Message):
+    """The controller does not know this connection: send `Hello` again."""
+
+    kind = "rejoin"
+
+
+@dataclass(frozen=True)
+class Refused(Message):
+    kind = "refused"
+    reason: Text
+
+
+@dataclass(frozen=True)
+class StatusQuery(Message):
+    kind = "status-query"
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    name: Name
+    online: bool
+    service: Name | None = None
+    board: Text | None = None
+    basis: Basis | None = None
+    power_w: float | None = None
+    energy_j: float | None = None
+    gap_s: float | None = None
+    rails: tuple[RailReport, ...] = ()
+    freqs_khz: tuple[int | None, ...] = ()
+    asked_khz: tuple[int, ...] | None = None
+    utilisation: tuple[float | None, ...] = ()
+    temperature_c: float | None = None
+    leased: bool = False
+    problems: tuple[Text, ...] = ()
+
+
+@dataclass(frozen=True)
+class LearnedState:
+    load_from: float
+    load_to: float
+    freq_khz: int
+    visits: int
+    origin: Text
+
+
+@dataclass(frozen=True)
+class ServiceStatus:
+    """`load`, `latency_ms` and `requests` describe the last interval."""
+
+    name: Name
+    policy: Text
+    statistic: Text
+    target_ms: float
+    mode: Text
+    reason: Text
+    freq_khz: int | None
+    load: float | None
+    latency_ms: float | None
+    requests: int | None
+    intervals: int
+    qsr: float | None
+    learned: tuple[LearnedState, ...]
+    problems: tuple[Text, ...]
+
+
+@dataclass(frozen=True)
+class Status(Message):
+    kind = "status"
+    nodes: tuple[NodeStatus, ...]
+    services: tuple[ServiceStatus, ...]
+    dropped_messages: dict[Name, int]
+    problems: tuple[Text, ...]

@@ -1,0 +1,64 @@
+"""What the daemons share: one owner per state file, and a poll that signals can wake."""
+
+import contextlib
+import fcntl
+import signal
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+
+from joulepace.wire.errors import JoulepaceError
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+@contextlib.contextmanager
+def sole_owner(lock_path: Path, when_taken: str) -> Iterator[None]:
+    """Hold a lock that the kernel drops however this process ends."""
+    with lock_path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise JoulepaceError(when_taken) from None
+        yield
+
+
+def heeded_stop_signals() -> list[signal.Signals]:
+    """The signals that ask us to stop. Under `nohup`, a hang-up is not one of them."""
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return [each for each in STOP_SIGNALS if not (under_nohup and each is signal.SIGHUP)]
+
+
+class Bell:
+    """A descriptor that becomes readable when another thread rings or a stop signal arrives."""
+
+    def __init__(self) -> None:
+        self.stopping = False
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+
+    def catch_stop_signals(self) -> None:
+        for number in heeded_stop_signals():
+            signal.signal(number, self._stop)
+
+    def fileno(self) -> int:
+        return self._reader.fileno()
+
+    def ring(self) -> None:
+        # A full buffer means that it is ringing already, and a closed one that nobody listens.
+        with contextlib.suppress(OSError):
+            self._writer.send(b"!")
+
+    def silence(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._reader.recv(4096)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+
+    def _stop(self, number: int, frame: FrameType | None) -> None:
+        self.stopping = True
+        self.ring()

@@ -1,0 +1,225 @@
+"""The two ends of a ZeroMQ link: a `Listener` for many peers, and a peer's `Connection`."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+
+from joulepace.wire.codec import Message, MessageError, VersionError, decode, encode
+from joulepace.wire.errors import JoulepaceError
+from joulepace.wire.keys import Identity, Peer
+from joulepace.wire.messages import Refused
+
+log = logging.getLogger(__name__)
+
+# Long enough to deliver last words, short enough that a wrong key cannot hang an exit.
+LINGER_MS = 200
+# On the control channel, ZeroMQ cuts a connection rather than buffer a frame larger than this.
+MAX_FRAME_BYTES = 64 << 20
+# Messages taken in one go, so that a flood cannot starve the caller's timers.
+BATCH = 200
+
+
+@dataclass(frozen=True)
+class Envelope:
+    message: Message
+    payload: Sequence[bytes] = ()
+    route: bytes = b""
+    # None on a link without keys.
+    peer: Peer | None = None
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A listener's own key, and the look-up that tells who a public key belongs to."""
+
+    identity: Identity
+    find: Callable[[str], Peer | None]
+
+
+def _poll(sources: Sequence[Any], timeout_s: float) -> list[Any]:
+    watched = [(source, zmq.POLLIN) for source in sources]
+    return [each for each, _ in zmq.zmq_poll(watched, math.ceil(max(0, timeout_s) * 1000))]
+
+
+def _waiting(socket: zmq.Socket[bytes]) -> bool:
+    return bool(int(socket.get(zmq.EVENTS)) & zmq.POLLIN)
+
+
+class Listener:
+    """Takes `accepted` messages from many peers. It drops and counts all else.
+
+    With `max_bytes`, a message is one frame of at most that size. Without, it may carry a payload.
+    """
+
+    def __init__(
+        self,
+        endpoint: str,
+        accepted: Collection[type[Message]],
+        guard: Guard | None,
+        max_bytes: int | None = None,
+    ) -> None:
+        self.dropped: Counter[str] = Counter()
+        self._accepted = accepted
+        self._guard = guard
+        self._max_bytes = max_bytes
+        # A context has one authentication handler, so each listener has its own context.
+        self._context = zmq.Context()
+        self._zap = self._context.socket(zmq.REP)
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.router_mandatory = True
+        self._socket.ipv6 = "[" in endpoint
+        self._socket.backlog = 1024
+        if max_bytes is not None:
+            self._socket.maxmsgsize = MAX_FRAME_BYTES
+            self._socket.rcvhwm = 16
+        if guard:
+            self._zap.bind("inproc://zeromq.zap.01")
+            self._socket.curve_secretkey = guard.identity.secret.encode()
+            self._socket.curve_server = True
+        try:
+            self._socket.bind(endpoint)
+        except zmq.ZMQError as error:
+            self.close()
+            raise JoulepaceError(
+                f"cannot listen on {endpoint}: {zmq.strerror(error.errno)}; "
+                "use a free port, and an IP address of this machine"
+            ) from None
+
+    def receive(self, timeout_s: float, wake_fds: Sequence[int] = ()) -> Iterator[Envelope]:
+        """Wait for messages, the timeout or a readable descriptor, and yield what has come."""
+        ready = _poll([self._socket, self._zap, *wake_fds], timeout_s)
+        if self._zap in ready:
+            self._authenticate()
+        for _ in range(BATCH):
+            if not _waiting(self._socket):
+                return
+            if envelope := self._open(self._socket.recv_multipart(copy=False)):
+                yield envelope
+
+    def send(self, route: bytes, message: Message, payload: Sequence[Any] = ()) -> bool:
+        """Never blocks. False if the peer is gone or has stopped reading."""
+        try:
+            self._socket.send_multipart([route, encode(message), *payload], zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                raise
+            return False
+        return True
+
+    def drop(self, why: str, detail: object) -> None:
+        self.dropped[why] += 1
+        count = self.dropped[why]
+        # Only at powers of two, so that a flood cannot fill the log.
+        if count.bit_count() == 1:
+            log.warning("dropped a message (%s, %d so far): %.200r", why, count, str(detail))
+
+    def close(self) -> None:
+        self._context.destroy(linger=LINGER_MS)
+
+    def _open(self, frames: Sequence[zmq.Frame]) -> Envelope | None:
+        route, head, *payload = frames
+        peer = None
+        if self._guard:
+            # Looked up for every message, so that a revoked key loses its open connection too.
+            peer = self._guard.find(str(head.get("User-Id")))
+            if peer is None:
+                self.drop("unauthorised", "its key was revoked")
+                return None
+        if self._max_bytes is not None:
+            size = sum(len(frame) for frame in frames[1:])
+            if size > self._max_bytes:
+                self.drop("oversized", f"{size} bytes, and the limit is {self._max_bytes}")
+                return None
+            if payload:
+                self.drop("malformed", "more than one frame")
+                return None
+        try:
+            message = decode(head.bytes, self._accepted)
+        except VersionError as error:
+            self.drop("version", error)
+            self.send(route.bytes, Refused(str(error)))
+        except MessageError as error:
+            self.drop("malformed", error)
+        else:
+            return Envelope(message, [frame.bytes for frame in payload], route.bytes, peer)
+        return None
+
+    def _authenticate(self) -> None:
+        """Answer ZeroMQ's question about one handshake (https://rfc.zeromq.org/spec/27/)."""
+        version, request_id, _, address, _, mechanism, *credentials = self._zap.recv_multipart()
+        public = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
+        known = self._guard and self._guard.find(public.decode())
+        if not known:
+            self.drop("unauthorised", f"unknown key from {address.decode(errors='replace')}")
+        verdict = [b"200", b"OK", public] if known else [b"400", b"unknown key", b""]
+        self._zap.send_multipart([version, request_id, *verdict, b""])
+
+
+class Connection:
+    """A link to one listener. It connects in the background, and again after a break."""
+
+    def __init__(
+        self, endpoint: str, accepted: Collection[type[Message]], identity: Identity | None
+    ) -> None:
+        self.endpoint = endpoint
+        self._accepted = accepted
+        self._identity = identity
+        self._context = zmq.Context()
+        self._socket = self._connect()
+
+    def send(self, message: Message, payload: Sequence[Any] = ()) -> bool:
+        """Never blocks. False if the queue is full or the listener has turned us away."""
+        try:
+            self._socket.send_multipart([encode(message), *payload], zmq.NOBLOCK)
+        except zmq.Again:
+            return False
+        return True
+
+    def receive(self, timeout_s: float, wake_fds: Sequence[int] = ()) -> Envelope | None:
+        """The next message, or None if none has come. Raises `MessageError` for a bad one."""
+        if self._socket not in _poll([self._socket, *wake_fds], timeout_s):
+            return None
+        head, *payload = self._socket.recv_multipart()
+        return Envelope(decode(head, self._accepted), payload)
+
+    def ask(self, message: Message, timeout_s: float) -> Message:
+        deadline_s = time.monotonic() + timeout_s
+        self.send(message)
+        while (left_s := deadline_s - time.monotonic()) > 0:
+            if answer := self.receive(left_s):
+                return answer.message
+        raise JoulepaceError(self.no_answer_advice())
+
+    def no_answer_advice(self) -> str:
+        keys = (
+            "that it uses keys, and that ours is authorised there"
+            if self._identity
+            else "whether it needs --keys DIR"
+        )
+        return f"no answer from {self.endpoint}; check that the controller runs there, and {keys}"
+
+    def rebuild(self) -> None:
+        """Start afresh: a half-dead connection never heals, and a denied one is never retried."""
+        self._socket.close(linger=0)
+        self._socket = self._connect()
+
+    def close(self) -> None:
+        self._context.destroy(linger=LINGER_MS)
+
+    def _connect(self) -> zmq.Socket[bytes]:
+        socket = self._context.socket(zmq.DEALER)
+        socket.ipv6 = "[" in self.endpoint
+        socket.reconnect_ivl_max = 1000
+        if self._identity:
+            socket.curve_publickey = self._identity.public.encode()
+            socket.curve_secretkey = self._identity.secret.encode()
+            socket.curve_serverkey = self._identity.controller.encode()
+        socket.connect(self.endpoint)
+        return socket
