@@ -48,9 +48,9 @@ def join(parts: Sequence[Any]) -> Any:
         return tuple(join(column) for column in zip(*parts, strict=True))
     if isinstance(first, list):
         return list(itertools.chain.from_iterable(parts))
-    if isinstance(first, np.ma.MaskedArray):
-        return np.ma.concatenate(parts)
-    return np.concatenate(parts)
+    # Plain concatenation would drop a mask without a word.
+    module: Any = np.ma if any(isinstance(part, np.ma.MaskedArray) for part in parts) else np
+    return module.concatenate(parts)
 
 
 def _form(part: Any) -> str:

@@ -47,7 +47,11 @@ class Controller:
         self._logs = _open_logs(config.service, stack)
         self._pollers = {
             Service(
-                each, [self._fleet.nodes[name] for name in each.nodes], self._store, Random(), watch_only
+                each,
+                [self._fleet.nodes[name] for name in each.nodes],
+                self._store,
+                Random(),
+                watch_only,
             ): _poller(each, self._logs, self._bell)
             for each in config.service
         }
@@ -96,7 +100,9 @@ class Controller:
     def _save_energy(self) -> None:
         nodes = self._fleet.nodes
         try:
-            self._store.save_ledgers({name: each.ledger for name, each in nodes.items() if each.hello})
+            self._store.save_ledgers(
+                {name: each.ledger for name, each in nodes.items() if each.hello}
+            )
             self._hub.problems = []
         except StoreError as error:
             if not self._hub.problems:
@@ -104,7 +110,9 @@ class Controller:
             self._hub.problems = [f"energy totals are not being saved: {error}"]
 
 
-def run_controller(config: Config, endpoint: str, keyring: Keyring | None, watch_only: bool) -> None:
+def run_controller(
+    config: Config, endpoint: str, keyring: Keyring | None, watch_only: bool
+) -> None:
     with contextlib.ExitStack() as stack:
         controller = Controller(config, endpoint, keyring, watch_only, stack)
         log.info(
@@ -114,7 +122,9 @@ def run_controller(config: Config, endpoint: str, keyring: Keyring | None, watch
             ", watching only" if watch_only else "",
         )
         if config.http:
-            log.warning("`http` is set, but this release has no status page; use `joulepace status`")
+            log.warning(
+                "`http` is set, but this release has no status page; use `joulepace status`"
+            )
         controller.run()
 
 
@@ -133,7 +143,9 @@ def _open_logs(
     return listeners
 
 
-def _poller(service: ServiceConfig, logs: Mapping[HostPort | None, LogListener], bell: Bell) -> Poller:
+def _poller(
+    service: ServiceConfig, logs: Mapping[HostPort | None, LogListener], bell: Bell
+) -> Poller:
     source = HaproxySource(
         service.haproxy,
         logs.get(_log_address(service)),

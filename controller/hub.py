@@ -97,7 +97,9 @@ class Hub:
     def _status(self) -> Status:
         names = {node: service.config.name for node, service in self._service_of.items()}
         return Status(
-            nodes=tuple(node.status(names.get(name)) for name, node in sorted(self._fleet.nodes.items())),
+            nodes=tuple(
+                node.status(names.get(name)) for name, node in sorted(self._fleet.nodes.items())
+            ),
             services=tuple(service.status() for service in self._services),
             dropped_messages=dict(self._listener.dropped),
             problems=tuple(as_text(each) for each in self.problems),

@@ -44,7 +44,10 @@ class Service:
 
     def on_nodes_changed(self) -> None:
         steered = [
-            (node, cluster) for node in self.nodes for cluster in node.clusters if cluster.actions_khz
+            (node, cluster)
+            for node in self.nodes
+            for cluster in node.clusters
+            if cluster.actions_khz
         ]
         if self.config.freqs_mhz:
             freqs_khz = sorted({round(mhz * 1000) for mhz in self.config.freqs_mhz})

@@ -94,7 +94,8 @@ class Store:
         ]  # fmt: skip
         with self._transaction():
             self._database.execute(
-                f"INSERT INTO intervals ({', '.join(values)}) VALUES (:{', :'.join(values)})", values
+                f"INSERT INTO intervals ({', '.join(values)}) VALUES (:{', :'.join(values)})",
+                values,
             )
             self._database.executemany("REPLACE INTO q_rows VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
         if table:

@@ -38,7 +38,9 @@ class Gaussian:
         return REACH_SIGMAS * self.sigma
 
     def log_amplitude(self, x: Field) -> Field:
-        return -((x - self.x0) ** 2) / (4 * self.sigma**2) - math.log(2 * math.pi * self.sigma**2) / 4
+        return (
+            -((x - self.x0) ** 2) / (4 * self.sigma**2) - math.log(2 * math.pi * self.sigma**2) / 4
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -52,7 +52,9 @@ def control_endpoint(address: str, *, has_keys: bool, insecure: bool) -> str:
     """The ZeroMQ endpoint of a controller's address. Off loopback it takes keys or a waiver."""
     parsed = host_port(address, "tcp")
     if parsed is None:
-        raise InputError(f"{address!r} is not valid; it must be {address_rule('tcp', 5570).expects}")
+        raise InputError(
+            f"{address!r} is not valid; it must be {address_rule('tcp', 5570).expects}"
+        )
     if not (parsed.is_loopback or has_keys or insecure):
         raise InputError(
             f"{address} is not on loopback, so it needs keys: make them with `joulepace keys` and "

@@ -76,7 +76,7 @@ Name = Annotated[
 
 def parse(cls: type[T], data: object, *, ignore_unknown: bool = False) -> T:
     """Build `cls` from `data`, or raise `FieldError`."""
-    result: T = _reader(cls, ignore_unknown).read(data)
+    result: T = _reader(typing.cast(Any, cls), ignore_unknown).read(data)
     return result
 
 

@@ -88,7 +88,7 @@ class Listener:
         except zmq.ZMQError as error:
             self.close()
             raise JoulepaceError(
-                f"cannot listen on {endpoint}: {zmq.strerror(error.errno)}; "
+                f"cannot listen on {endpoint}: {zmq.strerror(error.errno or 0)}; "
                 "use a free port, and an IP address of this machine"
             ) from None
 

@@ -101,7 +101,9 @@ class Pool:
         if not listed:
             return []
         # One call teaches a selector nothing, so take a technique that adapts within the call.
-        results: list[R] = self.loop(partial(_apply, function), schedule="awf-c")(len(listed), listed)
+        results: list[R] = self.loop(partial(_apply, function), schedule="awf-c")(
+            len(listed), listed
+        )
         return results
 
     def close(self) -> None:
@@ -126,7 +128,9 @@ class Loop:
         self._stats = LoopStats(name, schedule)
         self._techniques = {each: make() for each, make in TECHNIQUES.items()}
         self._selector: Selector = (
-            SELECTORS[schedule](list(TECHNIQUES), Random()) if schedule in SELECTORS else Fixed(schedule)
+            SELECTORS[schedule](list(TECHNIQUES), Random())
+            if schedule in SELECTORS
+            else Fixed(schedule)
         )
 
     @property

@@ -74,7 +74,9 @@ class TdSelector:
         future = max(next_q) if next_action is None else next_q[next_action]
         self.table.update(self._state, self._action, reward + self._gamma * future, self._alpha)
         self._state = next_state
-        self._action = self._pick(self.table.peek(next_state).q) if next_action is None else next_action
+        self._action = (
+            self._pick(self.table.peek(next_state).q) if next_action is None else next_action
+        )
 
     def _pick(self, q: Sequence[float]) -> int:
         if self._tour:

@@ -39,7 +39,9 @@ class Profiled(Technique):
         if self._overheads_s:
             # The median, since each worker's first chunk also pays for the arguments.
             overhead_s = statistics.median(self._overheads_s)
-            self.profile = Profile(self._times.mean_s, math.sqrt(self._times.variance_s2), overhead_s)
+            self.profile = Profile(
+                self._times.mean_s, math.sqrt(self._times.variance_s2), overhead_s
+            )
         self._times, self._overheads_s = IterationTimes(), []
 
     def size(self, turn: Turn) -> int:

@@ -1,0 +1,59 @@
+"""`joulepace controller`."""
+
+import dataclasses
+from pathlib import Path
+
+import click
+
+from joulepace.cli import options
+from joulepace.controller.config import Config, load_config
+from joulepace.controller.daemon import run_controller
+from joulepace.wire.address import control_endpoint
+from joulepace.wire.errors import InputError
+from joulepace.wire.keys import Keyring
+
+
+@click.command("controller")
+@click.argument("path", metavar="CONFIG", type=click.Path(path_type=Path))
+@click.option("--check", is_flag=True, help="Show the settings as understood, and start nothing.")
+@click.option("--watch-only", is_flag=True, help="Set no frequency and learn nothing.")
+@options.keys
+@options.insecure
+@options.as_json
+def command(
+    path: Path, check: bool, watch_only: bool, keys: Path | None, insecure: bool, as_json: bool
+) -> None:
+    """Run the central process, which governs the services in CONFIG."""
+    if as_json and not check:
+        raise InputError("--json goes with --check; for a running controller use `status --json`")
+    config = load_config(path)
+    if keys:
+        config = dataclasses.replace(config, keys=str(keys.absolute()))
+    try:
+        endpoint = control_endpoint(config.listen, has_keys=bool(config.keys), insecure=insecure)
+    except InputError as error:
+        raise InputError(f"{path}: listen: {error}") from None
+    keyring = Keyring(Path(config.keys)) if config.keys else None
+    if not check:
+        run_controller(config, endpoint, keyring, watch_only)
+    elif as_json:
+        options.print_json(config)
+    else:
+        _show(path, config)
+
+
+def _show(path: Path, config: Config) -> None:
+    keys = f"the keys in {config.keys}" if config.keys else "no keys"
+    click.echo(f"{path} is valid. The controller listens on {config.listen} with {keys}.")
+    click.echo(f"State: {config.state}")
+    for each in config.service:
+        haproxy = each.haproxy
+        freqs = ", ".join(f"{mhz:g}" for mhz in each.freqs_mhz or ()) or "the boards' default"
+        click.echo(
+            f"\n{each.name}: {each.statistic} latency up to {each.target_ms:g} ms\n"
+            f"  policy   {each.policy}, every {each.interval_s:g} s, by {each.load}\n"
+            f"  nodes    {', '.join(each.nodes)}\n"
+            f"  MHz      {freqs}\n"
+            f"  HAProxy  {haproxy.socket}, frontend {haproxy.frontend}, backend {haproxy.backend}\n"
+            f"  latency  from {haproxy.log or f'the stats socket ({haproxy.timer})'}"
+        )

@@ -1,0 +1,42 @@
+"""`joulepace demo`."""
+
+import click
+
+from joulepace.cli import options, qtm
+from joulepace.cli.display import learned_table, progress_bar, say, scores_table
+from joulepace.sim import demo
+
+QTM_WORKERS = 2
+QTM_STEPS = 1500
+
+
+@click.command("demo")
+@options.as_json
+def command(as_json: bool) -> None:
+    """Show both jobs on mock boards, in about a minute."""
+    click.echo(f"Starting a controller and {demo.NODES} agents on mock Odroid XU3s.", err=True)
+    with progress_bar() as bar:
+        task = bar.add_task("Governing", total=demo.DURATION_S)
+        governed = demo.run_governing(lambda seconds: bar.advance(task, seconds))
+    if not as_json:
+        _show(governed)
+    result = qtm.run_with_progress(None, QTM_WORKERS, "auto", None, QTM_STEPS)
+    if as_json:
+        governing = {"basis": "modelled", "target_ms": demo.OBJECTIVE.target_ms, **vars(governed)}
+        options.print_json({"govern": governing, "qtm": qtm.summary(result)})
+    else:
+        say(f"2. Schedule: a wave packet on {QTM_WORKERS} workers, with a learner for each loop.\n")
+        qtm.show(result)
+
+
+def _show(governed: demo.Governed) -> None:
+    say(f"\n1. Govern: hold a simulated site's mean latency under {demo.OBJECTIVE.target_ms:g} ms.")
+    say(f'   A "day" of load takes {demo.DAY.duration_s:g} s. Energy is modelled, not measured.\n')
+    full = governed.full_speed
+    days = [(f"isit-tql, day {number}", day, full) for number, day in enumerate(governed.days, 1)]
+    scores_table([("full speed", full, None), *days], demo.OBJECTIVE.statistic)
+    say("What it learned, at the loads that it met most:")
+    most_met = sorted(governed.learned, key=lambda state: -state.visits)[
+        : len(set(demo.DAY.rates_rps))
+    ]
+    learned_table([state for state in governed.learned if state in most_met], "Users")

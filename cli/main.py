@@ -1,0 +1,64 @@
+"""The command table, and the one place where errors become messages and exit statuses."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from types import FrameType
+
+import click
+
+from joulepace.wire.errors import InputError, JoulepaceError
+from joulepace.wire.process import heeded_stop_signals
+from joulepace.wire.schema import suggest
+
+# Each is the module `joulepace.cli.NAME`. It is imported only when used: the agent must stay light.
+COMMANDS = ("demo", "controller", "agent", "status", "keys", "testbed", "qtm")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            ctx.fail(f"no command is named {cmd_name!r}{suggest(cmd_name, COMMANDS)}")
+        command: click.Command = importlib.import_module(f"joulepace.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="joulepace")
+def _joulepace() -> None:
+    """Make a cluster spend no more energy and time than its work needs."""
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    logging.basicConfig(
+        level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T"
+    )
+    # So that every way of being asked to stop cleans up as Ctrl-C does.
+    for number in heeded_stop_signals():
+        signal.signal(number, _interrupt)
+    try:
+        _joulepace(prog_name="joulepace")
+    except Exception as error:
+        if os.environ.get("JOULEPACE_DEBUG"):
+            raise
+        click.echo(f"Error: {_describe(error)}", err=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, JoulepaceError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory; try a smaller problem"
+    return f"{error!r}. This is a bug: run again with JOULEPACE_DEBUG=1, and report the traceback"

@@ -1,0 +1,47 @@
+"""Options that several commands share."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from joulepace.wire.schema import FieldError, check
+
+FOLDER = click.Path(file_okay=False, path_type=Path)
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+controller = click.option(
+    "--controller",
+    "address",
+    metavar="ADDR",
+    default="tcp://127.0.0.1:5570",
+    show_default=True,
+    help="The controller's address.",
+)
+keys = click.option("--keys", type=FOLDER, metavar="DIR", help="A folder from `joulepace keys`.")
+insecure = click.option("--insecure", is_flag=True, help="Do without keys off loopback.")
+
+
+# Generic only in recent releases of click.
+class Checked(click.ParamType):  # type: ignore[type-arg]
+    """Holds an option to the same rule as the configuration key or argument behind it."""
+
+    def __init__(self, hint: Any, base: Any = click.STRING, listed: bool = False):
+        self.name = base.name
+        self._hint = hint
+        self._base = base
+        self._listed = listed
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        words = [word.strip() for word in value.split(",")] if self._listed else [value]
+        try:
+            values = [check("", self._hint, self._base.convert(each, param, ctx)) for each in words]
+        except FieldError as error:
+            self.fail(error.problem, param, ctx)
+        return values if self._listed else values[0]
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, default=dataclasses.asdict, indent=2, allow_nan=False))

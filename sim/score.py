@@ -1,0 +1,55 @@
+"""Quality of service as the clients saw it, beside the energy that the agents reported."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from joulepace.controller.governor.traffic import Objective, Traffic
+
+
+@dataclass(frozen=True)
+class Score:
+    # Of the intervals that had requests, the share that met the target.
+    qsr: float | None
+    intervals: int
+    requests: int
+    failed: int
+    # The target's statistic, over all the requests.
+    latency_ms: float | None
+    # Of the rails, and modelled.
+    energy_j: float
+
+
+class Scorecard:
+    """Books each request to the interval in which it was due."""
+
+    def __init__(self, objective: Objective, interval_s: float) -> None:
+        self._objective = objective
+        self._interval_s = interval_s
+        self._intervals: defaultdict[int, Traffic] = defaultdict(Traffic)
+
+    def add(self, due_s: float, latency_s: float, failed: bool = False) -> None:
+        traffic = self._intervals[int(due_s / self._interval_s)]
+        (traffic.failed_ms if failed else traffic.answered_ms)[round(latency_s * 1000)] += 1
+
+    def latency_ms_at(self, time_s: float) -> float | None:
+        traffic = self._intervals.get(int(time_s / self._interval_s), Traffic())
+        return self._objective.latency_ms(traffic)
+
+    def score(self, start_s: float, end_s: float, energy_j: float) -> Score:
+        first, last = (round(each / self._interval_s) for each in (start_s, end_s))
+        busy = [traffic for index, traffic in self._intervals.items() if first <= index < last]
+        whole = Traffic()
+        met = 0
+        for traffic in busy:
+            whole.add(traffic)
+            latency_ms = self._objective.latency_ms(traffic)
+            met += (math.inf if latency_ms is None else latency_ms) <= self._objective.target_ms
+        return Score(
+            qsr=met / len(busy) if busy else None,
+            intervals=len(busy),
+            requests=whole.requests,
+            failed=whole.failed,
+            latency_ms=self._objective.latency_ms(whole),
+            energy_j=energy_j,
+        )

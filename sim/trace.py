@@ -1,0 +1,167 @@
+"""Reads a traffic trace: a table with a time and a count of requests in each row."""
+
+import contextlib
+import csv
+import itertools
+import math
+import re
+import statistics
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from dateutil import parser as dates
+
+from joulepace.wire.errors import InputError
+from joulepace.wire.files import read_text
+
+MAX_BYTES = 64 << 20
+# How far down a header is looked for, past titles and comments.
+MAX_TITLE_ROWS = 50
+_TIME_COLUMN = re.compile(r"time(stamp)?|date(.?time)?|epoch|time.?\(?s\)?|seconds")
+_COUNT_COLUMN = re.compile(r"requests?(.?count)?|count|hits")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+# No trace in seconds reaches this, and every modern one in milliseconds does.
+_EPOCH_MS_FROM = 1e11
+
+
+@dataclass(frozen=True)
+class _Row:
+    line: int
+    time: str
+    count: str
+
+
+def read_trace(path: Path, start: str | None = None, end: str | None = None) -> list[float]:
+    """The counts of the rows from `start` up to `end`, which must be equally spaced in time."""
+    try:
+        rows = _rows(read_text(path, MAX_BYTES).split("\n"))
+        times_s = _times_s(rows)
+        low_s = _bound_s("--from", start) if start else -math.inf
+        high_s = _bound_s("--to", end) if end else math.inf
+        chosen = sorted(
+            (
+                (time_s, row)
+                for time_s, row in zip(times_s, rows, strict=True)
+                if low_s <= time_s < high_s
+            ),
+            key=lambda pair: pair[0],
+        )
+        if len(chosen) < 2:
+            first, last = (rows[times_s.index(pick(times_s))].time for pick in (min, max))
+            raise _TraceError(f"fewer than two rows are selected; it runs from {first} to {last}")
+        _check_spacing(chosen)
+        counts = [_count(row) for _, row in chosen]
+        if not any(counts):
+            raise _TraceError("the selected rows hold no request")
+    except _TraceError as error:
+        raise InputError(f"{path}: {error}") from None
+    return counts
+
+
+class _TraceError(Exception):
+    pass
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:
+        return [line]
+    return [cell.strip() for cell in cells]
+
+
+def _rows(lines: Sequence[str]) -> list[_Row]:
+    header_line, separator, header, time_at, count_at = _header(lines)
+    rows = []
+    for number, line in enumerate(lines[header_line:], header_line + 1):
+        cells = _cells(line, separator)
+        if not any(cells) or cells[0].startswith("#") or cells == header:
+            continue
+        if len(cells) <= max(time_at, count_at) or any(cells[len(header) :]):
+            raise _TraceError(f"line {number}: {line[:80]!r} does not have the header's columns")
+        rows.append(_Row(number, cells[time_at], cells[count_at]))
+    if not rows:
+        raise _TraceError("there are no rows under the header")
+    return rows
+
+
+def _header(lines: Sequence[str]) -> tuple[int, str, list[str], int, int]:
+    for (number, line), separator in itertools.product(
+        enumerate(lines[:MAX_TITLE_ROWS], 1), ",;\t| "
+    ):
+        cells = _cells(line, separator)
+        names = [cell.lower().lstrip("# ") for cell in cells]
+        times = [at for at, name in enumerate(names) if _TIME_COLUMN.fullmatch(name)]
+        counts = [at for at, name in enumerate(names) if _COUNT_COLUMN.fullmatch(name)]
+        # A title may well hold both words, but a header split on spaces holds nothing else.
+        if times and counts and (separator != " " or len(names) == 2):
+            if len(times) + len(counts) > 2:
+                raise _TraceError(f"line {number}: keep one time column and one of requests")
+            return number, separator, cells, times[0], counts[0]
+    raise _TraceError("no header was found; it must name the columns `time` and `requests`")
+
+
+def _count(row: _Row) -> float:
+    text = row.count
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
+        raise _TraceError(
+            f"line {row.line}: {text!r} may be thousands or a fraction; write it without grouping"
+        )
+    text = re.sub(r"(?<=\d)[\s'](?=\d{3})", "", text).replace(",", ".")
+    if not _NUMBER.fullmatch(text) or not 0 <= float(text) < math.inf:
+        raise _TraceError(f"line {row.line}: {row.count[:40]!r} is not a count of requests")
+    return float(text)
+
+
+def _time_s(text: str, day_first: bool) -> float | None:
+    """A time without a zone is taken as UTC, where no hour is ever skipped or repeated."""
+    if _NUMBER.fullmatch(text):
+        value = float(text)
+        return None if math.isinf(value) else value / 1000 if value >= _EPOCH_MS_FROM else value
+    with contextlib.suppress(ValueError, ArithmeticError), warnings.catch_warnings(action="ignore"):
+        try:
+            moment = datetime.fromisoformat(text)
+        except ValueError:
+            # After a leading year, the month always comes first.
+            day_first &= not re.match(r"\d{4}", text)
+            moment = dates.parse(text[:80], default=datetime(1970, 1, 1), dayfirst=day_first)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return None
+
+
+def _times_s(rows: Sequence[_Row]) -> list[float]:
+    """10/07 and 07/10 are told apart by which reading keeps the rows together."""
+    readings = []
+    for day_first in (False, True):
+        times_s = []
+        for row in rows:
+            if (time_s := _time_s(row.time, day_first)) is None:
+                raise _TraceError(
+                    f"line {row.line}: {row.time[:40]!r} is not a time; write 1995-07-13T06:00:00"
+                )
+            times_s.append(time_s)
+        readings.append(times_s)
+    return min(readings, key=lambda times_s: max(times_s) - min(times_s))
+
+
+def _bound_s(option: str, text: str) -> float:
+    time_s = _time_s(text, day_first=False)
+    if time_s is None or time_s != _time_s(text, day_first=True):
+        raise InputError(f"{option} {text!r} is not a clear time; write 1995-07-13T06:00")
+    return time_s
+
+
+def _check_spacing(rows: Sequence[tuple[float, _Row]]) -> None:
+    steps = [(later - earlier, row) for (earlier, _), (later, row) in itertools.pairwise(rows)]
+    usual_s = statistics.median_low(step_s for step_s, _ in steps)
+    for step_s, row in steps:
+        if not step_s:
+            raise _TraceError(f"line {row.line}: the time {row.time} appears twice")
+        if abs(step_s - usual_s) > usual_s / 4 > 0:
+            raise _TraceError(
+                f"line {row.line}: {row.time} comes {step_s:g} s after the row before, and most "
+                f"are {usual_s:g} s apart; give quiet times a row with 0, or narrow --from and --to"
+            )
