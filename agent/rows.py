@@ -18,6 +18,8 @@ def read_only(value: Any) -> Any:
         value.flags.writeable = False
     elif type(value) in (tuple, list) and any(isinstance(each, np.ndarray) for each in value):
         return type(value)(read_only(each) for each in value)
+    elif type(value) is dict and any(isinstance(each, np.ndarray) for each in value.values()):
+        return {key: read_only(each) for key, each in value.items()}
     return value
 
 

@@ -16,6 +16,8 @@ from joulepace.wire.messages import HEARTBEAT_S, Orders, ServiceStatus, as_text
 
 log = logging.getLogger(__name__)
 
+_FAILING = "more requests fail than failure_budget allows, which counts as missing the target"
+
 
 class Service:
     def __init__(
@@ -147,6 +149,8 @@ class Service:
         if interval.latency_ms is not None:
             self._judged += 1
             self._met += interval.latency_ms <= interval.target_ms
+        failing = interval.failed > self.config.failure_budget * interval.requests
+        self.note("failures", _FAILING if failing else None)
         bases = {node.hello.basis for node in self.nodes if node.route and node.hello}
         basis = "modelled" if "modelled" in bases else "measured"
         labels = {

@@ -3,9 +3,12 @@
 Payloads are pickles, so this protocol only runs between a user's own processes, under keys.
 """
 
+import io
+import marshal
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -60,12 +63,21 @@ class End(Message):
     final: bool = False
 
 
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> object:
+        # Recent cloudpickle drops a function's file name, which its tracebacks need.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def pack(value: object) -> list[Any]:
     """Arrays get frames of their own, which spares a copy at each end."""
+    head = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    head = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-    return [head, *(buffer.raw() for buffer in buffers)]
+    _Pickler(head, protocol=5, buffer_callback=buffers.append).dump(value)
+    return [head.getvalue(), *(buffer.raw() for buffer in buffers)]
 
 
-def unpack(payload: Sequence[bytes | bytearray]) -> Any:
+def unpack(payload: Sequence[bytearray]) -> Any:
     return pickle.loads(payload[0], buffers=payload[1:])

@@ -127,7 +127,8 @@ class NodeStatus:
 class LearnedState:
     load_from: float
     load_to: float
-    freq_khz: int
+    # None until the probes are done.
+    freq_khz: int | None
     visits: int
     origin: Text
 

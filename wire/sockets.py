@@ -29,7 +29,8 @@ BATCH = 200
 @dataclass(frozen=True)
 class Envelope:
     message: Message
-    payload: Sequence[bytes] = ()
+    # Copies, so that arrays built on them are aligned and writable.
+    payload: Sequence[bytearray] = ()
     route: bytes = b""
     # None on a link without keys.
     peer: Peer | None = None
@@ -50,6 +51,10 @@ def _poll(sources: Sequence[Any], timeout_s: float) -> list[Any]:
 
 def _waiting(socket: zmq.Socket[bytes]) -> bool:
     return bool(int(socket.get(zmq.EVENTS)) & zmq.POLLIN)
+
+
+def _copies(frames: Sequence[zmq.Frame]) -> list[bytearray]:
+    return [bytearray(frame.buffer) for frame in frames]
 
 
 class Listener:
@@ -148,7 +153,7 @@ class Listener:
         except MessageError as error:
             self.drop("malformed", error)
         else:
-            return Envelope(message, [frame.bytes for frame in payload], route.bytes, peer)
+            return Envelope(message, _copies(payload), route.bytes, peer)
         return None
 
     def _authenticate(self) -> None:
@@ -186,8 +191,8 @@ class Connection:
         """The next message, or None if none has come. Raises `MessageError` for a bad one."""
         if self._socket not in _poll([self._socket, *wake_fds], timeout_s):
             return None
-        head, *payload = self._socket.recv_multipart()
-        return Envelope(decode(head, self._accepted), payload)
+        head, *payload = self._socket.recv_multipart(copy=False)
+        return Envelope(decode(head.bytes, self._accepted), _copies(payload))
 
     def ask(self, message: Message, timeout_s: float) -> Message:
         deadline_s = time.monotonic() + timeout_s

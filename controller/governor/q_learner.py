@@ -80,15 +80,13 @@ class QLearner(Policy):
                 _seed(row, [self._reward(each) for each in latencies_ms], "probed")
 
     def learned(self) -> list[LearnedState]:
-        return [
-            LearnedState(
-                *load_range(state, self._learning.bin_growth),
-                freq_khz=self.task.freqs_khz[_best(row)],
-                visits=row.visits,
-                origin=row.origin if self._next_probe(row) is None else "probing",
-            )
-            for state, row in sorted(self.table.rows.items())
-        ]
+        def describe(state: int, row: Row) -> LearnedState:
+            loads = load_range(state, self._learning.bin_growth)
+            if self._next_probe(row) is not None:
+                return LearnedState(*loads, None, row.visits, "probing")
+            return LearnedState(*loads, self.task.freqs_khz[_best(row)], row.visits, row.origin)
+
+        return [describe(state, row) for state, row in sorted(self.table.rows.items())]
 
     def _state(self, load: float) -> int:
         return state_of(load, self._learning.bin_growth)

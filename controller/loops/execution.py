@@ -41,8 +41,7 @@ def execute(
                 else:
                     now_s = time.perf_counter()
                     chunk = dispatcher.on_result(event.worker, event.result.times_s, now_s)
-                    # From bytearrays, so that arrays inside the caller's result are writable.
-                    parts[chunk.start] = unpack([bytearray(each) for each in event.payload])
+                    parts[chunk.start] = unpack(event.payload)
     except BaseException:
         workers.dismiss_busy()
         raise

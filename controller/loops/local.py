@@ -35,7 +35,7 @@ THREAD_VARIABLES = (
 class Finished:
     worker: int
     result: Result
-    payload: Sequence[bytes]
+    payload: Sequence[bytearray]
 
 
 @dataclass(frozen=True)

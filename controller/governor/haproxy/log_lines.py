@@ -31,7 +31,8 @@ def parse_line(line: bytes) -> Request | None:
     if status == _SWITCHING_PROTOCOLS:
         # A WebSocket's %Ta is its whole life, which is no latency.
         return Request(name, None, False)
-    server_broke_off = ended_by in b"Ss"
-    # In the queue, while connecting, or waiting for the headers.
-    client_gave_up = ended_by == b"C" and phase in b"QCH"
-    return Request(name, int(time_ms), status >= 500 or server_broke_off or client_gave_up)
+    # A client that leaves before the answer may just have moved on, and HAProxy may log it as 503.
+    # The time that it waited tells whether we were slow.
+    client_left = ended_by == b"C" and phase in b"QCH"
+    failed = (status >= 500 and not client_left) or ended_by in b"Ss"
+    return Request(name, int(time_ms), failed)

@@ -89,7 +89,7 @@ class HaproxySource:
 
 def _estimate(before: stats.Snapshot, after: stats.Snapshot) -> Traffic:
     # Failures are in none of the averages, so their times are unknown.
-    failed = after.failed - before.failed
+    failed = after.failed_since(before)
     answered = max(0, after.finished - before.finished - failed)
     total_ms = answered * stats.mean_between_ms(before, after) if answered else 0.0
     return Traffic(failed_ms=+Counter({0: failed}), estimated=answered, estimated_ms=total_ms)

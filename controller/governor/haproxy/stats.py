@@ -27,6 +27,8 @@ class Snapshot:
     finished: int
     failed: int
     average_ms: int
+    client_aborts: int = 0
+    client_errors: int = 0
 
     def follows(self, before: "Snapshot") -> bool:
         """False after a reload, a restart or `clear counters all`."""
@@ -37,6 +39,15 @@ class Snapshot:
             and self.finished >= before.finished
             and self.failed >= before.failed
         )
+
+    def failed_since(self, before: "Snapshot") -> int:
+        """Includes clients that gave up waiting, which are in no average.
+
+        HAProxy counts each as an abort and a 4xx. One that leaves in mid-answer is only an abort.
+        """
+        aborts = self.client_aborts - before.client_aborts
+        gave_up = max(0, min(aborts, self.client_errors - before.client_errors))
+        return self.failed - before.failed + gave_up
 
 
 def parse_snapshot(answer: str, frontend: str, backend: str, timer: Timer = "rtime") -> Snapshot:
@@ -66,6 +77,8 @@ def parse_snapshot(answer: str, frontend: str, backend: str, timer: Timer = "rti
         # These overlap: a timeout is both an error and a 504.
         failed=max(_number(back, "hrsp_5xx"), _number(back, "eresp") + _number(back, "econ")),
         average_ms=sum(_number(back, name) for name in timers),
+        client_aborts=_whole(back.get("cli_abrt")) or 0,
+        client_errors=_whole(back.get("hrsp_4xx")) or 0,
     )
 
 

@@ -1,0 +1,165 @@
+import json
+
+import pytest
+
+from joulepace import InputError, board_configs
+from joulepace.agent.describe import describe_clusters
+from joulepace.agent.lease import Lease
+from joulepace.agent.session import Session
+from joulepace.agent.telemetry import Telemetry
+from joulepace.hal import cpufreq, linux
+from joulepace.wire.messages import Hello, Orders, Refused, Rejoin, Report
+
+from support.sysfs import Tree, put
+
+SLOW = (1_400_000, 600_000)
+
+
+@pytest.fixture
+def tree(tmp_path):
+    return Tree(tmp_path / "root")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "lease.json"
+
+
+def start(tree, path, boot_id="first"):
+    lease = Lease(cpufreq.find_clusters(tree.root), path, boot_id)
+    lease.recover()
+    return lease
+
+
+def test_renewals_never_replace_the_original(tree, path):
+    lease = start(tree, path)
+    lease.hold(SLOW)
+    lease.hold((1_400_000, 800_000))
+    assert json.loads(path.read_text()) == {
+        "format": 1,
+        "boot_id": "first",
+        "clusters": {cpu: {"scaling_governor": "ondemand"} for cpu in ("cpu0", "cpu4")},
+    }
+    lease.release()
+    assert tree.governors() == ["ondemand", "ondemand"]
+    assert not path.exists()
+
+
+def test_nothing_is_written_unless_the_original_is_on_disk(tree, tmp_path):
+    before = tree.snapshot()
+    lease = start(tree, tmp_path / "no such folder/lease.json")
+    lease.hold(SLOW)
+    assert tree.snapshot() == before
+    assert not lease.held
+    assert "no frequency is set without it" in lease.problems[0]
+
+
+def test_each_lease_saves_the_settings_of_its_own_time(tree, path):
+    lease = start(tree, path)
+    lease.hold(SLOW)
+    lease.release()
+    put(tree.policy(4) / "scaling_governor", "schedutil")
+    lease.hold(SLOW)
+    lease.release()
+    assert tree.governors() == ["ondemand", "schedutil"]
+
+
+def test_settings_from_before_a_reboot_are_not_imposed(tree, path):
+    start(tree, path).hold(SLOW)
+    for first in (0, 4):
+        put(tree.policy(first) / "scaling_governor", "schedutil")
+    start(tree, path, boot_id="second")
+    assert tree.governors() == ["schedutil", "schedutil"]
+    assert not path.exists()
+
+
+def test_what_cannot_be_restored_stays_owed(tree, path):
+    start(tree, path).hold(SLOW)
+    cpus = tree.policy(4) / "related_cpus"
+    cpus.rename(cpus.with_name("hidden"))
+    assert "cpu4 is not restored" in start(tree, path).problems[0]
+    assert tree.governors() == ["ondemand", "userspace"]
+    cpus.with_name("hidden").rename(cpus)
+    assert not start(tree, path).owes
+    assert tree.governors() == ["ondemand", "ondemand"]
+
+
+@pytest.mark.parametrize("text", ["", "{", '{"format": 2}', '{"format": 1, "clusters": 3}', "[]"])
+def test_a_damaged_or_newer_file_is_refused_and_kept(tree, path, text):
+    path.write_text(text)
+    with pytest.raises(InputError, match="original settings"):
+        start(tree, path)
+    assert path.read_text() == text
+
+
+class Link:
+    endpoint = "nowhere"
+
+    def __init__(self):
+        self.sent = []
+        self.rebuilt = 0
+
+    def send(self, message):
+        self.sent.append(message)
+
+    def rebuild(self):
+        self.rebuilt += 1
+
+    def no_answer_advice(self):
+        return "no answer"
+
+
+@pytest.fixture
+def link():
+    return Link()
+
+
+@pytest.fixture
+def session(tree, path, link):
+    spec = board_configs.load("odroid-xu3")
+    board = linux.open_board(tree.root, spec)
+    hello = Hello("n", "seat", "run", board.name, board.basis, describe_clusters(board, spec))
+    session = Session(hello, link, start(tree, path), Telemetry(board), now_s=0.0)
+    session.on_time(0.0)
+    session.on_message(Orders(SLOW, 1.0), 0.5)
+    session.on_time(0.5)
+    return session
+
+
+def test_orders_are_obeyed_and_reported_at_once(session, link, tree):
+    assert [type(each) for each in link.sent] == [Hello, Report]
+    assert link.sent[1].leased
+    assert tree.read(4, "scaling_setspeed") == "600000"
+
+
+def test_silence_ends_the_lease_within_ten_seconds(session, link, tree):
+    now_s = 0.5
+    while tree.governors() != ["ondemand", "ondemand"]:
+        due_s = session.on_time(now_s)
+        assert now_s < 10
+        now_s = due_s
+    assert now_s > 5
+    assert link.rebuilt == 1
+    assert isinstance(link.sent[-1], Hello)
+
+
+@pytest.mark.parametrize("chatter", [Rejoin(), Orders((600_000,), 1.0)])
+def test_only_valid_orders_renew_the_lease(session, tree, chatter):
+    for now_s in range(1, 10):
+        session.on_message(chatter, now_s)
+        session.on_time(now_s)
+    assert tree.governors() == ["ondemand", "ondemand"]
+
+
+def test_renewed_orders_keep_it(session, link, tree):
+    for now_s in range(1, 60):
+        session.on_message(Orders(SLOW, 1.0), now_s)
+        session.on_time(now_s)
+    assert tree.governors() == ["userspace", "userspace"]
+    assert link.rebuilt == 0
+
+
+@pytest.mark.parametrize("message", [Orders(None, 1.0), Refused("go away")])
+def test_a_release_or_a_refusal_restores_at_once(session, tree, message):
+    session.on_message(message, 0.6)
+    assert tree.governors() == ["ondemand", "ondemand"]

@@ -1,0 +1,187 @@
+"""The store, the fleet, and a service between the two."""
+
+import contextlib
+import dataclasses
+import sqlite3
+from collections import Counter
+from random import Random
+
+import pytest
+
+from joulepace import InputError, JoulepaceError
+from joulepace.controller.config import ServiceConfig
+from joulepace.controller.fleet import Fleet, RefusalError
+from joulepace.controller.governor.haproxy.source import HaproxySettings
+from joulepace.controller.governor.traffic import Sample, Traffic
+from joulepace.controller.service import Service
+from joulepace.controller.store import open_store
+from joulepace.wire.messages import ClusterInfo, Hello, Report
+
+CLUSTERS = (
+    ClusterInfo("a7", (0,), (200_000, 1_400_000), None),
+    ClusterInfo("a15", (4,), (200_000, 600_000, 2_000_000), (600_000, 2_000_000)),
+)
+CONFIG = ServiceConfig(
+    name="blog", target_ms=80.0, nodes=("n",), haproxy=HaproxySettings("s", "f", "b")
+)
+
+
+def hello(seat="seat", run="run"):
+    return Hello("n", seat, run, "board", "measured", CLUSTERS)
+
+
+def report(energy_j=1.0, freq_khz=600_000):
+    return Report(2.0, energy_j, 0.0, (), (1_400_000, freq_khz), (0.0, 0.5), 50.0, True, ())
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "state.db"
+
+
+def query(path, sql):
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        return database.execute(sql).fetchall()
+
+
+class Bench:
+    def __init__(self, store, **changes):
+        self.fleet = Fleet(["n"], {})
+        self.node = self.fleet.greet(b"route", hello(), 0)
+        config = dataclasses.replace(CONFIG, **changes)
+        self.service = Service(config, [self.node], store, Random(0), watch_only=False)
+        self._now_s = 0
+        self.run(0.2)
+
+    def run(self, intervals):
+        """Returns the frequency of each interval."""
+        freqs_khz = []
+        for _ in range(round(10 * intervals)):
+            self._now_s += 2
+            freqs_khz.append(self.service.freq_khz)
+            self.fleet.record(self.node, report(freq_khz=self.service.freq_khz), self._now_s)
+            sample = Sample(10, 0, 5, Traffic(Counter({60 if freqs_khz[-1] == 600_000 else 30: 5})))
+            self.service.on_sample(sample, self._now_s, 1e9 + self._now_s)
+        return freqs_khz[::10]
+
+
+def test_the_big_cluster_is_steered_and_the_little_one_held_at_its_top(path):
+    with open_store(path) as store:
+        bench = Bench(store)
+        bench.run(1)
+        assert bench.service.orders_for(bench.node).freqs_khz == (1_400_000, 600_000)
+
+
+def test_a_restart_resumes_in_the_middle_of_probing(path):
+    with open_store(path) as store:
+        assert Bench(store).run(4) == [2_000_000, 600_000, 600_000, 2_000_000]
+    with open_store(path) as store:
+        bench = Bench(store)
+        assert bench.run(4) == [2_000_000, 2_000_000, 600_000, 600_000]
+        status = bench.service.status()
+    assert (status.intervals, status.qsr) == (8, 1)
+    assert [(each.freq_khz, each.visits, each.origin) for each in status.learned] == [
+        (600_000, 8, "probed")
+    ]
+    first = query(
+        path, "SELECT policy, verdict, requests, latency_ms, power_w, basis FROM intervals"
+    )[0]
+    assert first == ("isit-tql", "valid", 50, 30, 2, "measured")
+    assert query(path, "PRAGMA user_version") == [(1,)]
+
+
+@pytest.mark.parametrize(
+    "change", [{"target_ms": 40.0}, {"freqs_mhz": (200, 600, 2000)}, {"name": "shop"}]
+)
+def test_a_table_is_used_only_for_what_it_was_learned_on_and_is_never_lost(path, change):
+    with open_store(path) as store:
+        Bench(store).run(6)
+        other = Bench(store, **change)
+        assert other.service.status().learned == ()
+        other.run(2)
+        assert Bench(store).service.status().learned[0].visits == 6
+
+
+def test_a_failing_store_does_not_stop_the_governing(path):
+    with open_store(path) as store, contextlib.closing(sqlite3.connect(path)) as rival:
+        bench = Bench(store)
+        rival.execute("BEGIN EXCLUSIVE")
+        assert bench.run(2) == [2_000_000, 600_000]
+        assert "not being saved" in bench.service.status().problems[0]
+        rival.rollback()
+        bench.run(1)
+        assert bench.service.status().problems == ()
+        assert Bench(store).service.status().learned[0].visits == 3
+
+
+def test_a_frequency_that_a_node_lacks_is_pointed_out(path):
+    with open_store(path) as store:
+        [problem] = Bench(store, freqs_mhz=(650, 2000)).service.status().problems
+    assert "n lacks 650" in problem
+    assert "it offers 200, 600, 2000" in problem
+
+
+def newer(path):
+    with open_store(path):
+        pass
+    query(path, "PRAGMA user_version = 2")
+
+
+def torn(path):
+    with open_store(path):
+        pass
+    data = path.read_bytes()
+    path.write_bytes(data[:4096] + b"\xff" * (len(data) - 4096))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (newer, "schema version 2"),
+        (torn, "damaged"),
+        (lambda path: path.write_text("not a database, but a long enough letter"), "damaged"),
+        (lambda path: query(path, "CREATE TABLE other (a)"), "another program's"),
+    ],
+)
+def test_a_file_that_is_not_ours_is_refused_untouched(path, make, message):
+    make(path)
+    before = path.read_bytes()
+    with pytest.raises(InputError, match=message), open_store(path):
+        pass
+    assert path.read_bytes() == before
+
+
+def test_one_controller_for_each_file(path):
+    with (
+        open_store(path),
+        pytest.raises(JoulepaceError, match="another controller"),
+        open_store(path),
+    ):
+        pass
+
+
+def test_energy_never_falls_and_never_counts_twice(path):
+    def book(fleet, run, energy_j):
+        node = fleet.greet(b"route", hello(run=run), 0)
+        fleet.record(node, report(energy_j), 0)
+        return node.status(None).energy_j
+
+    fleet = Fleet([], {})
+    assert [book(fleet, "first", each) for each in (None, 10, 8, 15)] == [None, 10, 10, 15]
+    assert book(fleet, "second", 2) == 17
+    with open_store(path) as store:
+        store.save_ledgers({"n": fleet.nodes["n"].ledger})
+        assert book(Fleet([], store.load_ledgers()), "second", 5) == 20
+
+
+def test_a_name_is_free_again_for_its_own_restart_or_after_silence():
+    fleet = Fleet([], {})
+    fleet.greet(b"one", hello(), 0)
+    with pytest.raises(RefusalError, match="another agent named n"):
+        fleet.greet(b"clone", hello(seat="other"), 1)
+    node = fleet.greet(b"two", hello(run="again"), 1)
+    fleet.record(node, report(), 2)
+    assert (fleet.find(b"one"), fleet.expire(7), fleet.expire(9)) == (None, [], [node])
+    status = node.status(None)
+    assert (status.online, status.power_w, status.energy_j) == (False, None, 1)
+    assert fleet.greet(b"clone", hello(seat="other"), 10) is node

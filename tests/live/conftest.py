@@ -1,0 +1,21 @@
+import pytest
+
+from support.site import Site
+
+
+@pytest.fixture
+def open_site(launcher):
+    sites = []
+
+    def make(**options):
+        sites.append(Site(launcher, **options))
+        return sites[-1]
+
+    yield make
+    for site in sites:
+        site.close()
+
+
+@pytest.fixture
+def site(open_site):
+    return open_site()

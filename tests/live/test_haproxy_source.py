@@ -1,0 +1,120 @@
+"""The latency source against a real HAProxy."""
+
+import contextlib
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from joulepace.controller.governor.haproxy.log_listener import LogListener
+from joulepace.controller.governor.haproxy.source import HaproxySettings, HaproxySource
+from joulepace.controller.governor.traffic import Objective, SourceError, Traffic
+from joulepace.wire.address import HostPort
+
+from support.processes import eventually
+
+MEAN = Objective(80.0)
+
+
+@pytest.fixture
+def open_source():
+    with contextlib.ExitStack() as stack:
+
+        def make(site, use_log, needs_log=False):
+            address = HostPort("127.0.0.1", site.log_port)
+            listener = (
+                stack.enter_context(contextlib.closing(LogListener(address))) if use_log else None
+            )
+            settings = HaproxySettings(str(site.socket), "blog-in", "blog", f"udp://{address}")
+            source = HaproxySource(settings, listener, needs_log, timeout_s=1.0)
+            assert source.poll().broken
+            return source
+
+        yield make
+
+
+def collect(source, requests):
+    traffic = Traffic()
+    eventually(lambda: traffic.add(source.poll().traffic) or traffic.requests >= requests)
+    assert traffic.requests == requests
+    return traffic
+
+
+def fetch(site, count, delay_ms):
+    with ThreadPoolExecutor(16) as users:
+        assert set(users.map(lambda _: site.get(200, delay_ms), range(count))) == {200}
+
+
+def test_statistics_recover_a_step_that_rtime_hides(site, open_source):
+    exact, estimate = open_source(site, use_log=True), open_source(site, use_log=False)
+    for _ in range(6):
+        fetch(site, 100, 0)
+        collect(exact, 100)
+    collect(estimate, 600)
+    fetch(site, 128, 150)
+    logged_ms, estimated_ms = (MEAN.latency_ms(collect(each, 128)) for each in (exact, estimate))
+    rtime_ms = int(site.ask("show stat blog 2 -1").splitlines()[1].split(",")[60])
+    assert logged_ms >= 150
+    assert estimated_ms == pytest.approx(logged_ms, rel=0.1)
+    assert rtime_ms < logged_ms / 2
+
+
+@pytest.mark.parametrize("use_log", [True, False])
+def test_every_kind_of_failure_counts(site, open_source, use_log):
+    source = open_source(site, use_log)
+    assert [site.get(200), site.get(404)] == [200, 404]
+    assert collect(source, 2).failed == 0
+    assert [site.get(500), site.get(200, 1700)] == [500, 504]
+    assert collect(source, 2).failed == 2
+    with pytest.raises(TimeoutError):
+        site.get(200, 1000, timeout_s=0.2)
+    assert MEAN.latency_ms(collect(source, 1)) > 80
+    assert site.ask("set server blog/one state maint") == "\n"
+    assert [site.get() for _ in range(3)] == [503] * 3
+    outage = collect(source, 3)
+    assert outage.failed == 3
+    assert MEAN.latency_ms(outage) > 80
+
+
+def test_other_backends_are_not_counted(open_site, open_source):
+    site = open_site(names=("blog", "shop"))
+    source = open_source(site, use_log=True)
+    site.get(500, name="shop")
+    site.get()
+    assert collect(source, 1).failed == 0
+
+
+def test_a_reload_breaks_one_sample(site, open_source):
+    source = open_source(site, use_log=False)
+    fetch(site, 5, 0)
+    collect(source, 5)
+    site.reload()
+    fetch(site, 9, 0)
+    assert [source.poll().broken, source.poll().broken] == [True, False]
+
+
+def test_a_silent_log_is_not_taken_for_idleness(open_site, open_source):
+    site = open_site(logs=False)
+    source = open_source(site, use_log=True)
+    fetch(site, 5, 0)
+    assert collect(source, 5).estimated == 5
+    assert "option httplog" in source.warning
+
+
+def test_a_percentile_cannot_do_without_the_log(open_site, open_source):
+    site = open_site(logs=False)
+    source = open_source(site, use_log=True, needs_log=True)
+    fetch(site, 5, 0)
+    with pytest.raises(SourceError, match="a percentile cannot be had"):
+        collect(source, 5)
+
+
+def test_a_frozen_or_dead_haproxy_is_an_error(site, open_source):
+    source = open_source(site, use_log=False)
+    site.haproxy.send_signal(signal.SIGSTOP)
+    with pytest.raises(SourceError, match="did not answer within 1 s"):
+        source.poll()
+    site.haproxy.kill()
+    site.haproxy.wait()
+    with pytest.raises(SourceError, match="cannot be reached"):
+        source.poll()

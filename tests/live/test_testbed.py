@@ -1,0 +1,91 @@
+import os
+import signal
+
+import pytest
+
+from support.processes import (
+    JOULEPACE,
+    children_of,
+    eventually,
+    haproxy_or_skip,
+    is_alive,
+    run,
+    run_json,
+)
+
+
+def test_isit_tql_meets_the_target_on_less_energy():
+    haproxy_or_skip()
+    # A generous target and a light load, so that a slow machine cannot fail it.
+    shown = run_json(
+        "testbed", "--load", "sudden", "--seconds", 24, "--interval", 0.25, "--nodes", 2,
+        "--peak", 0.5, "--target-ms", 120, "--freqs-mhz", "200,1200,2000",
+    )  # fmt: skip
+    full, learner = shown["results"]
+    assert (shown["basis"], full["policy"], learner["policy"]) == (
+        "modelled",
+        "performance",
+        "isit-tql",
+    )
+    assert full["failed"] == learner["failed"] == 0
+    # 200 MHz makes a request take 186 ms, so probing it must show at the clients.
+    assert learner["qsr"] < full["qsr"]
+    assert learner["last_third"]["qsr"] >= 0.75
+    assert learner["last_third"]["energy_j"] < 0.9 * full["last_third"]["energy_j"]
+    assert max(learner["learned"], key=lambda state: state["visits"])["freq_khz"] == 1_200_000
+
+
+def test_open_arrivals_from_a_trace_show_the_backlog(tmp_path):
+    haproxy_or_skip()
+    (tmp_path / "trace.csv").write_text("time,requests\n0,1\n20,10\n40,10\n60,0\n")
+    shown = run_json(
+        "testbed", "--load", tmp_path / "trace.csv", "--to", 60, "--seconds", 3, "--nodes", 1,
+        "--arrivals", "open", "--source", "stats", "--policy", "performance", "--freqs-mhz", 600,
+    )  # fmt: skip
+    [result] = shown["results"]
+    # 13, 133 and 133 requests a second are due, and one node at 600 MHz serves 61.
+    assert result["requests"] == pytest.approx(280, rel=0.2)
+    assert result["last_third"]["latency_ms"] > 1000
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_is_left_behind(launcher, tmp_path, number):
+    haproxy_or_skip()
+    scratch = tmp_path / "t"
+    scratch.mkdir()
+    testbed = launcher.spawn(*JOULEPACE, "testbed", "--nodes", 1, TMPDIR=str(scratch))
+    eventually(
+        lambda: any("joined" in each.read_text() for each in scratch.glob("*/controller.log"))
+    )
+    # An agent, the back ends, HAProxy and the controller.
+    children = children_of(testbed.pid)
+    assert len(children) == 4
+    testbed.send_signal(number)
+    assert testbed.wait(30) != 0
+    eventually(lambda: not any(map(is_alive, children)))
+    assert "Traceback" not in testbed.output()
+    assert number == signal.SIGKILL or list(scratch.iterdir()) == []
+
+
+def test_a_child_that_dies_ends_the_run(launcher, tmp_path):
+    haproxy_or_skip()
+    testbed = launcher.spawn(*JOULEPACE, "testbed", "--nodes", 1, TMPDIR=str(tmp_path))
+    eventually(lambda: len(children_of(testbed.pid)) == 4)
+    os.kill(children_of(testbed.pid)[0], signal.SIGKILL)
+    assert testbed.wait(30) == 1
+    assert "ended with status -9" in testbed.output()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["testbed", "--policy", "performance,isit"], "one of isit-tql"),
+        (["testbed", "--load", "gradul"], 'did you mean "gradual"'),
+        (["testbed", "--seconds", "nan"], "a number from 1"),
+        (["testbed", "--source", "stats", "--statistic", "p99"], "needs --source log"),
+        (["agent", "--mock", "xu3"], "one of odroid-xu3, odroid-xu4"),
+        (["stats"], 'did you mean "status"'),
+    ],
+)
+def test_bad_usage(words, message):
+    assert message in run(*words, status=2).stderr

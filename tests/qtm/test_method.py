@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+
+import joulepace
+from joulepace.controller.loops.selectors import SELECTORS
+from joulepace.controller.loops.techniques import TECHNIQUES
+from joulepace.qtm import _mwls
+
+from support.qtm_reference import REFERENCES, errors
+
+CASES = {each["case"]["name"]: each["case"] for each in REFERENCES}
+
+
+def plain_fit(x, f, half_width, own):
+    low = min(max(own - half_width, 0), len(x) - 2 * half_width - 1)
+    near = slice(low, low + 2 * half_width + 1)
+    h = np.abs(x[near] - x[own]).max()
+    u = (x[near] - x[own]) / h
+    a = np.polynomial.polynomial.polyfit(u, f[near] - f[own], 4, w=(1 - 0.9 * u**2) ** 2)
+    return a[0], a[1] / h, 2 * a[2] / h**2
+
+
+@pytest.mark.parametrize("half_width", [3, 15, 40])
+def test_the_kernel_agrees_with_numpy(half_width):
+    x = np.cumsum(np.random.default_rng(0).uniform(0.02, 0.06, 81))
+    f = np.sin(3 * x) + np.exp(-x)
+    expected = [plain_fit(x, f, half_width, own) for own in range(len(x))]
+    assert _mwls.fit(x, f, half_width, 0, len(x)) == pytest.approx(np.array(expected), abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    "arguments", [(9, 3, 0, 9), (10, 5, 0, 9), (10, 1, 0, 9), (10, 3, -1, 9), (10, 3, 0, 11)]
+)
+def test_the_kernel_never_reads_outside_its_arrays(arguments):
+    length, *rest = arguments
+    with pytest.raises(ValueError, match="must"):
+        _mwls.fit(np.arange(10.0), np.zeros(length), *rest)
+
+
+@pytest.mark.parametrize("reference", REFERENCES, ids=CASES)
+def test_the_reference_cases(reference):
+    """At 501 particles. `benchmarks/qtm_reference.py` runs the larger sizes."""
+    result = joulepace.qtm.run(reference["case"], particles=501)
+    names = ("mean_x", "width", "transmission", "x", "density", "phase")
+    found = errors(reference, *(getattr(result, name) for name in names))
+    assert found.keys() == reference["tolerance"].keys()
+    assert {
+        name: error for name, error in found.items() if not error <= reference["tolerance"][name]
+    } == {}
+
+
+def test_the_velocity_is_brought_to_the_final_time():
+    result = joulepace.qtm.run(CASES["harmonic_coherent"], steps=1000)
+    # A coherent state moves as one classical particle: v = -x0 omega sin(omega t).
+    assert result.velocity == pytest.approx(np.full(501, -0.002 * np.sin(0.8)), abs=1e-9)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 5])
+def test_results_are_bit_identical_for_every_technique_and_worker_count(workers):
+    def state(**options):
+        result = joulepace.qtm.run(CASES["free_two_gaussians"], steps=12, **options)
+        arrays = (result.x, result.velocity, result.density, result.phase)
+        return [each.tobytes() for each in arrays], result.mean_x, result.width
+
+    serial = state()
+    with joulepace.Pool(workers, isolate=True) as pool:
+        for schedule in (*TECHNIQUES, *SELECTORS):
+            assert state(pool=pool, schedule=schedule) == serial, schedule
+
+
+@pytest.mark.parametrize("name", ["free_gaussian", "free_two_gaussians", "poschl_teller_ground"])
+def test_the_default_interval_holds_the_packet(name):
+    case = {key: value for key, value in CASES[name].items() if key != "particle_interval"}
+    result = joulepace.qtm.run(case, steps=0)
+    assert result.density.sum() * (result.x[1] - result.x[0]) == pytest.approx(1, abs=3e-4)
+
+
+def test_too_long_a_step_stops_with_advice():
+    with pytest.raises(joulepace.JoulepaceError, match=r"crossed in step \d+ .* try a dt below"):
+        joulepace.qtm.run({**CASES["harmonic_coherent"], "dt": 20})

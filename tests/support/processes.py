@@ -1,0 +1,133 @@
+"""Real joulepace processes, started as a user would and always cleaned up."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from joulepace.sim.children import free_port
+from joulepace.sim.haproxy import find_haproxy
+from joulepace.wire.client import ask_status
+from joulepace.wire.errors import JoulepaceError
+
+JOULEPACE = [sys.executable, "-P", "-m", "joulepace"]
+
+
+def eventually(check, timeout_s=30):
+    """The first true value of `check()`."""
+    deadline_s = time.monotonic() + timeout_s
+    while not (value := check()):
+        assert time.monotonic() < deadline_s, f"still {value!r} after {timeout_s} s"
+        time.sleep(0.03)
+    return value
+
+
+def haproxy_or_skip():
+    try:
+        return find_haproxy()
+    except JoulepaceError:
+        pytest.skip("needs HAProxy: apt-get install haproxy")
+
+
+def run(*words, status=0, cwd=None, env=None):
+    done = subprocess.run(
+        [*JOULEPACE, *map(str, words)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=env,
+        timeout=170,
+    )
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def run_json(*words, **options):
+    return json.loads(run(*words, "--json", **options).stdout)
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def children_of(pid):
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        try:
+            parent = int((folder / "stat").read_text().rpartition(")")[2].split()[1])
+        except OSError:
+            continue
+        if parent == pid:
+            found.append(int(folder.name))
+    return found
+
+
+class Launcher:
+    def __init__(self, folder):
+        self.folder = folder
+        self.address = f"tcp://127.0.0.1:{free_port()}"
+        self._processes = []
+
+    def spawn(self, *command, **env):
+        log = self.folder / f"process-{len(self._processes)}.log"
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                list(map(str, command)),
+                stdout=output,
+                stderr=output,
+                cwd=self.folder,
+                env={**os.environ, **env},
+            )
+        process.output = log.read_text
+        self._processes.append(process)
+        return process
+
+    def controller(self, services="", *flags):
+        path = self.folder / "controller.toml"
+        path.write_text(f'listen = "{self.address}"\n{services}')
+        return self.spawn(*JOULEPACE, "controller", path, *flags)
+
+    def agent(self, name, *flags, state=None, **env):
+        hardware = () if "--root" in flags else ("--mock", "odroid-xu3")
+        state_dir = self.folder / (state or name)
+        options = ["--controller", self.address, "--name", name, "--state-dir", state_dir]
+        return self.spawn(*JOULEPACE, "agent", *options, *hardware, *flags, **env)
+
+    def status(self, identity=None):
+        def ask():
+            try:
+                return ask_status(self.address, identity, timeout_s=0.5)
+            except JoulepaceError:
+                return None
+
+        return eventually(ask)
+
+    def node(self, name, condition=lambda node: node.energy_j, identity=None):
+        """Wait until the node is known and meets the condition."""
+
+        def find():
+            nodes = self.status(identity).nodes
+            return next((each for each in nodes if each.name == name and condition(each)), None)
+
+        return eventually(find)
+
+    def service(self, condition, index=0):
+        def find():
+            service = self.status().services[index]
+            return service if condition(service) else None
+
+        return eventually(find)
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.wait()
+            print(f"--- {process.args}\n{process.output()[-3000:]}")

@@ -1,0 +1,128 @@
+"""A real HAProxy before a small web server, with one frontend and backend for each site."""
+
+import contextlib
+import http.client
+import http.server
+import socket
+import threading
+import time
+
+from joulepace.controller.governor.haproxy import stats_socket
+from joulepace.controller.governor.traffic import SourceError
+from joulepace.sim.children import free_port
+
+from support.processes import eventually, haproxy_or_skip
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    """GET /STATUS/MILLISECONDS"""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        _, status, delay_ms = self.path.split("/")
+        time.sleep(int(delay_ms) / 1000)
+        with contextlib.suppress(OSError):
+            self.send_response(int(status))
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    def log_message(self, *words):
+        pass
+
+
+class _Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def handle_error(self, request, client_address):
+        pass
+
+
+class Site:
+    def __init__(self, launcher, names=("blog",), logs=True):
+        self._program = haproxy_or_skip()
+        self._launcher = launcher
+        self.socket = launcher.folder / "s"
+        self.log_port = free_port(socket.SOCK_DGRAM)
+        self.ports = {name: free_port() for name in names}
+        self._server = _Server(("127.0.0.1", 0), _Handler)
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        self._stop = threading.Event()
+        self._threads = []
+        text = (
+            f"global\n stats socket unix@s level admin\n log 127.0.0.1:{self.log_port} local0\n"
+            "defaults\n mode http\n option abortonclose\n"
+            " timeout connect 2s\n timeout client 30s\n timeout server 1500ms\n"
+        )
+        text += " log global\n option httplog\n" if logs else ""
+        for name, port in self.ports.items():
+            text += f"frontend {name}-in\n bind 127.0.0.1:{port}\n default_backend {name}\n"
+            text += f"backend {name}\n server one 127.0.0.1:{self._server.server_port}\n"
+        (launcher.folder / "haproxy.cfg").write_text(text)
+        self.haproxy = None
+        self.start()
+
+    def start(self, *flags):
+        self.haproxy = self._launcher.spawn(self._program, "-db", "-f", "haproxy.cfg", *flags)
+        eventually(lambda: f"Pid: {self.haproxy.pid}\n" in self.ask("show info"))
+
+    def reload(self):
+        self.start("-sf", self.haproxy.pid)
+
+    def ask(self, command):
+        try:
+            return stats_socket.ask(str(self.socket), command, 2)
+        except SourceError:
+            return ""
+
+    def get(self, status=200, delay_ms=0, name="blog", timeout_s=5):
+        link = http.client.HTTPConnection("127.0.0.1", self.ports[name], timeout=timeout_s)
+        with contextlib.closing(link):
+            link.request("GET", f"/{status}/{delay_ms}")
+            return link.getresponse().status
+
+    def keep_busy(self, name="blog", users=2):
+        """Users who keep their connection, until `calm` or for two minutes at most."""
+
+        def be_user():
+            link = http.client.HTTPConnection("127.0.0.1", self.ports[name], timeout=1)
+            deadline_s = time.monotonic() + 120
+            while not self._stop.wait(0.01) and time.monotonic() < deadline_s:
+                try:
+                    link.request("GET", "/200/2")
+                    link.getresponse().read()
+                except (OSError, http.client.HTTPException):
+                    link.close()
+            link.close()
+
+        self._stop.clear()
+        for _ in range(users):
+            self._threads.append(threading.Thread(target=be_user, daemon=True))
+            self._threads[-1].start()
+
+    def calm(self):
+        self._stop.set()
+        for thread in self._threads:
+            thread.join()
+
+    def service(self, nodes, name="blog", policy="isit-tql", keys=""):
+        return f"""
+[[service]]
+name = "{name}"
+target_ms = 500
+policy = "{policy}"
+interval_s = 0.2
+nodes = {list(nodes)}
+{keys}
+[service.haproxy]
+socket = "{self.socket.name}"
+frontend = "{name}-in"
+backend = "{name}"
+log = "udp://127.0.0.1:{self.log_port}"
+"""
+
+    def close(self):
+        self.calm()
+        self._server.shutdown()
+        self._server.server_close()

@@ -1,0 +1,81 @@
+"""An Odroid XU3's kernel files as ordinary files, and the little that the kernel does with them."""
+
+FREQS_KHZ = {0: range(200_000, 1_400_001, 100_000), 4: range(200_000, 2_000_001, 100_000)}
+# By I2C address. The hwmon numbers are deliberately in another order.
+RAILS_UW = {"0045": 250_000, "0044": 100_000, "0040": 1_500_000, "0041": 50_000}
+
+
+def put(path, value):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"{value}\n")
+
+
+class Tree:
+    def __init__(self, root, board="xu3"):
+        self.root = root
+        self.cpufreq = root / "sys/devices/system/cpu/cpufreq"
+        put(
+            root / "proc/device-tree/compatible", f"hardkernel,odroid-{board}\0samsung,exynos5800\0"
+        )
+        put(root / "proc/sys/kernel/random/boot_id", "first-boot")
+        for first, freqs_khz in FREQS_KHZ.items():
+            files = {
+                "related_cpus": " ".join(str(first + offset) for offset in range(4)),
+                "scaling_available_frequencies": " ".join(map(str, freqs_khz)) + " ",
+                "scaling_available_governors": "ondemand performance ",
+                "scaling_driver": "cpufreq-dt",
+                "scaling_governor": "ondemand",
+                "scaling_setspeed": "<unsupported>",
+                "scaling_cur_freq": freqs_khz[-1],
+                "scaling_min_freq": freqs_khz[0],
+                "scaling_max_freq": freqs_khz[-1],
+                "cpuinfo_min_freq": freqs_khz[0],
+                "cpuinfo_max_freq": freqs_khz[-1],
+            }
+            for name, value in files.items():
+                put(self.policy(first) / name, value)
+            for cpu in range(first, first + 4):
+                link = self.cpufreq.parent / f"cpu{cpu}/cpufreq"
+                link.parent.mkdir()
+                link.symlink_to(f"../cpufreq/policy{first}")
+        for number, (address, power_uw) in enumerate(RAILS_UW.items() if board == "xu3" else ()):
+            self.add_sensor(number, f"5-{address}", power_uw)
+        for number, (kind, temp) in enumerate([("cpu0", 61000), ("cpu1", 64500), ("gpu", 70000)]):
+            put(root / f"sys/class/thermal/thermal_zone{number}/type", f"{kind}-thermal")
+            put(root / f"sys/class/thermal/thermal_zone{number}/temp", temp)
+        self._ticks = {first: [0, 0] for first in FREQS_KHZ}
+        self.run(1, busy_share=0)
+
+    def policy(self, first_cpu):
+        return self.cpufreq / f"policy{first_cpu}"
+
+    def read(self, first_cpu, name):
+        return (self.policy(first_cpu) / name).read_text().strip()
+
+    def governors(self):
+        return [self.read(first, "scaling_governor") for first in FREQS_KHZ]
+
+    def add_sensor(self, number, device, power_uw, name="ina231"):
+        folder = self.root / f"sys/class/hwmon/hwmon{number}"
+        put(folder / "name", name)
+        put(folder / "update_interval", 35)
+        put(folder / "power1_input", power_uw)
+        (self.root / "sys/bus/i2c/devices" / device).mkdir(parents=True)
+        (folder / "device").symlink_to(f"../../../bus/i2c/devices/{device}")
+
+    def run(self, seconds, busy_share):
+        """Let time pass, with the big cluster this busy."""
+        lines = []
+        for first, ticks in self._ticks.items():
+            busy = round(100 * seconds * busy_share) if first == 4 else 0
+            ticks[0] += busy
+            ticks[1] += round(100 * seconds) - busy
+            lines += [f"cpu{first + n} {ticks[0]} 0 0 {ticks[1]} 0 0 0 0 0 0" for n in range(4)]
+            freq_khz = int(self.read(first, "scaling_max_freq"))
+            if self.read(first, "scaling_governor") == "userspace":
+                freq_khz = min(freq_khz, int(self.read(first, "scaling_setspeed")))
+            put(self.policy(first) / "scaling_cur_freq", freq_khz)
+        put(self.root / "proc/stat", "\n".join([*lines, "intr 1 2 3", "ctxt 4"]))
+
+    def snapshot(self):
+        return {path: path.read_bytes() for path in self.root.rglob("*") if path.is_file()}

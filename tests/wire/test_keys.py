@@ -1,0 +1,59 @@
+import pytest
+
+from joulepace import InputError
+from joulepace.wire import keys
+
+from support.processes import run, run_json
+
+
+@pytest.fixture
+def folder(tmp_path):
+    keys.create_controller_key(tmp_path / "keys")
+    return tmp_path / "keys"
+
+
+def test_the_commands(tmp_path):
+    run("keys", "init", "keys", cwd=tmp_path)
+    run("keys", "add", "keys", "xu4-1", cwd=tmp_path)
+    run("keys", "add", "keys", "wall", "--role", "viewer", "--out", "screen", cwd=tmp_path)
+    run("keys", "revoke", "keys", "wall", cwd=tmp_path)
+    identity = keys.load_identity(tmp_path / "xu4-1-keys", "agent")
+    assert identity.controller == keys.load_identity(tmp_path / "keys").public
+    listed = run_json("keys", "list", "keys", cwd=tmp_path)
+    assert listed == {"keys": [{"name": "xu4-1", "role": "agent", "public": identity.public}]}
+    assert all(path.stat().st_mode & 0o077 == 0 for path in tmp_path.rglob("*"))
+    assert all(identity.secret not in path.read_text() for path in tmp_path.glob("keys/**/*.json"))
+
+
+def test_a_key_is_never_overwritten(folder, tmp_path):
+    before = keys.load_identity(folder)
+    with pytest.raises(InputError, match="never overwritten"):
+        keys.create_controller_key(folder)
+    with pytest.raises(InputError, match="never overwritten"):
+        keys.issue(folder, "a", "agent", folder)
+    keys.issue(folder, "a", "agent", tmp_path / "a")
+    with pytest.raises(InputError, match="has a key already"):
+        keys.issue(folder, "a", "agent", tmp_path / "b")
+    assert keys.load_identity(folder) == before
+
+
+def test_a_key_that_others_can_read_is_refused(folder):
+    (folder / "key.json").chmod(0o644)
+    with pytest.raises(InputError, match="chmod 600"):
+        keys.load_identity(folder)
+
+
+def test_a_name_cannot_leave_the_folder(folder):
+    with pytest.raises(InputError, match="not valid"):
+        keys.revoke(folder, "../key")
+
+
+def test_the_keyring_follows_the_folder_and_skips_a_damaged_entry(folder, tmp_path):
+    keyring = keys.Keyring(folder)
+    public = keys.issue(folder, "a", "agent", tmp_path / "a").public
+    (folder / "authorised/b.json").write_text("{")
+    keyring.refresh()
+    assert keyring.find(public).name == "a"
+    keys.revoke(folder, "a")
+    keyring.refresh()
+    assert keyring.find(public) is None
