@@ -100,6 +100,8 @@ class _Reader(NamedTuple):
 
 
 def _wrong(value: object, expects: str, hint: str = "") -> FieldError:
+    if isinstance(value, str) and "number" in expects and re.fullmatch(r"-?[0-9.]+", value):
+        hint = " (write it without quotes)"
     return FieldError(f"{reprlib.repr(value)} is not valid{hint}; it must be {expects}")
 
 

@@ -74,6 +74,7 @@ def test_files_saved_on_windows_and_any_letter_case(path, encoding):
         ("alpha", "alfa", 'learning.alfa: unknown key (did you mean "alpha"?)'),
         ("target_ms = 80", "", "service[blog].target_ms: missing; it must be a number from 1 to"),
         ("= 80", '= "80ms"', "target_ms: '80ms' is not valid; it must be a number from 1 to"),
+        ("= 80", '= "80"', "target_ms: '80' is not valid (write it without quotes)"),
         ("= 80", "= 0.08", "target_ms: 0.08 is not valid"),
         ("= 80", "= true", "target_ms: True is not valid"),
         ("= 80", "= nan", "target_ms: nan is not valid"),
