@@ -40,6 +40,7 @@ cdef struct Channel:
     const char *path
     const float *cell
     double watts_per_unit
+    double new_w
     double last_w
     double energy_j
     double covered_s
@@ -127,15 +128,20 @@ cdef class Sampler:
         cdef double step_s = now_s - self.last_s, power_w
         cdef Channel *channel
         cdef int index
+        cdef bint any_power = False
+        # The reads are outside the lock, so that a stuck I2C bus cannot stall `totals`.
         for index in range(self.count):
             channel = &self.channels[index]
             if channel.path != NULL:
                 power_w = read_number(channel.path) * channel.watts_per_unit
             else:
                 power_w = channel.cell[0]
-            if not 0 <= power_w <= self.max_power_w:
-                power_w = NAN
-            # The read is outside the lock, so that a stuck I2C bus cannot stall `totals`.
+            channel.new_w = power_w if 0 <= power_w <= self.max_power_w else NAN
+            any_power |= channel.new_w > 0
+        for index in range(self.count):
+            channel = &self.channels[index]
+            # A running board never draws nothing: all zeros mean sensors that do not work.
+            power_w = channel.new_w if any_power else NAN
             acquire(self.lock, WAIT_LOCK)
             if step_s > 0:
                 if step_s > self.max_step_s or isnan(power_w) or isnan(channel.last_w):

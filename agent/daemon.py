@@ -16,6 +16,7 @@ from joulepace.agent.session import ACCEPTED, Session
 from joulepace.agent.telemetry import Telemetry
 from joulepace.hal import linux
 from joulepace.hal.board import Board
+from joulepace.hal.cpufreq import CPU_FOLDER
 from joulepace.hal.mock import open_mock_board
 from joulepace.hal.spec import BoardSpec
 from joulepace.wire.codec import MessageError
@@ -61,6 +62,10 @@ def run_agent(settings: AgentSettings) -> None:
         bell.catch_stop_signals()
         stack.enter_context(sole_owner(state_dir / "lock", taken))
         board, spec = _open_board(settings, state_dir)
+        if board.clusters and not settings.mock:
+            # A second agent would save the first one's frequency as the original.
+            cpus = settings.root / CPU_FOLDER
+            stack.enter_context(sole_owner(cpus, f"another agent is steering {cpus}; stop it"))
         lease_path = state_dir / ("mock-lease.json" if settings.mock else "lease.json")
         # A mock board keeps its setting over a reboot.
         lease = Lease(

@@ -1,5 +1,6 @@
 """A frequency is a lease: what the board had before is on disk until it has been put back."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ def _key(cluster: Cluster) -> str:
 
 class Lease:
     def __init__(self, clusters: Sequence[Cluster], path: Path, boot_id: str | None) -> None:
+        # Whether every cluster has obeyed.
         self.held = False
         self.problems: list[str] = []
         self._clusters = {_key(cluster): cluster for cluster in clusters}
@@ -64,15 +66,16 @@ class Lease:
     def hold(self, freqs_khz: Sequence[int]) -> None:
         """Set one frequency for each cluster. Failures go to `problems`."""
         problems = self._save_originals()
-        self.held = False
         for (key, cluster), freq_khz in zip(self._clusters.items(), freqs_khz, strict=True):
-            if key not in self._owed:
-                continue
             try:
-                cluster.set_khz(freq_khz)
-                self.held = True
+                if key in self._owed:
+                    cluster.set_khz(freq_khz)
             except HardwareError as error:
                 problems.append(str(error))
+                # Half taken over, it would stay at whatever speed it happened to have.
+                with contextlib.suppress(HardwareError):
+                    cluster.restore(self._owed[key])
+        self.held = not problems
         self._note(problems)
 
     def release(self) -> None:

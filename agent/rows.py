@@ -34,6 +34,8 @@ def compute(body: Body, start: int, stop: int, args: Sequence[Any]) -> Any:
                 f"the body returned {found} for [{start}, {stop}); it must return an array or a "
                 f"list with one row for each of those {stop - start} indices, or a tuple of them"
             )
+        if isinstance(rows, list):
+            return [row.copy() if isinstance(row, np.ndarray) else row for row in rows]
         return rows.copy()
 
     result = body(start, stop, *args)

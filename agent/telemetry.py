@@ -60,9 +60,12 @@ class Telemetry:
         shares = map(utilisation, self._cpu_times, cpu_times)
         self._totals, self._cpu_times = totals, cpu_times
         powers_w = [rail.power_w for rail in rails if rail.power_w is not None]
+        problems = [*board.problems, *problems]
+        for rail, total in zip(rails, totals, strict=True):
+            if rail.power_w is None and total.gap_s >= MAX_STEP_S:
+                problems.append(f"the rail {rail.name} gives no reading, so energy is incomplete")
         return Report(
-            # A running board never draws nothing: all zeros mean a sensor that does not work.
-            power_w=(sum(powers_w) or None) if len(powers_w) == len(rails) else None,
+            power_w=sum(powers_w) if rails and len(powers_w) == len(rails) else None,
             energy_j=sum(each.energy_j for each in totals) or None,
             gap_s=max((each.gap_s for each in totals), default=0.0),
             rails=rails,
@@ -70,7 +73,7 @@ class Telemetry:
             utilisation=tuple(share and min(share, 1.0) for share in shares),
             temperature_c=board.temperature_c(),
             leased=leased,
-            problems=tuple(as_text(each) for each in (*board.problems, *problems)),
+            problems=tuple(as_text(each) for each in problems),
         )
 
     def _read_totals(self) -> list[_Totals]:

@@ -11,7 +11,7 @@ import time
 import traceback
 from typing import Any
 
-from joulepace.agent import rows
+from joulepace.agent import rows, surroundings
 from joulepace.wire.codec import decode
 from joulepace.wire.loop_messages import End, Invitation, Request, Result, Work, pack, unpack
 from joulepace.wire.sockets import Connection
@@ -33,7 +33,8 @@ def serve(link: Connection, ticket: int) -> None:
         elif envelope and isinstance(message, Work):
             try:
                 if envelope.payload:
-                    body, given = unpack(envelope.payload)
+                    surroundings.adopt(envelope.payload[0])
+                    body, given = unpack(envelope.payload[1:])
                     args = [rows.read_only(each) for each in given]
                 answer = _compute(body, message, args)
             except BaseException as error:

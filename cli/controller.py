@@ -8,6 +8,7 @@ import click
 from joulepace.cli import options
 from joulepace.controller.config import Config, load_config
 from joulepace.controller.daemon import run_controller
+from joulepace.controller.store import check_path
 from joulepace.wire.address import control_endpoint
 from joulepace.wire.errors import InputError
 from joulepace.wire.keys import Keyring
@@ -33,6 +34,7 @@ def command(
         endpoint = control_endpoint(config.listen, has_keys=bool(config.keys), insecure=insecure)
     except InputError as error:
         raise InputError(f"{path}: listen: {error}") from None
+    check_path(Path(config.state))
     keyring = Keyring(Path(config.keys)) if config.keys else None
     if not check:
         run_controller(config, endpoint, keyring, watch_only)

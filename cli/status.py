@@ -45,6 +45,7 @@ def command(address: str, learned: bool, keys: Path | None, insecure: bool, as_j
 
 
 def _node_row(node: NodeStatus) -> list[str]:
+    gap = f" ({node.gap_s:.0f} s missing)" if node.gap_s and node.gap_s >= 1 else ""
     return [
         node.name,
         "governed" if node.leased else "online" if node.online else "offline",
@@ -52,7 +53,7 @@ def _node_row(node: NodeStatus) -> list[str]:
         _per_cluster([figure(each, ".0%") for each in node.utilisation]),
         figure(node.temperature_c, unit=" C"),
         figure(node.power_w, ".2f", " W"),
-        figure(node.energy_j, unit=" J"),
+        figure(node.energy_j, unit=" J") + gap,
         node.basis or "-",
     ]
 

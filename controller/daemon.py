@@ -43,7 +43,7 @@ class Controller:
         self._bell.catch_stop_signals()
         self._store: Store = stack.enter_context(open_store(Path(config.state)))
         expected = [name for service in config.service for name in service.nodes]
-        self._fleet = Fleet(expected, self._store.load_ledgers())
+        self._fleet = Fleet(expected, self._store.load_ledger())
         self._logs = _open_logs(config.service, stack)
         self._pollers = {
             Service(
@@ -98,11 +98,8 @@ class Controller:
         self._save_energy()
 
     def _save_energy(self) -> None:
-        nodes = self._fleet.nodes
         try:
-            self._store.save_ledgers(
-                {name: each.ledger for name, each in nodes.items() if each.hello}
-            )
+            self._store.save_ledger(self._fleet.ledger)
             self._hub.problems = []
         except StoreError as error:
             if not self._hub.problems:

@@ -1,9 +1,10 @@
 """Which agents there are, and what each has last said. No I/O."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from joulepace.controller.governor.window import NodeView
+from joulepace.controller.ledger import Entry, Ledger
 from joulepace.wire.messages import SILENCE_S, ClusterInfo, Hello, NodeStatus, Orders, Report
 
 MAX_NODES = 10_000
@@ -14,25 +15,8 @@ class RefusalError(Exception):
 
 
 @dataclass
-class Ledger:
-    """A node's energy over all runs of its agent, each of which counts from zero."""
-
-    total_j: float | None = None
-    run: str = ""
-    run_j: float = 0.0
-
-    def book(self, run: str, run_j: float) -> None:
-        if run != self.run:
-            self.run, self.run_j = run, 0.0
-        if run_j > self.run_j:
-            self.total_j = (self.total_j or 0.0) + run_j - self.run_j
-            self.run_j = run_j
-
-
-@dataclass
 class Node:
     name: str
-    ledger: Ledger = field(default_factory=Ledger)
     hello: Hello | None = None
     # The agent's connection. None while it is offline.
     route: bytes | None = None
@@ -54,7 +38,8 @@ class Node:
         median_khz = steered_khz[len(steered_khz) // 2] if steered_khz else None
         return NodeView(self.name, median_khz, self.report.leased, self.report.power_w)
 
-    def status(self, service: str | None) -> NodeStatus:
+    def status(self, service: str | None, ledger: Ledger) -> NodeStatus:
+        basis = self.hello.basis if self.hello else ledger.last_basis(self.name)
         return NodeStatus(
             **{
                 **(vars(self.report) if self.report else {}),
@@ -62,17 +47,17 @@ class Node:
                 "online": self.route is not None,
                 "service": service,
                 "board": self.hello.board if self.hello else None,
-                "basis": self.hello.basis if self.hello else None,
-                "energy_j": self.ledger.total_j,
+                "basis": basis,
+                "energy_j": ledger.total_j(self.name, basis),
                 "asked_khz": self.orders.freqs_khz if self.orders else None,
             }
         )
 
 
 class Fleet:
-    def __init__(self, expected: Iterable[str], ledgers: Mapping[str, Ledger]) -> None:
+    def __init__(self, expected: Iterable[str], ledger: Ledger) -> None:
         self.nodes = {name: Node(name) for name in expected}
-        self._ledgers = dict(ledgers)
+        self.ledger = ledger
         self._by_route: dict[bytes, Node] = {}
 
     def greet(self, route: bytes, hello: Hello, now_s: float) -> Node:
@@ -87,7 +72,6 @@ class Fleet:
         for earlier in (node, self._by_route.get(route)):
             if earlier:
                 self.part(earlier)
-        node.ledger = self._ledgers.setdefault(hello.name, node.ledger)
         node.hello, node.route, node.heard_s = hello, route, now_s
         self._by_route[route] = node
         return node
@@ -97,8 +81,8 @@ class Fleet:
 
     def record(self, node: Node, report: Report, now_s: float) -> None:
         node.report, node.heard_s = report, now_s
-        if node.hello and report.energy_j is not None:
-            node.ledger.book(node.hello.run, report.energy_j)
+        if node.hello and node.hello.basis and report.energy_j is not None:
+            self.ledger.book(Entry(node.name, node.hello.run, node.hello.basis, report.energy_j))
 
     def part(self, node: Node) -> None:
         """Take a node offline. Its last readings go too: they say nothing about now."""

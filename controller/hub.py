@@ -98,7 +98,8 @@ class Hub:
         names = {node: service.config.name for node, service in self._service_of.items()}
         return Status(
             nodes=tuple(
-                node.status(names.get(name)) for name, node in sorted(self._fleet.nodes.items())
+                node.status(names.get(name), self._fleet.ledger)
+                for name, node in sorted(self._fleet.nodes.items())
             ),
             services=tuple(service.status() for service in self._services),
             dropped_messages=dict(self._listener.dropped),

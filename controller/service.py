@@ -16,7 +16,11 @@ from joulepace.wire.messages import HEARTBEAT_S, Orders, ServiceStatus, as_text
 
 log = logging.getLogger(__name__)
 
-_FAILING = "more requests fail than failure_budget allows, which counts as missing the target"
+_ADVICE = {
+    "failing": "more requests fail than failure_budget allows, so it runs at full speed",
+    "stuck": "requests stay open and none ends, so it runs at full speed",
+    "too-few": "too few requests to learn from the stats socket; set `log` in [service.haproxy]",
+}
 
 
 class Service:
@@ -36,7 +40,9 @@ class Service:
         # None until the frequencies are known, which may take a node's greeting.
         self._cycle: Cycle | None = None
         self._last: Interval | None = None
-        self._intervals, self._judged, self._met = store.count_intervals(config.name)
+        self._intervals, self._judged, self._met = store.count_intervals(
+            config.name, config.policy, config.target_ms, watch_only
+        )
         self._problems: dict[str, str] = {}
         self.on_nodes_changed()
 
@@ -58,7 +64,12 @@ class Service:
         else:
             freqs_khz = sorted({khz for _, each in steered for khz in each.actions_khz or ()})
         if freqs_khz and not (self._cycle and self._cycle.policy.task.freqs_khz == freqs_khz):
-            self._cycle = self._start_cycle(freqs_khz)
+            try:
+                self._cycle = self._start_cycle(freqs_khz)
+                self.note("the table", None)
+            except StoreError as error:
+                self._cycle = None
+                self.note("the table", f"not governed, as its Q-table cannot be read: {error}")
 
     def on_sample(self, sample: Sample, now_s: float, unix_s: float) -> None:
         if self._cycle is None:
@@ -97,7 +108,7 @@ class Service:
         if not any(node.route for node in self.nodes):
             mode, reason = "waiting", "none of its nodes is online"
         elif cycle is None:
-            mode, reason = "waiting", "none of its nodes can set a frequency"
+            mode, reason = "waiting", "it has no frequencies to choose from, or no table"
         elif decision is None:
             mode, reason = "released", "no latency data, so its nodes run their own governor"
         elif self._watch_only:
@@ -149,8 +160,7 @@ class Service:
         if interval.latency_ms is not None:
             self._judged += 1
             self._met += interval.latency_ms <= interval.target_ms
-        failing = interval.failed > self.config.failure_budget * interval.requests
-        self.note("failures", _FAILING if failing else None)
+        self.note("the traffic", _ADVICE.get(interval.verdict))
         bases = {node.hello.basis for node in self.nodes if node.route and node.hello}
         basis = "modelled" if "modelled" in bases else "measured"
         labels = {

@@ -7,9 +7,9 @@ import sqlite3
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from joulepace.controller.fleet import Ledger
 from joulepace.controller.governor.cycle import Interval
 from joulepace.controller.learning.table import QTable, Row
+from joulepace.controller.ledger import Entry, Ledger
 from joulepace.wire.errors import InputError, JoulepaceError
 from joulepace.wire.process import sole_owner
 
@@ -48,7 +48,13 @@ CREATE TABLE intervals (
     reason TEXT NOT NULL
 );
 CREATE INDEX intervals_by_service ON intervals (service, id);
-CREATE TABLE energy (node TEXT PRIMARY KEY, total_j REAL, run TEXT NOT NULL, run_j REAL NOT NULL);
+CREATE TABLE energy (
+    node TEXT NOT NULL,
+    run TEXT NOT NULL,
+    basis TEXT NOT NULL,
+    energy_j REAL NOT NULL,
+    PRIMARY KEY (node, run)
+);
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
@@ -81,6 +87,8 @@ class Store:
             ):
                 measured = [(action, value) for action, value in json.loads(probes)]
                 table.rows[state] = Row(json.loads(q), epsilon, visits, origin, measured)
+                if len(table.rows[state].q) != table.actions:
+                    raise ValueError(f"state {state} does not have {table.actions} values")
 
     def save_interval(
         self, labels: Mapping[str, object], interval: Interval, key: TableKey, table: QTable | None
@@ -101,40 +109,49 @@ class Store:
         if table:
             table.mark_stored()
 
-    def count_intervals(self, service: str) -> tuple[int, int, int]:
-        """All of a service's intervals, those with a latency, and those that met the target."""
+    def count_intervals(
+        self, service: str, policy: str, target_ms: float, watching: bool
+    ) -> tuple[int, int, int]:
+        """The intervals that were run so, those with a latency, and those that met the target."""
         with self._transaction():
             counts: tuple[int, int, int] = self._database.execute(
                 "SELECT count(*), count(latency_ms), coalesce(sum(latency_ms <= target_ms), 0)"
-                " FROM intervals WHERE service = ?",
-                (service,),
+                " FROM intervals WHERE service = ? AND policy = ? AND target_ms = ?"
+                " AND (asked_khz IS NULL) = ?",
+                (service, policy, target_ms, watching),
             ).fetchone()
         return counts
 
-    def load_ledgers(self) -> dict[str, Ledger]:
+    def load_ledger(self) -> Ledger:
         with self._transaction():
-            rows = self._database.execute("SELECT node, total_j, run, run_j FROM energy")
-            return {node: Ledger(*rest) for node, *rest in rows}
+            sql = "SELECT node, run, basis, energy_j FROM energy ORDER BY rowid"
+            return Ledger(map(Entry._make, self._database.execute(sql)))
 
-    def save_ledgers(self, ledgers: Mapping[str, Ledger]) -> None:
-        rows = [(node, each.total_j, each.run, each.run_j) for node, each in ledgers.items()]
+    def save_ledger(self, ledger: Ledger) -> None:
         with self._transaction():
-            self._database.executemany("REPLACE INTO energy VALUES (?, ?, ?, ?)", rows)
+            self._database.executemany("REPLACE INTO energy VALUES (?, ?, ?, ?)", ledger.unsaved())
+        ledger.mark_saved()
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
         try:
             with self._database:
                 yield
-        except (sqlite3.Error, json.JSONDecodeError) as error:
+        except (sqlite3.Error, ValueError, TypeError) as error:
             raise StoreError(f"{self._path}: {error}; check the file and its disk") from None
+
+
+def check_path(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise InputError(f"{path}: its folder does not exist; create it, or change `state`")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, and `state` must name a file")
 
 
 @contextlib.contextmanager
 def open_store(path: Path) -> Iterator[Store]:
     """Open or create the state file. A damaged, foreign or newer one is refused, untouched."""
-    if not path.parent.is_dir():
-        raise InputError(f"{path}: its folder does not exist; create it, or change `state`")
+    check_path(path)
     taken = f"another controller is using {path}; stop it, or change `state`"
     with sole_owner(path.with_name(f"{path.name}.lock"), taken), contextlib.ExitStack() as stack:
         try:

@@ -17,6 +17,8 @@ from joulepace.wire.codec import Message
 from joulepace.wire.keys import Identity
 from joulepace.wire.schema import NonNegative
 
+OWN_FRAME_BYTES = 1 << 16
+
 
 @dataclass(frozen=True)
 class Invitation(Message):
@@ -38,7 +40,7 @@ class Request(Message):
 
 @dataclass(frozen=True)
 class Work(Message):
-    """A worker's first `Work` of a loop carries the body and its arguments as payload."""
+    """A worker's first `Work` of a loop carries the surroundings, the body and its arguments."""
 
     kind = "work"
     # The chunk runs from the first to the last. Each piece in between is timed on its own.
@@ -68,14 +70,24 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         # Recent cloudpickle drops a function's file name, which its tracebacks need.
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
+        # And it would copy classes such as recarray, whose module NumPy loads lazily.
+        if isinstance(value, type) and str(value.__module__).partition(".")[0] == "numpy":
+            return NotImplemented
         return super().reducer_override(value)
 
 
 def pack(value: object) -> list[Any]:
-    """Arrays get frames of their own, which spares a copy at each end."""
+    """Large arrays get frames of their own, which spares a copy at each end."""
     head = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    _Pickler(head, protocol=5, buffer_callback=buffers.append).dump(value)
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < OWN_FRAME_BYTES:
+            return True
+        buffers.append(buffer)
+        return False
+
+    _Pickler(head, protocol=5, buffer_callback=stays_inside).dump(value)
     return [head.getvalue(), *(buffer.raw() for buffer in buffers)]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import os
 import signal
 import socket
 from collections.abc import Iterator
@@ -14,14 +15,17 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 @contextlib.contextmanager
-def sole_owner(lock_path: Path, when_taken: str) -> Iterator[None]:
-    """Hold a lock that the kernel drops however this process ends."""
-    with lock_path.open("a") as file:
+def sole_owner(path: Path, when_taken: str) -> Iterator[None]:
+    """Lock a file, which is made if need be, or a folder. The kernel unlocks however we end."""
+    descriptor = os.open(path, os.O_RDONLY | (0 if path.is_dir() else os.O_CREAT), 0o600)
+    try:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise JoulepaceError(when_taken) from None
         yield
+    finally:
+        os.close(descriptor)
 
 
 def heeded_stop_signals() -> list[signal.Signals]:

@@ -233,13 +233,19 @@ def _table(cls: Any, lenient: bool) -> _Reader:
     keys = ", ".join(fields)
     expects = f"a table with the keys {keys}"
 
+    def hint(key: object) -> str:
+        for name, inner in hints.items():
+            if key in getattr(inner, "__dataclass_fields__", ()):
+                return f" (it belongs in the table {name})"
+        return suggest(key, fields)
+
     def read(value: object) -> object:
         if not isinstance(value, Mapping):
             raise _wrong(value, expects)
         if not lenient:
             for key in value:
                 if key not in fields:
-                    problem = f"unknown key{suggest(key, fields)}; the keys here are {keys}"
+                    problem = f"unknown key{hint(key)}; the keys here are {keys}"
                     raise FieldError(problem, str(key))
         found = {}
         for key, (field, reader) in fields.items():

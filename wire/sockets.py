@@ -32,7 +32,7 @@ class Envelope:
     # Copies, so that arrays built on them are aligned and writable.
     payload: Sequence[bytearray] = ()
     route: bytes = b""
-    # None on a link without keys.
+    # Only on a control channel with keys.
     peer: Peer | None = None
 
 
@@ -53,14 +53,11 @@ def _waiting(socket: zmq.Socket[bytes]) -> bool:
     return bool(int(socket.get(zmq.EVENTS)) & zmq.POLLIN)
 
 
-def _copies(frames: Sequence[zmq.Frame]) -> list[bytearray]:
-    return [bytearray(frame.buffer) for frame in frames]
-
-
 class Listener:
     """Takes `accepted` messages from many peers. It drops and counts all else.
 
-    With `max_bytes`, a message is one frame of at most that size. Without, it may carry a payload.
+    With `max_bytes` it is a control channel: a message is one frame of at most that size, and its
+    sender's key is checked. Without, a message may carry a payload.
     """
 
     def __init__(
@@ -105,7 +102,7 @@ class Listener:
         for _ in range(BATCH):
             if not _waiting(self._socket):
                 return
-            if envelope := self._open(self._socket.recv_multipart(copy=False)):
+            if envelope := self._take_checked(self._max_bytes) if self._max_bytes else self._take():
                 yield envelope
 
     def send(self, route: bytes, message: Message, payload: Sequence[Any] = ()) -> bool:
@@ -128,32 +125,38 @@ class Listener:
     def close(self) -> None:
         self._context.destroy(linger=LINGER_MS)
 
-    def _open(self, frames: Sequence[zmq.Frame]) -> Envelope | None:
-        route, head, *payload = frames
-        peer = None
-        if self._guard:
-            # Looked up for every message, so that a revoked key loses its open connection too.
-            peer = self._guard.find(str(head.get("User-Id")))
-            if peer is None:
-                self.drop("unauthorised", "its key was revoked")
-                return None
-        if self._max_bytes is not None:
-            size = sum(len(frame) for frame in frames[1:])
-            if size > self._max_bytes:
-                self.drop("oversized", f"{size} bytes, and the limit is {self._max_bytes}")
-                return None
-            if payload:
-                self.drop("malformed", "more than one frame")
-                return None
+    def _take(self) -> Envelope | None:
+        # As bytes, because a Ctrl-C that lands while a `Frame` is freed gets lost.
+        route, head, *payload = self._socket.recv_multipart()
+        return self._open(route, head, payload, None)
+
+    def _take_checked(self, max_bytes: int) -> Envelope | None:
+        route, *frames = self._socket.recv_multipart(copy=False)
+        # Looked up for every message, so that a revoked key loses its open connection too.
+        peer = self._guard.find(str(frames[0].get("User-Id"))) if self._guard else None
+        size = sum(map(len, frames))
+        if self._guard and peer is None:
+            self.drop("unauthorised", "its key was revoked")
+        elif size > max_bytes:
+            self.drop("oversized", f"{size} bytes, and the limit is {max_bytes}")
+        elif len(frames) > 1:
+            self.drop("malformed", "more than one frame")
+        else:
+            return self._open(route.bytes, frames[0].bytes, (), peer)
+        return None
+
+    def _open(
+        self, route: bytes, head: bytes, payload: Sequence[bytes], peer: Peer | None
+    ) -> Envelope | None:
         try:
-            message = decode(head.bytes, self._accepted)
+            message = decode(head, self._accepted)
         except VersionError as error:
             self.drop("version", error)
-            self.send(route.bytes, Refused(str(error)))
+            self.send(route, Refused(str(error)))
         except MessageError as error:
             self.drop("malformed", error)
         else:
-            return Envelope(message, _copies(payload), route.bytes, peer)
+            return Envelope(message, list(map(bytearray, payload)), route, peer)
         return None
 
     def _authenticate(self) -> None:
@@ -191,8 +194,8 @@ class Connection:
         """The next message, or None if none has come. Raises `MessageError` for a bad one."""
         if self._socket not in _poll([self._socket, *wake_fds], timeout_s):
             return None
-        head, *payload = self._socket.recv_multipart(copy=False)
-        return Envelope(decode(head.bytes, self._accepted), _copies(payload))
+        head, *payload = self._socket.recv_multipart()
+        return Envelope(decode(head, self._accepted), list(map(bytearray, payload)))
 
     def ask(self, message: Message, timeout_s: float) -> Message:
         deadline_s = time.monotonic() + timeout_s

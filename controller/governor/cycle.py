@@ -8,17 +8,21 @@ from dataclasses import dataclass
 from typing import Literal
 
 from joulepace.controller.governor.policy import Decision, Outcome, Policy
-from joulepace.controller.governor.traffic import Objective, Sample
+from joulepace.controller.governor.traffic import FAILED_TARGETS, Objective, Sample, Traffic
 from joulepace.controller.governor.window import LoadSignal, NodeView, Window
 
 SAMPLES_PER_INTERVAL = 10
 # With fewer requests, the mean recovered from HAProxy's averages is mostly rounding error.
 MIN_ESTIMATED_REQUESTS = 100
-# An interval that waits for that many is stretched by at most this factor.
+# The most that rounding adds to their summed time: 512 ms for each of three averages.
+ESTIMATE_ERROR_MS = 1536
+# An interval that waits for enough requests is stretched by at most this factor.
 MAX_STRETCH = 10
 
-# Only "valid" intervals teach the policy.
-Verdict = Literal["valid", "idle", "waking", "reload", "too-few", "nodes-changed", "watched"]
+# Only "valid" intervals teach the policy, and a "failing" one that full speed has cured.
+Verdict = Literal[
+    "valid", "failing", "stuck", "idle", "waking", "reload", "too-few", "nodes-changed", "watched"
+]
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,8 @@ class Cycle:
         self._window: Window | None = None
         self._load = 0.0
         self._resting = False
+        # A failing interval, until the next one tells whether its frequency was to blame.
+        self._suspect: Outcome | None = None
 
     @property
     def freq_khz(self) -> int | None:
@@ -70,7 +76,7 @@ class Cycle:
 
     def on_time(self, now_s: float) -> None:
         if self._window and now_s - self._window.end_s > dead_after_s(self._interval_s):
-            self._window = self.decision = None
+            self._window = self.decision = self._suspect = None
 
     def on_sample(self, sample: Sample, nodes: Sequence[NodeView], now_s: float) -> Interval | None:
         """Returns the interval that this sample has completed, if any."""
@@ -105,46 +111,76 @@ class Cycle:
         if not traffic.requests:
             if self._resting or not window.always_waiting:
                 return "idle"
+            # Nothing new came, so these may be WebSockets or downloads rather than victims.
+            if not window.arrivals:
+                return "stuck"
             if window.duration_s <= self._objective.target_ms / 1000:
                 return None
-        too_few = traffic.estimated and traffic.requests < MIN_ESTIMATED_REQUESTS
-        if too_few and not self._objective.over_budget(traffic):
+        failing = not traffic.requests or self._objective.over_budget(traffic)
+        if not failing and self._is_too_rough(traffic):
             return "too-few" if window.duration_s >= MAX_STRETCH * self._interval_s else None
         if self._watch_only:
             return "watched"
-        return "valid" if window.steady_leases and window.ran_khz else "nodes-changed"
+        if failing:
+            return "failing"
+        return "valid" if window.steady_leases else "nodes-changed"
+
+    def _is_too_rough(self, traffic: Traffic) -> bool:
+        """Whether an estimate needs more requests. A clear miss does not, and must not go on."""
+        if not traffic.estimated or traffic.requests >= MIN_ESTIMATED_REQUESTS:
+            return False
+        least_total_ms = traffic.estimated_ms - ESTIMATE_ERROR_MS
+        return least_total_ms <= self._objective.target_ms * traffic.estimated
 
     def _close(self, window: Window, decision: Decision, verdict: Verdict) -> Interval:
-        latency_ms = self._objective.latency_ms(window.traffic)
-        if verdict in ("idle", "waking", "reload", "too-few"):
-            # After a reload, or from a handful of requests, an estimate would mislead.
-            latency_ms = None if window.traffic.estimated else latency_ms
-        elif latency_ms is None:
-            # A stuck node logs nothing: its requests have waited for the whole interval.
-            latency_ms = window.duration_s * 1000
-        load = self._load if window.load is None else window.load
         interval = Interval(
             duration_s=window.duration_s,
             verdict=verdict,
-            load=load,
+            load=self._load if window.load is None else window.load,
             requests=window.traffic.requests,
             failed=window.traffic.failed,
-            latency_ms=latency_ms,
+            latency_ms=self._latency_ms(window, verdict),
             target_ms=self._objective.target_ms,
             asked_khz=self.freq_khz,
             ran_khz=window.ran_khz,
             power_w=window.power_w,
             reason=decision.reason,
         )
-        if verdict == "valid" and latency_ms is not None and window.ran_khz:
-            ran_action = self._nearest_action(window.ran_khz)
-            self.policy.learn(Outcome(self._load, decision, ran_action, latency_ms, load))
+        self._teach(interval, decision, window.steady_leases)
         if verdict == "idle":
             self.decision, self._resting = self.policy.rest(), True
+        elif verdict in ("failing", "stuck"):
+            self._load = interval.load
+            self.decision = Decision(self.policy.task.top, f"full speed, as requests are {verdict}")
         else:
             # If intervals keep being spoilt, a probe would be repeated for ever.
             self._decide(window, explore=verdict == "valid")
         return interval
+
+    def _latency_ms(self, window: Window, verdict: Verdict) -> float | None:
+        if window.traffic.estimated and verdict in ("waking", "reload", "too-few"):
+            # After a reload, or from a handful of requests, an estimate would mislead.
+            return None
+        if not window.traffic.requests and verdict in ("failing", "watched"):
+            # A stuck node logs nothing: requests came, and none was answered.
+            return FAILED_TARGETS * self._objective.target_ms
+        return self._objective.latency_ms(window.traffic)
+
+    def _teach(self, interval: Interval, decision: Decision, steady_leases: bool) -> None:
+        """Failures that full speed does not cure are an outage. Learning from one would rule out
+        each frequency in turn, and they would stay ruled out after it.
+        """
+        suspect, self._suspect = self._suspect, None
+        if not (steady_leases and interval.ran_khz and interval.latency_ms is not None):
+            return
+        ran_action = self._nearest_action(interval.ran_khz)
+        outcome = Outcome(self._load, decision, ran_action, interval.latency_ms, interval.load)
+        if interval.verdict == "valid":
+            if suspect:
+                self.policy.learn(suspect)
+            self.policy.learn(outcome)
+        elif interval.verdict == "failing" and decision.action != self.policy.task.top:
+            self._suspect = outcome
 
     def _decide(self, window: Window, explore: bool) -> None:
         if window.load is not None:

@@ -40,5 +40,8 @@ class Poller:
                 self.problem = self._source.warning
             except SourceError as error:
                 self.problem = str(error)
+            except Exception as error:
+                # Ending the thread would leave the service ungoverned, and nobody told.
+                self.problem = f"its source failed with {error!r}; please report this bug"
             self._notify()
             due_s = max(due_s + self._period_s, time.monotonic() + self._period_s / 2)

@@ -44,6 +44,10 @@ class QLearner(Policy):
         if (probe := self._next_probe(row)) is not None:
             return Decision(probe, "probing a new load", is_probe=True)
         if self._rng.random() >= row.epsilon:
+            if max(row.q) < 0:
+                # Not in the paper. After a slow spell, the least punished action may be one that
+                # always misses by a little, and nothing would ever dislodge it.
+                return self.best_known(load)
             return Decision(exploration.greedy(row.q, self._rng), "the best known for this load")
         if self._counter:
             return Decision(self._rng.randrange(self.table.actions), "exploring")

@@ -32,6 +32,7 @@ class Window:
     def __init__(self, start_s: float, signal: LoadSignal) -> None:
         self.start_s = self.end_s = start_s
         self.traffic = Traffic()
+        self.arrivals = 0
         self.broken = False
         # Whether requests were in flight at every sample.
         self.always_waiting = True
@@ -46,6 +47,7 @@ class Window:
         span_s = now_s - self.end_s
         self.end_s = now_s
         self.traffic.add(sample.traffic)
+        self.arrivals += sample.arrivals
         self.broken |= sample.broken
         self.always_waiting &= sample.in_flight > 0
         if not sample.broken and span_s > 0:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from joulepace.agent import rows
+from joulepace.agent import rows, surroundings
 from joulepace.controller.loops.dispatcher import Chunk, Dispatcher
 from joulepace.controller.loops.local import Died, Finished, LocalWorkers
 from joulepace.wire.errors import InputError, WorkerError
@@ -20,7 +20,7 @@ def execute(
     workers: LocalWorkers, dispatcher: Dispatcher, body: rows.Body, args: Sequence[Any]
 ) -> Any:
     try:
-        task = pack((body, args))
+        task = [surroundings.capture(), *pack((body, args))]
     except Exception as error:
         raise InputError(
             f"the body or an argument cannot be sent to workers ({error}); "
@@ -29,25 +29,20 @@ def execute(
     parts: dict[int, list[Any]] = {}
     # Workers that hold the task.
     briefed: set[int] = set()
-    try:
-        while not dispatcher.done:
-            _answer_requests(workers, dispatcher, task, briefed)
-            for event in workers.events():
-                if isinstance(event, Died):
-                    briefed.discard(event.worker)
-                    dispatcher.on_lost(event.worker, event.how)
-                elif event.result.traceback is not None:
-                    raise _rebuild(event, dispatcher.held_by(event.worker))
-                else:
-                    now_s = time.perf_counter()
-                    chunk = dispatcher.on_result(event.worker, event.result.times_s, now_s)
-                    parts[chunk.start] = unpack(event.payload)
-    except BaseException:
-        workers.dismiss_busy()
-        raise
-    finally:
-        for worker in briefed & workers.idle:
-            workers.send(worker, End())
+    while not dispatcher.done:
+        _answer_requests(workers, dispatcher, task, briefed)
+        for event in workers.events():
+            if isinstance(event, Died):
+                briefed.discard(event.worker)
+                dispatcher.on_lost(event.worker, event.how)
+            elif event.result.traceback is not None:
+                raise _rebuild(event, dispatcher.held_by(event.worker))
+            else:
+                now_s = time.perf_counter()
+                chunk = dispatcher.on_result(event.worker, event.result.times_s, now_s)
+                parts[chunk.start] = unpack(event.payload)
+    for worker in briefed:
+        workers.send(worker, End())
     return rows.join([part for start in sorted(parts) for part in parts[start]])
 
 

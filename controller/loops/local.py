@@ -71,15 +71,30 @@ class LocalWorkers:
         self.idle: set[int] = set()
         self._owner_pid = os.getpid()
         # Both sides run what the other sends, so both hold keys, which exist in memory only.
-        identity = new_identity("dispatcher", "controller")
-        self._worker_identity = new_identity("worker", "client", identity)
-        known = {self._worker_identity.public: self._worker_identity.peer}
-        # An abstract socket leaves no file behind.
-        self._endpoint = f"ipc://@joulepace-{os.urandom(8).hex()}"
-        self._listener = Listener(self._endpoint, (Result, Request), Guard(identity, known.get))
+        self._identity = new_identity("dispatcher", "controller")
+        self._worker_identity = new_identity("worker", "client", self._identity)
+        self._listen()
+        self._broken_off = False
         self._tickets = itertools.count()
         self._workers: dict[int, _Worker] = {}
         self._by_route: dict[bytes, int] = {}
+
+    @contextlib.contextmanager
+    def engaged(self) -> Iterator[None]:
+        """Brackets a loop. It starts with every worker idle. If it fails, all are replaced."""
+        if self._broken_off:
+            # Ctrl-C can land between the frames of a message, so the old link cannot be trusted.
+            self._dismiss_all()
+            self._listener.close()
+            self._listen()
+        self._broken_off = True
+        try:
+            self.wait_until_ready()
+            yield
+        except BaseException:
+            self._dismiss_all()
+            raise
+        self._broken_off = False
 
     def wait_until_ready(self) -> None:
         """Start the workers that are missing, and wait until all have asked for work."""
@@ -111,20 +126,26 @@ class LocalWorkers:
         if not heard:
             yield from self._deaths()
 
-    def dismiss_busy(self) -> None:
-        """End the workers that still compute for a loop that has failed."""
-        for index in set(self._workers) - self.idle:
-            self._dismiss(index)
-
     def close(self) -> None:
         if os.getpid() != self._owner_pid:
             return  # A forked copy must leave its parent's workers and sockets alone.
-        self.dismiss_busy()
+        if self._broken_off:
+            self._dismiss_all()
         for index in self._workers:
             self.send(index, End(final=True))
-        for index in list(self._workers):
-            self._dismiss(index, EXIT_S)
+        self._dismiss_all(EXIT_S)
         self._listener.close()
+
+    def _listen(self) -> None:
+        # An abstract socket leaves no file behind.
+        self._endpoint = f"ipc://@joulepace-{os.urandom(8).hex()}"
+        known = {self._worker_identity.public: self._worker_identity.peer}
+        guard = Guard(self._identity, known.get)
+        self._listener = Listener(self._endpoint, (Result, Request), guard)
+
+    def _dismiss_all(self, patience_s: float = 0.0) -> None:
+        for index in list(self._workers):
+            self._dismiss(index, patience_s)
 
     def _welcome(self, ticket: int, route: bytes) -> None:
         for index, worker in self._workers.items():

@@ -101,15 +101,18 @@ class Pool:
         if not listed:
             return []
         # One call teaches a selector nothing, so take a technique that adapts within the call.
-        results: list[R] = self.loop(partial(_apply, function), schedule="awf-c")(
-            len(listed), listed
-        )
+        loop = self.loop(partial(_apply, function, listed), schedule="awf-c")
+        results: list[R] = loop(len(listed))
         return results
 
     def close(self) -> None:
         """End the workers. Closing twice is harmless."""
         with self._lock:
             self._finalizer()
+
+    def __reduce__(self) -> tuple[type["Pool"], tuple[int]]:
+        """A body that is a method takes along an object, which may well hold the pool."""
+        return Pool, (1,)
 
     def __enter__(self) -> Self:
         return self
@@ -160,12 +163,13 @@ class Loop:
         return result
 
     def _on_workers(self, workers: LocalWorkers, n: int, args: Sequence[Any]) -> Any:
-        workers.wait_until_ready()
         name = self._selector.choose()
-        started_s = time.perf_counter()
-        dispatcher = Dispatcher(self._techniques[name], n, workers.count, self._limits, started_s)
-        result = execute(workers, dispatcher, self._body, args)
-        seconds = time.perf_counter() - started_s
+        with workers.engaged():
+            started_s = time.perf_counter()
+            technique = self._techniques[name]
+            dispatcher = Dispatcher(technique, n, workers.count, self._limits, started_s)
+            result = execute(workers, dispatcher, self._body, args)
+            seconds = time.perf_counter() - started_s
         self._selector.learn(workers.count * seconds / n)
         self._count(name, seconds, dispatcher.issued, dispatcher.imbalance)
         return result
@@ -183,7 +187,7 @@ class Loop:
         )
 
 
-def _apply(function: Callable[[T], R], start: int, stop: int, items: Sequence[T]) -> list[R]:
+def _apply(function: Callable[[T], R], items: Sequence[T], start: int, stop: int) -> list[R]:
     return [function(item) for item in items[start:stop]]
 
 

@@ -54,6 +54,14 @@ def test_nothing_is_written_unless_the_original_is_on_disk(tree, tmp_path):
     assert "no frequency is set without it" in lease.problems[0]
 
 
+def test_a_cluster_that_cannot_be_set_keeps_its_governor_and_the_lease_is_not_held(tree, path):
+    lease = start(tree, path)
+    (tree.policy(4) / "scaling_setspeed").unlink()
+    lease.hold(SLOW)
+    assert (lease.held, tree.read(4, "scaling_governor")) == (False, "ondemand")
+    assert "scaling_setspeed" in lease.problems[0]
+
+
 def test_each_lease_saves_the_settings_of_its_own_time(tree, path):
     lease = start(tree, path)
     lease.hold(SLOW)

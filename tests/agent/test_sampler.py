@@ -35,6 +35,8 @@ def test_it_agrees_with_a_plain_statement_of_the_rule(steps):
     for step_s, power_w in steps:
         before_s, now_s = now_s, now_s + step_s
         cell[0] = math.nan if power_w is None else power_w
+        # The only rail of a running board cannot read zero.
+        power_w = power_w or None
         sampler.sample(now_s)
         if None in (last_w, power_w) or now_s - before_s > 1.0:
             gap_s += step_s
@@ -51,7 +53,6 @@ def test_it_agrees_with_a_plain_statement_of_the_rule(steps):
         ("1500000\n", 1.5),
         ("6250", 0.00625),
         ("2500000.5\r\n", 2.5000005),
-        ("0\n", 0.0),
         *((bad, math.nan) for bad in ["", "\n", "-5", "inf", "nan", "0x10", "1.2.3", "12 W", "."]),
         ("9" * 20, math.nan),
         ("0" * 40 + "1", math.nan),
@@ -98,4 +99,8 @@ def test_sensors_that_all_read_zero_give_no_reading(telemetry, tmp_path):
     telemetry.sampler.sample(0)
     telemetry.sampler.sample(1)
     report = telemetry.report(leased=False, problems=[])
-    assert (report.power_w, report.energy_j) == (None, None)
+    assert (report.power_w, report.energy_j, report.gap_s) == (None, None, 1)
+    assert report.problems[0] == "the rail a15 gives no reading, so energy is incomplete"
+    (tmp_path / "sys/class/hwmon/hwmon2/power1_input").write_text("500000\n")
+    telemetry.sampler.sample(2)
+    assert [rail.power_w for rail in telemetry.report(False, []).rails] == [0.5, 0, 0, 0]

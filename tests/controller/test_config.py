@@ -71,6 +71,7 @@ def test_files_saved_on_windows_and_any_letter_case(path, encoding):
             'service[blog].targt_ms: unknown key (did you mean "target_ms"?)',
         ),
         ("listen", "Listen", 'Listen: unknown key (did you mean "listen"?)'),
+        ("interval_s", "log", "service[blog].log: unknown key (it belongs in the table haproxy)"),
         ("alpha", "alfa", 'learning.alfa: unknown key (did you mean "alpha"?)'),
         ("target_ms = 80", "", "service[blog].target_ms: missing; it must be a number from 1 to"),
         ("= 80", '= "80ms"', "target_ms: '80ms' is not valid; it must be a number from 1 to"),

@@ -43,7 +43,15 @@ class Bench:
         self.policy.outcomes.clear()
 
     def feed(
-        self, samples, traffic=None, users=10, in_flight=0, broken=False, ran_khz=None, nodes="ab"
+        self,
+        samples,
+        traffic=None,
+        users=10,
+        in_flight=0,
+        broken=False,
+        ran_khz=None,
+        nodes="ab",
+        arrivals=None,
     ):
         traffic = answered(5, 50) if traffic is None else traffic
         intervals = []
@@ -53,7 +61,7 @@ class Bench:
             views = [
                 NodeView(n, ran_khz or asked_khz or 2_000_000, bool(asked_khz), 1.5) for n in nodes
             ]
-            sample = Sample(users, in_flight, traffic.requests, traffic, broken)
+            sample = Sample(users, in_flight, arrivals or traffic.requests, traffic, broken)
             intervals.append(self.cycle.on_sample(sample, views, self.now_s))
         return [each for each in intervals if each]
 
@@ -97,9 +105,38 @@ def test_idleness_teaches_nothing_and_ends_with_the_first_request(bench):
     assert bench.policy.outcomes == []
 
 
-def test_a_stuck_service_is_not_an_idle_one(bench):
-    [interval] = bench.feed(10, Traffic(), in_flight=4)
-    assert (interval.verdict, interval.latency_ms) == ("valid", 20_000)
+def test_requests_that_come_and_never_end_are_a_miss(bench):
+    [interval] = bench.feed(10, Traffic(), in_flight=4, arrivals=1)
+    assert (interval.verdict, interval.latency_ms) == ("failing", 160)
+    assert bench.cycle.freq_khz == 2_000_000
+
+
+def test_an_open_websocket_teaches_nothing(bench):
+    intervals = bench.feed(30, Traffic(), in_flight=1)
+    assert {(each.verdict, each.latency_ms) for each in intervals} == {("stuck", None)}
+    assert (bench.cycle.freq_khz, bench.policy.outcomes) == (2_000_000, [])
+
+
+def test_failures_that_full_speed_cures_are_learned(bench):
+    bench.feed(10, Traffic(failed_ms=Counter({1000: 5})))
+    assert (bench.cycle.freq_khz, bench.policy.outcomes) == (2_000_000, [])
+    bench.feed(10)
+    assert [(each.ran_action, each.latency_ms) for each in bench.policy.outcomes] == [
+        (1, 1000),
+        (2, 50),
+    ]
+
+
+def test_an_outage_counts_as_misses_and_is_not_learned(bench):
+    intervals = bench.feed(50, Traffic(failed_ms=Counter({0: 5})))
+    assert [each.latency_ms for each in intervals] == [160] * 5
+    bench.feed(10)
+    assert [(each.ran_action, each.latency_ms) for each in bench.policy.outcomes] == [(2, 50)]
+
+
+def test_a_clear_miss_does_not_wait_for_more_requests(bench):
+    [interval] = bench.feed(10, Traffic(estimated=2, estimated_ms=666))
+    assert (interval.verdict, interval.latency_ms) == ("valid", 333)
 
 
 def test_a_reload_teaches_nothing_and_stops_the_exploring(bench):
@@ -144,7 +181,7 @@ def test_it_does_not_wait_for_ever(bench):
 
 def test_failures_do_not_wait(bench):
     [interval] = bench.feed(10, Traffic(failed_ms=Counter({0: 1}), estimated=1, estimated_ms=10))
-    assert (interval.verdict, interval.failed, interval.latency_ms) == ("valid", 10, 120)
+    assert (interval.verdict, interval.failed, interval.latency_ms) == ("failing", 10, 120)
 
 
 def test_watching_sets_nothing_and_learns_nothing():

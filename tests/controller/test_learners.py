@@ -243,6 +243,15 @@ def test_each_settles_on_the_slowest_frequency_that_meets_the_target(name):
     assert sum(count for action, count in actions.items() if action < 3) <= 3
 
 
+@pytest.mark.parametrize("name", LEARNERS)
+def test_a_slow_spell_does_not_leave_it_on_a_frequency_that_misses(name):
+    policy = make(name)
+    for slowdown, intervals in [(1, 100), (5, 30), (1, 300)]:
+        latency_of = lambda action: slowdown * 55_000_000 / FREQS_KHZ[action]  # noqa: B023, E731
+        actions = [step(policy, 5, latency_of).action for _ in range(intervals)]
+    assert actions[-100:].count(0) <= 2
+
+
 def test_bins_are_contiguous_and_few():
     states = [state_of(users, 0.2) for users in range(5001)]
     assert states[:4] == [0, 1, 2, 3]

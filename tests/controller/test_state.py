@@ -13,6 +13,7 @@ from joulepace.controller.config import ServiceConfig
 from joulepace.controller.fleet import Fleet, RefusalError
 from joulepace.controller.governor.haproxy.source import HaproxySettings
 from joulepace.controller.governor.traffic import Sample, Traffic
+from joulepace.controller.ledger import Ledger
 from joulepace.controller.service import Service
 from joulepace.controller.store import open_store
 from joulepace.wire.messages import ClusterInfo, Hello, Report
@@ -26,8 +27,8 @@ CONFIG = ServiceConfig(
 )
 
 
-def hello(seat="seat", run="run"):
-    return Hello("n", seat, run, "board", "measured", CLUSTERS)
+def hello(seat="seat", run="run", basis="measured"):
+    return Hello("n", seat, run, "board", basis, CLUSTERS)
 
 
 def report(energy_j=1.0, freq_khz=600_000):
@@ -46,7 +47,7 @@ def query(path, sql):
 
 class Bench:
     def __init__(self, store, **changes):
-        self.fleet = Fleet(["n"], {})
+        self.fleet = Fleet(["n"], Ledger())
         self.node = self.fleet.greet(b"route", hello(), 0)
         config = dataclasses.replace(CONFIG, **changes)
         self.service = Service(config, [self.node], store, Random(0), watch_only=False)
@@ -161,27 +162,41 @@ def test_one_controller_for_each_file(path):
 
 
 def test_energy_never_falls_and_never_counts_twice(path):
-    def book(fleet, run, energy_j):
-        node = fleet.greet(b"route", hello(run=run), 0)
+    def book(fleet, run, energy_j, basis="measured"):
+        node = fleet.greet(b"route", hello(run=run, basis=basis), 0)
         fleet.record(node, report(energy_j), 0)
-        return node.status(None).energy_j
+        return node.status(None, fleet.ledger).energy_j
 
-    fleet = Fleet([], {})
+    fleet = Fleet([], Ledger())
     assert [book(fleet, "first", each) for each in (None, 10, 8, 15)] == [None, 10, 10, 15]
     assert book(fleet, "second", 2) == 17
+    assert book(fleet, "first", 16) == 18
+    assert book(fleet, "trial", 100, "modelled") == 100
+    assert book(fleet, "second", 3) == 19
     with open_store(path) as store:
-        store.save_ledgers({"n": fleet.nodes["n"].ledger})
-        assert book(Fleet([], store.load_ledgers()), "second", 5) == 20
+        store.save_ledger(fleet.ledger)
+        assert book(Fleet([], store.load_ledger()), "second", 5) == 21
+        away = Fleet(["n"], store.load_ledger())
+        assert away.nodes["n"].status(None, away.ledger).energy_j == 19
+
+
+def test_a_damaged_row_leaves_the_boards_alone(path):
+    with open_store(path) as store:
+        Bench(store).run(2)
+        query(path, "UPDATE q_rows SET q = '[1]'")
+        bench = Bench(store)
+        assert bench.run(2) == [None, None]
+        assert "Q-table cannot be read" in bench.service.status().problems[0]
 
 
 def test_a_name_is_free_again_for_its_own_restart_or_after_silence():
-    fleet = Fleet([], {})
+    fleet = Fleet([], Ledger())
     fleet.greet(b"one", hello(), 0)
     with pytest.raises(RefusalError, match="another agent named n"):
         fleet.greet(b"clone", hello(seat="other"), 1)
     node = fleet.greet(b"two", hello(run="again"), 1)
     fleet.record(node, report(), 2)
     assert (fleet.find(b"one"), fleet.expire(7), fleet.expire(9)) == (None, [], [node])
-    status = node.status(None)
+    status = node.status(None, fleet.ledger)
     assert (status.online, status.power_w, status.energy_j) == (False, None, 1)
     assert fleet.greet(b"clone", hello(seat="other"), 10) is node

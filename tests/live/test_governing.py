@@ -51,6 +51,12 @@ def test_a_killed_agent_restores_at_its_next_start(held, launcher, tree):
     eventually(lambda: tree.governors() == OWN)
 
 
+def test_a_board_has_one_agent(held, launcher, tree):
+    second = launcher.agent("second", "--root", tree.root)
+    assert second.wait(20) == 1
+    assert "another agent is steering" in second.output()
+
+
 def test_a_frozen_controller_loses_the_board_and_wins_it_back(held, tree):
     held[1].send_signal(signal.SIGSTOP)
     eventually(lambda: tree.governors() == OWN, timeout_s=10)

@@ -202,6 +202,70 @@ def test_a_chunk_that_always_kills_is_named(workers):
     assert still_works(workers)
 
 
+def test_rows_in_a_list_are_copies_too(pool):
+    buffer = np.zeros((4, 1))
+
+    def body(start, stop):
+        buffer[:] = start
+        return list(buffer[: stop - start])
+
+    assert np.ravel(pool.loop(body, min_chunk=4, max_chunk=4)(8)).tolist() == [0] * 4 + [4] * 4
+
+
+def test_a_mapped_function_may_change_its_item(pool):
+    assert pool.map(lambda row: np.multiply(row, 2, out=row), [np.ones(1)]) == [2]
+
+
+def test_workers_follow_the_callers_folder_path_and_float_errors(pool, tmp_path, monkeypatch):
+    (tmp_path / "late_module.py").write_text("VALUE = 5")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert pool.map(os.path.exists, ["late_module.py"]) == [True]
+    assert pool.map(lambda name: __import__(name).VALUE, ["late_module"]) == [5]
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+        pool.map(np.log, [0.0])
+
+
+def test_a_body_may_be_a_method_of_what_holds_the_pool(pool):
+    class Model:
+        def __init__(self):
+            self.table = np.rec.fromarrays([np.arange(5)], names="a")
+            self.loop = pool.loop(self.body)
+
+        def body(self, start, stop):
+            return self.table.a[start:stop]
+
+    assert Model().loop(5).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_large_arrays_travel_whole(workers):
+    x = np.random.default_rng(0).random((3000, 100)).T
+    assert np.array_equal(workers.loop(lambda start, stop, x: x[start:stop])(100, x), x)
+
+
+def test_the_pool_survives_ctrl_c_at_any_moment():
+    def interrupt(number, frame):
+        raise KeyboardInterrupt
+
+    def keep_calling():
+        signal.setitimer(signal.ITIMER_VIRTUAL, rng.uniform(0.001, 0.02))
+        for _ in range(5000):
+            loop(4, *arrays)
+
+    rng, arrays = np.random.default_rng(0), list(np.ones((20, 9000)))
+    usual = signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        with joulepace.Pool(workers=2) as pool:
+            loop = pool.loop(lambda start, stop, *arrays: np.arange(start, stop))
+            for _ in range(8):
+                with pytest.raises(KeyboardInterrupt):
+                    keep_calling()
+                assert still_works(pool)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, usual)
+
+
 def test_threads_can_share_a_pool(workers):
     loop = workers.loop(lambda start, stop, value: [value] * (stop - start))
     with ThreadPoolExecutor(4) as threads:

@@ -1,0 +1,48 @@
+"""Each node's energy over all runs of its agent. A run counts from zero."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from joulepace.wire.messages import Basis
+
+
+class Entry(NamedTuple):
+    node: str
+    run: str
+    basis: Basis
+    energy_j: float
+
+
+class Ledger:
+    """Every run is remembered, so nothing counts twice however agents come and go."""
+
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self._runs: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
+        self._last_basis: dict[str, Basis] = {}
+        self._unsaved: dict[tuple[str, str], Entry] = {}
+        for entry in entries:
+            self.book(entry)
+        self.mark_saved()
+
+    def book(self, entry: Entry) -> None:
+        runs = self._runs[entry.node]
+        if entry.run not in runs or entry.energy_j > runs[entry.run].energy_j:
+            # Moved to the end, so that the last one saved is the last one heard of.
+            self._unsaved.pop((entry.node, entry.run), None)
+            runs[entry.run] = self._unsaved[entry.node, entry.run] = entry
+            self._last_basis[entry.node] = entry.basis
+
+    def last_basis(self, node: str) -> Basis | None:
+        return self._last_basis.get(node)
+
+    def total_j(self, node: str, basis: Basis | None) -> float | None:
+        """Of one basis only: the joules of a trial on a mock must not turn into measured ones."""
+        runs = self._runs[node].values()
+        return sum(each.energy_j for each in runs if each.basis == basis) or None
+
+    def unsaved(self) -> list[Entry]:
+        return list(self._unsaved.values())
+
+    def mark_saved(self) -> None:
+        self._unsaved.clear()
