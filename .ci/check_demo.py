@@ -9,8 +9,10 @@ shown = json.loads(Path(sys.argv[1]).read_text())
 govern, qtm = shown["govern"], shown["qtm"]
 later_days = govern["days"][len(govern["days"]) // 2 :]
 qsr = fmean(day["qsr"] for day in later_days)
-energy_share = fmean(day["energy_j"] for day in later_days) / govern["full_speed"]["energy_j"]
-print(f"demo: target met in {qsr:.0%} of intervals, on {energy_share:.0%} of the modelled energy")
+energy_share = (
+    fmean(day["rail_energy_j"] for day in later_days) / govern["full_speed"]["rail_energy_j"]
+)
+print(f"demo: target met in {qsr:.0%} of intervals, on {energy_share:.0%} of the rail energy")
 
 assert govern["basis"] == "modelled"
 assert any(state["origin"] == "probed" for state in govern["learned"])

@@ -38,6 +38,11 @@ def mhz(freq_khz: int | None) -> str:
     return figure(freq_khz and freq_khz / 1000)
 
 
+def energy(energy_j: float, baseline_j: float | None) -> str:
+    amount = f"{energy_j:.0f} J" if energy_j < 10_000 else f"{energy_j / 1000:.1f} kJ"
+    return f"{amount} ({energy_j / baseline_j - 1:+.0%})" if baseline_j else amount
+
+
 def progress_bar() -> Progress:
     console = Console(stderr=True)
     return Progress(
@@ -48,15 +53,15 @@ def progress_bar() -> Progress:
 def scores_table(rows: Iterable[tuple[str, Score, Score | None]], statistic: str) -> None:
     """Each row is a label, its score, and the score of the same load at full speed."""
     table(
-        ["", "Target met", statistic.capitalize(), "Requests", "Energy", "To full speed"],
+        ["", "Target met", statistic.capitalize(), "Requests", "Rail energy", "Whole boards"],
         (
             [
                 label,
                 figure(score.qsr, ".1%"),
                 figure(score.latency_ms, unit=" ms"),
                 f"{score.requests}" + (f" ({score.failed} failed)" if score.failed else ""),
-                figure(score.energy_j, ".1f", " J"),
-                f"{score.energy_j / full.energy_j - 1:+.0%}" if full and full.energy_j else "",
+                energy(score.rail_energy_j, full.rail_energy_j if full else None),
+                energy(score.energy_j, full.energy_j if full else None),
             ]
             for label, score, full in rows
         ),

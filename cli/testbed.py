@@ -143,7 +143,7 @@ def _show(plan: Plan, outcomes: list[Outcome]) -> None:
     objective = plan.objective
     full = next((each for each in outcomes if each.policy == "performance"), None)
     say(f"Target: {objective.statistic} latency up to {objective.target_ms:g} ms, at the clients.")
-    say("Energy is that of the mock boards' rails: modelled, not measured.")
+    say("Energy is modelled, not measured. Percentages are against `performance`.")
     for title, part in (("Whole run", "whole"), ("Last third", "last_third")):
         say(f"\n{title}")
         scores_table(

@@ -103,7 +103,7 @@ class _Physics:
     def refresh(self) -> None:
         self.model.refresh()
         now_s = self._clock()
-        settled_c = IDLE_C + HEATING_C_PER_W * self.model.total_w()
+        settled_c = IDLE_C + HEATING_C_PER_W * self.model.processor_w()
         if math.isfinite(settled_c):
             kept = math.exp((self._refreshed_s - now_s) / THERMAL_LAG_S)
             self.temperature_c = settled_c + (self.temperature_c - settled_c) * kept

@@ -8,6 +8,7 @@ from joulepace.hal.spec import BoardSpec, ClusterSpec
 
 # Five ticks of the kernel's CPU accounting.
 PERIOD_S = 0.05
+BASE_RAIL = "base"
 
 
 def cluster_power_w(spec: ClusterSpec, freq_khz: int, busy_share: float) -> float:
@@ -33,7 +34,7 @@ class ModelledRails:
         self._cpu_times = cpu_times
         self._before = cpu_times()
         self._cells = {known.name: cell for _, _, known, cell in self._clusters}
-        for name, power_w in spec.constant_rails_w.items():
+        for name, power_w in {**spec.constant_rails_w, BASE_RAIL: spec.base_w}.items():
             self._cells[name] = power_cell()
             self._cells[name][0] = power_w
         self.rails = [Rail(name, cell, PERIOD_S) for name, cell in self._cells.items()]
@@ -50,5 +51,5 @@ class ModelledRails:
                 cell[0] = cluster_power_w(known, freq_khz, busy_share)
         self._before = after
 
-    def total_w(self) -> float:
-        return sum(cell[0] for cell in self._cells.values())
+    def processor_w(self) -> float:
+        return sum(cell[0] for name, cell in self._cells.items() if name != BASE_RAIL)

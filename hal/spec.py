@@ -40,6 +40,8 @@ class BoardSpec:
     compatible: str
     cluster: tuple[ClusterSpec, ...]
     ina231: tuple[SensorSpec, ...] = ()
+    # What the model adds for all that is on no rail.
+    base_w: float = 0.0
     # Rails that the model takes as constant.
     constant_rails_w: dict[str, float] = field(default_factory=dict)
 

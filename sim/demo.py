@@ -55,7 +55,7 @@ def _run_day(
 ) -> Score:
     clusters = [big_cluster(state_dir) for state_dir in rig.state_dirs]
     scorecard = Scorecard(OBJECTIVE, INTERVAL_S)
-    start_j = rig.energy_j()
+    start = rig.energy()
     started_s, site_started_s = time.monotonic(), site.now_s
     time_s = 0.0
     while time_s < DAY.duration_s:
@@ -70,4 +70,4 @@ def _run_day(
         for cluster, server in zip(clusters, site.servers, strict=True):
             cluster.add_work(server.take_busy_core_s() / SPEED)
         progress(time_s - before_s)
-    return scorecard.score(0, DAY.duration_s, rig.energy_j() - start_j)
+    return scorecard.score(0, DAY.duration_s, start, rig.energy())

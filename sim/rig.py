@@ -10,7 +10,9 @@ from pathlib import Path
 
 from joulepace import board_configs
 from joulepace.hal.mock import MockCluster, mock_clusters
+from joulepace.hal.power_model import BASE_RAIL
 from joulepace.sim.children import Children, free_port
+from joulepace.sim.score import Energy
 from joulepace.wire.client import ask_status
 from joulepace.wire.errors import JoulepaceError
 from joulepace.wire.messages import Status
@@ -69,10 +71,14 @@ class Rig:
     def status(self) -> Status:
         return ask_status(self._endpoint)
 
-    def energy_j(self) -> float:
+    def energy(self) -> Energy:
         """Of all boards so far."""
         self.children.check()
-        return sum(node.energy_j or 0.0 for node in self.status().nodes)
+        rails = [rail for node in self.status().nodes for rail in node.rails]
+        return Energy(
+            sum(rail.energy_j or 0.0 for rail in rails),
+            sum(rail.energy_j or 0.0 for rail in rails if rail.name != BASE_RAIL),
+        )
 
     def _is_governing(self) -> bool:
         try:

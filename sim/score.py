@@ -3,8 +3,16 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from joulepace.controller.governor.traffic import Objective, Traffic
+
+
+class Energy(NamedTuple):
+    """Modelled joules: of whole boards, and of their processor and memory rails alone."""
+
+    boards_j: float
+    rails_j: float
 
 
 @dataclass(frozen=True)
@@ -16,8 +24,8 @@ class Score:
     failed: int
     # The target's statistic, over all the requests.
     latency_ms: float | None
-    # Of the rails, and modelled.
     energy_j: float
+    rail_energy_j: float
 
 
 class Scorecard:
@@ -36,7 +44,7 @@ class Scorecard:
         traffic = self._intervals.get(int(time_s / self._interval_s), Traffic())
         return self._objective.latency_ms(traffic)
 
-    def score(self, start_s: float, end_s: float, energy_j: float) -> Score:
+    def score(self, start_s: float, end_s: float, start: Energy, end: Energy) -> Score:
         first, last = (round(each / self._interval_s) for each in (start_s, end_s))
         busy = [traffic for index, traffic in self._intervals.items() if first <= index < last]
         whole = Traffic()
@@ -51,5 +59,6 @@ class Scorecard:
             requests=whole.requests,
             failed=whole.failed,
             latency_ms=self._objective.latency_ms(whole),
-            energy_j=energy_j,
+            energy_j=end.boards_j - start.boards_j,
+            rail_energy_j=end.rails_j - start.rails_j,
         )

@@ -13,7 +13,7 @@ from joulepace.sim.children import free_port
 from joulepace.sim.clients import Clients
 from joulepace.sim.load import Load
 from joulepace.sim.rig import PYTHON_MODULE, Rig, open_rig
-from joulepace.sim.score import Score, Scorecard
+from joulepace.sim.score import Energy, Score, Scorecard
 from joulepace.wire.messages import LearnedState
 
 
@@ -56,13 +56,13 @@ def run_testbed(plan: Plan, policy: str, progress: Callable[[float], object]) ->
     with open_rig(plan.nodes) as rig:
         port = _start_site(rig, program, plan.seed)
         with rig.controller(service, plan.use_log):
-            start_j, turn_j, end_j = asyncio.run(_replay(plan, rig, port, scorecard, progress))
+            start, turn, end = asyncio.run(_replay(plan, rig, port, scorecard, progress))
             learned = rig.status().services[0].learned
     peak_step = load.rates_rps.index(max(load.rates_rps))
     return Outcome(
         policy,
-        whole=scorecard.score(0, load.duration_s, end_j - start_j),
-        last_third=scorecard.score(load.duration_s * 2 / 3, load.duration_s, end_j - turn_j),
+        whole=scorecard.score(0, load.duration_s, start, end),
+        last_third=scorecard.score(load.duration_s * 2 / 3, load.duration_s, turn, end),
         peak_latency_ms=scorecard.latency_ms_at((peak_step + 0.5) * load.step_s),
         learned=learned,
     )
@@ -87,10 +87,10 @@ def _start_site(rig: Rig, program: str, seed: int) -> int:
 
 async def _replay(
     plan: Plan, rig: Rig, port: int, scorecard: Scorecard, progress: Callable[[float], object]
-) -> list[float]:
+) -> list[Energy]:
     """Returns the energy so far at the start, at two thirds and at the end."""
     duration_s = plan.load.duration_s
-    energies_j = [rig.energy_j()]
+    energies = [rig.energy()]
     clients = Clients(port, plan.load, scorecard, Random(plan.seed))
     load_task = asyncio.create_task(clients.run_open() if plan.open_loop else clients.run_closed())
     for mark_s in (duration_s * 2 / 3, duration_s):
@@ -98,6 +98,6 @@ async def _replay(
             await clients.sleep_until(min(mark_s, clients.now_s + 0.5))
             rig.children.check()
             progress(clients.now_s)
-        energies_j.append(await asyncio.to_thread(rig.energy_j))
+        energies.append(await asyncio.to_thread(rig.energy))
     await load_task
-    return energies_j
+    return energies

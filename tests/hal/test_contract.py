@@ -137,8 +137,8 @@ def test_the_sampler_reads_every_rail(bench):
     telemetry.sampler.sample(0.0)
     telemetry.sampler.sample(0.5)
     report = telemetry.report(leased=False, problems=[])
-    assert {rail.name for rail in report.rails} == {"a15", "a7", "mem", "gpu"}
-    assert 1 < report.power_w < 6
+    assert {rail.name for rail in report.rails} - {"base"} == {"a15", "a7", "mem", "gpu"}
+    assert 1 < report.power_w < 12
     assert report.energy_j == pytest.approx(report.power_w / 2)
     assert 30 < report.temperature_c < 90
 
@@ -151,11 +151,11 @@ def test_only_a_sensor_counts_as_measured(bench, request):
 @pytest.mark.parametrize(
     ("freq_khz", "busy_share", "power_w"),
     [
-        # V^2 x GHz x (0.311 x busy cores + 0.261) + 0.034 V, at 0.916 V and at 1.314 V.
-        (600_000, 0.0, 0.16254),
-        (600_000, 1.0, 0.78881),
-        (2_000_000, 0.0, 0.94596),
-        (2_000_000, 0.5, 3.09384),
+        # V^2 x GHz x (0.262 x busy cores + 0.197) + 0.088 V, at 0.916 V and at 1.314 V.
+        (600_000, 0.0, 0.17978),
+        (600_000, 1.0, 0.70738),
+        (2_000_000, 0.0, 0.79591),
+        (2_000_000, 0.5, 2.60538),
     ],
 )
 def test_modelled_power_follows_frequency_and_load(tmp_path, kind, freq_khz, busy_share, power_w):

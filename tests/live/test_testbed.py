@@ -31,7 +31,7 @@ def test_isit_tql_meets_the_target_on_less_energy():
     # 200 MHz makes a request take 186 ms, so probing it must show at the clients.
     assert learner["qsr"] < full["qsr"]
     assert learner["last_third"]["qsr"] >= 0.75
-    assert learner["last_third"]["energy_j"] < 0.9 * full["last_third"]["energy_j"]
+    assert learner["last_third"]["rail_energy_j"] < 0.9 * full["last_third"]["rail_energy_j"]
     assert max(learner["learned"], key=lambda state: state["visits"])["freq_khz"] == 1_200_000
 
 

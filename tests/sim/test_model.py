@@ -6,7 +6,7 @@ import pytest
 from joulepace.controller.governor.traffic import Objective
 from joulepace.sim.clients import arrival_times_s
 from joulepace.sim.load import Load
-from joulepace.sim.score import Score, Scorecard
+from joulepace.sim.score import Energy, Score, Scorecard
 from joulepace.sim.server import Server
 from joulepace.sim.simulated_site import SimulatedSite
 
@@ -51,5 +51,7 @@ def test_a_request_counts_in_the_interval_in_which_it_was_due():
     card.add(1.9, 3.0)
     card.add(3.0, 0.08)
     card.add(4.0, 0.0, failed=True)
-    assert card.score(0, 5, 7.0) == Score(0.5, 4, 4, 1, (20 + 3000 + 80 + 160) / 4, 7.0)
-    assert card.score(2, 4, 7.0).qsr == 1
+    assert card.score(0, 5, Energy(1, 1), Energy(8, 3)) == Score(
+        0.5, 4, 4, 1, (20 + 3000 + 80 + 160) / 4, 7, 2
+    )
+    assert card.score(2, 4, Energy(0, 0), Energy(0, 0)).qsr == 1
