@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard agent/*.pyx qtm/*.pyx)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard */*.pyx */*.pxd)
 
 .PHONY: demo test lint clean
 
@@ -16,7 +16,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy --strict src
 
 clean:
-	rm -rf .venv build dist src/*.egg-info agent/*.so qtm/*.so
+	rm -rf .venv build dist src/*.egg-info */*.so
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "joulepace needs Python 3.11 or later: try make PYTHON=python3.11")'

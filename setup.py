@@ -5,10 +5,13 @@ from setuptools import Extension, find_packages, setup
 
 # A fused multiply-add rounds differently, and results must not depend on the processor.
 COMPILE_ARGS = ["-O3", "-ffp-contract=off"]
+MODULES = [
+    f"joulepace.{name}" for name in ("agent._sampler", "qtm._mwls", "sim._governors", "sim._engine")
+]
 
 extensions = [
     Extension(name, [f"src/{name.replace('.', '/')}.pyx"], extra_compile_args=COMPILE_ARGS)
-    for name in ("joulepace.agent._sampler", "joulepace.qtm._mwls")
+    for name in MODULES
 ]
 
 setup(

@@ -7,15 +7,16 @@ from statistics import fmean
 
 shown = json.loads(Path(sys.argv[1]).read_text())
 govern, qtm = shown["govern"], shown["qtm"]
-later_days = govern["days"][len(govern["days"]) // 2 :]
-qsr = fmean(day["qsr"] for day in later_days)
-energy_share = (
-    fmean(day["rail_energy_j"] for day in later_days) / govern["full_speed"]["rail_energy_j"]
-)
-print(f"demo: target met in {qsr:.0%} of intervals, on {energy_share:.0%} of the rail energy")
-
 assert govern["basis"] == "modelled"
-assert any(state["origin"] == "probed" for state in govern["learned"])
-assert qsr >= 0.75
-assert energy_share <= 0.9
+full_speed, *learners = govern["results"]
+for learner in learners:
+    later_days = learner["days"][len(learner["days"]) // 2 :]
+    qsr = fmean(day["qsr"] for day in later_days)
+    share = (
+        fmean(day["rail_energy_j"] for day in later_days) / full_speed["days"][0]["rail_energy_j"]
+    )
+    print(f"demo, {learner['policy']}: target met in {qsr:.0%}, on {share:.0%} of the rail energy")
+    assert any(state["freq_khz"] for state in learner["learned"])
+    assert qsr >= 0.75
+    assert share <= 0.9
 assert [len(loop["techniques"]) for loop in qtm["loops"]] == [7, 7, 7]

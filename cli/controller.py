@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from joulepace.cli import options
-from joulepace.controller.config import Config, load_config
+from joulepace.controller.config import Config, ServiceConfig, load_config
 from joulepace.controller.daemon import run_controller
 from joulepace.controller.store import check_path
 from joulepace.wire.address import control_endpoint
@@ -24,12 +24,15 @@ from joulepace.wire.keys import Keyring
 def command(
     path: Path, check: bool, watch_only: bool, keys: Path | None, insecure: bool, as_json: bool
 ) -> None:
-    """Run the central process, which governs the services in CONFIG."""
+    """Run the central process, which governs the services in CONFIG. SIGHUP reloads it."""
     if as_json and not check:
         raise InputError("--json goes with --check; for a running controller use `status --json`")
-    config = load_config(path)
-    if keys:
-        config = dataclasses.replace(config, keys=str(keys.absolute()))
+
+    def read_config() -> Config:
+        config = load_config(path)
+        return dataclasses.replace(config, keys=str(keys.absolute())) if keys else config
+
+    config = read_config()
     try:
         endpoint = control_endpoint(config.listen, has_keys=bool(config.keys), insecure=insecure)
     except InputError as error:
@@ -37,7 +40,7 @@ def command(
     check_path(Path(config.state))
     keyring = Keyring(Path(config.keys)) if config.keys else None
     if not check:
-        run_controller(config, endpoint, keyring, watch_only)
+        run_controller(read_config, endpoint, keyring, watch_only)
     elif as_json:
         options.print_json(config)
     else:
@@ -49,13 +52,24 @@ def _show(path: Path, config: Config) -> None:
     click.echo(f"{path} is valid. The controller listens on {config.listen} with {keys}.")
     click.echo(f"State: {config.state}")
     for each in config.service:
-        haproxy = each.haproxy
         freqs = ", ".join(f"{mhz:g}" for mhz in each.freqs_mhz or ()) or "the boards' default"
         click.echo(
             f"\n{each.name}: {each.statistic} latency up to {each.target_ms:g} ms\n"
-            f"  policy   {each.policy}, every {each.interval_s:g} s, by {each.load}\n"
+            f"  policy   {each.policy}, every {each.interval_s:g} s, by {each.signal}\n"
             f"  nodes    {', '.join(each.nodes)}\n"
             f"  MHz      {freqs}\n"
-            f"  HAProxy  {haproxy.socket}, frontend {haproxy.frontend}, backend {haproxy.backend}\n"
-            f"  latency  from {haproxy.log or f'the stats socket ({haproxy.timer})'}"
+            f"  latency  from {_source(each)}"
         )
+        if each.parking and each.parking.enabled:
+            how = "powers them off" if each.parking.power_off else "idles them"
+            click.echo(f"  parking  {how}, and keeps at least {each.parking.min_nodes}")
+
+
+def _source(service: ServiceConfig) -> str:
+    if haproxy := service.haproxy:
+        times = haproxy.log or f"its {haproxy.timer}"
+        return f"HAProxy at {haproxy.socket} ({haproxy.frontend}, {haproxy.backend}), by {times}"
+    if service.nginx:
+        return f"nginx at {service.nginx.status}, by {service.nginx.log}"
+    assert service.prometheus
+    return f"Prometheus at {service.prometheus.url}"

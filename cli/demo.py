@@ -22,21 +22,28 @@ def command(as_json: bool) -> None:
         _show(governed)
     result = qtm.run_with_progress(None, QTM_WORKERS, "auto", None, QTM_STEPS)
     if as_json:
-        governing = {"basis": "modelled", "target_ms": demo.OBJECTIVE.target_ms, **vars(governed)}
+        governing = {
+            "basis": "modelled",
+            "target_ms": demo.OBJECTIVE.target_ms,
+            "results": governed,
+        }
         options.print_json({"govern": governing, "qtm": qtm.summary(result)})
     else:
         say(f"2. Schedule: a wave packet on {QTM_WORKERS} workers, with a learner for each loop.\n")
         qtm.show(result)
 
 
-def _show(governed: demo.Governed) -> None:
+def _show(governed: list[demo.Governed]) -> None:
     say(f"\n1. Govern: hold a simulated site's mean latency under {demo.OBJECTIVE.target_ms:g} ms.")
-    say(f'   A "day" of load takes {demo.DAY.duration_s:g} s. Energy is modelled, not measured.\n')
-    full = governed.full_speed
-    days = [(f"isit-tql, day {number}", day, full) for number, day in enumerate(governed.days, 1)]
-    scores_table([("full speed", full, None), *days], demo.OBJECTIVE.statistic)
-    say("What it learned, at the loads that it met most:")
-    most_met = sorted(governed.learned, key=lambda state: -state.visits)[
-        : len(set(demo.DAY.rates_rps))
+    say(f'   A "day" of load takes {demo.DAY_S:g} s. Energy is modelled, not measured.\n')
+    full_speed, *learners = governed
+    [full] = full_speed.days
+    days = [
+        (f"{each.policy}, day {number}", day, full)
+        for each in learners
+        for number, day in enumerate(each.days, 1)
     ]
-    learned_table([state for state in governed.learned if state in most_met], "Users")
+    scores_table([("full speed", full, None), *days], demo.OBJECTIVE.statistic)
+    for each in learners:
+        say(f"What {each.policy} learned:")
+        learned_table(state for state in each.learned if state.freq_khz)

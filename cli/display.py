@@ -12,6 +12,8 @@ from rich.table import Table
 from joulepace.sim.score import Score
 from joulepace.wire.messages import LearnedState
 
+_LOAD_UNITS = {"connections": "users", "requests": "requests/s"}
+
 
 def say(text: object = "") -> None:
     # A pipe has no width, and its reader should get whole rows.
@@ -68,12 +70,12 @@ def scores_table(rows: Iterable[tuple[str, Score, Score | None]], statistic: str
     )
 
 
-def learned_table(states: Iterable[LearnedState], load_unit: str) -> None:
+def learned_table(states: Iterable[LearnedState]) -> None:
     table(
-        [load_unit, "Best MHz", "Visits", "How"],
+        ["Load", "Best MHz", "Evidence", "How"],
         (
             [
-                f"{each.load_from:.0f} to {each.load_to:.0f}",
+                f"{each.load_from:.0f} to {each.load_to:.0f} {_LOAD_UNITS[each.load]}",
                 mhz(each.freq_khz),
                 each.visits,
                 each.origin,

@@ -33,7 +33,7 @@ def command(address: str, learned: bool, keys: Path | None, insecure: bool, as_j
     for service in status.services:
         _show_service(service)
         if learned and service.learned:
-            learned_table(service.learned, "Load")
+            learned_table(service.learned)
     owners: list[NodeStatus | ServiceStatus] = [*status.nodes, *status.services]
     for owner in owners:
         for problem in owner.problems:
@@ -69,5 +69,7 @@ def _show_service(service: ServiceStatus) -> None:
     latency = figure(service.latency_ms, unit=" ms")
     traffic = f"{figure(service.requests)} requests, load {figure(service.load)}"
     say(f"  last interval: {service.statistic} {latency} of {service.target_ms:g} ms, {traffic}")
+    for node, phase in service.parked.items():
+        say(f"  parked: {node} ({phase})")
     qsr = figure(service.qsr, ".1%")
     say(f"  {service.intervals} intervals; target met in {qsr} of the busy ones\n")

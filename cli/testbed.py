@@ -2,20 +2,32 @@
 
 from pathlib import Path
 from random import Random
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 import click
 
-from joulepace.cli import options
-from joulepace.cli.display import figure, progress_bar, say, scores_table
+from joulepace.cli import load_options, options
+from joulepace.cli.display import figure, mhz, progress_bar, say, scores_table
 from joulepace.controller.config import IntervalS, Mhz, PolicyName, TargetMs
 from joulepace.controller.governor.traffic import Objective, Statistic
-from joulepace.sim.load import SHAPES, Load
-from joulepace.sim.server import capacity_rps
+from joulepace.sim.load import SHAPES, STEPS_PER_INTERVAL
 from joulepace.sim.testbed import Outcome, Plan, run_testbed
-from joulepace.sim.trace import read_trace
+from joulepace.sim.trace import Trace
 from joulepace.wire.errors import InputError
-from joulepace.wire.schema import between, suggest, whole
+from joulepace.wire.schema import between, whole
+
+
+class _Defaults(NamedTuple):
+    target_ms: float
+    interval_s: float
+    seconds: float
+    think_s: float
+    nodes: int
+
+
+_MODELLED = _Defaults(target_ms=80, interval_s=0.5, seconds=90, think_s=0.25, nodes=4)
+# One real core serves few requests, so an interval must be longer, and a queue costs more.
+_REAL = _Defaults(target_ms=300, interval_s=5, seconds=600, think_s=1.0, nodes=1)
 
 
 def _number(hint: Any) -> options.Checked:
@@ -23,38 +35,36 @@ def _number(hint: Any) -> options.Checked:
 
 
 @click.command("testbed", context_settings={"show_default": True})
-@click.option("--load", default="gradual", help="gradual, sudden, or a trace file.")
-@click.option("--from", "start", metavar="TIME", help="Replay the trace from this time on.")
-@click.option("--to", "end", metavar="TIME", help="Replay the trace up to this time.")
+@click.option(
+    "--workload",
+    type=options.Checked(Literal["modelled", "wordpress", "inference"]),
+    default="modelled",
+    help="Or, as root, the real wordpress or inference.",
+)
+@click.option(
+    "--onnx",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="The model for --workload inference.",
+)
+@load_options.load
 @click.option(
     "--seconds",
     type=_number(Annotated[float, between(1, 604_800)]),
-    default=90,
-    help="Compress the load into this long, for each policy.",
-)
-@click.option(
-    "--peak",
-    type=_number(Annotated[float, between(0.01, 2)]),
-    default=0.8,
-    help="The highest load, as a share of what the nodes can serve at full speed.",
-)
-@click.option(
-    "--arrivals",
-    type=click.Choice(["closed", "open"], case_sensitive=False),
-    default="closed",
-    help="Users who wait for each answer, or requests that come regardless.",
+    help="Compress the load into this long, for each policy. Default: 90, or 600 if real.",
 )
 @click.option(
     "--policy",
     "policies",
     type=options.Checked(PolicyName, listed=True),
     metavar="A,B",
-    default="performance,isit-tql",
+    default="performance,isit-tql,model",
     help="Each runs in turn, on the same load.",
 )
-@click.option("--target-ms", type=_number(TargetMs), default=80)
+@click.option("--target-ms", type=_number(TargetMs), help="Default: 80, or 300 if real.")
 @click.option("--statistic", type=options.Checked(Statistic), default="mean", help="Or p50 to p99.")
-@click.option("--interval", "interval_s", type=_number(IntervalS), default=0.5, help="In seconds.")
+@click.option(
+    "--interval", "interval_s", type=_number(IntervalS), help="Default: 0.5 s, or 5 if real."
+)
 @click.option(
     "--freqs-mhz",
     type=options.Checked(Mhz, click.FLOAT, listed=True),
@@ -67,76 +77,77 @@ def _number(hint: Any) -> options.Checked:
     default="log",
     help="Where the controller gets its latency.",
 )
-@click.option("--nodes", type=options.Checked(Annotated[int, whole(1, 16)], click.INT), default=4)
+@click.option(
+    "--nodes",
+    type=options.Checked(Annotated[int, whole(1, 16)], click.INT),
+    help="Default: 4. A real workload has one.",
+)
 @click.option("--seed", default=0, help="For the load and the sizes of requests.")
 @options.as_json
 def command(
+    workload: str,
+    onnx: Path | None,
     load: str,
     start: str | None,
     end: str | None,
-    seconds: float,
     peak: float,
     arrivals: str,
+    seconds: float | None,
     policies: list[str],
-    target_ms: float,
+    target_ms: float | None,
     statistic: Statistic,
-    interval_s: float,
+    interval_s: float | None,
     freqs_mhz: list[float] | None,
     source: str,
-    nodes: int,
+    nodes: int | None,
     seed: int,
     as_json: bool,
 ) -> None:
     """Govern mock boards behind a real HAProxy, all on this machine."""
+    defaults = _MODELLED if workload == "modelled" else _REAL
+    seconds, interval_s = seconds or defaults.seconds, interval_s or defaults.interval_s
     if source == "stats" and statistic != "mean":
         raise InputError(f"--statistic {statistic} needs --source log")
     if seconds < 3 * interval_s:
         raise InputError(f"--seconds must be at least three times --interval ({interval_s:g})")
+    if (workload == "inference") != bool(onnx):
+        raise InputError("--workload inference and --onnx FILE go together")
+    if defaults is _REAL and nodes not in (None, 1):
+        raise InputError("a real workload runs on one node; leave out --nodes")
+    shape = load_options.shape(load, start, end)
+    steps = round(seconds / interval_s) * STEPS_PER_INTERVAL
     plan = Plan(
-        load=Load.scaled(_shape(load, start, end, seed), peak * capacity_rps(nodes), seconds),
-        objective=Objective(target_ms, statistic),
+        workload=workload,
+        onnx_path=onnx,
+        shape=shape.counts if isinstance(shape, Trace) else SHAPES[shape](steps, Random(seed)),
+        peak=peak,
+        duration_s=seconds,
+        think_s=defaults.think_s,
+        objective=Objective(target_ms or defaults.target_ms, statistic),
         interval_s=interval_s,
-        nodes=nodes,
+        nodes=nodes or defaults.nodes,
         open_loop=arrivals == "open",
         use_log=source == "log",
         freqs_mhz=freqs_mhz,
         seed=seed,
     )
-    outcomes = [_run(plan, policy) for policy in policies]
+    outcomes = _run(plan, list(dict.fromkeys(policies)))
     if as_json:
-        results = [
-            {
-                "policy": each.policy,
-                **vars(each.whole),
-                "last_third": each.last_third,
-                "peak_latency_ms": each.peak_latency_ms,
-                "learned": each.learned,
-            }
-            for each in outcomes
-        ]
-        options.print_json({"basis": "modelled", "target_ms": target_ms, "results": results})
+        results = [{**vars(each), **vars(each.whole)} for each in outcomes]
+        for result in results:
+            del result["whole"]
+        options.print_json({"basis": "modelled", **vars(plan.objective), "results": results})
     else:
         _show(plan, outcomes)
 
 
-def _shape(load: str, start: str | None, end: str | None, seed: int) -> list[float]:
-    if load.lower() in SHAPES:
-        if start or end:
-            raise InputError("--from and --to go with a trace file")
-        return SHAPES[load.lower()](Random(seed))
-    if not Path(load).exists():
-        raise InputError(
-            f"--load {load}{suggest(load, SHAPES)}: no such file; "
-            f"it must be {', '.join(SHAPES)} or a trace file"
-        )
-    return read_trace(Path(load), start, end)
-
-
-def _run(plan: Plan, policy: str) -> Outcome:
-    click.echo(f"Running {policy} for {plan.load.duration_s:g} s", err=True)
+def _run(plan: Plan, policies: list[str]) -> list[Outcome]:
+    click.echo(f"Running {', '.join(policies)}, for {plan.duration_s:g} s each.", err=True)
     with progress_bar() as bar:
-        task = bar.add_task(policy, total=plan.load.duration_s)
-        return run_testbed(plan, policy, lambda time_s: bar.update(task, completed=time_s))
+        tasks = {policy: bar.add_task(policy, total=plan.duration_s) for policy in policies}
+        return run_testbed(
+            plan, policies, lambda name, done_s: bar.update(tasks[name], completed=done_s)
+        )
 
 
 def _show(plan: Plan, outcomes: list[Outcome]) -> None:
@@ -146,16 +157,12 @@ def _show(plan: Plan, outcomes: list[Outcome]) -> None:
     say("Energy is modelled, not measured. Percentages are against `performance`.")
     for title, part in (("Whole run", "whole"), ("Last third", "last_third")):
         say(f"\n{title}")
-        scores_table(
-            (
-                (
-                    each.policy,
-                    getattr(each, part),
-                    getattr(full, part, None) if each is not full else None,
-                )
-                for each in outcomes
-            ),
-            objective.statistic,
+        baseline = getattr(full, part, None)
+        rows = (
+            (each.policy, getattr(each, part), None if each is full else baseline)
+            for each in outcomes
         )
-    peaks = (f"{each.policy} {figure(each.peak_latency_ms, unit=' ms')}" for each in outcomes)
-    say(f"At the peak of the load: {', '.join(peaks)}")
+        scores_table(rows, objective.statistic)
+    for each in outcomes:
+        peak = figure(each.peak_latency_ms, unit=" ms")
+        say(f"{each.policy}: {mhz(each.mean_freq_khz)} MHz on average, {peak} at the peak load")

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Annotated
 
 from joulepace.controller.governor.haproxy.source import HaproxySettings
+from joulepace.controller.governor.nginx import NginxSettings
 from joulepace.controller.governor.parameters import Learning
+from joulepace.controller.governor.parking import ParkingSettings
 from joulepace.controller.governor.policies import POLICIES
+from joulepace.controller.governor.prometheus import PrometheusSettings
 from joulepace.controller.governor.traffic import Objective, Statistic
 from joulepace.controller.governor.window import LoadSignal
 from joulepace.wire.address import address_rule, host_port
@@ -16,6 +19,7 @@ from joulepace.wire.files import load_toml
 from joulepace.wire.schema import FieldError, Name, OneOf, Rule, Share, between
 
 FORMAT = 1
+RELOADABLE = ("target_ms", "failure_budget", "policy", "guard", "load", "freqs_mhz", "learning")
 
 Mhz = Annotated[
     float, Rule("a frequency in MHz, from 50 to 10000", lambda value: 50 <= value <= 10_000)
@@ -32,9 +36,10 @@ class ServiceConfig:
     target_ms: TargetMs
     statistic: Statistic = "mean"
     failure_budget: Share = Objective.failure_budget
-    policy: PolicyName = "isit-tql"
+    policy: PolicyName = "model"
+    guard: bool = False
     interval_s: IntervalS = 20.0
-    load: LoadSignal = "connections"
+    load: LoadSignal | None = None
     nodes: Annotated[tuple[Name, ...], Rule('a list of agent names, such as ["xu4-1"]', len)]
     freqs_mhz: (
         Annotated[
@@ -44,10 +49,25 @@ class ServiceConfig:
         | None
     ) = None
     learning: Learning = field(default_factory=Learning)
-    haproxy: HaproxySettings
+    haproxy: HaproxySettings | None = None
+    nginx: NginxSettings | None = None
+    prometheus: PrometheusSettings | None = None
+    parking: ParkingSettings | None = None
 
     def __post_init__(self) -> None:
-        if self.statistic != "mean" and not self.haproxy.log:
+        if sum(source is not None for source in (self.haproxy, self.nginx, self.prometheus)) != 1:
+            raise FieldError(
+                "it needs exactly one source: [service.haproxy], [service.nginx] "
+                "or [service.prometheus]"
+            )
+        if self.prometheus and self.load == "connections":
+            raise FieldError('Prometheus gives a request rate, so it must be "requests"', "load")
+        if self.parking and self.parking.enabled and not (self.haproxy and self.policy == "model"):
+            raise FieldError('it needs [service.haproxy] and the policy "model"', "parking")
+        if self.parking and (strangers := set(self.parking.servers) - set(self.nodes)):
+            problem = f"not one of this service's nodes, which are {', '.join(self.nodes)}"
+            raise FieldError(problem, "parking", "servers", min(strangers))
+        if self.statistic != "mean" and self.haproxy and not self.haproxy.log:
             raise FieldError(
                 f"{self.statistic} needs the time of every request; "
                 'set `log` in [service.haproxy], or use "mean"',
@@ -56,6 +76,10 @@ class ServiceConfig:
         if self.learning.s_min > self.learning.s_dst:
             problem = f"it must be from 1 to s_dst, which is {self.learning.s_dst}"
             raise FieldError(problem, "learning", "s_min")
+
+    @property
+    def signal(self) -> LoadSignal:
+        return self.load or ("requests" if self.prometheus else "connections")
 
     @property
     def objective(self) -> Objective:
@@ -85,7 +109,7 @@ class Config:
             (
                 (each, f"{each.haproxy.backend} on {host_port(each.haproxy.log, 'udp')}")
                 for each in services
-                if each.haproxy.log
+                if each.haproxy and each.haproxy.log
             ),
             "haproxy.backend",
             "log lines are told apart by backend, so give each its own backend or log port",
@@ -100,6 +124,17 @@ def _once(values: Iterable[tuple[ServiceConfig, str]], key: str, remedy: str) ->
         seen.add(value)
 
 
+def needs_restart(old: Config, new: Config) -> list[str]:
+    """The keys that differ and that a reload cannot change."""
+    keys = [key for key, value in vars(old).items() if key != "service" and value != vars(new)[key]]
+    if [each.name for each in old.service] != [each.name for each in new.service]:
+        return [*keys, "the list of services"]
+    for before, after in zip(old.service, new.service, strict=True):
+        changed = (key for key, value in vars(before).items() if value != vars(after)[key])
+        keys += [f"service[{before.name}].{key}" for key in changed if key not in RELOADABLE]
+    return keys
+
+
 def load_config(path: Path) -> Config:
     """Read and check the file. Its relative paths start at its own folder."""
     config = load_toml(path, Config)
@@ -108,7 +143,7 @@ def load_config(path: Path) -> Config:
         return str(path.absolute().parent / text)
 
     def anchored_socket(service: ServiceConfig) -> ServiceConfig:
-        if host_port(service.haproxy.socket, "tcp"):
+        if not service.haproxy or host_port(service.haproxy.socket, "tcp"):
             return service
         haproxy = dataclasses.replace(service.haproxy, socket=anchored(service.haproxy.socket))
         return dataclasses.replace(service, haproxy=haproxy)

@@ -2,28 +2,28 @@
 
 import contextlib
 import logging
+import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from random import Random
 
-from joulepace.controller.config import Config, ServiceConfig
+from joulepace.controller.config import Config, needs_restart
 from joulepace.controller.fleet import Fleet
-from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL, dead_after_s
-from joulepace.controller.governor.haproxy.log_listener import LogListener
-from joulepace.controller.governor.haproxy.source import HaproxySource
+from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL
 from joulepace.controller.governor.poller import Poller
 from joulepace.controller.hub import ACCEPTED, MAX_MESSAGE_BYTES, Hub
 from joulepace.controller.service import Service
+from joulepace.controller.sources import Sources
 from joulepace.controller.store import Store, StoreError, open_store
-from joulepace.wire.address import HostPort, host_port
+from joulepace.wire.errors import InputError
 from joulepace.wire.keys import Keyring
 from joulepace.wire.process import Bell
 from joulepace.wire.sockets import Guard, Listener
 
 log = logging.getLogger(__name__)
 
-# The longest sleep, which bounds how late a dead source is noticed.
+# The longest sleep, which bounds how late a dead source or a reload is noticed.
 TICK_S = 0.25
 HOUSEKEEPING_S = 1.0
 
@@ -38,42 +38,49 @@ class Controller:
         stack: contextlib.ExitStack,
     ) -> None:
         """Opens everything, and leaves the closing to `stack`."""
+        self._config = config
         self._keyring = keyring
+        self._reload_wanted = False
         self._bell = stack.enter_context(contextlib.closing(Bell()))
         self._bell.catch_stop_signals()
+        signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_reload_wanted", True))
         self._store: Store = stack.enter_context(open_store(Path(config.state)))
         expected = [name for service in config.service for name in service.nodes]
         self._fleet = Fleet(expected, self._store.load_ledger())
-        self._logs = _open_logs(config.service, stack)
-        self._pollers = {
-            Service(
-                each,
-                [self._fleet.nodes[name] for name in each.nodes],
-                self._store,
-                Random(),
-                watch_only,
-            ): _poller(each, self._logs, self._bell)
-            for each in config.service
-        }
+        self._sources = Sources(stack)
+        self._pollers: dict[Service, Poller] = {}
+        for each in config.service:
+            nodes = [self._fleet.nodes[name] for name in each.nodes]
+            service = Service(each, nodes, self._store, Random(), watch_only)
+            period_s = each.interval_s / SAMPLES_PER_INTERVAL
+            self._pollers[service] = Poller(
+                self._sources.open(each), period_s, service.work, self._bell.ring
+            )
         guard = Guard(keyring.identity, keyring.find) if keyring else None
         self._listener = Listener(endpoint, ACCEPTED, guard, MAX_MESSAGE_BYTES)
         stack.callback(self._listener.close)
         self._hub = Hub(self._listener, self._fleet, list(self._pollers))
         stack.callback(self._save_energy)
+        for service in self._pollers:
+            stack.callback(service.close)
         stack.callback(self._hub.release_all)
         for poller in self._pollers.values():
             poller.start()
             stack.callback(poller.stop)
 
-    def run(self) -> None:
-        wake_fds = [self._bell.fileno(), *(each.fileno() for each in self._logs.values())]
+    def run(self, read_config: Callable[[], Config]) -> None:
+        logs = self._sources.listeners.values()
+        wake_fds = [self._bell.fileno(), *(each.fileno() for each in logs)]
         housekeeping_due_s = 0.0
         while not self._bell.stopping:
             for envelope in self._listener.receive(TICK_S, wake_fds):
                 self._hub.on_message(envelope, time.monotonic())
             self._bell.silence()
-            for log_listener in self._logs.values():
+            for log_listener in logs:
                 log_listener.drain()
+            if self._reload_wanted:
+                self._reload_wanted = False
+                self._reload(read_config)
             for service, poller in self._pollers.items():
                 self._govern(service, poller)
             if (now_s := time.monotonic()) >= housekeeping_due_s:
@@ -81,14 +88,29 @@ class Controller:
                 housekeeping_due_s = now_s + HOUSEKEEPING_S
 
     def _govern(self, service: Service, poller: Poller) -> None:
-        before_khz = service.freq_khz
+        before_khz, sampled = service.freq_khz, bool(poller.samples)
         while poller.samples:
             sample, taken_s = poller.samples.popleft()
             service.on_sample(sample, taken_s, time.time())
         service.note("the source", poller.problem)
         service.on_time(time.monotonic())
-        if service.freq_khz != before_khz:
+        # A sample may also have parked a node, or brought one back.
+        if service.freq_khz != before_khz or (sampled and service.config.parking):
             self._hub.steer(service, time.monotonic())
+
+    def _reload(self, read_config: Callable[[], Config]) -> None:
+        try:
+            config = read_config()
+            if keys := needs_restart(self._config, config):
+                raise InputError(f"a change of {', '.join(keys)} takes a restart")
+        except InputError as error:
+            self._hub.note("reload", f"the configuration was not reloaded: {error}")
+            return
+        self._hub.note("reload", None)
+        self._config = config
+        for service, each in zip(self._pollers, config.service, strict=True):
+            service.reconfigure(each)
+        log.info("reloaded the configuration")
 
     def _keep_house(self, now_s: float) -> None:
         for node in self._fleet.expire(now_s):
@@ -100,16 +122,16 @@ class Controller:
     def _save_energy(self) -> None:
         try:
             self._store.save_ledger(self._fleet.ledger)
-            self._hub.problems = []
+            self._hub.note("energy", None)
         except StoreError as error:
-            if not self._hub.problems:
-                log.error("energy totals are not being saved: %s", error)
-            self._hub.problems = [f"energy totals are not being saved: {error}"]
+            self._hub.note("energy", f"energy totals are not being saved: {error}")
 
 
 def run_controller(
-    config: Config, endpoint: str, keyring: Keyring | None, watch_only: bool
+    read_config: Callable[[], Config], endpoint: str, keyring: Keyring | None, watch_only: bool
 ) -> None:
+    """`read_config` is called again at each SIGHUP."""
+    config = read_config()
     with contextlib.ExitStack() as stack:
         controller = Controller(config, endpoint, keyring, watch_only, stack)
         log.info(
@@ -119,34 +141,5 @@ def run_controller(
             ", watching only" if watch_only else "",
         )
         if config.http:
-            log.warning(
-                "`http` is set, but this release has no status page; use `joulepace status`"
-            )
-        controller.run()
-
-
-def _log_address(service: ServiceConfig) -> HostPort | None:
-    return host_port(service.haproxy.log or "", "udp")
-
-
-def _open_logs(
-    services: Sequence[ServiceConfig], stack: contextlib.ExitStack
-) -> dict[HostPort | None, LogListener]:
-    listeners: dict[HostPort | None, LogListener] = {}
-    for address in filter(None, {_log_address(service) for service in services}):
-        listeners[address] = stack.enter_context(contextlib.closing(LogListener(address)))
-        if not address.is_loopback:
-            log.warning("whoever reaches udp://%s can forge latencies; firewall it", address)
-    return listeners
-
-
-def _poller(
-    service: ServiceConfig, logs: Mapping[HostPort | None, LogListener], bell: Bell
-) -> Poller:
-    source = HaproxySource(
-        service.haproxy,
-        logs.get(_log_address(service)),
-        needs_log=service.statistic != "mean",
-        timeout_s=dead_after_s(service.interval_s),
-    )
-    return Poller(source, service.interval_s / SAMPLES_PER_INTERVAL, bell.ring)
+            log.warning("`http` is set, but this release has no status page; use `status`")
+        controller.run(read_config)

@@ -1,13 +1,16 @@
 """Which agents there are, and what each has last said. No I/O."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import fmean
 
 from joulepace.controller.governor.window import NodeView
 from joulepace.controller.ledger import Entry, Ledger
 from joulepace.wire.messages import SILENCE_S, ClusterInfo, Hello, NodeStatus, Orders, Report
 
 MAX_NODES = 10_000
+# Reports kept for a control cycle that is slow to look, or for none.
+MAX_UNSEEN = 10
 
 
 class RefusalError(Exception):
@@ -22,6 +25,7 @@ class Node:
     route: bytes | None = None
     heard_s: float = 0.0
     report: Report | None = None
+    unseen: list[Report] = field(default_factory=list)
     orders: Orders | None = None
     ordered_s: float = 0.0
 
@@ -29,14 +33,30 @@ class Node:
     def clusters(self) -> tuple[ClusterInfo, ...]:
         return self.hello.clusters if self.hello else ()
 
-    def view(self) -> NodeView | None:
-        """None until the node is online and has reported."""
-        if self.report is None:
+    def take_view(self, serving: bool) -> NodeView | None:
+        """The mean of the reports since the last call. None until the node has reported."""
+        if self.report is None or self.hello is None:
             return None
-        pairs = zip(self.clusters, self.report.freqs_khz, strict=True)
-        steered_khz = sorted(khz for cluster, khz in pairs if cluster.actions_khz and khz)
-        median_khz = steered_khz[len(steered_khz) // 2] if steered_khz else None
-        return NodeView(self.name, median_khz, self.report.leased, self.report.power_w)
+        reports, self.unseen = self.unseen or [self.report], []
+        steered = {at: len(each.cpus) for at, each in enumerate(self.clusters) if each.actions_khz}
+        freqs_khz = sorted(khz for at in steered if (khz := self.report.freqs_khz[at]))
+        shares = [
+            share
+            for each in reports
+            for at in steered
+            if (share := each.utilisation[at]) is not None
+        ]
+        powers_w = [each.power_w for each in reports if each.power_w is not None]
+        return NodeView(
+            self.name,
+            freqs_khz[len(freqs_khz) // 2] if freqs_khz else None,
+            self.report.leased,
+            fmean(powers_w) if powers_w else None,
+            fmean(shares) if shares else None,
+            sum(steered.values()),
+            self.hello.board,
+            serving,
+        )
 
     def status(self, service: str | None, ledger: Ledger) -> NodeStatus:
         basis = self.hello.basis if self.hello else ledger.last_basis(self.name)
@@ -80,6 +100,10 @@ class Fleet:
         return self._by_route.get(route)
 
     def record(self, node: Node, report: Report, now_s: float) -> None:
+        node.unseen = [*node.unseen[-MAX_UNSEEN:], report]
+        # An agent reports as soon as it has obeyed, so that report covers the time before.
+        if report.leased and node.report and node.report.freqs_khz != report.freqs_khz:
+            node.unseen = []
         node.report, node.heard_s = report, now_s
         if node.hello and node.hello.basis and report.energy_j is not None:
             self.ledger.book(Entry(node.name, node.hello.run, node.hello.basis, report.energy_j))
@@ -89,6 +113,7 @@ class Fleet:
         if node.route:
             del self._by_route[node.route]
         node.route = node.report = node.orders = None
+        node.unseen = []
 
     def online(self) -> list[Node]:
         return list(self._by_route.values())

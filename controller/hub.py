@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from joulepace.controller.fleet import Fleet, Node, RefusalError
+from joulepace.controller.problems import Problems
 from joulepace.controller.service import Service
 from joulepace.wire.messages import (
     HEARTBEAT_S,
@@ -15,7 +16,6 @@ from joulepace.wire.messages import (
     Report,
     Status,
     StatusQuery,
-    as_text,
 )
 from joulepace.wire.sockets import Envelope, Listener
 
@@ -30,8 +30,8 @@ _HANDS_OFF = Orders(None, HEARTBEAT_S)
 
 class Hub:
     def __init__(self, listener: Listener, fleet: Fleet, services: Sequence[Service]) -> None:
-        # Standing problems of the controller as a whole.
-        self.problems: list[str] = []
+        self._problems = Problems("controller")
+        self.note = self._problems.note
         self._listener = listener
         self._fleet = fleet
         self._services = services
@@ -103,7 +103,7 @@ class Hub:
             ),
             services=tuple(service.status() for service in self._services),
             dropped_messages=dict(self._listener.dropped),
-            problems=tuple(as_text(each) for each in self.problems),
+            problems=self._problems.listed(),
         )
 
 

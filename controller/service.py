@@ -1,18 +1,20 @@
 """One governed service in the controller: ties its control cycle to its nodes and the store."""
 
-import json
 import logging
 from collections.abc import Sequence
 from random import Random
 
+from joulepace.controller.attendant import Attendant
 from joulepace.controller.config import ServiceConfig
 from joulepace.controller.fleet import Node
 from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL, Cycle, Interval
 from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policy import Task
 from joulepace.controller.governor.traffic import Sample
-from joulepace.controller.store import Store, StoreError, TableKey
-from joulepace.wire.messages import HEARTBEAT_S, Orders, ServiceStatus, as_text
+from joulepace.controller.history import History
+from joulepace.controller.problems import Problems
+from joulepace.controller.store import Store, StoreError
+from joulepace.wire.messages import HEARTBEAT_S, Orders, ServiceStatus
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,8 @@ _ADVICE = {
     "stuck": "requests stay open and none ends, so it runs at full speed",
     "too-few": "too few requests to learn from the stats socket; set `log` in [service.haproxy]",
 }
+# This many misses at full speed, with no success in between, mean that the target is out of reach.
+HOPELESS_MISSES = 3
 
 
 class Service:
@@ -37,44 +41,48 @@ class Service:
         self._store = store
         self._rng = rng
         self._watch_only = watch_only
+        self._problems = Problems(config.name)
+        self.note = self._problems.note
         # None until the frequencies are known, which may take a node's greeting.
         self._cycle: Cycle | None = None
-        self._last: Interval | None = None
-        self._intervals, self._judged, self._met = store.count_intervals(
-            config.name, config.policy, config.target_ms, watch_only
-        )
-        self._problems: dict[str, str] = {}
+        self._history = History(config, store, watch_only)
+        self._attendant = Attendant(config, store) if config.haproxy and not watch_only else None
+        self._misses_at_top = 0
         self.on_nodes_changed()
 
     @property
     def freq_khz(self) -> int | None:
         return self._cycle.freq_khz if self._cycle else None
 
+    def work(self) -> None:
+        """What may block. The poller's thread calls it before each sample."""
+        if self._attendant:
+            self._attendant.work()
+
+    def close(self) -> None:
+        if self._attendant:
+            self._attendant.close()
+
+    def reconfigure(self, config: ServiceConfig) -> None:
+        if config == self.config:
+            return
+        self.config = config
+        try:
+            self._history = History(config, self._store, self._watch_only)
+        except StoreError as error:
+            self.note("the store", str(error))
+        self._start_policy(self._frequencies_khz())
+
     def on_nodes_changed(self) -> None:
-        steered = [
-            (node, cluster)
-            for node in self.nodes
-            for cluster in node.clusters
-            if cluster.actions_khz
-        ]
-        if self.config.freqs_mhz:
-            freqs_khz = sorted({round(mhz * 1000) for mhz in self.config.freqs_mhz})
-            for node, cluster in steered:
-                self.note(node.name, _not_offered(node.name, freqs_khz, cluster.freqs_khz))
-        else:
-            freqs_khz = sorted({khz for _, each in steered for khz in each.actions_khz or ()})
-        if freqs_khz and not (self._cycle and self._cycle.policy.task.freqs_khz == freqs_khz):
-            try:
-                self._cycle = self._start_cycle(freqs_khz)
-                self.note("the table", None)
-            except StoreError as error:
-                self._cycle = None
-                self.note("the table", f"not governed, as its Q-table cannot be read: {error}")
+        freqs_khz = self._frequencies_khz()
+        if not (self._cycle and self._cycle.policy.task.freqs_khz == freqs_khz):
+            self._start_policy(freqs_khz)
 
     def on_sample(self, sample: Sample, now_s: float, unix_s: float) -> None:
         if self._cycle is None:
             return
-        views = [view for node in self.nodes if (view := node.view())]
+        away = self._attendant.parker.phases if self._attendant else {}
+        views = [view for node in self.nodes if (view := node.take_view(node.name not in away))]
         if interval := self._cycle.on_sample(sample, views, now_s):
             self._record(self._cycle, interval, unix_s)
 
@@ -84,14 +92,11 @@ class Service:
             self._cycle.on_time(now_s)
         if was_steering and self.freq_khz is None:
             log.warning("%s: no latency data; its nodes return to their governor", self.config.name)
-
-    def note(self, topic: str, problem: str | None) -> None:
-        """Set or clear a standing problem. It is logged once, and shown by `status`."""
-        if problem is None:
-            self._problems.pop(topic, None)
-        elif problem != self._problems.get(topic):
-            self._problems[topic] = problem
-            log.warning("%s: %s", self.config.name, problem)
+        if self._attendant:
+            trusted = self._cycle.policy if self._cycle and self._cycle.is_calm else None
+            online = {node.name: node.report.power_w for node in self.nodes if node.report}
+            self._attendant.on_sample(trusted, online, now_s)
+            self.note("parking", self._attendant.problem)
 
     def orders_for(self, node: Node) -> Orders:
         # A report for each sample, so that the cycle sees what ran in between two decisions.
@@ -99,11 +104,13 @@ class Service:
         freq_khz = self.freq_khz
         if freq_khz is None or not node.clusters:
             return Orders(None, report_s)
+        if self._attendant and self._attendant.parker.is_parked(node.name):
+            return Orders(tuple(each.freqs_khz[0] for each in node.clusters), report_s)
         freqs_khz = (freq_khz if each.actions_khz else each.freqs_khz[-1] for each in node.clusters)
         return Orders(tuple(freqs_khz), report_s)
 
     def status(self) -> ServiceStatus:
-        config, cycle, last = self.config, self._cycle, self._last
+        config, cycle, last = self.config, self._cycle, self._history.last
         decision = cycle.decision if cycle else None
         if not any(node.route for node in self.nodes):
             mode, reason = "waiting", "none of its nodes is online"
@@ -127,55 +134,56 @@ class Service:
             load=last.load if last else None,
             latency_ms=last.latency_ms if last else None,
             requests=last.requests if last else None,
-            intervals=self._intervals,
-            qsr=self._met / self._judged if self._judged else None,
+            intervals=self._history.intervals,
+            qsr=self._history.qsr,
             learned=tuple(cycle.policy.learned()) if cycle else (),
-            problems=tuple(as_text(each) for each in self._problems.values()),
+            parked=dict(self._attendant.parker.phases) if self._attendant else {},
+            problems=self._problems.listed(),
         )
 
-    def _start_cycle(self, freqs_khz: list[int]) -> Cycle:
-        config = self.config
-        task = Task(config.target_ms, freqs_khz, config.learning)
-        policy = POLICIES[config.policy](task, self._rng)
-        if policy.table:
-            self._store.load_table(self._table_key(task), policy.table)
-            log.info("%s: %d learned states loaded", config.name, len(policy.table.rows))
-        return Cycle(policy, config.objective, config.interval_s, config.load, self._watch_only)
+    def _frequencies_khz(self) -> list[int]:
+        steered = [
+            (node, each) for node in self.nodes for each in node.clusters if each.actions_khz
+        ]
+        wanted_khz = sorted({round(mhz * 1000) for mhz in self.config.freqs_mhz or ()})
+        for node, cluster in steered:
+            self.note(f"node {node.name}", _not_offered(node.name, wanted_khz, cluster.freqs_khz))
+        return wanted_khz or sorted({khz for _, each in steered for khz in each.actions_khz or ()})
 
-    def _table_key(self, task: Task) -> TableKey:
-        config = self.config
-        setting = {
-            "freqs_khz": task.freqs_khz,
-            **{key: getattr(config, key) for key in ("policy", "target_ms", "statistic", "load")},
-            **{
-                key: getattr(config.learning, key)
-                for key in ("beta0", "beta1", "slack_unit", "slack_floor", "bin_growth")
-            },
-        }
-        return TableKey(f"service:{config.name}", json.dumps(setting, sort_keys=True))
+    def _start_policy(self, freqs_khz: list[int]) -> None:
+        config, cycle, self._cycle = self.config, self._cycle, None
+        if not freqs_khz:
+            return
+        task = Task(config.objective, freqs_khz, config.learning, config.signal, config.guard)
+        policy = POLICIES[config.policy](task, self._rng)
+        try:
+            self._history.restore(policy)
+        except StoreError as error:
+            self.note("the table", f"not governed, as its Q-table cannot be read: {error}")
+            return
+        self.note("the table", None)
+        self._cycle = cycle or Cycle(policy, config.interval_s, self._watch_only)
+        self._cycle.replace_policy(policy)
 
     def _record(self, cycle: Cycle, interval: Interval, unix_s: float) -> None:
-        self._last = interval
-        self._intervals += 1
-        if interval.latency_ms is not None:
-            self._judged += 1
-            self._met += interval.latency_ms <= interval.target_ms
         self.note("the traffic", _ADVICE.get(interval.verdict))
+        self._watch_for_a_hopeless_target(interval, cycle.policy.task.freqs_khz[-1])
         bases = {node.hello.basis for node in self.nodes if node.route and node.hello}
         basis = "modelled" if "modelled" in bases else "measured"
-        labels = {
-            "service": self.config.name,
-            "policy": self.config.policy,
-            "ended_unix_s": unix_s,
-            "basis": None if interval.power_w is None else basis,
-        }
-        policy = cycle.policy
         try:
-            self._store.save_interval(labels, interval, self._table_key(policy.task), policy.table)
+            self._history.record(interval, cycle.policy, unix_s, basis)
             self.note("the store", None)
         except StoreError as error:
             # A full disk is no reason to stop governing. Edited rows go in with the next success.
             self.note("the store", f"intervals are not being saved: {error}")
+
+    def _watch_for_a_hopeless_target(self, interval: Interval, top_khz: int) -> None:
+        if interval.latency_ms is None or interval.latency_ms <= interval.target_ms:
+            self._misses_at_top = 0
+        elif interval.verdict == "valid" and interval.asked_khz == top_khz:
+            self._misses_at_top += 1
+        hopeless = "even full speed misses the target; raise target_ms, or add nodes"
+        self.note("the target", hopeless if self._misses_at_top >= HOPELESS_MISSES else None)
 
 
 def _not_offered(node: str, wanted_khz: Sequence[int], offered_khz: Sequence[int]) -> str | None:

@@ -1,4 +1,4 @@
-"""The state file: Q-tables, the history of intervals and energy totals, in SQLite."""
+"""The state file: what was learned, intervals, energy totals and parked nodes, in SQLite."""
 
 import contextlib
 import dataclasses
@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from joulepace.controller.governor.cycle import Interval
+from joulepace.controller.governor.parking import Phase
+from joulepace.controller.governor.policy import Policy
 from joulepace.controller.learning.table import QTable, Row
 from joulepace.controller.ledger import Entry, Ledger
 from joulepace.wire.errors import InputError, JoulepaceError
@@ -28,6 +30,18 @@ CREATE TABLE q_rows (
     origin TEXT NOT NULL,
     probes TEXT NOT NULL,
     PRIMARY KEY (owner, setting, state)
+);
+CREATE TABLE models (
+    owner TEXT NOT NULL,
+    setting TEXT NOT NULL,
+    memory TEXT NOT NULL,
+    PRIMARY KEY (owner, setting)
+);
+CREATE TABLE parked (
+    service TEXT NOT NULL,
+    node TEXT NOT NULL,
+    phase TEXT NOT NULL,
+    PRIMARY KEY (service, node)
 );
 CREATE TABLE intervals (
     id INTEGER PRIMARY KEY,
@@ -78,7 +92,30 @@ class Store:
         self._database = database
         self._path = path
 
-    def load_table(self, key: TableKey, table: QTable) -> None:
+    def load_policy(self, key: TableKey, policy: Policy) -> None:
+        if policy.table:
+            self._load_table(key, policy.table)
+        with self._transaction():
+            sql = "SELECT memory FROM models WHERE owner = ? AND setting = ?"
+            for (memory,) in self._database.execute(sql, (key.owner, key.setting)):
+                policy.recall(json.loads(memory))
+
+    def load_parked(self, service: str) -> dict[str, Phase]:
+        with self._transaction():
+            sql = "SELECT node, phase FROM parked WHERE service = ?"
+            return dict(self._database.execute(sql, (service,)))
+
+    def save_parked(self, service: str, phases: Mapping[str, Phase]) -> None:
+        rows = [(service, node, phase) for node, phase in phases.items()]
+        with self._transaction():
+            # This record is all that would bring a node back, so it must outlast a power cut.
+            self._database.execute("PRAGMA synchronous = FULL")
+            self._database.execute("DELETE FROM parked WHERE service = ?", (service,))
+            self._database.executemany("INSERT INTO parked VALUES (?, ?, ?)", rows)
+        with self._transaction():
+            self._database.execute("PRAGMA synchronous = NORMAL")
+
+    def _load_table(self, key: TableKey, table: QTable) -> None:
         with self._transaction():
             for state, q, epsilon, visits, origin, probes in self._database.execute(
                 "SELECT state, q, epsilon, visits, origin, probes FROM q_rows"
@@ -91,9 +128,10 @@ class Store:
                     raise ValueError(f"state {state} does not have {table.actions} values")
 
     def save_interval(
-        self, labels: Mapping[str, object], interval: Interval, key: TableKey, table: QTable | None
+        self, labels: Mapping[str, object], interval: Interval, key: TableKey, policy: Policy
     ) -> None:
         """Store an interval and what it taught, both or neither. `labels` are its other columns."""
+        table, memory = policy.table, policy.memory()
         values = {**labels, **vars(interval)}
         rows = [
             (key.owner, key.setting, state, json.dumps(row.q), row.epsilon, row.visits, row.origin,
@@ -106,6 +144,9 @@ class Store:
                 values,
             )
             self._database.executemany("REPLACE INTO q_rows VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            if memory:
+                row = key.owner, key.setting, json.dumps(memory)
+                self._database.execute("REPLACE INTO models VALUES (?, ?, ?)", row)
         if table:
             table.mark_stored()
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,6 +16,15 @@ from joulepace.wire.errors import JoulepaceError
 _PR_SET_PDEATHSIG = 1
 START_S = 60.0
 EXIT_S = 5.0
+
+
+def find_program(name: str, packages: str) -> str:
+    # Debian puts servers in a folder that is not on an ordinary user's path.
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/usr/local/sbin"])
+    program = shutil.which(name, path=path)
+    if program is None:
+        raise JoulepaceError(f"{name} is not installed; run `apt-get install {packages}`")
+    return program
 
 
 def free_port(kind: socket.SocketKind = socket.SOCK_STREAM) -> int:
@@ -31,7 +41,8 @@ class Children:
         self._folder = folder
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
-    def start(self, name: str, command: Sequence[object], pass_fds: Sequence[int] = ()) -> None:
+    def start(self, name: str, command: Sequence[object], pass_fds: Sequence[int] = ()) -> int:
+        """Returns the process id."""
         prctl, parent_pid = ctypes.CDLL(None).prctl, os.getpid()
 
         def tie_to_parent() -> None:
@@ -51,6 +62,7 @@ class Children:
                 # Ctrl-C reaches the parent alone, which ends them in order.
                 start_new_session=True,
             )
+        return self._processes[name].pid
 
     def check(self) -> None:
         for name, process in self._processes.items():

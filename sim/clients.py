@@ -10,7 +10,7 @@ from random import Random
 import h11
 
 from joulepace.sim.http_link import HttpLink
-from joulepace.sim.load import THINK_S, Load
+from joulepace.sim.load import Load
 from joulepace.sim.score import Scorecard
 
 TIMEOUT_S = 10.0
@@ -29,14 +29,23 @@ def arrival_times_s(load: Load, rng: Random) -> Iterator[float]:
 
 
 class Clients:
-    """Times count from when this is made."""
+    """Times count from `started_s`, on the monotonic clock."""
 
-    def __init__(self, port: int, load: Load, scorecard: Scorecard, rng: Random) -> None:
+    def __init__(
+        self,
+        port: int,
+        load: Load,
+        scorecard: Scorecard,
+        rng: Random,
+        think_s: float,
+        started_s: float,
+    ) -> None:
+        self._think_s = think_s
         self._port = port
         self._load = load
         self._scorecard = scorecard
         self._rng = rng
-        self._started_s = time.monotonic()
+        self._started_s = started_s
 
     @property
     def now_s(self) -> float:
@@ -74,11 +83,11 @@ class Clients:
 
     async def _be_user(self, number: int) -> None:
         link = None
-        due_s = self.now_s + self._rng.expovariate(1 / THINK_S)
+        due_s = self.now_s + self._rng.expovariate(1 / self._think_s)
         while self.now_s < self._load.duration_s and number < self._load.users(self.now_s):
             if self.now_s >= due_s:
                 link = await self._fetch(link, due_s)
-                due_s = self.now_s + self._rng.expovariate(1 / THINK_S)
+                due_s = self.now_s + self._rng.expovariate(1 / self._think_s)
             else:
                 # Wakes at the next step too, where this user may have to leave.
                 next_step_s = (math.floor(self.now_s / self._load.step_s) + 1) * self._load.step_s

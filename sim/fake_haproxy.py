@@ -6,16 +6,15 @@ import threading
 from pathlib import Path
 
 from joulepace.controller.governor.haproxy.stats import AVERAGE_SAMPLES
+from joulepace.controller.governor.traffic import Sample
 from joulepace.sim.rig import BACKEND, FRONTEND
-from joulepace.sim.simulated_site import SimulatedSite
 
 _COLUMNS = "pxname,svname,scur,stot,req_tot,hrsp_5xx,eresp,econ,qtime,ctime,rtime"
 
 
 class FakeHaproxy:
-    def __init__(self, site: SimulatedSite, stats_socket: Path, log_port: int) -> None:
-        self._site = site
-        self._finished = 0
+    def __init__(self, stats_socket: Path, log_port: int) -> None:
+        self._connections = self._in_flight = self._begun = self._finished = 0
         self._average_ms = 0.0
         self._log_address = ("127.0.0.1", log_port)
         self._log = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
@@ -23,8 +22,13 @@ class FakeHaproxy:
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
-    def log(self, latency_s: float) -> None:
-        ms = round(latency_s * 1000)
+    def publish(self, sample: Sample) -> None:
+        self._connections, self._in_flight = sample.connections, sample.in_flight
+        self._begun += sample.arrivals
+        for ms in sample.traffic.answered_ms.elements():
+            self._log_answer(ms)
+
+    def _log_answer(self, ms: int) -> None:
         line = f"[-] {FRONTEND} {BACKEND}/any 0/0/0/{ms}/{ms} 200 0 - - ---- 0/0/0/0/0 0/0"
         self._log.sendto(line.encode(), self._log_address)
         self._finished += 1
@@ -49,9 +53,8 @@ class FakeHaproxy:
                 link.sendall(self._statistics().encode())
 
     def _statistics(self) -> str:
-        site = self._site
-        counts = f"{sum(site.in_flight)},{site.begun},{self._finished}"
+        counts = f"{self._in_flight},{self._begun},{self._finished}"
         return (
-            f"# {_COLUMNS}\n{FRONTEND},FRONTEND,{site.users}\n"
+            f"# {_COLUMNS}\n{FRONTEND},FRONTEND,{self._connections}\n"
             f"{BACKEND},BACKEND,{counts},0,0,0,0,0,{round(self._average_ms)}\n"
         )

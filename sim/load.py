@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 
-from joulepace.sim.server import TOP_KHZ, service_s
-
-# A closed-loop user's mean pause between an answer and the next request.
-THINK_S = 0.25
+# Generated loads change on this grid, which a control interval's samples do not share.
+STEPS_PER_INTERVAL = 7
 
 
 @dataclass(frozen=True)
@@ -17,32 +15,54 @@ class Load:
 
     rates_rps: Sequence[float]
     step_s: float
+    # From one request of a closed-loop user to the next, on idle servers at full speed.
+    cycle_s: float
 
     @classmethod
-    def scaled(cls, shape: Sequence[float], peak_rps: float, duration_s: float) -> "Load":
+    def scaled(
+        cls, shape: Sequence[float], peak_rps: float, step_s: float, cycle_s: float
+    ) -> "Load":
         highest = max(shape)
-        return cls([peak_rps * level / highest for level in shape], duration_s / len(shape))
+        return cls([peak_rps * level / highest for level in shape], step_s, cycle_s)
 
     @property
     def duration_s(self) -> float:
         return len(self.rates_rps) * self.step_s
 
-    def rate_rps(self, time_s: float) -> float:
-        return self.rates_rps[min(int(time_s / self.step_s), len(self.rates_rps) - 1)]
+    def users_for(self, rate_rps: float) -> int:
+        return round(rate_rps * self.cycle_s)
 
     def users(self, time_s: float) -> int:
-        """As many closed-loop users as would make that rate on idle servers at full speed."""
-        return round(self.rate_rps(time_s) * (THINK_S + service_s(TOP_KHZ)))
+        step = min(int(time_s / self.step_s), len(self.rates_rps) - 1)
+        return self.users_for(self.rates_rps[step])
 
 
-def gradual(rng: Random) -> list[float]:
-    """Three smooth days."""
-    return [0.6 - 0.4 * math.cos(2 * math.pi * step / 60) for step in range(180)]
+def _waves(steps: int, period: float) -> list[float]:
+    return [0.6 - 0.4 * math.cos(2 * math.pi * step / period) for step in range(steps)]
 
 
-def sudden(rng: Random) -> list[float]:
-    """Jumps between four levels. Each third of the run has them all."""
-    return [level for _ in range(3) for level in rng.sample([0.25, 0.5, 0.75, 1.0], 4)]
+def gradual(steps: int, rng: Random) -> list[float]:
+    """Three smooth waves between a fifth of the peak and the peak."""
+    return _waves(steps, steps / 3)
 
 
-SHAPES: dict[str, Callable[[Random], list[float]]] = {"gradual": gradual, "sudden": sudden}
+def daily(steps: int, rng: Random) -> list[float]:
+    """One such wave."""
+    return _waves(steps, steps)
+
+
+def sudden(steps: int, rng: Random) -> list[float]:
+    """Jumps among twelve levels in the same range, at any moment, every 5 to 15 intervals."""
+    levels = [0.2 + 0.8 * level / 11 for level in range(12)]
+    shape: list[float] = []
+    while len(shape) < steps:
+        for level in rng.sample(levels, len(levels)):
+            shape += [level] * rng.randint(5 * STEPS_PER_INTERVAL, 15 * STEPS_PER_INTERVAL)
+    return shape[:steps]
+
+
+SHAPES: dict[str, Callable[[int, Random], list[float]]] = {
+    "gradual": gradual,
+    "sudden": sudden,
+    "daily": daily,
+}

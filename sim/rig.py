@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import math
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -34,14 +36,17 @@ class Rig:
         self.children = Children(folder)
         self.names = [f"node-{number}" for number in range(1, nodes + 1)]
         self.state_dirs = [folder / name for name in self.names]
+        self.clusters = [big_cluster(state_dir) for state_dir in self.state_dirs]
         self.stats_socket = folder / "stats.sock"
         self.log_port = free_port(socket.SOCK_DGRAM)
         self._endpoint = f"tcp://127.0.0.1:{free_port()}"
 
     def start_agents(self) -> None:
-        for name, state_dir in zip(self.names, self.state_dirs, strict=True):
+        for name, state_dir, cluster in zip(
+            self.names, self.state_dirs, self.clusters, strict=True
+        ):
             # Before its agent starts, or the board would follow this machine's load at first.
-            big_cluster(state_dir).add_work(0.0)
+            cluster.add_work(0.0)
             options = ["--name", name, "--mock", BOARD, "--state-dir", state_dir]
             command = [*PYTHON_MODULE, "joulepace", "agent", "--controller", self._endpoint]
             self.children.start(name, [*command, *options])
@@ -67,6 +72,12 @@ class Rig:
         yield
         self.children.check()
         self.children.stop("controller")
+
+    def wait_for_interval(self, interval_s: float) -> float:
+        """Sleep until one of the controller's intervals starts, and return that monotonic time."""
+        start_s = math.ceil(time.monotonic() / interval_s) * interval_s
+        time.sleep(max(0.0, start_s - time.monotonic()))
+        return start_s
 
     def status(self) -> Status:
         return ask_status(self._endpoint)

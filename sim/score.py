@@ -40,6 +40,9 @@ class Scorecard:
         traffic = self._intervals[int(due_s / self._interval_s)]
         (traffic.failed_ms if failed else traffic.answered_ms)[round(latency_s * 1000)] += 1
 
+    def add_traffic(self, time_s: float, traffic: Traffic) -> None:
+        self._intervals[int(time_s / self._interval_s)].add(traffic)
+
     def latency_ms_at(self, time_s: float) -> float | None:
         traffic = self._intervals.get(int(time_s / self._interval_s), Traffic())
         return self._objective.latency_ms(traffic)

@@ -1,4 +1,4 @@
-"""A model of one web server, request by request. It reads no clock."""
+"""One web server, as the testbed's back ends model it. It reads no clock."""
 
 import heapq
 import itertools
@@ -7,24 +7,17 @@ from collections import deque
 from random import Random
 from typing import Generic, TypeVar
 
+from joulepace.sim.workloads import WORKLOADS
+
 Job = TypeVar("Job")
 
 CORES = 4
 TOP_KHZ = 2_000_000
-# One request at the top frequency: a part that scales with the clock, and a part that does not.
-# They are assumptions, chosen to resemble a WordPress page.
-SCALING_S = 0.018
-FIXED_S = 0.006
-# The size of a request follows a gamma distribution with this deviation over its mean.
-SIZE_SPREAD = 0.3
+_COSTS = WORKLOADS["wordpress"]
 
 
 def service_s(freq_khz: int) -> float:
-    return SCALING_S * TOP_KHZ / freq_khz + FIXED_S
-
-
-def capacity_rps(nodes: int) -> float:
-    return nodes * CORES / service_s(TOP_KHZ)
+    return _COSTS.scaling_s * TOP_KHZ / freq_khz + _COSTS.fixed_s
 
 
 class Server(Generic[Job]):
@@ -74,6 +67,6 @@ class Server(Generic[Job]):
 
     def _fill_cores(self) -> None:
         while self._waiting and len(self._running) < CORES:
-            size = self._rng.gammavariate(SIZE_SPREAD**-2, SIZE_SPREAD**2)
+            size = self._rng.gammavariate(_COSTS.size_spread**-2, _COSTS.size_spread**2)
             entry = (self._progress + size, next(self._order), self._waiting.popleft())
             heapq.heappush(self._running, entry)

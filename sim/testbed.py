@@ -2,24 +2,31 @@
 
 import asyncio
 import contextlib
-import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
 
 from joulepace.controller.governor.traffic import Objective
-from joulepace.sim import haproxy
-from joulepace.sim.children import free_port
+from joulepace.sim import haproxy, sites
+from joulepace.sim.children import find_program, free_port
 from joulepace.sim.clients import Clients
 from joulepace.sim.load import Load
-from joulepace.sim.rig import PYTHON_MODULE, Rig, open_rig
+from joulepace.sim.rig import Rig, open_rig
 from joulepace.sim.score import Energy, Score, Scorecard
 from joulepace.wire.messages import LearnedState
 
 
 @dataclass(frozen=True)
 class Plan:
-    load: Load
+    # "modelled", "wordpress" or "inference".
+    workload: str
+    onnx_path: Path | None
+    shape: Sequence[float]
+    # As a share of the site's capacity at full speed.
+    peak: float
+    duration_s: float
+    think_s: float
     objective: Objective
     interval_s: float
     nodes: int
@@ -36,68 +43,83 @@ class Outcome:
     last_third: Score
     # In the interval that holds the highest load.
     peak_latency_ms: float | None
+    mean_freq_khz: int
     learned: tuple[LearnedState, ...]
 
 
-def run_testbed(plan: Plan, policy: str, progress: Callable[[float], object]) -> Outcome:
-    """Run one policy from a blank state. `progress` gets the seconds replayed so far."""
-    program = haproxy.find_haproxy()
-    load = plan.load
-    scorecard = Scorecard(plan.objective, plan.interval_s)
-    service = {
-        "policy": policy,
-        "target_ms": plan.objective.target_ms,
-        "statistic": plan.objective.statistic,
-        "interval_s": plan.interval_s,
-        "freqs_mhz": plan.freqs_mhz,
-        # Open-loop clients keep spare connections, whose number says nothing about the load.
-        "load": "requests" if plan.open_loop else "connections",
-    }
-    with open_rig(plan.nodes) as rig:
-        port = _start_site(rig, program, plan.seed)
-        with rig.controller(service, plan.use_log):
-            start, turn, end = asyncio.run(_replay(plan, rig, port, scorecard, progress))
-            learned = rig.status().services[0].learned
-    peak_step = load.rates_rps.index(max(load.rates_rps))
-    return Outcome(
-        policy,
-        whole=scorecard.score(0, load.duration_s, start, end),
-        last_third=scorecard.score(load.duration_s * 2 / 3, load.duration_s, turn, end),
-        peak_latency_ms=scorecard.latency_ms_at((peak_step + 0.5) * load.step_s),
-        learned=learned,
-    )
+def run_testbed(
+    plan: Plan, policies: Sequence[str], progress: Callable[[str, float], object]
+) -> list[Outcome]:
+    """Each policy starts blank. `progress` gets its name, and the seconds replayed so far."""
+    program = find_program("haproxy", "haproxy")
+    with open_rig(plan.nodes) as rig, contextlib.ExitStack() as stack:
+        if plan.workload == "modelled":
+            site = sites.start_modelled(rig, plan.seed)
+        else:
+            site = sites.start_real(rig, plan.onnx_path, stack)
+        port, path = free_port(), rig.folder / "haproxy.cfg"
+        path.write_text(haproxy.configuration(port, rig.stats_socket.name, rig.log_port, site))
+        rig.children.start("haproxy", [program, "-db", "-f", path])
+        peak_rps, step_s = (
+            plan.peak * site.cores / site.request_s,
+            plan.duration_s / len(plan.shape),
+        )
+        load = Load.scaled(plan.shape, peak_rps, step_s, plan.think_s + site.request_s)
+        return [_Replay(plan, rig, port, load, progress).run(policy) for policy in policies]
 
 
-def _start_site(rig: Rig, program: str, seed: int) -> int:
-    """Returns HAProxy's port."""
-    with contextlib.ExitStack() as stack:
-        # Listening before the back ends exist, so that no early request is refused.
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in rig.names]
-        descriptors = [each.fileno() for each in listeners]
-        nodes = [word for pair in zip(descriptors, rig.state_dirs, strict=True) for word in pair]
-        command = [*PYTHON_MODULE, "joulepace.sim.backends", seed, *nodes]
-        rig.children.start("backends", command, pass_fds=descriptors)
-        server_ports = [each.getsockname()[1] for each in listeners]
-    port = free_port()
-    path = rig.folder / "haproxy.cfg"
-    path.write_text(haproxy.configuration(port, rig.stats_socket.name, rig.log_port, server_ports))
-    rig.children.start("haproxy", [program, "-db", "-f", path])
-    return port
+class _Replay:
+    def __init__(
+        self, plan: Plan, rig: Rig, port: int, load: Load, progress: Callable[[str, float], object]
+    ) -> None:
+        self._plan = plan
+        self._rig = rig
+        self._port = port
+        self._load = load
+        self._progress = progress
+        self._scorecard = Scorecard(plan.objective, plan.interval_s)
+        self._freqs_khz: list[int] = []
 
+    def run(self, policy: str) -> Outcome:
+        plan, load, scorecard = self._plan, self._load, self._scorecard
+        service = {
+            "policy": policy,
+            "target_ms": plan.objective.target_ms,
+            "statistic": plan.objective.statistic,
+            "interval_s": plan.interval_s,
+            "freqs_mhz": plan.freqs_mhz,
+            # Open-loop clients keep spare connections, whose number says nothing about the load.
+            "load": "requests" if plan.open_loop else "connections",
+        }
+        with self._rig.controller(service, plan.use_log):
+            start, turn, end = asyncio.run(self._replay(policy))
+            learned = self._rig.status().services[0].learned
+        peak_step = load.rates_rps.index(max(load.rates_rps))
+        return Outcome(
+            policy,
+            whole=scorecard.score(0, plan.duration_s, start, end),
+            last_third=scorecard.score(plan.duration_s * 2 / 3, plan.duration_s, turn, end),
+            peak_latency_ms=scorecard.latency_ms_at((peak_step + 0.5) * load.step_s),
+            mean_freq_khz=sum(self._freqs_khz) // len(self._freqs_khz),
+            learned=learned,
+        )
 
-async def _replay(
-    plan: Plan, rig: Rig, port: int, scorecard: Scorecard, progress: Callable[[float], object]
-) -> list[Energy]:
-    """Returns the energy so far at the start, at two thirds and at the end."""
-    duration_s = plan.load.duration_s
-    energies = [rig.energy()]
-    clients = Clients(port, plan.load, scorecard, Random(plan.seed))
-    load_task = asyncio.create_task(clients.run_open() if plan.open_loop else clients.run_closed())
-    for mark_s in (duration_s * 2 / 3, duration_s):
-        while clients.now_s < mark_s:
-            await clients.sleep_until(min(mark_s, clients.now_s + 0.5))
-            rig.children.check()
-            progress(clients.now_s)
-        energies.append(await asyncio.to_thread(rig.energy))
-    await load_task
-    return energies
+    async def _replay(self, policy: str) -> list[Energy]:
+        """Returns the energy so far at the start, at two thirds and at the end."""
+        plan, rig = self._plan, self._rig
+        started_s = rig.wait_for_interval(plan.interval_s)
+        energies = [rig.energy()]
+        clients = Clients(
+            self._port, self._load, self._scorecard, Random(plan.seed), plan.think_s, started_s
+        )
+        task = asyncio.create_task(clients.run_open() if plan.open_loop else clients.run_closed())
+        for mark_s in (plan.duration_s * 2 / 3, plan.duration_s):
+            while clients.now_s < mark_s:
+                # Out of step with the samples, so that the mean frequency has no bias.
+                await clients.sleep_until(min(mark_s, clients.now_s + 0.137))
+                rig.children.check()
+                self._freqs_khz += [cluster.current_khz() for cluster in rig.clusters]
+                self._progress(policy, clients.now_s)
+            energies.append(await asyncio.to_thread(rig.energy))
+        await task
+        return energies

@@ -28,14 +28,20 @@ _EPOCH_MS_FROM = 1e11
 
 
 @dataclass(frozen=True)
+class Trace:
+    counts: Sequence[float]
+    step_s: float
+
+
+@dataclass(frozen=True)
 class _Row:
     line: int
     time: str
     count: str
 
 
-def read_trace(path: Path, start: str | None = None, end: str | None = None) -> list[float]:
-    """The counts of the rows from `start` up to `end`, which must be equally spaced in time."""
+def read_trace(path: Path, start: str | None = None, end: str | None = None) -> Trace:
+    """The rows from `start` up to `end`, which must be equally spaced in time."""
     try:
         rows = _rows(read_text(path, MAX_BYTES).split("\n"))
         times_s = _times_s(rows)
@@ -58,7 +64,7 @@ def read_trace(path: Path, start: str | None = None, end: str | None = None) -> 
             raise _TraceError("the selected rows hold no request")
     except _TraceError as error:
         raise InputError(f"{path}: {error}") from None
-    return counts
+    return Trace(counts, (chosen[-1][0] - chosen[0][0]) / (len(chosen) - 1))
 
 
 class _TraceError(Exception):

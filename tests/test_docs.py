@@ -9,10 +9,15 @@ import pytest
 
 from joulepace.controller.config import Config, ServiceConfig, load_config
 from joulepace.controller.governor.haproxy.source import HaproxySettings
+from joulepace.controller.governor.nginx import NginxSettings
 from joulepace.controller.governor.parameters import Learning
+from joulepace.controller.governor.parking import ParkingSettings
+from joulepace.controller.governor.prometheus import PrometheusSettings
 from joulepace.qtm.case import DEFAULT_CASE, load_case
 
 from support import REPOSITORY
+
+TABLES = {"service", "haproxy", "nginx", "prometheus", "parking", "learning"}
 
 
 def example(page, language):
@@ -39,8 +44,19 @@ def test_the_case_shown_is_the_built_in_one(tmp_path):
     )
 
 
-@pytest.mark.parametrize("table", [Config, ServiceConfig, HaproxySettings, Learning])
+@pytest.mark.parametrize(
+    "table",
+    [
+        Config,
+        ServiceConfig,
+        HaproxySettings,
+        NginxSettings,
+        PrometheusSettings,
+        ParkingSettings,
+        Learning,
+    ],
+)
 def test_every_key_is_documented(table):
     page = (REPOSITORY / "docs/configuration.md").read_text()
-    keys = {field.name for field in dataclasses.fields(table)} - {"service", "haproxy", "learning"}
+    keys = {field.name for field in dataclasses.fields(table)} - TABLES
     assert {key for key in keys if f"`{key}`" not in page} == set()

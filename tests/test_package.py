@@ -56,7 +56,15 @@ def test_qtm_takes_only_file_handling_from_outside_the_public_interface():
     assert private == {"joulepace.wire.files", "joulepace.wire.schema"}
 
 
-@pytest.mark.parametrize("name", ["joulepace.agent._sampler", "joulepace.qtm._mwls"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "joulepace.agent._sampler",
+        "joulepace.qtm._mwls",
+        "joulepace.sim._engine",
+        "joulepace.sim._governors",
+    ],
+)
 def test_compiled_modules_load_and_have_stubs(name):
     module = importlib.import_module(name)
     assert isinstance(module.__loader__, importlib.machinery.ExtensionFileLoader)

@@ -125,6 +125,7 @@ class NodeStatus:
 
 @dataclass(frozen=True)
 class LearnedState:
+    load: Literal["connections", "requests"]
     load_from: float
     load_to: float
     # None until the probes are done.
@@ -150,6 +151,8 @@ class ServiceStatus:
     intervals: int
     qsr: float | None
     learned: tuple[LearnedState, ...]
+    # The phase of each node that is out of service by our doing.
+    parked: dict[Name, Text]
     problems: tuple[Text, ...]
 
 

@@ -235,7 +235,8 @@ def _table(cls: Any, lenient: bool) -> _Reader:
 
     def hint(key: object) -> str:
         for name, inner in hints.items():
-            if key in getattr(inner, "__dataclass_fields__", ()):
+            tables = (inner, *typing.get_args(inner))
+            if any(key in getattr(each, "__dataclass_fields__", ()) for each in tables):
                 return f" (it belongs in the table {name})"
         return suggest(key, fields)
 

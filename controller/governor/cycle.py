@@ -3,18 +3,17 @@
 It decides when an interval ends and whether the policy may learn from it. It does no I/O.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from joulepace.controller.governor.policy import Decision, Outcome, Policy
+from joulepace.controller.governor.policy import Decision, Outcome, Policy, Step
 from joulepace.controller.governor.traffic import FAILED_TARGETS, Objective, Sample, Traffic
-from joulepace.controller.governor.window import LoadSignal, NodeView, Window
+from joulepace.controller.governor.window import NodeView, Window
 
 SAMPLES_PER_INTERVAL = 10
-# With fewer requests, the mean recovered from HAProxy's averages is mostly rounding error.
-MIN_ESTIMATED_REQUESTS = 100
-# The most that rounding adds to their summed time: 512 ms for each of three averages.
+# The most that rounding adds to estimated requests' summed time: 512 ms for each of three averages.
 ESTIMATE_ERROR_MS = 1536
 # An interval that waits for enough requests is stretched by at most this factor.
 MAX_STRETCH = 10
@@ -46,26 +45,24 @@ def dead_after_s(interval_s: float) -> float:
 
 
 class Cycle:
-    def __init__(
-        self,
-        policy: Policy,
-        objective: Objective,
-        interval_s: float,
-        signal: LoadSignal = "connections",
-        watch_only: bool = False,
-    ) -> None:
+    def __init__(self, policy: Policy, interval_s: float, watch_only: bool = False) -> None:
         self.policy = policy
         # None until the source has been heard, and again while it is dead.
         self.decision: Decision | None = None
-        self._objective = objective
         self._interval_s = interval_s
-        self._signal = signal
         self._watch_only = watch_only
         self._window: Window | None = None
+        self._heard_s = self._changed_s = -math.inf
         self._load = 0.0
-        self._resting = False
+        self._resting = self._alarmed = False
         # A failing interval, until the next one tells whether its frequency was to blame.
         self._suspect: Outcome | None = None
+        # What this interval's first decision did, if the guard has broken it off.
+        self._rescued: Outcome | None = None
+
+    @property
+    def _objective(self) -> Objective:
+        return self.policy.task.objective
 
     @property
     def freq_khz(self) -> int | None:
@@ -74,29 +71,74 @@ class Cycle:
             return None
         return self.policy.task.freqs_khz[self.decision.action]
 
+    @property
+    def is_calm(self) -> bool:
+        """Whether the source is alive and requests are being answered."""
+        return self.decision is not None and not self._alarmed
+
+    def replace_policy(self, policy: Policy) -> None:
+        """Go on at full speed, until the new policy has something to go on."""
+        self.policy = policy
+        self._suspect = self._rescued = None
+        if self._window and self.decision:
+            self.decision = Decision(policy.task.top, "full speed, as the settings have changed")
+            self._open_window(self._heard_s)
+
     def on_time(self, now_s: float) -> None:
-        if self._window and now_s - self._window.end_s > dead_after_s(self._interval_s):
+        if self._window and now_s - self._heard_s > dead_after_s(self._interval_s):
             self._window = self.decision = self._suspect = None
 
     def on_sample(self, sample: Sample, nodes: Sequence[NodeView], now_s: float) -> Interval | None:
         """Returns the interval that this sample has completed, if any."""
         self.on_time(now_s)
-        window = self._window
-        if window is None:
-            # Its traffic may be of any age, so this sample only starts the clock.
-            self._window = Window(now_s, self._signal)
+        window, before_khz = self._window, self.freq_khz
+        span_s, self._heard_s = now_s - self._heard_s, now_s
+        # A first sample's traffic may be of any age, and a lagging one's is of the old frequency.
+        if window is None or now_s - self._changed_s <= sample.lag_s:
+            self._open_window(now_s)
             return None
         window.add(sample, nodes, now_s)
+        serving = [node for node in nodes if node.serving]
+        step = Step(sample, span_s, serving, window.traffic, self._left_s(window), self._interval_s)
+        usable = span_s > 0 and not (sample.broken or self._watch_only)
+        if usable:
+            self.policy.observe(step)
         interval = None
         if self.decision is None:
             # One sample says too little about the load to explore on.
+            self._alarmed = False
             self._decide(window, explore=False)
+            self._open_window(now_s)
         elif verdict := self._verdict(window, sample):
             interval = self._close(window, self.decision, verdict)
-        else:
-            return None
-        self._window = Window(now_s, self._signal)
+            self._open_window(now_s)
+        elif usable and not self._alarmed:
+            self._adjust(window, step, self.decision)
+        if self.freq_khz != before_khz:
+            self._changed_s = now_s
         return interval
+
+    def _open_window(self, now_s: float) -> None:
+        self._window = Window(now_s, self.policy.task.signal)
+        self._rescued = None
+
+    def _left_s(self, window: Window) -> float:
+        """Intervals end on multiples of their length, so that others can tell where they lie."""
+        due_s = math.ceil(window.start_s / self._interval_s + 0.5) * self._interval_s
+        return due_s - window.end_s
+
+    def _adjust(self, window: Window, step: Step, decision: Decision) -> None:
+        self.decision = self.policy.adjust(step, decision)
+        if self.decision.is_rescue and not decision.is_rescue and window.ran_khz:
+            # It was going to miss, even if it had not yet.
+            latency_ms = max(
+                self._objective.latency_ms(each) or 0.0
+                for each in (window.traffic, step.sample.traffic)
+            )
+            ran_action = self._nearest_action(window.ran_khz)
+            self._rescued = Outcome(
+                self._load, decision, ran_action, latency_ms, window.load or 0.0
+            )
 
     def _verdict(self, window: Window, sample: Sample) -> Verdict | None:
         """None while the interval goes on."""
@@ -104,7 +146,7 @@ class Cycle:
         if self._resting and (traffic.requests or sample.arrivals):
             return "waking"
         # Half a sample early, or jitter would add one to every other interval.
-        if window.duration_s < self._interval_s * (1 - 0.5 / SAMPLES_PER_INTERVAL):
+        if self._left_s(window) > self._interval_s * 0.5 / SAMPLES_PER_INTERVAL:
             return None
         if window.broken:
             return "reload"
@@ -127,7 +169,7 @@ class Cycle:
 
     def _is_too_rough(self, traffic: Traffic) -> bool:
         """Whether an estimate needs more requests. A clear miss does not, and must not go on."""
-        if not traffic.estimated or traffic.requests >= MIN_ESTIMATED_REQUESTS:
+        if not traffic.estimated or traffic.is_telling:
             return False
         least_total_ms = traffic.estimated_ms - ESTIMATE_ERROR_MS
         return least_total_ms <= self._objective.target_ms * traffic.estimated
@@ -147,9 +189,10 @@ class Cycle:
             reason=decision.reason,
         )
         self._teach(interval, decision, window.steady_leases)
+        self._alarmed = verdict in ("failing", "stuck")
         if verdict == "idle":
-            self.decision, self._resting = self.policy.rest(), True
-        elif verdict in ("failing", "stuck"):
+            self.decision, self._resting = self.policy.rest(), not self.policy.is_fast
+        elif self._alarmed:
             self._load = interval.load
             self.decision = Decision(self.policy.task.top, f"full speed, as requests are {verdict}")
         else:
@@ -174,12 +217,13 @@ class Cycle:
         if not (steady_leases and interval.ran_khz and interval.latency_ms is not None):
             return
         ran_action = self._nearest_action(interval.ran_khz)
-        outcome = Outcome(self._load, decision, ran_action, interval.latency_ms, interval.load)
+        whole = Outcome(self._load, decision, ran_action, interval.latency_ms, interval.load)
+        outcome = self._rescued or whole
         if interval.verdict == "valid":
             if suspect:
                 self.policy.learn(suspect)
             self.policy.learn(outcome)
-        elif interval.verdict == "failing" and decision.action != self.policy.task.top:
+        elif interval.verdict == "failing" and outcome.decision.action != self.policy.task.top:
             self._suspect = outcome
 
     def _decide(self, window: Window, explore: bool) -> None:

@@ -1,19 +1,25 @@
 """What every policy is told, and what it answers. A policy does no I/O and reads no clock."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from joulepace.controller.governor.parameters import Learning
+from joulepace.controller.governor.traffic import Objective, Sample, Traffic
+from joulepace.controller.governor.window import LoadSignal, NodeView
 from joulepace.controller.learning.table import QTable
 from joulepace.wire.messages import LearnedState
 
 
 @dataclass(frozen=True)
 class Task:
-    target_ms: float
+    objective: Objective
     # Ascending. An action is an index into these.
     freqs_khz: Sequence[int]
-    learning: Learning
+    learning: Learning = field(default_factory=Learning)
+    signal: LoadSignal = "connections"
+    # Whether a Q-learner may break off a frequency that is about to miss the target.
+    guard: bool = False
 
     @property
     def top(self) -> int:
@@ -26,6 +32,21 @@ class Decision:
     # Completes "the frequency is ... because it is".
     reason: str
     is_probe: bool = False
+    # The decision before this one has failed, and is to be judged on what it did so far.
+    is_rescue: bool = False
+
+
+@dataclass(frozen=True)
+class Step:
+    """One sample, and where it stands in its interval."""
+
+    sample: Sample
+    span_s: float
+    nodes: Sequence[NodeView]
+    # The interval's traffic so far, this sample's included.
+    so_far: Traffic
+    left_s: float
+    interval_s: float
 
 
 @dataclass(frozen=True)
@@ -45,11 +66,22 @@ class Policy:
 
     # Stored between runs, if the policy has one.
     table: QTable | None = None
+    # It decides at every sample, so an interval need not end for it to react.
+    is_fast = False
+    can_park = False
 
     def __init__(self, task: Task) -> None:
         self.task = task
 
+    def observe(self, step: Step) -> None:
+        """Called for every sample, before any decision on it."""
+
+    def adjust(self, step: Step, decision: Decision) -> Decision:
+        """The decision for the rest of an interval."""
+        return decision
+
     def choose(self, load: float) -> Decision:
+        """The decision for a new interval."""
         return self.best_known(load)
 
     def best_known(self, load: float) -> Decision:
@@ -61,7 +93,29 @@ class Policy:
         return self.best_known(0)
 
     def learn(self, outcome: Outcome) -> None:
-        """`performance` has nothing to learn."""
+        """Called for each interval that can be learned from."""
 
     def learned(self) -> list[LearnedState]:
         return []
+
+    def setting(self) -> dict[str, object]:
+        """All that gives its stored knowledge a meaning."""
+        return {"freqs_khz": list(self.task.freqs_khz), "statistic": self.task.objective.statistic}
+
+    def memory(self) -> dict[str, Any] | None:
+        """What it has learned beside a table, fit for JSON."""
+        return None
+
+    def recall(self, memory: dict[str, Any]) -> None:
+        """Take back what `memory` gave. Raises `ValueError` if it does not fit."""
+
+    def cluster_power_w(self, nodes: int, headroom: float) -> float | None:
+        """For parking: what that many nodes would draw at the present load.
+
+        None if they could not carry `headroom` times that load, or if it cannot tell.
+        """
+        return None
+
+    def idle_power_w(self) -> float:
+        """For parking: what a node draws with no requests, at the slowest frequency."""
+        return 0.0

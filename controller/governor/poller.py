@@ -16,12 +16,16 @@ class Source(Protocol):
 
 
 class Poller:
-    def __init__(self, source: Source, period_s: float, notify: Callable[[], None]) -> None:
+    def __init__(
+        self, source: Source, period_s: float, chore: Callable[[], None], notify: Callable[[], None]
+    ) -> None:
+        """`chore` runs before each poll, and `notify` after it."""
         # With their monotonic times. The consumer pops from the left.
         self.samples: deque[tuple[Sample, float]] = deque()
         self.problem: str | None = None
         self._source = source
         self._period_s = period_s
+        self._chore = chore
         self._notify = notify
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -33,9 +37,10 @@ class Poller:
         self._stop.set()
 
     def _run(self) -> None:
-        due_s = time.monotonic()
-        while not self._stop.wait(due_s - time.monotonic()):
+        # On multiples of the period, as intervals end on multiples of theirs.
+        while not self._stop.wait(self._period_s - time.monotonic() % self._period_s):
             try:
+                self._chore()
                 self.samples.append((self._source.poll(), time.monotonic()))
                 self.problem = self._source.warning
             except SourceError as error:
@@ -44,4 +49,3 @@ class Poller:
                 # Ending the thread would leave the service ungoverned, and nobody told.
                 self.problem = f"its source failed with {error!r}; please report this bug"
             self._notify()
-            due_s = max(due_s + self._period_s, time.monotonic() + self._period_s / 2)

@@ -7,7 +7,8 @@ as long as the updates are large. ITLT adds borrowing, ISLT adds probing, and IS
 from collections import Counter
 from random import Random
 
-from joulepace.controller.governor.policy import Decision, Outcome, Policy, Task
+from joulepace.controller.governor import guard
+from joulepace.controller.governor.policy import Decision, Outcome, Policy, Step, Task
 from joulepace.controller.governor.reward import reward
 from joulepace.controller.governor.states import load_range, state_of
 from joulepace.controller.learning import exploration, transfer
@@ -53,6 +54,18 @@ class QLearner(Policy):
             return Decision(self._rng.randrange(self.table.actions), "exploring")
         return Decision(exploration.softmax(row.q, self._learning.tau, self._rng), "exploring")
 
+    def adjust(self, step: Step, decision: Decision) -> Decision:
+        objective, top = self.task.objective, self.task.top
+        if not self.task.guard or decision.action == top or not step.so_far.is_telling:
+            return decision
+        coming = step.sample.arrivals * step.left_s / step.span_s
+        latency_ms = objective.latency_ms(step.sample.traffic) or 0.0
+        if latency_ms > max(
+            objective.target_ms, guard.allowed_ms(objective, step.so_far, coming, 0)
+        ):
+            return Decision(top, "full speed, as the guard saw a miss coming", is_rescue=True)
+        return decision
+
     def best_known(self, load: float) -> Decision:
         row = self.table.peek(self._state(load))
         if self._is_settled(row) and self._next_probe(row) is None and max(row.q) > 0:
@@ -85,18 +98,27 @@ class QLearner(Policy):
 
     def learned(self) -> list[LearnedState]:
         def describe(state: int, row: Row) -> LearnedState:
-            loads = load_range(state, self._learning.bin_growth)
+            loads = self.task.signal, *load_range(state, self._learning.bin_growth)
             if self._next_probe(row) is not None:
                 return LearnedState(*loads, None, row.visits, "probing")
             return LearnedState(*loads, self.task.freqs_khz[_best(row)], row.visits, row.origin)
 
         return [describe(state, row) for state, row in sorted(self.table.rows.items())]
 
+    def setting(self) -> dict[str, object]:
+        names = ("beta0", "beta1", "slack_unit", "slack_floor", "bin_growth")
+        return {
+            **super().setting(),
+            **{name: getattr(self._learning, name) for name in names},
+            "target_ms": self.task.objective.target_ms,
+            "load": self.task.signal,
+        }
+
     def _state(self, load: float) -> int:
         return state_of(load, self._learning.bin_growth)
 
     def _reward(self, latency_ms: float) -> float:
-        return reward(latency_ms, self.task.target_ms, self._learning)
+        return reward(latency_ms, self.task.objective.target_ms, self._learning)
 
     def _is_settled(self, row: Row) -> bool:
         """A row that had a transfer never gets a second one, even if its epsilon rises again."""

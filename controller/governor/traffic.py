@@ -1,14 +1,28 @@
 """What a latency source reports, and how requests are judged against a target."""
 
 import math
+import operator
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Statistic = Literal["mean", "p50", "p90", "p95", "p99"]
 
 # A failed request counts as taking at least this many targets: a quick 503 is no quick answer.
 FAILED_TARGETS = 2
+# With fewer requests, the mean recovered from HAProxy's averages is mostly rounding error.
+MIN_ESTIMATED_REQUESTS = 100
+MIN_REQUESTS = 5
+
+
+class Request(NamedTuple):
+    """One line of a log."""
+
+    # Tells services apart.
+    key: str
+    # From the request's first byte to the response's last. None for a tunnel.
+    time_ms: int | None
+    failed: bool
 
 
 @dataclass
@@ -26,12 +40,28 @@ class Traffic:
         return self.failed_ms.total()
 
     @property
+    def answered(self) -> int:
+        return self.answered_ms.total() + self.estimated
+
+    @property
+    def answered_total_ms(self) -> float:
+        return (
+            sum(map(operator.mul, self.answered_ms, self.answered_ms.values())) + self.estimated_ms
+        )
+
+    @property
     def requests(self) -> int:
-        return self.answered_ms.total() + self.estimated + self.failed
+        return self.answered + self.failed
+
+    @property
+    def is_telling(self) -> bool:
+        """Whether there are enough requests for their latency to be acted on."""
+        return self.requests >= (MIN_ESTIMATED_REQUESTS if self.estimated else MIN_REQUESTS)
 
     def add(self, other: "Traffic") -> None:
         self.answered_ms.update(other.answered_ms)
-        self.failed_ms.update(other.failed_ms)
+        if other.failed_ms:
+            self.failed_ms.update(other.failed_ms)
         self.estimated += other.estimated
         self.estimated_ms += other.estimated_ms
 
@@ -46,6 +76,8 @@ class Sample:
     traffic: Traffic
     # The counters have restarted, so some traffic is unaccounted for.
     broken: bool = False
+    # For so long after a change of frequency, the source still shows the old one.
+    lag_s: float = 0.0
 
 
 class SourceError(Exception):
@@ -59,6 +91,11 @@ class Objective:
     # With a larger share of failed requests, an interval misses, however fast the rest were.
     failure_budget: float = 0.001
 
+    @property
+    def percent(self) -> int:
+        """Of a percentile."""
+        return int(self.statistic[1:])
+
     def over_budget(self, traffic: Traffic) -> bool:
         return traffic.failed > self.failure_budget * traffic.requests
 
@@ -67,15 +104,13 @@ class Objective:
         requests = traffic.requests
         if not requests:
             return None
-        times_ms = [
-            *traffic.answered_ms.items(),
-            *((max(ms, FAILED_TARGETS * self.target_ms), n) for ms, n in traffic.failed_ms.items()),
-        ]
+        least_ms = FAILED_TARGETS * self.target_ms
+        failed_ms = [(max(ms, least_ms), n) for ms, n in traffic.failed_ms.items()]
         if self.statistic == "mean":
-            total_ms = sum(ms * n for ms, n in times_ms) + max(0.0, traffic.estimated_ms)
+            total_ms = max(0.0, traffic.answered_total_ms) + sum(ms * n for ms, n in failed_ms)
             latency_ms = total_ms / requests
         else:
-            latency_ms = _percentile(times_ms, int(self.statistic[1:]))
+            latency_ms = _percentile([*traffic.answered_ms.items(), *failed_ms], self.percent)
         if self.over_budget(traffic):
             return max(latency_ms, self.target_ms * (1 + traffic.failed / requests))
         return latency_ms

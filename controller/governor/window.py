@@ -20,6 +20,12 @@ class NodeView:
     freq_khz: int | None
     leased: bool
     power_w: float | None
+    # Of the steered clusters.
+    utilisation: float | None = None
+    cores: int = 0
+    board: str = ""
+    # False while it is parked.
+    serving: bool = True
 
 
 def load_of(sample: Sample, span_s: float, signal: LoadSignal) -> float:
@@ -53,7 +59,7 @@ class Window:
         if not sample.broken and span_s > 0:
             self._loads.append(load_of(sample, span_s, self._signal))
             self._spans_s.append(span_s)
-        leased = [node for node in nodes if node.leased]
+        leased = [node for node in nodes if node.leased and node.serving]
         self._freqs_khz.update(node.freq_khz for node in leased or nodes if node.freq_khz)
         self._leased_sets.add(frozenset(node.name for node in leased))
         powers_w = [node.power_w for node in nodes if node.power_w is not None]

@@ -81,7 +81,7 @@ def test_files_saved_on_windows_and_any_letter_case(path, encoding):
         ("= 80", "= nan", "target_ms: nan is not valid"),
         ("= 80", "= 80ms", "not valid TOML: Expected newline or end of document after a statement"),
         ("= 80", "= 80ms", "(at line 7, column 15): 'target_ms = 80ms'"),
-        ('"isit-tql"', '"isit"', "it must be one of isit-tql, itlt, islt, aes, ce, performance"),
+        ('"isit-tql"', '"isit"', "one of model, isit-tql, itlt, islt, aes, ce, pid, pegasus, perf"),
         ('"mean"', '"p97"', "it must be one of mean, p50, p90, p95, p99"),
         ("1200,", "1200000,", "freqs_mhz[#2]: 1200000 is not valid; it must be a frequency in MHz"),
         ("1200,", "1.2,", "freqs_mhz[#2]: 1.2 is not valid; it must be a frequency in MHz"),
@@ -98,6 +98,18 @@ def test_files_saved_on_windows_and_any_letter_case(path, encoding):
         ('"nodes"', '"a;shutdown"', "haproxy.backend: 'a;shutdown' is not valid"),
         ("udp://127.0.0.1:5514", "udp://:5514", 'such as "udp://127.0.0.1:5514"'),
         ("[[service]]", "[service]", "[[double brackets]]"),
+        (GOOD[GOOD.index("[service.haproxy]") :], "", "service[blog]: it needs exactly one source"),
+        ("[service.learning]", "[service.parking]\n[service.learning]", 'the policy "model"'),
+        (
+            "[service.learning]",
+            '[service.parking]\nwake = ["a"]\n[service.learning]',
+            "power_off: missing",
+        ),
+        (
+            "[service.learning]",
+            '[service.parking]\nwake = "a b"\n[service.learning]',
+            "and its arguments",
+        ),
         ("listen", "format = 2\nlisten", "format: 2 is not valid"),
         (SECOND, SECOND + SECOND, "service[blog].name: blog appears twice"),
         (

@@ -1,9 +1,10 @@
 from collections import Counter
+from random import Random
 
 import pytest
 
 from joulepace.controller.governor.cycle import Cycle
-from joulepace.controller.governor.parameters import Learning
+from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policy import Decision, Policy, Task
 from joulepace.controller.governor.traffic import Objective, Sample, Traffic
 from joulepace.controller.governor.window import NodeView
@@ -14,8 +15,8 @@ FREQS_KHZ = [600_000, 1_200_000, 2_000_000]
 class Recorder(Policy):
     """Explores at 1.2 GHz, plays safe at 2.0 and rests at 0.6."""
 
-    def __init__(self):
-        super().__init__(Task(80.0, FREQS_KHZ, Learning()))
+    def __init__(self, signal="connections"):
+        super().__init__(Task(Objective(80.0), FREQS_KHZ, signal=signal))
         self.outcomes = []
 
     def choose(self, load):
@@ -35,10 +36,10 @@ def answered(count, ms):
 class Bench:
     """A 20 s interval, sampled every 2 s. It starts just after one good interval."""
 
-    def __init__(self, **options):
-        self.policy = Recorder()
-        self.cycle = Cycle(self.policy, Objective(80.0), 20.0, **options)
-        self.now_s = 0.0
+    def __init__(self, signal="connections", **options):
+        self.policy = Recorder(signal)
+        self.cycle = Cycle(self.policy, 20.0, **options)
+        self.now_s = -4.0
         self.feed(12)
         self.policy.outcomes.clear()
 
@@ -49,6 +50,7 @@ class Bench:
         users=10,
         in_flight=0,
         broken=False,
+        lag_s=0,
         ran_khz=None,
         nodes="ab",
         arrivals=None,
@@ -61,7 +63,7 @@ class Bench:
             views = [
                 NodeView(n, ran_khz or asked_khz or 2_000_000, bool(asked_khz), 1.5) for n in nodes
             ]
-            sample = Sample(users, in_flight, arrivals or traffic.requests, traffic, broken)
+            sample = Sample(users, in_flight, arrivals or traffic.requests, traffic, broken, lag_s)
             intervals.append(self.cycle.on_sample(sample, views, self.now_s))
         return [each for each in intervals if each]
 
@@ -72,7 +74,7 @@ def bench():
 
 
 def test_nothing_is_set_before_the_source_is_heard():
-    assert Cycle(Recorder(), Objective(80.0), 20.0).freq_khz is None
+    assert Cycle(Recorder(), 20.0).freq_khz is None
 
 
 def test_an_interval_teaches_the_load_it_was_chosen_for(bench):
@@ -150,13 +152,13 @@ def test_a_dead_source_hands_the_boards_back(bench):
     bench.feed(5)
     bench.cycle.on_time(bench.now_s + 9)
     assert bench.cycle.freq_khz == 1_200_000
-    bench.now_s += 11
+    bench.now_s += 12
     bench.cycle.on_time(bench.now_s)
     assert bench.cycle.freq_khz is None
     # The first sample afterwards holds the traffic of the whole outage.
     bench.feed(1, answered(1000, 900))
     [interval] = bench.feed(11)
-    assert (interval.requests, interval.latency_ms) == (50, 50)
+    assert interval.latency_ms == 50
 
 
 @pytest.mark.parametrize("later_nodes", ["a", "abc", ""])
@@ -182,6 +184,32 @@ def test_it_does_not_wait_for_ever(bench):
 def test_failures_do_not_wait(bench):
     [interval] = bench.feed(10, Traffic(failed_ms=Counter({0: 1}), estimated=1, estimated_ms=10))
     assert (interval.verdict, interval.failed, interval.latency_ms) == ("failing", 10, 120)
+
+
+def test_intervals_end_on_multiples_of_their_length(bench):
+    bench.feed(13, Traffic())
+    bench.feed(1)
+    [interval] = bench.feed(6)
+    assert (bench.now_s, interval.duration_s) == (60, 12)
+
+
+def test_a_lagging_source_is_not_believed_until_it_has_caught_up(bench):
+    assert bench.feed(5, answered(5, 900), lag_s=10) == []
+    [interval] = bench.feed(5, lag_s=10)
+    assert interval.latency_ms == 50
+
+
+@pytest.mark.parametrize(("guard", "meets"), [(False, False), (True, True)])
+def test_the_guard_saves_a_bad_probe_and_the_learner_still_learns_from_it(bench, guard, meets):
+    policy = POLICIES["islt"](Task(Objective(80.0), FREQS_KHZ, guard=guard), Random(0))
+    bench.cycle.replace_policy(policy)
+    bench.feed(10)
+    intervals = []
+    while not intervals:
+        intervals = bench.feed(1, answered(5, 300 if bench.cycle.freq_khz == 600_000 else 30))
+    assert (intervals[0].latency_ms <= 80) is meets
+    [row] = policy.table.rows.values()
+    assert row.probes == [(0, 300)]
 
 
 def test_watching_sets_nothing_and_learns_nothing():

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from joulepace.controller.governor.haproxy.log_lines import Request, parse_line
+from joulepace.controller.governor.haproxy.log_lines import parse_line
 from joulepace.controller.governor.haproxy.stats import Snapshot, mean_between_ms, parse_snapshot
-from joulepace.controller.governor.traffic import SourceError
+from joulepace.controller.governor.traffic import Request, SourceError
 
 from support import DATA
 

@@ -14,6 +14,7 @@ from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policy import Decision, Outcome, Task
 from joulepace.controller.governor.reward import reward
 from joulepace.controller.governor.states import load_range, state_of
+from joulepace.controller.governor.traffic import Objective
 from joulepace.controller.learning.table import Row
 from joulepace.controller.learning.transfer import probe_points
 
@@ -24,7 +25,7 @@ LEARNERS = ["ce", "aes", "itlt", "islt", "isit-tql"]
 def make(name, freqs_khz=FREQS_KHZ, **learning):
     """With one state for each user, so that a load is its own state."""
     return POLICIES[name](
-        Task(80.0, freqs_khz, Learning(**{"bin_growth": 0, **learning})), Random(1)
+        Task(Objective(80.0), freqs_khz, Learning(**{"bin_growth": 0, **learning})), Random(1)
     )
 
 

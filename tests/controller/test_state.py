@@ -23,7 +23,11 @@ CLUSTERS = (
     ClusterInfo("a15", (4,), (200_000, 600_000, 2_000_000), (600_000, 2_000_000)),
 )
 CONFIG = ServiceConfig(
-    name="blog", target_ms=80.0, nodes=("n",), haproxy=HaproxySettings("s", "f", "b")
+    name="blog",
+    target_ms=80.0,
+    policy="isit-tql",
+    nodes=("n",),
+    haproxy=HaproxySettings("s", "f", "b"),
 )
 
 
@@ -32,7 +36,7 @@ def hello(seat="seat", run="run", basis="measured"):
 
 
 def report(energy_j=1.0, freq_khz=600_000):
-    return Report(2.0, energy_j, 0.0, (), (1_400_000, freq_khz), (0.0, 0.5), 50.0, True, ())
+    return Report(2.0, energy_j, 0.0, (), (1_400_000, freq_khz), (0.0, 0.1), 50.0, True, ())
 
 
 @pytest.fixture
@@ -51,7 +55,7 @@ class Bench:
         self.node = self.fleet.greet(b"route", hello(), 0)
         config = dataclasses.replace(CONFIG, **changes)
         self.service = Service(config, [self.node], store, Random(0), watch_only=False)
-        self._now_s = 0
+        self._now_s = -4
         self.run(0.2)
 
     def run(self, intervals):
@@ -113,6 +117,27 @@ def test_a_failing_store_does_not_stop_the_governing(path):
         bench.run(1)
         assert bench.service.status().problems == ()
         assert Bench(store).service.status().learned[0].visits == 3
+
+
+def test_a_model_is_stored_and_outlives_a_change_of_target(path):
+    with open_store(path) as store:
+        bench = Bench(store, policy="model")
+        bench.run(3)
+        evidence = bench.service.status().learned[0].visits
+        again = Bench(store, policy="model", target_ms=200.0)
+        assert again.service.status().learned[0].visits >= evidence > 20
+        query(path, "UPDATE models SET memory = '{}'")
+        assert Bench(store, policy="model").run(1) == [None]
+
+
+def test_a_target_out_of_reach_is_pointed_out_until_it_is_raised(path):
+    with open_store(path) as store:
+        bench = Bench(store, policy="model", target_ms=20.0)
+        assert bench.run(4) == [2_000_000] * 4
+        assert "even full speed misses the target" in bench.service.status().problems[0]
+        bench.service.reconfigure(dataclasses.replace(bench.service.config, target_ms=500.0))
+        assert bench.run(3)[-1] == 600_000
+        assert bench.service.status().problems == ()
 
 
 def test_a_frequency_that_a_node_lacks_is_pointed_out(path):

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from joulepace.controller.governor.haproxy.log_listener import LogListener
 from joulepace.controller.governor.haproxy.source import HaproxySettings, HaproxySource
+from joulepace.controller.governor.log_listener import LogListener
 from joulepace.controller.governor.traffic import Objective, SourceError, Traffic
+from joulepace.controller.sources import parse_log_line
 from joulepace.wire.address import HostPort
 
 from support.processes import eventually
@@ -23,7 +24,9 @@ def open_source():
         def make(site, use_log, needs_log=False):
             address = HostPort("127.0.0.1", site.log_port)
             listener = (
-                stack.enter_context(contextlib.closing(LogListener(address))) if use_log else None
+                stack.enter_context(contextlib.closing(LogListener(address, parse_log_line)))
+                if use_log
+                else None
             )
             settings = HaproxySettings(str(site.socket), "blog-in", "blog", f"udp://{address}")
             source = HaproxySource(settings, listener, needs_log, timeout_s=1.0)

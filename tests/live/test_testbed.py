@@ -7,21 +7,22 @@ from support.processes import (
     JOULEPACE,
     children_of,
     eventually,
-    haproxy_or_skip,
     is_alive,
+    program_or_skip,
     run,
     run_json,
 )
 
 
 def test_isit_tql_meets_the_target_on_less_energy():
-    haproxy_or_skip()
+    program_or_skip("haproxy")
     # A generous target and a light load, so that a slow machine cannot fail it.
     shown = run_json(
-        "testbed", "--load", "sudden", "--seconds", 24, "--interval", 0.25, "--nodes", 2,
-        "--peak", 0.5, "--target-ms", 120, "--freqs-mhz", "200,1200,2000",
+        "testbed", "--load", "gradual", "--policy", "performance,isit-tql,model",
+        "--seconds", 18, "--interval", 0.25, "--nodes", 2,
+        "--peak", 0.3, "--target-ms", 120, "--freqs-mhz", "200,1200,2000",
     )  # fmt: skip
-    full, learner = shown["results"]
+    full, learner, model = shown["results"]
     assert (shown["basis"], full["policy"], learner["policy"]) == (
         "modelled",
         "performance",
@@ -33,10 +34,13 @@ def test_isit_tql_meets_the_target_on_less_energy():
     assert learner["last_third"]["qsr"] >= 0.75
     assert learner["last_third"]["rail_energy_j"] < 0.9 * full["last_third"]["rail_energy_j"]
     assert max(learner["learned"], key=lambda state: state["visits"])["freq_khz"] == 1_200_000
+    assert model["qsr"] >= 0.9
+    assert model["rail_energy_j"] < 0.9 * full["rail_energy_j"]
+    assert model["mean_freq_khz"] < 1_500_000 < full["mean_freq_khz"]
 
 
 def test_open_arrivals_from_a_trace_show_the_backlog(tmp_path):
-    haproxy_or_skip()
+    program_or_skip("haproxy")
     (tmp_path / "trace.csv").write_text("time,requests\n0,1\n20,10\n40,10\n60,0\n")
     shown = run_json(
         "testbed", "--load", tmp_path / "trace.csv", "--to", 60, "--seconds", 3, "--nodes", 1,
@@ -50,7 +54,7 @@ def test_open_arrivals_from_a_trace_show_the_backlog(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_is_left_behind(launcher, tmp_path, number):
-    haproxy_or_skip()
+    program_or_skip("haproxy")
     scratch = tmp_path / "t"
     scratch.mkdir()
     testbed = launcher.spawn(*JOULEPACE, "testbed", "--nodes", 1, TMPDIR=str(scratch))
@@ -68,7 +72,7 @@ def test_no_process_is_left_behind(launcher, tmp_path, number):
 
 
 def test_a_child_that_dies_ends_the_run(launcher, tmp_path):
-    haproxy_or_skip()
+    program_or_skip("haproxy")
     testbed = launcher.spawn(*JOULEPACE, "testbed", "--nodes", 1, TMPDIR=str(tmp_path))
     eventually(lambda: len(children_of(testbed.pid)) == 4)
     os.kill(children_of(testbed.pid)[0], signal.SIGKILL)
@@ -79,10 +83,13 @@ def test_a_child_that_dies_ends_the_run(launcher, tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["testbed", "--policy", "performance,isit"], "one of isit-tql"),
+        (["testbed", "--policy", "performance,isit"], "one of model, isit-tql"),
         (["testbed", "--load", "gradul"], 'did you mean "gradual"'),
         (["testbed", "--seconds", "nan"], "a number from 1"),
         (["testbed", "--source", "stats", "--statistic", "p99"], "needs --source log"),
+        (["testbed", "--workload", "inference"], "--onnx FILE go together"),
+        (["simulate", "--policy", "orakel"], 'did you mean "oracle"'),
+        (["simulate", "--target-ms", "5"], "raise the target"),
         (["agent", "--mock", "xu3"], "one of odroid-xu3, odroid-xu4"),
         (["stats"], 'did you mean "status"'),
     ],

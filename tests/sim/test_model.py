@@ -1,5 +1,4 @@
 from random import Random
-from statistics import fmean
 
 import pytest
 
@@ -8,7 +7,6 @@ from joulepace.sim.clients import arrival_times_s
 from joulepace.sim.load import Load
 from joulepace.sim.score import Energy, Score, Scorecard
 from joulepace.sim.server import Server
-from joulepace.sim.simulated_site import SimulatedSite
 
 
 class MeanSizes:
@@ -28,19 +26,8 @@ def test_a_fifth_request_waits_and_a_change_of_frequency_acts_at_once():
     assert server.take_busy_core_s() == pytest.approx(4 * 0.045 + 0.024)
 
 
-@pytest.mark.parametrize(
-    ("users", "latency_s"),
-    # Alone, a request takes 66 ms. At saturation, Little's law gives users / capacity - think time.
-    [(2, 0.066), (150, 150 / (16 / 0.066) - 0.25)],
-)
-def test_the_simulated_site_obeys_queueing_theory(users, latency_s):
-    site = SimulatedSite(4, Random(0))
-    assert fmean(site.advance(100.0, users, [600_000] * 4)) == pytest.approx(latency_s, rel=0.03)
-    assert site.users == users
-
-
 def test_arrivals_follow_the_load():
-    load = Load.scaled([1, 0, 4], peak_rps=400, duration_s=30)
+    load = Load.scaled([1, 0, 4], peak_rps=400, step_s=10, cycle_s=1)
     steps = [int(time_s // 10) for time_s in arrival_times_s(load, Random(0))]
     assert [steps.count(step) for step in range(3)] == pytest.approx([1000, 0, 4000], rel=0.06)
 

@@ -10,7 +10,7 @@ CLEAN = "time,requests\n1995-07-10T23:59:40,5\n1995-07-11T00:00:00,0\n1995-07-11
 def read(tmp_path):
     def read(text, *bounds, encoding="utf-8"):
         (tmp_path / "t.csv").write_bytes(text.encode(encoding))
-        return read_trace(tmp_path / "t.csv", *bounds)
+        return read_trace(tmp_path / "t.csv", *bounds).counts
 
     return read
 

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from joulepace.sim.children import free_port
-from joulepace.sim.haproxy import find_haproxy
+from joulepace.sim.children import find_program, free_port
 from joulepace.wire.client import ask_status
 from joulepace.wire.errors import JoulepaceError
 
@@ -26,11 +25,11 @@ def eventually(check, timeout_s=30):
     return value
 
 
-def haproxy_or_skip():
+def program_or_skip(name, package=None):
     try:
-        return find_haproxy()
-    except JoulepaceError:
-        pytest.skip("needs HAProxy: apt-get install haproxy")
+        return find_program(name, package or name)
+    except JoulepaceError as error:
+        pytest.skip(str(error))
 
 
 def run(*words, status=0, cwd=None, env=None):

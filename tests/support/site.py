@@ -11,7 +11,7 @@ from joulepace.controller.governor.haproxy import stats_socket
 from joulepace.controller.governor.traffic import SourceError
 from joulepace.sim.children import free_port
 
-from support.processes import eventually, haproxy_or_skip
+from support.processes import eventually, program_or_skip
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -40,25 +40,31 @@ class _Server(http.server.ThreadingHTTPServer):
 
 
 class Site:
-    def __init__(self, launcher, names=("blog",), logs=True):
-        self._program = haproxy_or_skip()
+    def __init__(self, launcher, names=("blog",), logs=True, servers=("one",), level="admin"):
+        self._program = program_or_skip("haproxy")
         self._launcher = launcher
         self.socket = launcher.folder / "s"
         self.log_port = free_port(socket.SOCK_DGRAM)
         self.ports = {name: free_port() for name in names}
         self._server = _Server(("127.0.0.1", 0), _Handler)
+        self.origin_port = self._server.server_port
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
         self._stop = threading.Event()
         self._threads = []
         text = (
-            f"global\n stats socket unix@s level admin\n log 127.0.0.1:{self.log_port} local0\n"
+            f"global\n stats socket unix@s level {level}\n log 127.0.0.1:{self.log_port} local0\n"
             "defaults\n mode http\n option abortonclose\n"
             " timeout connect 2s\n timeout client 30s\n timeout server 1500ms\n"
         )
         text += " log global\n option httplog\n" if logs else ""
         for name, port in self.ports.items():
             text += f"frontend {name}-in\n bind 127.0.0.1:{port}\n default_backend {name}\n"
-            text += f"backend {name}\n server one 127.0.0.1:{self._server.server_port}\n"
+            text += f"backend {name}\n"
+            for server in servers:
+                text += f" server {server} 127.0.0.1:{self.origin_port} check inter 100\n"
+        self.metrics_port = free_port()
+        text += f"frontend metrics\n bind 127.0.0.1:{self.metrics_port}\n"
+        text += " http-request use-service prometheus-exporter\n"
         (launcher.folder / "haproxy.cfg").write_text(text)
         self.haproxy = None
         self.start()

@@ -1,7 +1,8 @@
 """Reads HAProxy's stock `option httplog` lines, with or without a syslog header."""
 
 import re
-from typing import NamedTuple
+
+from joulepace.controller.governor.traffic import Request
 
 # ... [date] frontend backend/server TR/Tw/Tc/Tr/Ta status bytes cookie cookie termination ...
 # The first match is HAProxy's own: all that a client can influence comes later in the line.
@@ -13,15 +14,8 @@ _MAX_LINE_BYTES = 2048
 _SWITCHING_PROTOCOLS = 101
 
 
-class Request(NamedTuple):
-    backend: str
-    # %Ta: from the request's first byte to the response's last. None for a tunnel.
-    time_ms: int | None
-    failed: bool
-
-
 def parse_line(line: bytes) -> Request | None:
-    """None for any other kind of line."""
+    """Its key is the backend, and its time %Ta. None for any other kind of line."""
     match = _LINE.search(line, 0, _MAX_LINE_BYTES)
     if not match:
         return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from joulepace.controller.governor.haproxy import stats, stats_socket
-from joulepace.controller.governor.haproxy.log_listener import Logged, LogListener
+from joulepace.controller.governor.log_listener import Logged, LogListener
 from joulepace.controller.governor.traffic import Sample, SourceError, Traffic
 from joulepace.wire.address import address_rule, host_port
 from joulepace.wire.schema import Name, Rule

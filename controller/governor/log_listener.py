@@ -1,11 +1,11 @@
-"""Receives HAProxy's log over UDP. Services behind one HAProxy share one listener."""
+"""Receives access logs over UDP. Services behind one balancer share one listener."""
 
 import socket
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from joulepace.controller.governor.haproxy.log_lines import parse_line
-from joulepace.controller.governor.traffic import Traffic
+from joulepace.controller.governor.traffic import Request, Traffic
 from joulepace.wire.address import HostPort
 from joulepace.wire.errors import JoulepaceError
 
@@ -24,10 +24,10 @@ class Logged:
 
 
 class LogListener:
-    def __init__(self, address: HostPort) -> None:
-        self.address = address
+    def __init__(self, address: HostPort, parse: Callable[[bytes], Request | None]) -> None:
+        self._parse = parse
         self._lock = threading.Lock()
-        self._backends: dict[str, Logged] = {}
+        self._by_key: dict[str, Logged] = {}
         family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
         self._socket = socket.socket(family, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
@@ -37,7 +37,7 @@ class LogListener:
         except OSError as error:
             self._socket.close()
             raise JoulepaceError(
-                f"cannot receive HAProxy's log on udp://{address}: {error.strerror}; "
+                f"cannot receive logs on udp://{address}: {error.strerror}; "
                 "use a free port, and an IP address of this machine"
             ) from None
 
@@ -49,22 +49,22 @@ class LogListener:
         with self._lock:
             for _ in range(BATCH):
                 try:
-                    request = parse_line(self._socket.recv(4096))
+                    request = self._parse(self._socket.recv(4096))
                 except OSError:
                     return
-                if request and (logged := self._backends.get(request.backend)):
+                if request and (logged := self._by_key.get(request.key)):
                     logged.lines += 1
                     if request.time_ms is not None:
                         traffic = logged.traffic
                         times_ms = traffic.failed_ms if request.failed else traffic.answered_ms
                         times_ms[min(request.time_ms, MAX_TIME_MS)] += 1
 
-    def take(self, backend: str) -> Logged:
-        """A backend's requests since the last call. They are kept from the first call on."""
+    def take(self, key: str) -> Logged:
+        """A service's requests since the last call. They are kept from the first call on."""
         self.drain()
         with self._lock:
-            logged = self._backends.get(backend) or Logged()
-            self._backends[backend] = Logged()
+            logged = self._by_key.get(key) or Logged()
+            self._by_key[key] = Logged()
         return logged
 
     def close(self) -> None:

@@ -1,0 +1,157 @@
+"""`joulepace simulate`."""
+
+import functools
+import math
+import os
+from typing import Annotated, Any
+
+import click
+
+from joulepace.cli import load_options, options
+from joulepace.cli.display import energy, figure, progress_bar, say, table
+from joulepace.controller.config import TargetMs
+from joulepace.controller.governor.traffic import Objective, Statistic
+from joulepace.controller.loops.pool import Pool
+from joulepace.sim.scenario import INTERVAL_S, Event, Parking, Scenario
+from joulepace.sim.simulation import SIMULATED_POLICIES, run_seed, summarise
+from joulepace.sim.trace import Trace
+from joulepace.sim.workloads import WORKLOADS
+from joulepace.wire.errors import InputError
+from joulepace.wire.schema import OneOf, whole
+
+DEFAULT_INTERVALS = 180
+
+
+def _count(low: int, high: int) -> options.Checked:
+    return options.Checked(Annotated[int, whole(low, high)], click.INT)
+
+
+@click.command("simulate", context_settings={"show_default": True})
+@click.option(
+    "--workload",
+    type=options.Checked(Annotated[str, OneOf(tuple(WORKLOADS))]),
+    default="wordpress",
+    help="Or mobilenet.",
+)
+@load_options.load
+@click.option(
+    "--policy",
+    "policies",
+    type=options.Checked(Annotated[str, OneOf(SIMULATED_POLICIES)], listed=True),
+    metavar="A,B",
+    default="performance,ondemand,isit-tql,model,oracle",
+    help=f"Any of {', '.join(SIMULATED_POLICIES)}.",
+)
+@click.option("--seeds", type=_count(1, 1000), default=3, help="Runs of each policy.")
+@click.option("--seed", "first_seed", type=_count(0, 2**31), default=0, help="The first seed.")
+@click.option(
+    "--intervals",
+    type=_count(1, 1_000_000),
+    help=f"Of 20 s each. Default: {DEFAULT_INTERVALS}, or the whole trace.",
+)
+@click.option(
+    "--target-ms", type=options.Checked(TargetMs, click.FLOAT), help="Default: the workload's."
+)
+@click.option("--statistic", type=options.Checked(Statistic), default="mean", help="Or p50 to p99.")
+@click.option("--nodes", type=_count(1, 256), default=4)
+@click.option("--users", type=_count(1, 1_000_000), help="Spread the peak over this many users.")
+@click.option(
+    "--event", type=options.Checked(Event), help="Halfway: deploy, node-loss or target-cut."
+)
+@click.option("--parking", type=options.Checked(Parking), help="For model: idle or power-off.")
+@click.option("--guard", is_flag=True, help="Give the Q-learners the guard.")
+@options.as_json
+def command(
+    workload: str,
+    load: str,
+    start: str | None,
+    end: str | None,
+    peak: float,
+    arrivals: str,
+    policies: list[str],
+    seeds: int,
+    first_seed: int,
+    intervals: int | None,
+    target_ms: float | None,
+    statistic: Statistic,
+    nodes: int,
+    users: int | None,
+    event: Event | None,
+    parking: Parking | None,
+    guard: bool,
+    as_json: bool,
+) -> None:
+    """Compare policies on a simulated cluster, request by request."""
+    if users and arrivals == "open":
+        raise InputError("--users goes with closed arrivals")
+    if event == "node-loss" and nodes < 2:
+        raise InputError("--event node-loss needs at least two nodes")
+    shape = load_options.shape(load, start, end)
+    if isinstance(shape, Trace):
+        whole_trace = math.ceil(len(shape.counts) * shape.step_s / INTERVAL_S - 1e-6)
+        intervals = min(intervals or whole_trace, whole_trace)
+    scenario = Scenario(
+        WORKLOADS[workload],
+        Objective(target_ms or WORKLOADS[workload].target_ms, statistic),
+        shape,
+        intervals or DEFAULT_INTERVALS,
+        nodes=nodes,
+        open_loop=arrivals == "open",
+        peak=peak,
+        users=users,
+        event=event,
+        parking=parking,
+        guard=guard,
+    )
+    policies = list(dict.fromkeys(policies))
+    runs = _run(scenario, policies, range(first_seed, first_seed + seeds))
+    results = [{"policy": each, **summarise([run[each] for run in runs])} for each in policies]
+    if as_json:
+        setting = {"workload": workload, "intervals": scenario.intervals, "seeds": seeds}
+        options.print_json(
+            {"basis": "modelled", **setting, **vars(scenario.objective), "results": results}
+        )
+    else:
+        _show(scenario, seeds, results)
+
+
+def _run(scenario: Scenario, policies: list[str], seeds: range) -> list[dict[str, Any]]:
+    workers = min(len(seeds), len(os.sched_getaffinity(0)))
+    runs = []
+    with Pool(workers) as pool, progress_bar() as bar:
+        for at in bar.track(range(0, len(seeds), workers), description="Simulating"):
+            runs += pool.map(
+                functools.partial(run_seed, scenario, policies), seeds[at : at + workers]
+            )
+    return runs
+
+
+def _show(scenario: Scenario, seeds: int, results: list[dict[str, Any]]) -> None:
+    def share(result: dict[str, Any], name: str) -> str:
+        half_width = result["ci95"][name]
+        return figure(result[name], ".1%") + (
+            "" if half_width is None else f" ±{100 * half_width:.1f}"
+        )
+
+    objective = scenario.objective
+    say(
+        f"Simulated: {scenario.intervals} intervals, "
+        f"{objective.statistic} latency up to {objective.target_ms:g} ms."
+    )
+    say(f"Means of {seeds} seeds, with 95% intervals. Energy is modelled, for whole boards.\n")
+    table(
+        ["Policy", "Energy", "Saving", "QSR", "PNQ", "PNR", "Reward", "Switches"],
+        (
+            [
+                each["policy"],
+                energy(each["energy_j"], None),
+                share(each, "saving"),
+                share(each, "qsr"),
+                figure(each["pnq"], ".4f"),
+                figure(each["pnr"], ".1e"),
+                figure(each["reward"], ".1f"),
+                figure(each["switches"]),
+            ]
+            for each in results
+        ),
+    )

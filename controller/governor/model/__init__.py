@@ -1,0 +1,1 @@
+"""The `model` policy. docs/policies.md explains it."""

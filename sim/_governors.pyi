@@ -1,0 +1,3 @@
+from collections.abc import Sequence
+
+def trace(name: str, freqs_khz: Sequence[int], inputs: Sequence[int]) -> list[int]: ...

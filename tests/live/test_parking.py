@@ -1,0 +1,127 @@
+"""Parking and reloading, with a real controller, agents and HAProxy."""
+
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from joulepace.controller.governor.haproxy.servers import Servers
+from joulepace.sim.rig import big_cluster
+
+from support.processes import eventually
+
+NODES = ["a", "b", "c"]
+
+
+def states(site):
+    return {name: each.admin for name, each in Servers(str(site.socket), "blog", 2).read().items()}
+
+
+@pytest.fixture
+def start(launcher, open_site):
+    """Three lightly loaded nodes. Returns the site, and a function that starts a controller."""
+    stop = threading.Event()
+    clusters = [big_cluster(launcher.folder / name) for name in NODES]
+
+    def load_boards():
+        while not stop.wait(0.005):
+            for cluster in clusters:
+                cluster.add_work(0.0005)
+
+    thread = threading.Thread(target=load_boards)
+    thread.start()
+
+    def start(parking, **options):
+        site = open_site(servers=NODES, **options)
+        site.keep_busy()
+        for name in NODES:
+            launcher.agent(name)
+        text = site.service(NODES, policy="model") + f"[service.parking]\n{parking}"
+        return site, lambda *flags: launcher.controller(text, *flags)
+
+    yield start
+    stop.set()
+    thread.join()
+
+
+def test_idled_nodes_come_back_at_exit_and_after_a_kill_and_the_operators_stay_out(start, launcher):
+    site, controller = start("")
+    site.ask("set server blog/c state drain")
+    parked = {"a": "ready", "b": "drain", "c": "drain"}
+    first = controller()
+    eventually(lambda: states(site) == parked)
+    launcher.node("b", lambda node: node.freqs_khz == (200_000, 200_000))
+    assert launcher.status().services[0].parked == {"b": "idle"}
+    first.terminate()
+    assert first.wait(20) == 0
+    assert states(site) == {**parked, "b": "ready"}
+    second = controller()
+    eventually(lambda: states(site) == parked)
+    second.kill()
+    second.wait()
+    # Even a controller that no longer parks.
+    launcher.controller(site.service(NODES))
+    eventually(lambda: states(site) == {**parked, "b": "ready"})
+
+
+def test_power_commands_run_and_no_request_is_cut(start, launcher):
+    def note(word):
+        return [
+            sys.executable,
+            "-c",
+            f"import sys; open(sys.argv[1], 'a').write('{word} ')",
+            "{node}.power",
+        ]
+
+    site, controller = start(f"power_off = {note('off')!r}\nwake = {note('on')!r}\nmin_nodes = 2")
+    process, record = controller(), launcher.folder / "c.power"
+
+    def keep_asking(user):
+        statuses = []
+        deadline_s = time.monotonic() + 30
+        while not record.exists() and time.monotonic() < deadline_s:
+            statuses.append(site.get(200, 20))
+        return statuses
+
+    with ThreadPoolExecutor(4) as users:
+        assert {status for each in users.map(keep_asking, range(4)) for status in each} == {200}
+    eventually(lambda: record.exists() and record.read_text() == "off ")
+    assert states(site) == {"a": "ready", "b": "ready", "c": "maint"}
+    process.terminate()
+    assert process.wait(20) == 0
+    assert (record.read_text(), states(site)) == ("off on ", dict.fromkeys(NODES, "ready"))
+    eventually(lambda: Servers(str(site.socket), "blog", 2).read()["c"].healthy)
+
+
+def test_a_socket_without_the_right_to_park_is_pointed_out(start, launcher):
+    site, controller = start("", level="operator")
+    controller()
+    launcher.service(lambda service: any("level admin" in each for each in service.problems))
+    assert states(site) == dict.fromkeys(NODES, "ready")
+
+
+def test_a_reload_changes_the_target_and_a_bad_one_changes_nothing(launcher, site):
+    site.keep_busy()
+    controller = launcher.controller(site.service(["a"], policy="model"))
+    launcher.agent("a")
+    launcher.service(lambda service: service.freq_khz and service.freq_khz < 2_000_000)
+    path = launcher.folder / "controller.toml"
+    text = path.read_text()
+
+    def reload(old, new):
+        path.write_text(text.replace(old, new))
+        controller.send_signal(signal.SIGHUP)
+
+    for old, new, problem in [
+        ("= 500", "= -1", "target_ms: -1"),
+        ("= 0.2", "= 5", "takes a restart"),
+    ]:
+        reload(old, new)
+        eventually(lambda: any(problem in each for each in launcher.status().problems))  # noqa: B023
+        assert launcher.status().services[0].target_ms == 500
+    reload("= 500", "= 1")
+    service = launcher.service(lambda service: "even full speed" in str(service.problems))
+    assert (service.target_ms, service.freq_khz, launcher.status().problems) == (1, 2_000_000, ())
