@@ -23,11 +23,11 @@ CASES = [
 ]
 GRIDS = {
     Pid: [
-        Gains(*each) for each in itertools.product((0.85, 0.9, 0.95), (0, 1), (1, 2, 4), (0, 0.5))
+        Gains(*each) for each in itertools.product((0.8, 0.85, 0.9), (0, 1), (2, 4, 6), (0, 0.5))
     ],
     Pegasus: [
         Bands(*each)
-        for each in itertools.product((1.35, 2), (1,), (0.75, 0.8, 0.85, 0.9), (0.34, 1))
+        for each in itertools.product((1.35, 2, 4), (1,), (0.65, 0.7, 0.75, 0.8, 0.85), (0.34, 1))
     ],
 }
 

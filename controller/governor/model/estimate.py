@@ -19,6 +19,9 @@ from joulepace.controller.learning.regression import Vector
 MOST_BUSY = 0.995
 # Where power readings cannot tell frequencies apart, this tips the choice to the slower.
 SLOWER_BIAS = 0.01
+# One passing queue can spend all the slow requests that a percentile allows. So it plans for this
+# much more load, for each factor of ten by which those are rare.
+TAIL_HEADROOM = 0.015
 # A percentile is taken from enough requests for this many to lie above it.
 TAIL_REQUESTS = 2
 # Samples are pooled only while their utilisation stays this close.
@@ -90,6 +93,7 @@ class Estimate:
         """For each action, whether so many requests would stay within the limit, with `caution`
         deviations to spare.
         """
+        rps_per_core *= 1 if self._is_mean else 1 - TAIL_HEADROOM * math.log10(self._tail_share)
         busy = self.curves.busy(self._slowness, rps_per_core, caution)
         mean, variance = self.curves.log_latency(self._slowness, busy)
         # For a percentile, the guard allows for luck.

@@ -50,6 +50,7 @@ class ModelPolicy(Policy):
         return self._decide(Traffic(), self._last.interval_s if self._last else 0.0)
 
     def rest(self) -> Decision:
+        self._action = 0
         return self.choose(0)
 
     def learned(self) -> list[LearnedState]:
@@ -105,11 +106,9 @@ class ModelPolicy(Policy):
 
     def _decide(self, so_far: Traffic, left_s: float) -> Decision:
         estimate, last, top = self._estimate, self._last, self.task.top
-        if last and not (
-            last.sample.in_flight or estimate.rate_rps or estimate.curves.latency.updates
-        ):
-            return Decision(0, "the slowest, as there is no traffic")
         if not (last and estimate.cores and estimate.curves.latency.updates):
+            if self._action == 0 and last and not (last.sample.arrivals or last.sample.in_flight):
+                return Decision(0, "the slowest, as there is no traffic")
             return Decision(top, "full speed, as nothing slower is known to be safe")
         objective = self.task.objective
         coming = estimate.rate_rps * left_s
