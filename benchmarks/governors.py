@@ -72,6 +72,13 @@ def cases(folder):
     yield "wordpress, unlike nodes", scenario("wordpress", "gradual", slowness=(1, 1.5)), None, 0
     for shape in ("gradual", "sudden"):
         yield f"wordpress, {shape}, open", scenario("wordpress", shape, open_loop=True), None, 0
+    for name, trace in azure.items():
+        yield (
+            f"mobilenet, Azure {name}, open",
+            scenario("mobilenet", trace, open_loop=True),
+            None,
+            0,
+        )
 
 
 def measure(pool, case, policies, seeds, first_scored=0):

@@ -27,7 +27,9 @@ GRIDS = {
     ],
     Pegasus: [
         Bands(*each)
-        for each in itertools.product((1.35, 2, 4), (1,), (0.65, 0.7, 0.75, 0.8, 0.85), (0.34, 1))
+        for each in itertools.product(
+            (1.35, 2, 4), (1,), (0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85), (0.34, 1)
+        )
     ],
 }
 

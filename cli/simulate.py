@@ -9,7 +9,6 @@ import click
 
 from joulepace.cli import load_options, options
 from joulepace.cli.display import energy, figure, progress_bar, say, table
-from joulepace.controller.config import TargetMs
 from joulepace.controller.governor.traffic import Objective, Statistic
 from joulepace.controller.loops.pool import Pool
 from joulepace.sim.scenario import INTERVAL_S, Event, Parking, Scenario
@@ -17,9 +16,10 @@ from joulepace.sim.simulation import SIMULATED_POLICIES, run_seed, summarise
 from joulepace.sim.trace import Trace
 from joulepace.sim.workloads import WORKLOADS
 from joulepace.wire.errors import InputError
-from joulepace.wire.schema import OneOf, whole
+from joulepace.wire.schema import OneOf, between, whole
 
 DEFAULT_INTERVALS = 180
+MAX_INTERVALS = 1_000_000
 
 
 def _count(low: int, high: int) -> options.Checked:
@@ -46,11 +46,13 @@ def _count(low: int, high: int) -> options.Checked:
 @click.option("--seed", "first_seed", type=_count(0, 2**31), default=0, help="The first seed.")
 @click.option(
     "--intervals",
-    type=_count(1, 1_000_000),
+    type=_count(1, MAX_INTERVALS),
     help=f"Of 20 s each. Default: {DEFAULT_INTERVALS}, or the whole trace.",
 )
 @click.option(
-    "--target-ms", type=options.Checked(TargetMs, click.FLOAT), help="Default: the workload's."
+    "--target-ms",
+    type=options.Checked(Annotated[float, between(1, 10_000)], click.FLOAT),
+    help="Default: the workload's.",
 )
 @click.option("--statistic", type=options.Checked(Statistic), default="mean", help="Or p50 to p99.")
 @click.option("--nodes", type=_count(1, 256), default=4)
@@ -86,10 +88,14 @@ def command(
         raise InputError("--users goes with closed arrivals")
     if event == "node-loss" and nodes < 2:
         raise InputError("--event node-loss needs at least two nodes")
+    if parking and "model" not in policies:
+        raise InputError("--parking goes with --policy model")
     shape = load_options.shape(load, start, end)
     if isinstance(shape, Trace):
         whole_trace = math.ceil(len(shape.counts) * shape.step_s / INTERVAL_S - 1e-6)
         intervals = min(intervals or whole_trace, whole_trace)
+        if intervals > MAX_INTERVALS:
+            raise InputError(f"{load} lasts {intervals} intervals; narrow it with --from and --to")
     scenario = Scenario(
         WORKLOADS[workload],
         Objective(target_ms or WORKLOADS[workload].target_ms, statistic),
@@ -107,7 +113,13 @@ def command(
     runs = _run(scenario, policies, range(first_seed, first_seed + seeds))
     results = [{"policy": each, **summarise([run[each] for run in runs])} for each in policies]
     if as_json:
-        setting = {"workload": workload, "intervals": scenario.intervals, "seeds": seeds}
+        setting = {
+            "workload": workload,
+            "load": load,
+            "seed": first_seed,
+            "intervals": scenario.intervals,
+            "seeds": seeds,
+        }
         options.print_json(
             {"basis": "modelled", **setting, **vars(scenario.objective), "results": results}
         )

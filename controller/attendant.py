@@ -6,6 +6,7 @@
 import logging
 import subprocess
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 
@@ -15,12 +16,16 @@ from joulepace.controller.governor.haproxy.servers import Servers
 from joulepace.controller.governor.parking import Command, Parker, ParkingSettings, ServerState
 from joulepace.controller.governor.policy import Policy
 from joulepace.controller.governor.traffic import SourceError
-from joulepace.controller.store import Store, StoreError
+from joulepace.controller.store import Parked, Store, StoreError
 
 log = logging.getLogger(__name__)
 
 # How long the controller's exit waits for a wake command.
 EXIT_S = 10.0
+# How long it waits for a board to finish shutting down.
+SHUTDOWN_S = 60.0
+# The commands that take a node out, and the state that its server must still be in.
+_NEEDS = {"drain": ["ready"], "maint": ["drain", "ready"], "power-off": ["maint"]}
 
 
 class Attendant:
@@ -30,7 +35,9 @@ class Attendant:
         self._store = store
         # Even with parking off, what an earlier run took out is put back.
         self._settings = config.parking or ParkingSettings(enabled=False)
-        self._stored = store.load_parked(config.name)
+        left = [each for each in store.load_parked() if each.service == config.name]
+        self._stored = {each.node: each.phase for each in left}
+        self._server_names = {**{each.node: each.server for each in left}, **self._settings.servers}
         self.parker = Parker(self._settings, config.nodes, config.interval_s, self._stored)
         self._nodes = {*config.nodes, *self._stored}
         timeout_s = dead_after_s(config.interval_s)
@@ -40,6 +47,8 @@ class Attendant:
         # The two threads take turns: states are read only when every command has been tried.
         self._commands: deque[Command] = deque()
         self._states: dict[str, ServerState] | None = None
+        # Nodes that turned out, just before their drain, to be no longer ours to take.
+        self._spared: deque[str] = deque()
         self._working = threading.Lock()
 
     @property
@@ -61,46 +70,74 @@ class Attendant:
     ) -> None:
         if self._states is None:
             return
+        while self._spared:
+            self.parker.forget(self._spared.pop())
         commands = self.parker.on_sample(policy, self._states, online, now_s)
         if not self._save():
             # Without a record of it, a crash would leave the node out for good.
-            commands = [
-                each for each in commands if each.verb not in ("drain", "maint", "power-off")
-            ]
+            commands = [each for each in commands if each.verb not in _NEEDS]
         self._commands.extend(commands)
         self._states = None
 
     def close(self) -> None:
-        """Put back every node. The record stays, so that the next start makes sure of it."""
+        """Put back every node. What is not seen to be back stays on record for the next start."""
         with self._working:
             self._states = {}
-            if not self.parker.phases:
-                return
-            try:
-                self._obey_all()
-                self._commands.extend(self.parker.undo(self._read()))
-                self._obey_all()
-            except SourceError as error:
-                log.error("%s: parked nodes return at the next start: %s", self._name, error)
-                return
+            self._spared.extend(node for verb, node in self._commands if verb == "drain")
+            self._commands.clear()
+            while self._spared:
+                self.parker.forget(self._spared.pop())
+            if self.parker.phases:
+                self._put_back()
+            self._save()
+
+    def _put_back(self) -> None:
+        if wait_s := min(self.parker.shutdown_left_s(time.monotonic()), SHUTDOWN_S):
+            log.info("%s: waiting %.0f s for a board to shut down, to wake it", self._name, wait_s)
+            time.sleep(wait_s)
+        # A board can be woken without HAProxy.
+        self._commands.extend(self.parker.undo(self._read_or_nothing()))
+        self._obey_all()
         for command, process in self._programs:
             try:
                 process.wait(EXIT_S)
             except subprocess.TimeoutExpired:
                 log.warning("%s: %s is still running for %s", self._name, *command)
-        if not self._problems.get("command"):
-            # An operator may drain one of these before the next start, and it is then theirs.
-            phases = self.parker.phases
-            self.parker.phases = {
-                node: "booting" for node in phases if phases[node] in ("off", "booting")
-            }
-            self._save()
+        states = self._read_or_nothing()
+        for node, phase in list(self.parker.phases.items()):
+            if node not in states or states[node].admin != "ready":
+                log.warning("%s: %s is left to the next start", self._name, node)
+            elif phase in ("off", "waking", "booting"):
+                self.parker.phases[node] = "booting"
+            else:
+                self.parker.forget(node)
+
+    def _read_or_nothing(self) -> dict[str, ServerState]:
+        try:
+            return self._read()
+        except SourceError:
+            return {}
+
+    def _still_holds(self, command: Command) -> bool:
+        """The decision is a sample old, and the operator or a reload may have acted since."""
+        if command.verb not in _NEEDS:
+            return True
+        states = self._read_or_nothing()
+        state = states.pop(command.node, None)
+        if state is None or state.admin not in _NEEDS[command.verb]:
+            return False
+        if command.verb == "drain":
+            return any(other[:2] == ("ready", True) for other in states.values())
+        return command.verb == "maint" or not state.requests
 
     def _save(self) -> bool:
         phases = dict(self.parker.phases)
         try:
             if phases != self._stored:
-                self._store.save_parked(self._name, phases)
+                rows = [
+                    Parked(self._name, *each, self._server_of(each[0])) for each in phases.items()
+                ]
+                self._store.save_parked(self._name, rows)
         except StoreError as error:
             self._problems["store"] = f"parking is suspended: {error}"
             return False
@@ -108,7 +145,7 @@ class Attendant:
         return True
 
     def _server_of(self, node: str) -> str:
-        return self._settings.servers.get(node, node)
+        return self._server_names.get(node, node)
 
     def _read(self) -> dict[str, ServerState]:
         found = self._servers.read()
@@ -128,6 +165,9 @@ class Attendant:
     def _obey_all(self) -> None:
         while self._commands:
             command = self._commands.popleft()
+            if not self._still_holds(command):
+                self._spared.extend([command.node] if command.verb == "drain" else [])
+                continue
             log.info("%s: %s %s", self._name, *command)
             try:
                 if command.verb in ("power-off", "wake"):

@@ -60,6 +60,11 @@ class Controller:
         self._listener = Listener(endpoint, ACCEPTED, guard, MAX_MESSAGE_BYTES)
         stack.callback(self._listener.close)
         self._hub = Hub(self._listener, self._fleet, list(self._pollers))
+        attended = {each.name for each in config.service if each.haproxy and not watch_only}
+        for left in self._store.load_parked():
+            if left.service not in attended:
+                problem = f"{left.node} is still parked, until {left.service} is governed again"
+                self._hub.note(f"parked {left.node}", problem)
         stack.callback(self._save_energy)
         for service in self._pollers:
             stack.callback(service.close)
@@ -82,7 +87,11 @@ class Controller:
                 self._reload_wanted = False
                 self._reload(read_config)
             for service, poller in self._pollers.items():
-                self._govern(service, poller)
+                try:
+                    self._govern(service, poller)
+                except Exception as error:
+                    # One service's fault must not end the others.
+                    service.give_up(f"released after {error!r}; please report this bug")
             if (now_s := time.monotonic()) >= housekeeping_due_s:
                 self._keep_house(now_s)
                 housekeeping_due_s = now_s + HOUSEKEEPING_S
@@ -110,6 +119,7 @@ class Controller:
         self._config = config
         for service, each in zip(self._pollers, config.service, strict=True):
             service.reconfigure(each)
+            self._hub.steer(service, time.monotonic())
         log.info("reloaded the configuration")
 
     def _keep_house(self, now_s: float) -> None:

@@ -66,12 +66,19 @@ class Service:
     def reconfigure(self, config: ServiceConfig) -> None:
         if config == self.config:
             return
-        self.config = config
         try:
             self._history = History(config, self._store, self._watch_only)
         except StoreError as error:
-            self.note("the store", str(error))
+            self.note("reload", f"not reloaded: {error}")
+            return
+        self.note("reload", None)
+        self.config = config
         self._start_policy(self._frequencies_khz())
+
+    def give_up(self, why: str) -> None:
+        """Leave the nodes to their own governor, until one joins or the settings change."""
+        self._cycle = None
+        self.note("the policy", why)
 
     def on_nodes_changed(self) -> None:
         freqs_khz = self._frequencies_khz()
@@ -159,9 +166,9 @@ class Service:
         try:
             self._history.restore(policy)
         except StoreError as error:
-            self.note("the table", f"not governed, as its Q-table cannot be read: {error}")
+            self.give_up(f"not governed, as its Q-table cannot be read: {error}")
             return
-        self.note("the table", None)
+        self.note("the policy", None)
         self._cycle = cycle or Cycle(policy, config.interval_s, self._watch_only)
         self._cycle.replace_policy(policy)
 

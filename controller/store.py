@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import json
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from joulepace.controller.governor.cycle import Interval
 from joulepace.controller.governor.parking import Phase
@@ -41,6 +42,7 @@ CREATE TABLE parked (
     service TEXT NOT NULL,
     node TEXT NOT NULL,
     phase TEXT NOT NULL,
+    server TEXT NOT NULL,
     PRIMARY KEY (service, node)
 );
 CREATE TABLE intervals (
@@ -87,6 +89,14 @@ class TableKey:
     setting: str
 
 
+class Parked(NamedTuple):
+    service: str
+    node: str
+    phase: Phase
+    # Its name in HAProxy.
+    server: str
+
+
 class Store:
     def __init__(self, database: sqlite3.Connection, path: Path) -> None:
         self._database = database
@@ -100,18 +110,16 @@ class Store:
             for (memory,) in self._database.execute(sql, (key.owner, key.setting)):
                 policy.recall(json.loads(memory))
 
-    def load_parked(self, service: str) -> dict[str, Phase]:
+    def load_parked(self) -> list[Parked]:
         with self._transaction():
-            sql = "SELECT node, phase FROM parked WHERE service = ?"
-            return dict(self._database.execute(sql, (service,)))
+            return list(map(Parked._make, self._database.execute("SELECT * FROM parked")))
 
-    def save_parked(self, service: str, phases: Mapping[str, Phase]) -> None:
-        rows = [(service, node, phase) for node, phase in phases.items()]
+    def save_parked(self, service: str, rows: Sequence[Parked]) -> None:
         with self._transaction():
             # This record is all that would bring a node back, so it must outlast a power cut.
             self._database.execute("PRAGMA synchronous = FULL")
             self._database.execute("DELETE FROM parked WHERE service = ?", (service,))
-            self._database.executemany("INSERT INTO parked VALUES (?, ?, ?)", rows)
+            self._database.executemany("INSERT INTO parked VALUES (?, ?, ?, ?)", rows)
         with self._transaction():
             self._database.execute("PRAGMA synchronous = NORMAL")
 

@@ -148,7 +148,7 @@ class Controlled(Driver):
         if command.verb == "power-off":
             node.up_at_s = math.inf
         elif command.verb == "wake":
-            node.up_at_s = min(node.up_at_s, self.plant.now_s + BOOT_S)
+            node.up_at_s = min(node.up_at_s, math.inf if node.lost else self.plant.now_s + BOOT_S)
         else:
             self._admin[node.name] = "ready" if command.verb == "ready-when-up" else command.verb
             node.serving = self._admin[node.name] == "ready"

@@ -33,7 +33,7 @@ BOOT_S = 30.0
 # Leakage adds this for each degree above idle.
 LEAKAGE_W_PER_C = 0.004
 BACKGROUND_UTILISATION = 0.01
-POWER_NOISE = 0.02
+SENSOR_NOISE = 0.02
 # The cost of requests wanders by this deviation, with this memory.
 WANDER, WANDER_S = 0.02, 60.0
 
@@ -53,6 +53,8 @@ class SimNode:
     up_at_s: float = 0.0
     temperature_c: float = IDLE_C + RACK_C
     throttled: bool = False
+    # It is off for good.
+    lost: bool = False
     in_flight: int = 0
 
 
@@ -144,7 +146,7 @@ class Plant:
         for index, node in enumerate(self.nodes):
             busy_core_s, big_j, switched, ran_khz, node.in_flight = self._engine.take_node(index)
             # Drawn for every node, so that parking one does not change what the others meet.
-            noise = self._rng.gauss(1, POWER_NOISE)
+            power_noise, busy_noise = (self._rng.gauss(1, SENSOR_NOISE) for _ in range(2))
             if node.up_at_s == math.inf:
                 boards_j += OFF_W * span_s
                 _heat(node, 0.0, span_s)
@@ -156,8 +158,8 @@ class Plant:
             boards_j += (rails_w + SPEC.base_w) * span_s
             switches += switched / len(self.nodes)
             if node.up_at_s <= self.now_s:
-                busy = min(1.0, busy_core_s / span_s / CORES + BACKGROUND_UTILISATION)
-                power_w = rails_w * noise + SPEC.base_w
+                busy = min(1.0, busy_noise * busy_core_s / span_s / CORES + BACKGROUND_UTILISATION)
+                power_w = rails_w * power_noise + SPEC.base_w
                 leased = freqs_khz[index] is not None
                 views.append(NodeView(node.name, ran_khz, leased, power_w, busy, CORES, SPEC.name))
         users, arrivals, refused, answered_ms = self._engine.take_traffic()

@@ -71,7 +71,7 @@ def _disturb(driver: Driver, event: str) -> None:
         for node in driver.plant.nodes:
             node.slowness *= 1 + EVENT_SHARE
     elif event == "node-loss":
-        driver.plant.nodes[-1].up_at_s = math.inf
+        driver.plant.nodes[0].up_at_s, driver.plant.nodes[0].lost = math.inf, True
     else:
         target_ms = driver.objective.target_ms * (1 - EVENT_SHARE)
         driver.retarget(dataclasses.replace(driver.objective, target_ms=target_ms))

@@ -23,8 +23,10 @@ MAX_TITLE_ROWS = 50
 _TIME_COLUMN = re.compile(r"time(stamp)?|date(.?time)?|epoch|time.?\(?s\)?|seconds")
 _COUNT_COLUMN = re.compile(r"requests?(.?count)?|count|hits")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
-# No trace in seconds reaches this, and every modern one in milliseconds does.
-_EPOCH_MS_FROM = 1e11
+# No trace in seconds reaches this. One that does counts thousandths, millionths or billionths.
+_MOST_SECONDS = 1e11
+_DAY_S = 86_400
+_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d([0-2]\d[0-5]\d([0-5]\d)?)?")
 
 
 @dataclass(frozen=True)
@@ -124,12 +126,17 @@ def _count(row: _Row) -> float:
 
 def _time_s(text: str, day_first: bool) -> float | None:
     """A time without a zone is taken as UTC, where no hour is ever skipped or repeated."""
-    if _NUMBER.fullmatch(text):
+    if _NUMBER.fullmatch(text) and not _COMPACT_DATE.fullmatch(text):
         value = float(text)
-        return None if math.isinf(value) else value / 1000 if value >= _EPOCH_MS_FROM else value
+        while _MOST_SECONDS <= value < math.inf:
+            value /= 1000
+        return None if math.isinf(value) else value
+    # As web servers log it: 10/Jul/1995:00:00:00.
+    text = re.sub(r"^\[?(\d+/[A-Za-z]+/\d{4}):([^]]*)]?$", r"\1 \2", text)
     with contextlib.suppress(ValueError, ArithmeticError), warnings.catch_warnings(action="ignore"):
         try:
-            moment = datetime.fromisoformat(text)
+            # Given digits alone, it would take the ninth for a separator.
+            moment = datetime.fromisoformat(re.sub(r"^(\d{8})(?=\d)", r"\1T", text))
         except ValueError:
             # After a leading year, the month always comes first.
             day_first &= not re.match(r"\d{4}", text)
@@ -150,7 +157,31 @@ def _times_s(rows: Sequence[_Row]) -> list[float]:
                 )
             times_s.append(time_s)
         readings.append(times_s)
-    return min(readings, key=lambda times_s: max(times_s) - min(times_s))
+    times_s = min(readings, key=lambda times_s: max(times_s) - min(times_s))
+    span_s, first = max(times_s) - min(times_s), rows[0]
+    if readings[0] != readings[1] and span_s >= _DAY_S * (len(rows) - 1) > 0:
+        raise _TraceError(
+            f"line {first.line}: {first.time!r} could have its day first or "
+            "second; write 1995-07-13"
+        )
+    if _NUMBER.fullmatch(first.time):
+        if 20_000 < times_s[0] < 80_000 and span_s < len(rows) - 1.5:
+            raise _TraceError(
+                f"line {first.line}: {first.time!r} may be a spreadsheet's day number; "
+                "save it as a date"
+            )
+    elif min(times_s) >= 0 and max(times_s) < _DAY_S:
+        return _past_midnight(times_s)
+    return times_s
+
+
+def _past_midnight(times_s: Sequence[float]) -> list[float]:
+    """Times of day without a date: a step back of over half a day is the next day."""
+    result = [times_s[0]]
+    for before_s, time_s in itertools.pairwise(times_s):
+        step_s = time_s - before_s
+        result.append(result[-1] + step_s + (_DAY_S if step_s < -_DAY_S / 2 else 0))
+    return result
 
 
 def _bound_s(option: str, text: str) -> float:

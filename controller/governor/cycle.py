@@ -80,7 +80,9 @@ class Cycle:
         """Go on at full speed, until the new policy has something to go on."""
         self.policy = policy
         self._suspect = self._rescued = None
+        self._resting = False
         if self._window and self.decision:
+            self._changed_s = self._heard_s
             self.decision = Decision(policy.task.top, "full speed, as the settings have changed")
             self._open_window(self._heard_s)
 
@@ -93,15 +95,17 @@ class Cycle:
         self.on_time(now_s)
         window, before_khz = self._window, self.freq_khz
         span_s, self._heard_s = now_s - self._heard_s, now_s
-        # A first sample's traffic may be of any age, and a lagging one's is of the old frequency.
-        if window is None or now_s - self._changed_s <= sample.lag_s:
+        if window is None:
+            # Its traffic may be of any age, so this sample only starts the clock.
             self._open_window(now_s)
             return None
-        window.add(sample, nodes, now_s)
+        # Such a sample counts towards the interval, but tells of the frequency before.
+        lagging = now_s - self._changed_s <= sample.lag_s
+        window.add(sample, nodes, now_s, lagging)
         serving = [node for node in nodes if node.serving]
         step = Step(sample, span_s, serving, window.traffic, self._left_s(window), self._interval_s)
         usable = span_s > 0 and not (sample.broken or self._watch_only)
-        if usable:
+        if usable and not lagging:
             self.policy.observe(step)
         interval = None
         if self.decision is None:
@@ -109,11 +113,11 @@ class Cycle:
             self._alarmed = False
             self._decide(window, explore=False)
             self._open_window(now_s)
-        elif verdict := self._verdict(window, sample):
+        elif not lagging and (verdict := self._verdict(window, sample)):
             interval = self._close(window, self.decision, verdict)
             self._open_window(now_s)
-        elif usable and not self._alarmed:
-            self._adjust(window, step, self.decision)
+        elif usable and not self._alarmed and (not lagging or self.policy.is_fast):
+            self._adjust(window, step, self.decision, lagging)
         if self.freq_khz != before_khz:
             self._changed_s = now_s
         return interval
@@ -127,8 +131,10 @@ class Cycle:
         due_s = math.ceil(window.start_s / self._interval_s + 0.5) * self._interval_s
         return due_s - window.end_s
 
-    def _adjust(self, window: Window, step: Step, decision: Decision) -> None:
+    def _adjust(self, window: Window, step: Step, decision: Decision, lagging: bool) -> None:
         self.decision = self.policy.adjust(step, decision)
+        if lagging and self.decision.action < decision.action:
+            self.decision = decision
         if self.decision.is_rescue and not decision.is_rescue and window.ran_khz:
             # It was going to miss, even if it had not yet.
             latency_ms = max(
@@ -188,7 +194,7 @@ class Cycle:
             power_w=window.power_w,
             reason=decision.reason,
         )
-        self._teach(interval, decision, window.steady_leases)
+        self._teach(interval, decision, window)
         self._alarmed = verdict in ("failing", "stuck")
         if verdict == "idle":
             self.decision, self._resting = self.policy.rest(), not self.policy.is_fast
@@ -209,15 +215,18 @@ class Cycle:
             return FAILED_TARGETS * self._objective.target_ms
         return self._objective.latency_ms(window.traffic)
 
-    def _teach(self, interval: Interval, decision: Decision, steady_leases: bool) -> None:
+    def _teach(self, interval: Interval, decision: Decision, window: Window) -> None:
         """Failures that full speed does not cure are an outage. Learning from one would rule out
         each frequency in turn, and they would stay ruled out after it.
         """
         suspect, self._suspect = self._suspect, None
-        if not (steady_leases and interval.ran_khz and interval.latency_ms is not None):
+        if not (window.steady_leases and interval.ran_khz and interval.latency_ms is not None):
             return
         ran_action = self._nearest_action(interval.ran_khz)
-        whole = Outcome(self._load, decision, ran_action, interval.latency_ms, interval.load)
+        latency_ms = (
+            self._objective.latency_ms(window.after_lag or Traffic()) or interval.latency_ms
+        )
+        whole = Outcome(self._load, decision, ran_action, latency_ms, interval.load)
         outcome = self._rescued or whole
         if interval.verdict == "valid":
             if suspect:

@@ -41,8 +41,8 @@ class Gains:
     # As a share of the target.
     set_point: float = 0.85
     # In actions for each unit of ln(latency / set point).
-    proportional: float = 1.0
-    integral: float = 1.0
+    proportional: float = 0.0
+    integral: float = 4.0
     derivative: float = 0.0
 
 
@@ -73,9 +73,9 @@ class Pid(_Feedback):
 class Bands:
     """As shares of the target."""
 
-    panic: float = 1.35
+    panic: float = 4.0
     high: float = 1.0
-    low: float = 0.8
+    low: float = 0.7
     # Actions to go down by in one sample.
     descent: float = 1.0
 

@@ -1,9 +1,10 @@
 """Parking: takes nodes out of service when fewer would do. It does no I/O.
 
 A node goes through draining to idle, and comes back through returning. With power commands it goes
-on through stopping to off, and comes back through booting.
+on through stopping to off, and comes back through waking and booting.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple
@@ -11,7 +12,7 @@ from typing import Annotated, Literal, NamedTuple
 from joulepace.controller.governor.policy import Policy
 from joulepace.wire.schema import FieldError, Name, Rule, between, whole
 
-Phase = Literal["draining", "idle", "stopping", "off", "booting", "returning"]
+Phase = Literal["draining", "idle", "stopping", "off", "waking", "booting", "returning"]
 Admin = Literal["ready", "drain", "maint", "absent"]
 # "ready-when-up" leaves it to the balancer's health checks to let requests in.
 Verb = Literal["drain", "maint", "ready", "ready-when-up", "power-off", "wake"]
@@ -67,6 +68,7 @@ class Command(NamedTuple):
     node: str
 
 
+_WOKEN = ("waking", "booting")
 _ABSENT = ServerState("absent", False, 0)
 # What the balancer may show for a node of ours. A crash can fall between a phase and its command.
 _OURS: dict[Phase, tuple[str, ...]] = {
@@ -92,7 +94,8 @@ class Parker:
         self._nodes = nodes
         self._interval_s = interval_s
         self._recalled = set(self.phases)
-        self._since_s: dict[str, float] = {}
+        # A board that an earlier run has woken is overdue, if it is not up by now.
+        self._since_s = {node: -math.inf for node, phase in self.phases.items() if phase in _WOKEN}
         self._needed_s: float | None = None
         self._idle_w: float | None = None
 
@@ -132,6 +135,11 @@ class Parker:
             commands.append(Command("drain", to_park))
         return commands
 
+    def shutdown_left_s(self, now_s: float) -> float:
+        """How long a board may still be shutting down, and deaf to a wake-up."""
+        ages = [self._age(node, now_s) for node, phase in self.phases.items() if phase == "off"]
+        return max(0.0, SHUTDOWN_INTERVALS - min(ages, default=math.inf)) * self._interval_s
+
     def undo(self, servers: Mapping[str, ServerState]) -> list[Command]:
         """For the controller's exit: what puts back all that we took out."""
         commands = []
@@ -139,7 +147,11 @@ class Parker:
             admin = servers.get(node, _ABSENT).admin
             if phase not in _OURS:
                 commands.append(Command("wake", node))
-                commands += [Command("ready-when-up", node)] if admin == "maint" else []
+                commands += (
+                    [Command("ready-when-up", node)]
+                    if admin == "maint" and phase != "booting"
+                    else []
+                )
             elif admin in _OURS[phase]:
                 commands.append(Command("ready", node))
         return commands
@@ -192,9 +204,10 @@ class Parker:
             return self._advance_unpowered(node, server, online, now_s)
         if server.admin not in _OURS[phase]:
             # It is back: by our command, a reload, or the operator, who now owns its state.
-            self._forget(node)
+            self.forget(node)
         elif node in self._recalled:
-            self._enter(node, "returning", now_s)
+            if phase != "returning":
+                self._enter(node, "returning", now_s)
             return ["ready"]
         elif server.requests:
             self.phases[node] = "stopping" if phase == "stopping" else "draining"
@@ -217,14 +230,16 @@ class Parker:
         if self.phases[node] == "off":
             # A wake-up sent to a board that is still shutting down would be lost.
             if node in self._recalled and (not online or age >= SHUTDOWN_INTERVALS):
-                self._enter(node, "booting", now_s)
+                self._enter(node, "waking", now_s)
                 return ["wake", "ready-when-up"] if server.admin == "maint" else ["wake"]
             # A reload forgets that the server is switched off.
             return ["maint"] if server.admin == "ready" and node not in self._recalled else []
-        if server.admin == "maint":
+        if self.phases[node] == "waking" and server.admin in ("drain", "maint"):
             return ["ready-when-up"]
-        if online and (server.healthy or server.admin != "ready"):
-            self._forget(node)
+        # Once the server has been seen ready, any other state is the operator's.
+        self.phases[node] = "booting"
+        if server.admin != "ready" or (online and server.healthy):
+            self.forget(node)
         elif age >= 2 * BOOT_INTERVALS:
             self._since_s[node] = now_s - BOOT_INTERVALS * self._interval_s
             return ["wake"]
@@ -237,6 +252,6 @@ class Parker:
     def _enter(self, node: str, phase: Phase, now_s: float) -> None:
         self.phases[node], self._since_s[node] = phase, now_s
 
-    def _forget(self, node: str) -> None:
-        del self.phases[node]
+    def forget(self, node: str) -> None:
+        self.phases.pop(node, None)
         self._recalled.discard(node)

@@ -38,6 +38,8 @@ class Window:
     def __init__(self, start_s: float, signal: LoadSignal) -> None:
         self.start_s = self.end_s = start_s
         self.traffic = Traffic()
+        # The part of it since the source caught up with the frequency. None if it never lagged.
+        self.after_lag: Traffic | None = None
         self.arrivals = 0
         self.broken = False
         # Whether requests were in flight at every sample.
@@ -49,7 +51,11 @@ class Window:
         self._powers_w: list[float | None] = []
         self._leased_sets: set[frozenset[str]] = set()
 
-    def add(self, sample: Sample, nodes: Sequence[NodeView], now_s: float) -> None:
+    def add(self, sample: Sample, nodes: Sequence[NodeView], now_s: float, lagging: bool) -> None:
+        if lagging:
+            self.after_lag = Traffic()
+        elif self.after_lag:
+            self.after_lag.add(sample.traffic)
         span_s = now_s - self.end_s
         self.end_s = now_s
         self.traffic.add(sample.traffic)

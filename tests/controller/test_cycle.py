@@ -196,7 +196,7 @@ def test_intervals_end_on_multiples_of_their_length(bench):
 def test_a_lagging_source_is_not_believed_until_it_has_caught_up(bench):
     assert bench.feed(5, answered(5, 900), lag_s=10) == []
     [interval] = bench.feed(5, lag_s=10)
-    assert interval.latency_ms == 50
+    assert (interval.latency_ms, bench.policy.outcomes[0].latency_ms) == (475, 50)
 
 
 @pytest.mark.parametrize(("guard", "meets"), [(False, False), (True, True)])

@@ -52,6 +52,8 @@ def test_a_regression_shrugs_off_one_outlier_and_follows_a_change():
     regression.update(one, 50, 1e-4)
     # One reading may raise the alarm, and still hardly moves the fit.
     assert regression.coefficients[0] == pytest.approx(1, abs=0.1)
+    for _ in range(100):
+        regression.update(one, rng.gauss(1, 0.01), 1e-4)
     assert sum(regression.update(one, rng.gauss(1.3, 0.01), 1e-4) for _ in range(3)) >= 1
     assert regression.coefficients[0] == pytest.approx(1.3, abs=0.03)
 

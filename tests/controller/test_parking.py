@@ -144,6 +144,22 @@ def test_a_reload_does_not_send_requests_to_a_board_that_is_off():
     assert bench.run(0.1) == ["maint c"]
 
 
+def test_the_operator_can_hold_a_board_that_does_not_boot():
+    bench = Bench(SWITCHING)
+    bench.run(4)
+    bench.load, bench.boots = 2.0, False
+    bench.run(1)
+    bench.change("c", admin="maint")
+    assert (bench.run(30), bench.parker.phases) == ([], {})
+
+
+def test_a_board_left_booting_is_woken_again_at_the_next_start():
+    bench = Bench(SWITCHING)
+    bench.online.remove("c")
+    bench.parker = Parker(SWITCHING, NODES, 20.0, {"c": "booting"})
+    assert bench.run(0.1, trusted=False) == ["wake c"]
+
+
 def test_a_board_that_does_not_boot_is_replaced_and_woken_again():
     bench = Bench(SWITCHING)
     bench.run(10)

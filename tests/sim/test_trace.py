@@ -27,6 +27,9 @@ def read(tmp_path):
         "time,requests\n805420780000,5\n805420800000,0\n805420820000,12\n",
         "time;requests\n10.07.1995 23:59:40;5,0\n11.07.1995 00:00:00;0\n11.07.1995 00:00:20;12\n",
         "time,requests\n7/10/1995 11:59:40 PM,5\n7/11/1995 12 AM,0\n7/11/1995 12:00:20 AM,12\n",
+        "time,requests\n19950710235940,5\n19950711000000,0\n19950711000020,12\n",
+        "time,requests\n805420780e9,5\n805420800e9,0\n805420820e9,12\n",
+        CLEAN.replace("1995-07-10T", "10/Jul/1995:").replace("1995-07-11T", "11/Jul/1995:"),
         "time,requests\n" + "\n".join(reversed(CLEAN.splitlines()[1:])),
     ],
 )
@@ -54,12 +57,18 @@ def test_encodings(read, encoding):
         (CLEAN + "total,17\n", "line 5: 'total' is not a time"),
         (CLEAN + "1995-07-11T00:00:20,1\n", "line 5: the time .* appears twice"),
         (CLEAN + "1995-07-11T00:05:20,1\n", "line 5: .* comes 300 s after the row before"),
+        ("time,requests\n01/01/2024,1\n01/02/2024,1\n", "line 2: .* day first or second"),
+        ("time,requests\n45292.0,1\n45292.0007,1\n", "line 2: .* spreadsheet's day number"),
         ("time,requests\n1,0\n2,0\n", "hold no request"),
     ],
 )
 def test_what_is_unclear_names_its_line(read, text, message):
     with pytest.raises(InputError, match=f"t.csv: .*{message}"):
         read(text)
+
+
+def test_times_of_day_run_past_midnight(read):
+    assert read("time,requests\n23:59:40,5\n00:00:00,0\n00:00:20,12\n") == [5, 0, 12]
 
 
 def test_bounds(read):

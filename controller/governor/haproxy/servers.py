@@ -65,11 +65,10 @@ class Servers:
 
 def _state(row: dict[str, str], requests: int) -> ServerState:
     bits = int(row["srv_admin_state"])
-    # A weight of zero is another way to drain a server.
-    drained = bits & _DRAIN_BITS or not int(row["srv_uweight"])
     return ServerState(
-        "maint" if bits & _MAINT_BITS else "drain" if drained else "ready",
-        int(row["srv_op_state"]) == _RUNNING,
+        "maint" if bits & _MAINT_BITS else "drain" if bits & _DRAIN_BITS else "ready",
+        # With a weight of zero, it serves as little as if it were down.
+        int(row["srv_op_state"]) == _RUNNING and int(row["srv_uweight"]) > 0,
         requests,
         bool(int(row["srv_check_state"]) & _CHECK_CONFIGURED),
     )

@@ -70,8 +70,8 @@ class Estimate:
             self.curves.doubt()
         self.nodes = step.nodes
         # The fastest node shows what was asked for: the others may be throttled, or top out lower.
-        ran_khz = max((node.freq_khz or 0 for node in step.nodes), default=0)
-        if ran_khz and all(node.leased for node in step.nodes):
+        ran_khz = max((node.freq_khz or 0 for node in step.nodes if node.leased), default=0)
+        if ran_khz:
             self.curves.learn_power(step.nodes, self._top_khz)
             if traffic.answered and not self._objective.over_budget(traffic):
                 self._learn(step, math.log(self._top_khz / ran_khz))
@@ -110,7 +110,8 @@ class Estimate:
         for board, count in Counter(node.board for node in self.nodes).items():
             each_w = self.curves.power_w(board, self._speed, busy)
             total_w += count * (self._speed if each_w is None else each_w)
-        return total_w * (1 + SLOWER_BIAS * self._speed)
+        total_w *= 1 + SLOWER_BIAS * self._speed
+        return total_w
 
     def top_rps_per_core(self) -> float:
         return 1 / float(self.curves.busy(self._slowness, 1.0, 0.0)[-1])
