@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from joulepace.controller.loops.dispatcher import Dispatcher, Limits
 from joulepace.controller.loops.execution import execute
 from joulepace.controller.loops.local import LocalWorkers
 from joulepace.controller.loops.selectors import SELECTORS, Fixed, Selector
-from joulepace.controller.loops.techniques import TECHNIQUES
+from joulepace.controller.loops.techniques import TECHNIQUES, THESIS_TECHNIQUES
 from joulepace.wire.errors import InputError, JoulepaceError
 from joulepace.wire.schema import OneOf, Rule, check, whole
 
@@ -27,7 +27,6 @@ R = TypeVar("R")
 
 Schedule = Annotated[str, OneOf((*SELECTORS, *TECHNIQUES))]
 WorkerCount = Annotated[int, whole(1, 1024)]
-_Size = Annotated[int, Rule("a whole number, 1 or more", lambda value: value >= 1)]
 _Length = Annotated[int, Rule("a whole number, 0 or more", lambda value: value >= 0)]
 
 
@@ -76,7 +75,7 @@ class Pool:
         *,
         name: str | None = None,
         schedule: str = "auto",
-        min_chunk: int | None = None,
+        min_chunk: int | Literal["expert"] | None = None,
         max_chunk: int | None = None,
     ) -> "Loop":
         """Make a loop with a learner of its own. Call it as `loop(n, *args)`.
@@ -86,12 +85,7 @@ class Pool:
         """
         if not callable(body):
             raise InputError("the body must be a function: body(start, stop, *args)")
-        limits = Limits(
-            1 if min_chunk is None else check("min_chunk", _Size, min_chunk),
-            None if max_chunk is None else check("max_chunk", _Size, max_chunk),
-        )
-        if limits.max_chunk and limits.max_chunk < limits.min_chunk:
-            raise InputError(f"max_chunk ({max_chunk}) must not be below min_chunk ({min_chunk})")
+        limits = Limits.checked(min_chunk, max_chunk)
         name = name or str(getattr(body, "__name__", "loop"))
         return Loop(self, body, name, check("schedule", Schedule, schedule), limits)
 
@@ -129,9 +123,12 @@ class Loop:
         self._body = body
         self._limits = limits
         self._stats = LoopStats(name, schedule)
-        self._techniques = {each: make() for each, make in TECHNIQUES.items()}
+        self._techniques = {
+            each: TECHNIQUES[each]()
+            for each in (THESIS_TECHNIQUES if schedule in SELECTORS else [schedule])
+        }
         self._selector: Selector = (
-            SELECTORS[schedule](list(TECHNIQUES), Random())
+            SELECTORS[schedule](THESIS_TECHNIQUES, Random())
             if schedule in SELECTORS
             else Fixed(schedule)
         )

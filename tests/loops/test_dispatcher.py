@@ -8,35 +8,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from joulepace import WorkerError
+from joulepace.controller.loops import preview
 from joulepace.controller.loops.dispatcher import Dispatcher, Limits
 from joulepace.controller.loops.techniques import TECHNIQUES
 from joulepace.controller.loops.techniques.base import IterationTimes, Timing
 from joulepace.controller.loops.techniques.profiled import Profile
 
 from support import DATA
+from support.processes import run, run_json
 
 CASES = json.loads((DATA / "chunks.json").read_text())
 
 
 def round_robin(technique, n, workers, iteration_s, limits=Limits(), overhead_s=0.0):  # noqa: B008
-    """The sizes handed out. A worker's result comes in just before its next request."""
-    dispatcher = Dispatcher(technique, n, workers, limits, 0.0)
-    sizes, held = [], {}
+    def time_s(worker, start, stop):
+        return sum(iteration_s(worker, index) for index in range(start, stop))
 
-    def finish(worker):
-        pieces = itertools.pairwise(held.pop(worker).bounds)
-        times_s = [sum(iteration_s(worker, index) for index in range(*each)) for each in pieces]
-        dispatcher.on_result(worker, times_s, sum(times_s) + overhead_s)
-
-    for worker in itertools.cycle(range(workers)):
-        if worker in held:
-            finish(worker)
-        if dispatcher.done:
-            return sizes
-        if chunk := dispatcher.on_request(worker, 0.0):
-            held[worker] = chunk
-            sizes.append(chunk.stop - chunk.start)
-    return None
+    chunks = preview.round_robin(technique, n, workers, limits, time_s, overhead_s)
+    return [chunk.stop - chunk.start for chunk in chunks]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda c: f"{c['technique']}-{c['n']}-{c['workers']}")
@@ -44,22 +33,96 @@ def test_the_sizes_match_other_implementations(case):
     params = case["params"]
     given_profile = {key: params[key] for key in ("mu", "sigma", "h") if key in params}
     make = TECHNIQUES[case["technique"].lower()]
-    technique = make(Profile(**given_profile)) if given_profile else make()
+    slowdown = params.get("slowdown", [1] * case["workers"])
+    arguments = [Profile(**given_profile)] if given_profile else []
+    arguments += [params["alpha"]] if "alpha" in params else []
+    arguments += [[1 / each for each in slowdown]] if case["technique"] == "WF" else []
+    technique = make(*arguments)
     # They time every iteration.
     technique.pieces = case["n"]
-    slowdown = params.get("slowdown", [1] * case["workers"])
     sizes = round_robin(
         technique,
         case["n"],
         case["workers"],
         lambda worker, index: slowdown[worker] * (1 + index % 7),
         Limits(params.get("min_chunk", 1)),
+        params.get("overhead_per_chunk", 0),
     )
     assert sizes == case["chunks"]
 
 
-def test_every_technique_has_references():
-    assert {case["technique"].lower() for case in CASES} == set(TECHNIQUES)
+def test_only_three_techniques_lack_references_and_are_worked_by_hand_below():
+    assert set(TECHNIQUES) - {case["technique"].lower() for case in CASES} == {
+        "awf",
+        "maf",
+        "fractiling",
+    }
+
+
+@pytest.mark.parametrize(("name", "follows"), [("wf", False), ("awf", True)])
+def test_wf_measures_speeds_once_and_awf_at_every_execution(name, follows):
+    technique = TECHNIQUES[name]()
+    firsts = [
+        round_robin(technique, 1000, 2, lambda worker, index, each=each: each[worker])[:2]
+        for each in ([1, 3], [3, 1], [1, 1])
+    ]
+    assert firsts[:2] == [[250, 250], [375, 125]]
+    # The speeds have swapped, and the later execution counts double.
+    assert firsts[2][0] < firsts[2][1] if follows else firsts[2] == firsts[1]
+
+
+def test_maf_counts_the_overhead_and_af_does_not():
+    # Worker 0 takes 5 for its probe of 5 and worker 1 takes 15: with 12 of overhead, 17 and 27.
+    # Worker 1 then gets its share of the 85 that remain: 1/4, or 17/44.
+    sizes = {
+        name: round_robin(
+            TECHNIQUES[name](), 100, 2, lambda worker, index: 1 + 2 * worker, overhead_s=12
+        )
+        for name in ("af", "maf")
+    }
+    assert sizes["af"][:4] == [5, 5, 5, 21]
+    assert sizes["maf"][:4] == [5, 5, 5, 32]
+
+
+def test_fractiling_stays_in_its_tile_and_then_borrows():
+    dispatcher = Dispatcher(TECHNIQUES["fractiling"](), 15, 2, Limits(), 0.0)
+    chunks = []
+    for worker in (1, 0, 0, 0, 0, 0):
+        chunks.append(str(dispatcher.on_request(worker, 0.0)))
+        dispatcher.on_result(worker, [1.0], 1.0)
+    assert chunks == ["[8, 12)", "[0, 4)", "[4, 6)", "[6, 7)", "[7, 8)", "[12, 14)"]
+
+
+@pytest.mark.parametrize(
+    ("words", "start"),
+    [
+        (["GSS", "--min-chunk", 10], [250, 188, 141]),
+        (["ss", "--min-chunk", "expert"], [7, 7, 7]),
+        (["static", "--max-chunk", 100], [100, 100, 100]),
+        (
+            ["tap", "--param", "mu=100", "--param", "sigma=50", "--param", "alpha=1.3"],
+            [236, 179, 136],
+        ),
+        (["wf", "--param", "slowdown=1,2.3,1.1,3.7"], [192, 84, 174]),
+    ],
+)
+def test_the_command(words, start):
+    sizes = run_json("chunks", *words, "-n", 1000, "-p", 4)["chunks"]
+    assert (sizes[:3], sum(sizes)) == (start, 1000)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["fsc"], "fsc needs --param h=VALUE and --param sigma=VALUE"),
+        (["fac", "--param", "sigmaa=1"], 'did you mean "sigma"'),
+        (["wf", "--param", "weights=1,2"], "4 numbers with commas"),
+        (["tap", "--param", "mu=0"], "--param mu: 0.0 is not valid"),
+        (["gss", "--min-chunk", "0"], "min_chunk: 0 is not valid"),
+    ],
+)
+def test_bad_usage(words, message):
+    assert message in run("chunks", *words, "-n", 1000, "-p", 4, status=2).stderr
 
 
 @pytest.mark.parametrize("name", TECHNIQUES)
@@ -78,6 +141,7 @@ def test_each_index_counts_once_whatever_the_order_and_the_losses(
     for _ in range(2):
         dispatcher = Dispatcher(technique, n, workers, limits, 0.0)
         held, lost, covered = {}, set(), []
+        short = 0
         while not dispatcher.done:
             worker = rng.randrange(workers)
             chunk = held.pop(worker, None)
@@ -92,8 +156,9 @@ def test_each_index_counts_once_whatever_the_order_and_the_losses(
                 assert dispatcher.on_result(worker, times_s, rng.random()) == chunk
                 covered += range(chunk.start, chunk.stop)
                 assert 0 < chunk.stop - chunk.start <= (limits.max_chunk or n)
-                assert all(stop - start >= min_chunk or stop == n for start, stop in pieces)
+                short += any(stop - start < min_chunk for start, stop in pieces)
         assert sorted(covered) == list(range(n))
+        assert short <= (workers if technique.tiled else 1)
 
 
 def test_single_iterations_give_the_sample_variance():

@@ -13,7 +13,7 @@ import pytest
 
 import joulepace
 from joulepace.controller.loops.selectors import SELECTORS
-from joulepace.controller.loops.techniques import TECHNIQUES
+from joulepace.controller.loops.techniques import TECHNIQUES, THESIS_TECHNIQUES
 
 from support.processes import children_of, eventually, is_alive
 
@@ -84,7 +84,7 @@ def test_each_loop_has_its_own_learner_and_stats(workers):
     for _ in range(49):
         first(30)
     second(30)
-    assert first.stats.techniques == dict.fromkeys(TECHNIQUES, 7)
+    assert first.stats.techniques == dict.fromkeys(THESIS_TECHNIQUES, 7)
     assert (second.stats.name, second.stats.techniques, second.stats.chunks) == (
         "y",
         {"static": 1},

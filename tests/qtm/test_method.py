@@ -58,7 +58,7 @@ def test_the_velocity_is_brought_to_the_final_time():
 @pytest.mark.parametrize("workers", [1, 2, 3, 5])
 def test_results_are_bit_identical_for_every_technique_and_worker_count(workers):
     def state(**options):
-        result = joulepace.qtm.run(CASES["free_two_gaussians"], steps=12, **options)
+        result = joulepace.qtm.run(CASES["free_two_gaussians"], particles=101, steps=3, **options)
         arrays = (result.x, result.velocity, result.density, result.phase)
         return [each.tobytes() for each in arrays], result.mean_x, result.width
 

@@ -2,17 +2,29 @@
 
 from collections.abc import Callable
 
-from joulepace.controller.loops.techniques.adaptive import Af, AwfB, AwfC
+from joulepace.controller.loops.techniques import adaptive, plain, profiled, weighted
 from joulepace.controller.loops.techniques.base import Technique
-from joulepace.controller.loops.techniques.plain import Gss, Static
-from joulepace.controller.loops.techniques.profiled import Fac, Fsc
 
 TECHNIQUES: dict[str, Callable[[], Technique]] = {
-    "static": Static,
-    "fsc": Fsc,
-    "gss": Gss,
-    "fac": Fac,
-    "af": Af,
-    "awf-b": AwfB,
-    "awf-c": AwfC,
+    "static": plain.Static,
+    "ss": plain.Ss,
+    "fsc": profiled.Fsc,
+    "mfsc": plain.Mfsc,
+    "gss": plain.Gss,
+    "tss": plain.Tss,
+    "fac": profiled.Fac,
+    "fac2": weighted.Fac2,
+    "tfss": plain.Tfss,
+    "tap": profiled.Tap,
+    "wf": weighted.Wf,
+    "awf": weighted.Awf,
+    "awf-b": weighted.AwfB,
+    "awf-c": weighted.AwfC,
+    "awf-d": weighted.AwfD,
+    "awf-e": weighted.AwfE,
+    "af": adaptive.Af,
+    "maf": adaptive.Maf,
+    "fractiling": plain.Fractiling,
 }
+# What the selectors of Dhandayuthapani's thesis choose from.
+THESIS_TECHNIQUES = ("static", "fsc", "gss", "fac", "af", "awf-b", "awf-c")

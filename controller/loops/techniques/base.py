@@ -45,12 +45,22 @@ class Timing:
     # From handing it out to having its result, less the computing.
     overhead_s: float
 
+    @property
+    def iterations(self) -> int:
+        return sum(size for size, _ in self.pieces)
+
+    @property
+    def computing_s(self) -> float:
+        return sum(seconds for _, seconds in self.pieces)
+
 
 class Technique(abc.ABC):
     """Sizes chunks. One object serves one loop, through all of its executions."""
 
     # Into how many separately timed pieces each chunk is cut.
     pieces = 1
+    # Whether each worker has a stretch of its own. `remaining` is then what is left of the tile.
+    tiled = False
 
     def start(self) -> None:  # noqa: B027
         """An execution of the loop begins."""

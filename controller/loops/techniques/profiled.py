@@ -81,3 +81,15 @@ class Fac(Profiled):
             x = base + b * b + b * math.sqrt(b * b + 2 * base)
             self._batch_size = math.ceil(turn.remaining / (x * turn.workers))
         return self._batch_size
+
+
+class Tap(Profiled):
+    """Tapering (Lucco): GSS, less `alpha` deviations of a chunk's time."""
+
+    def __init__(self, given: Profile | None = None, alpha: float = 1.0) -> None:
+        super().__init__(given)
+        self._alpha = alpha
+
+    def _size(self, turn: Turn, profile: Profile) -> int:
+        v, share = self._alpha * profile.sigma / profile.mu, turn.remaining / turn.workers
+        return math.ceil(share + v * v / 2 - v * math.sqrt(2 * share + v * v / 4))

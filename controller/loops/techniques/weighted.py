@@ -1,0 +1,119 @@
+"""Factoring by halves: a batch shares out half of what remains, by the workers' speeds.
+
+The techniques differ in how they know those speeds.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from joulepace.controller.loops.techniques.base import MIN_TIME_S, Technique, Timing, Turn, ceil_div
+
+
+class Paces:
+    """Each worker's speed, with its q-th stretch of work given the weight q."""
+
+    @dataclass
+    class _Sums:
+        stretches: int = 0
+        iterations: int = 0
+        seconds: float = 0.0
+
+    def __init__(self) -> None:
+        self._sums: defaultdict[int, Paces._Sums] = defaultdict(self._Sums)
+
+    def add(self, worker: int, iterations: int, seconds: float) -> None:
+        sums = self._sums[worker]
+        sums.stretches += 1
+        sums.iterations += sums.stretches * iterations
+        sums.seconds += sums.stretches * seconds
+
+    def speeds(self, workers: int) -> list[float] | None:
+        """None until every worker has reported."""
+        if any(worker not in self._sums for worker in range(workers)):
+            return None
+        known = (self._sums[worker] for worker in range(workers))
+        return [each.iterations / max(each.seconds, MIN_TIME_S) for each in known]
+
+
+class Fac2(Technique):
+    """All workers count as equal."""
+
+    # Otherwise the sizes are renewed at every request.
+    _batched = True
+
+    def size(self, turn: Turn) -> int:
+        if turn.opens_batch or not self._batched:
+            speeds = self._speeds(turn.workers)
+            if speeds is None:
+                self._sizes = [turn.probe_size] * turn.workers
+            else:
+                mean_speed = sum(speeds) / turn.workers
+                half_share = ceil_div(turn.remaining, 2 * turn.workers)
+                self._sizes = [math.ceil(speed / mean_speed * half_share) for speed in speeds]
+        return self._sizes[turn.worker]
+
+    def _speeds(self, workers: int) -> Sequence[float] | None:
+        """None asks for chunks of the probe size."""
+        return [1.0] * workers
+
+
+class Awf(Fac2):
+    """Adaptive weighted factoring: speeds from all earlier executions, the later ones most."""
+
+    def __init__(self) -> None:
+        self._paces = Paces()
+        self._totals: dict[int, tuple[int, float]] = {}
+
+    def start(self) -> None:
+        for worker, total in self._totals.items():
+            self._paces.add(worker, *total)
+        self._totals = {}
+
+    def record(self, timing: Timing) -> None:
+        iterations, seconds = self._totals.get(timing.worker, (0, 0.0))
+        self._totals[timing.worker] = iterations + timing.iterations, seconds + timing.computing_s
+
+    def _speeds(self, workers: int) -> Sequence[float]:
+        return self._paces.speeds(workers) or [1.0] * workers
+
+
+class Wf(Awf):
+    """Weighted factoring: speeds that are given, or else measured once and then kept."""
+
+    def __init__(self, speeds: Sequence[float] | None = None) -> None:
+        super().__init__()
+        self._kept = speeds
+
+    def _speeds(self, workers: int) -> Sequence[float]:
+        self._kept = self._kept or self._paces.speeds(workers)
+        return self._kept or [1.0] * workers
+
+
+class AwfB(Fac2):
+    """Speeds from this execution's chunks, renewed when a batch opens."""
+
+    _counts_overhead = False
+
+    def start(self) -> None:
+        self._paces = Paces()
+
+    def record(self, timing: Timing) -> None:
+        seconds = timing.computing_s + (timing.overhead_s if self._counts_overhead else 0.0)
+        self._paces.add(timing.worker, timing.iterations, seconds)
+
+    def _speeds(self, workers: int) -> Sequence[float] | None:
+        return self._paces.speeds(workers)
+
+
+class AwfC(AwfB):
+    _batched = False
+
+
+class AwfD(AwfB):
+    _counts_overhead = True
+
+
+class AwfE(AwfD):
+    _batched = False
