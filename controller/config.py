@@ -142,7 +142,8 @@ def load_config(path: Path) -> Config:
     def anchored(text: str) -> str:
         return str(path.absolute().parent / text)
 
-    def anchored_socket(service: ServiceConfig) -> ServiceConfig:
+    def resolved(service: ServiceConfig) -> ServiceConfig:
+        service = dataclasses.replace(service, load=service.signal)
         if not service.haproxy or host_port(service.haproxy.socket, "tcp"):
             return service
         haproxy = dataclasses.replace(service.haproxy, socket=anchored(service.haproxy.socket))
@@ -152,5 +153,5 @@ def load_config(path: Path) -> Config:
         config,
         state=anchored(config.state),
         keys=config.keys and anchored(config.keys),
-        service=tuple(anchored_socket(each) for each in config.service),
+        service=tuple(resolved(each) for each in config.service),
     )

@@ -42,7 +42,7 @@ class ParkingSettings:
     enabled: bool = True
     min_nodes: Annotated[int, whole(1, 10_000)] = 1
     # The nodes in service must be able to carry this many times the load.
-    headroom: Annotated[float, between(1, 10)] = 1.25
+    headroom: Annotated[float, between(1, 10)] = 1.15
     power_off: Program | None = None
     wake: Program | None = None
     # HAProxy's names for the nodes whose agents are named otherwise.

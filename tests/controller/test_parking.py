@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from joulepace.controller.governor.parking import Parker, ParkingSettings, ServerState
 
 NODES = ["a", "b", "c"]
-IDLING = ParkingSettings()
-SWITCHING = ParkingSettings(power_off=("off",), wake=("on",))
+IDLING = ParkingSettings(headroom=1.25)
+SWITCHING = ParkingSettings(headroom=1.25, power_off=("off",), wake=("on",))
 
 
 class Bench:
