@@ -1,5 +1,6 @@
 """Which agents there are, and what each has last said. No I/O."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -11,6 +12,8 @@ from joulepace.wire.messages import SILENCE_S, ClusterInfo, Hello, NodeStatus, O
 MAX_NODES = 10_000
 # Reports kept for a control cycle that is slow to look, or for none.
 MAX_UNSEEN = 10
+# For this long after a change of frequency, an averaging sensor still shows the power before it.
+SENSOR_LAG_S = 0.15
 
 
 class RefusalError(Exception):
@@ -24,6 +27,7 @@ class Node:
     # The agent's connection. None while it is offline.
     route: bytes | None = None
     heard_s: float = 0.0
+    changed_s: float = -math.inf
     report: Report | None = None
     unseen: list[Report] = field(default_factory=list)
     orders: Orders | None = None
@@ -51,7 +55,7 @@ class Node:
             self.name,
             freqs_khz[len(freqs_khz) // 2] if freqs_khz else None,
             self.report.leased,
-            fmean(powers_w) if powers_w else None,
+            fmean(powers_w) if powers_w and self.heard_s - self.changed_s >= SENSOR_LAG_S else None,
             fmean(shares) if shares else None,
             sum(steered.values()),
             self.hello.board,
@@ -103,7 +107,7 @@ class Fleet:
         node.unseen = [*node.unseen[-MAX_UNSEEN:], report]
         # An agent reports as soon as it has obeyed, so that report covers the time before.
         if report.leased and node.report and node.report.freqs_khz != report.freqs_khz:
-            node.unseen = []
+            node.unseen, node.changed_s = [], now_s
         node.report, node.heard_s = report, now_s
         if node.hello and node.hello.basis and report.energy_j is not None:
             self.ledger.book(Entry(node.name, node.hello.run, node.hello.basis, report.energy_j))

@@ -214,6 +214,16 @@ def test_a_damaged_row_leaves_the_boards_alone(path):
         assert "Q-table cannot be read" in bench.service.status().problems[0]
 
 
+def test_power_from_before_a_change_of_frequency_is_not_credited_to_the_new_one():
+    fleet = Fleet([], Ledger())
+    node = fleet.greet(b"route", hello(), 0)
+    powers_w = []
+    for now_s, freq_khz in [(1.0, 2_000_000), (1.05, 600_000), (1.1, 600_000), (1.3, 600_000)]:
+        fleet.record(node, report(freq_khz=freq_khz), now_s)
+        powers_w.append(node.take_view(serving=True).power_w)
+    assert powers_w == [2, None, None, 2]
+
+
 def test_a_name_is_free_again_for_its_own_restart_or_after_silence():
     fleet = Fleet([], Ledger())
     fleet.greet(b"one", hello(), 0)

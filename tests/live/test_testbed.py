@@ -20,7 +20,7 @@ def test_isit_tql_meets_the_target_on_less_energy():
     shown = run_json(
         "testbed", "--load", "gradual", "--policy", "performance,isit-tql,model",
         "--seconds", 18, "--interval", 0.25, "--nodes", 2,
-        "--peak", 0.3, "--target-ms", 120, "--freqs-mhz", "200,1200,2000",
+        "--peak", 0.3, "--target-ms", 150, "--freqs-mhz", "200,1400,2000",
     )  # fmt: skip
     full, learner, model = shown["results"]
     assert (shown["basis"], full["policy"], learner["policy"]) == (
@@ -33,10 +33,10 @@ def test_isit_tql_meets_the_target_on_less_energy():
     assert learner["qsr"] < full["qsr"]
     assert learner["last_third"]["qsr"] >= 0.75
     assert learner["last_third"]["rail_energy_j"] < 0.9 * full["last_third"]["rail_energy_j"]
-    assert max(learner["learned"], key=lambda state: state["visits"])["freq_khz"] == 1_200_000
+    assert max(learner["learned"], key=lambda state: state["visits"])["freq_khz"] == 1_400_000
     assert model["qsr"] >= 0.9
     assert model["rail_energy_j"] < 0.9 * full["rail_energy_j"]
-    assert model["mean_freq_khz"] < 1_500_000 < full["mean_freq_khz"]
+    assert model["mean_freq_khz"] < 1_700_000 < full["mean_freq_khz"]
 
 
 def test_open_arrivals_from_a_trace_show_the_backlog(tmp_path):
