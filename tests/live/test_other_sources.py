@@ -28,7 +28,9 @@ def answers(call):
 
 
 def service(source):
-    return f'[[service]]\nname = "blog"\ntarget_ms = 500\ninterval_s = 0.5\nnodes = ["a"]\n{source}'
+    """Under a policy that goes by latency alone, since the mock's load is this machine's."""
+    keys = 'name = "blog"\ntarget_ms = 500\ninterval_s = 0.5\nnodes = ["a"]\npolicy = "pegasus"'
+    return f"[[service]]\n{keys}\n{source}"
 
 
 @pytest.fixture

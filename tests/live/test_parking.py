@@ -105,7 +105,7 @@ def test_a_socket_without_the_right_to_park_is_pointed_out(start, launcher):
 
 def test_a_reload_changes_the_target_and_a_bad_one_changes_nothing(launcher, site):
     site.keep_busy()
-    controller = launcher.controller(site.service(["a"], policy="model"))
+    controller = launcher.controller(site.service(["a"], policy="pegasus"))
     launcher.agent("a")
     launcher.service(lambda service: service.freq_khz and service.freq_khz < 2_000_000)
     path = launcher.folder / "controller.toml"
