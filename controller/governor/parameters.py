@@ -1,4 +1,4 @@
-"""`[service.learning]`. The defaults are the ISIT-TQL paper's; docs/governing.md explains each."""
+"""`[service.learning]`, with the ISIT-TQL paper's defaults. See docs/configuration.md."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
