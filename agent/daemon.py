@@ -9,21 +9,24 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from joulepace.agent.describe import describe_clusters
+from joulepace.agent.describe import describe_clusters, describe_hardware, top_speed
+from joulepace.agent.homes import Home
 from joulepace.agent.lease import Lease
 from joulepace.agent.loans import Loans
 from joulepace.agent.originals import Originals
-from joulepace.agent.places import default_state_dir, digest, sole_steerer
+from joulepace.agent.places import default_state_dir, digest, is_real, sole_steerer
 from joulepace.agent.session import ACCEPTED, Session
 from joulepace.agent.telemetry import Telemetry
 from joulepace.hal import linux
 from joulepace.hal.board import Board
-from joulepace.hal.mock import open_mock_board
+from joulepace.hal.mock import REGISTERS_FILE, open_mock_board
 from joulepace.hal.spec import BoardSpec
 from joulepace.wire.address import host_port
 from joulepace.wire.codec import MessageError
 from joulepace.wire.errors import JoulepaceError
+from joulepace.wire.hardware import Hardware
 from joulepace.wire.keys import Identity
+from joulepace.wire.loop_messages import MockSeat
 from joulepace.wire.messages import Goodbye, Hello
 from joulepace.wire.process import Bell, sole_owner
 from joulepace.wire.sockets import Connection
@@ -72,6 +75,9 @@ def run_agent(settings: AgentSettings) -> None:
         stack.enter_context(telemetry.sampling())
         link = Connection(settings.endpoint, ACCEPTED, settings.identity)
         stack.callback(link.close)
+        hardware, homes = describe_hardware(
+            board, settings.spec, settings.workers, is_real(settings.root) and not settings.mock
+        )
         hello = Hello(
             name=settings.name,
             # We hold this folder's lock, so no other agent with this seat is alive.
@@ -82,8 +88,13 @@ def run_agent(settings: AgentSettings) -> None:
             clusters=describe_clusters(board, settings.spec),
             workers=settings.workers,
             metered_by=settings.spec.metered_by,
+            hardware=hardware if settings.workers else None,
         )
-        loans = stack.enter_context(contextlib.closing(_open_loans(settings)))
+        seats = []
+        if settings.mock and settings.workers:
+            registers = stack.enter_context((state_dir / REGISTERS_FILE).open("r+b"))
+            seats = _mock_seats(board, settings.spec, hardware, registers.fileno())
+        loans = stack.enter_context(contextlib.closing(_open_loans(settings, homes, seats)))
         signal.signal(signal.SIGCHLD, lambda *_: bell.ring())
         try:
             _serve(Session(hello, link, lease, telemetry, loans, time.monotonic()), link, bell)
@@ -112,11 +123,19 @@ def _open_board(settings: AgentSettings, state_dir: Path) -> Board:
     return board
 
 
-def _open_loans(settings: AgentSettings) -> Loans:
+def _mock_seats(board: Board, spec: BoardSpec, hardware: Hardware, fd: int) -> list[MockSeat]:
+    speeds = [top_speed(each, spec) for each in board.clusters]
+    return [
+        MockSeat(fd, kind.clusters[0], kind.freqs_khz, speeds[kind.clusters[0]] / max(speeds))
+        for kind in hardware.kinds
+    ]
+
+
+def _open_loans(settings: AgentSettings, homes: list[Home], seats: list[MockSeat]) -> Loans:
     controller = host_port(settings.endpoint, "tcp")
     assert controller
     has_keys = settings.identity is not None
-    return Loans(settings.workers, settings.name, controller.host, has_keys, settings.worker_user)
+    return Loans(homes, settings.name, controller.host, has_keys, settings.worker_user, seats)
 
 
 def _serve(session: Session, link: Connection, bell: Bell) -> None:

@@ -1,6 +1,5 @@
 """Keeps an agent's workers running for the programs that the controller has lent them to."""
 
-import contextlib
 import logging
 import math
 import os
@@ -9,13 +8,14 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from joulepace.agent.homes import Home
 from joulepace.agent.worker_process import WorkerProcess
 from joulepace.wire.address import HostPort
 from joulepace.wire.codec import encode
 from joulepace.wire.errors import InputError, JoulepaceError
 from joulepace.wire.keys import Identity
 from joulepace.wire.lending import Death, Loan, LoanReport, Offer
-from joulepace.wire.loop_messages import Invitation, Ready
+from joulepace.wire.loop_messages import Invitation, MockSeat, Ready
 from joulepace.wire.schema import as_text
 from joulepace.wire.user_key import UserKey, key_path
 
@@ -61,6 +61,7 @@ def _keep_capabilities_from_children() -> None:
 
 @dataclass
 class _Slot:
+    home: Home
     # The offer that it serves.
     id: str | None = None
     process: WorkerProcess | None = None
@@ -78,16 +79,19 @@ class _Account:
 class Loans:
     def __init__(
         self,
-        count: int,
+        homes: Sequence[Home],
         node: str,
         controller_host: str,
         has_keys: bool,
         user: pwd.struct_passwd | None,
+        mock_seats: Sequence[MockSeat] = (),
     ) -> None:
-        self._slots = [_Slot() for _ in range(count)]
+        """On a mock board, `mock_seats` has one for each kind of core."""
+        self._slots = [_Slot(home) for home in homes]
+        self._mock_seats = mock_seats
         self._node = node
         self._controller_host = controller_host
-        self._user_key = UserKey() if count and not has_keys else None
+        self._user_key = UserKey() if homes and not has_keys else None
         self._user = user
         self._accounts: dict[str, _Account] = {}
 
@@ -143,18 +147,17 @@ class Loans:
         """Returns why it could not."""
         slot.token = os.urandom(8).hex()
         endpoint = f"tcp://{HostPort(offer.host or self._controller_host, offer.port)}"
+        mock = self._mock_seats[slot.home.kind or 0] if self._mock_seats else None
         try:
-            invitation = Invitation(
-                endpoint, self._identity(offer), Ready(self._node, index, slot.token)
+            greeting = Ready(self._node, index, slot.token)
+            slot.process = WorkerProcess(
+                invitation=encode(Invitation(endpoint, self._identity(offer), greeting, mock)),
+                user=self._user,
+                shared_fds=[mock.descriptor] if mock else [],
             )
-            slot.process = WorkerProcess(invitation=encode(invitation), user=self._user)
         except (JoulepaceError, OSError) as error:
             return as_text(f"{self._node} starts no worker: {error}")
-        cpus = sorted(os.sched_getaffinity(0))
-        # A worker that stays on one core keeps one speed, which can then be learned.
-        if len(cpus) == len(self._slots):
-            with contextlib.suppress(OSError):
-                os.sched_setaffinity(slot.process.pid, [cpus[index]])
+        slot.home.hold(slot.process.pid)
         return None
 
     def _identity(self, offer: Offer) -> Identity:

@@ -8,6 +8,7 @@ cdef class Server:
     cdef readonly bint is_ended
     cdef bint _is_local
     cdef object _send, _finder, _packer, _constants, _surroundings, _settings, _unset, _items
+    cdef object _run_body
     cdef tuple _task
 
     cdef _answer(self, work, frames)

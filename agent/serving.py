@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -51,7 +52,14 @@ class _Constants(dict[int, object]):
 
 
 class Server:
-    def __init__(self, send: Callable[[Message, Parcel], object], is_local: bool) -> None:
+    def __init__(
+        self,
+        send: Callable[[Message, Parcel], object],
+        is_local: bool,
+        run_body: Callable[..., Any] | None = None,
+    ) -> None:
+        """If given, `run_body(body, start, stop, *args)` stands for each call of a body."""
+        self._run_body = run_body
         self.is_ended = False
         self._send = send
         self._is_local = is_local
@@ -114,6 +122,8 @@ class Server:
             self._settings = ()
         if self._unset:
             self._unset = _set_variables(self._unset)
+        if self._run_body:
+            body = partial(self._run_body, body)
         self._task = body, rows.all_read_only(values)
 
     def _compute(self, work: Work) -> tuple[Result, Frames]:

@@ -30,8 +30,16 @@ def _serve_parent(descriptor: int, spins: int) -> None:
 def _serve_borrower(invitation: Invitation) -> None:
     from joulepace.wire.chunk_sockets import WorkerSocket
 
+    run_body = None
+    if seat := invitation.mock:
+        from joulepace.hal.mock import MockCluster
+        from joulepace.hal.mock_core import MockCore
+
+        cluster = MockCluster(seat.descriptor, seat.cluster, seat.freqs_khz)
+        os.close(seat.descriptor)
+        run_body = MockCore(cluster, invitation.greeting.slot, seat.top_speed).run
     with contextlib.closing(WorkerSocket(invitation.endpoint, invitation.identity)) as link:
-        server = Server(link.send, is_local=False)
+        server = Server(link.send, is_local=False, run_body=run_body)
         link.send(invitation.greeting)
         while not link.has_message(GREETING_S):
             link.send(invitation.greeting)

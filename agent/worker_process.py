@@ -6,6 +6,7 @@ import pwd
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from joulepace.wire.process import how_it_ended
@@ -37,6 +38,7 @@ class WorkerProcess:
         spins: bool = False,
         invitation: bytes = b"",
         user: pwd.struct_passwd | None = None,
+        shared_fds: Sequence[int] = (),
     ) -> None:
         """Raises `OSError` if it cannot be started."""
         env = {
@@ -57,7 +59,7 @@ class WorkerProcess:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "joulepace.agent.worker", *words],
                 stdin=subprocess.PIPE,
-                pass_fds=fds,
+                pass_fds=[*fds, *shared_fds],
                 env=env,
                 # Ctrl-C reaches the caller alone, which then ends the workers.
                 start_new_session=True,

@@ -88,6 +88,7 @@ def _check_cluster(cluster: ClusterSpec) -> None:
         if freqs_mhz and mhz not in freqs_mhz:
             offered = ", ".join(map(str, freqs_mhz))
             raise FieldError(f"{mhz} is not valid; it must be one of {offered}", "actions_mhz")
+    check("capacity", Annotated[int, whole(1, 1 << 20)], cluster.capacity)
     if model := cluster.model:
         for key in ("active_w_per_v2_ghz", "clock_w_per_v2_ghz", "leakage_w_per_v"):
             check(f"model.{key}", _Watts, getattr(model, key))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from joulepace.wire.messages import Basis
+from joulepace.wire.hardware import Basis
 
 
 class Entry(NamedTuple):

@@ -1,7 +1,7 @@
 """A board that exists only in software, with power that follows frequency and load.
 
 Its registers are a memory-mapped file. So, as on hardware, a setting outlives the process that
-made it, and another process (a testbed's back end) can run at the board's speed and load it.
+made it, and other processes (workers, a testbed's back end) can run at its speed and load it.
 Until something does, the board is as busy as the machine that it runs on.
 """
 
@@ -10,20 +10,21 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from joulepace.hal.board import Amend, Board, CpuTime, round_up, utilisation
 from joulepace.hal.cpu_time import read_cpu_times
 from joulepace.hal.power_model import PERIOD_S, ModelledRails
 from joulepace.hal.rails import Feed
-from joulepace.hal.spec import BoardSpec, ClusterSpec
+from joulepace.hal.spec import BoardSpec
 from joulepace.hal.sysfs import Problem
 
 REGISTERS_FILE = "mock-board"
 # Each cluster's registers. Zero means "not set".
-_REQUEST_KHZ, _CAP_KHZ, _BUSY_CORE_S, _DRIVEN = range(4)
-_REGISTERS = 4
+_REQUEST_KHZ, _CAP_KHZ, _LANES_USED, _BUSY_CORE_S = range(4)
+# Each process that loads a cluster counts in a lane of its own: a back end, and 1,024 workers.
+_REGISTERS = _BUSY_CORE_S + 1025
 
 # A line through the XU3 measurements of Walker et al. (docs/boards.md). The lag is a guess.
 IDLE_C = 45.0
@@ -34,10 +35,15 @@ THERMAL_LAG_S = 10.0
 class MockCluster:
     """Left alone, it runs at its top, as under the `performance` governor."""
 
-    def __init__(self, spec: ClusterSpec, registers: "memoryview[float]") -> None:
-        self.cpus = spec.cpus
-        self.freqs_khz = tuple(sorted(mhz * 1000 for mhz in spec.freqs_mhz))
-        self._registers = registers
+    def __init__(
+        self, descriptor: int, index: int, freqs_khz: Iterable[int], cpus: tuple[int, ...] = ()
+    ) -> None:
+        """The cluster at `index` in an open file of registers."""
+        self.cpus = cpus
+        self.freqs_khz = tuple(sorted(freqs_khz))
+        self._registers = memoryview(mmap.mmap(descriptor, 0)).cast("d")[
+            index * _REGISTERS : (index + 1) * _REGISTERS
+        ]
 
     def is_online(self) -> bool:
         return True
@@ -61,27 +67,28 @@ class MockCluster:
     def throttle(self, cap_khz: int | None) -> None:
         self._registers[_CAP_KHZ] = cap_khz or 0
 
-    def add_work(self, busy_core_s: float) -> None:
-        """Load the cluster. Only one process may do this."""
-        self._registers[_DRIVEN] = 1
-        self._registers[_BUSY_CORE_S] += busy_core_s
+    def add_work(self, busy_core_s: float, lane: int = 0) -> None:
+        """Load the cluster. No two processes may use one lane."""
+        if lane >= self._registers[_LANES_USED]:
+            self._registers[_LANES_USED] = lane + 1
+        self._registers[_BUSY_CORE_S + lane] += busy_core_s
 
     @property
     def work_core_s(self) -> float | None:
         """All that `add_work` has added, or None if it was never called."""
-        return self._registers[_BUSY_CORE_S] if self._registers[_DRIVEN] else None
+        lanes = int(self._registers[_LANES_USED])
+        return sum(self._registers[_BUSY_CORE_S : _BUSY_CORE_S + lanes]) if lanes else None
 
 
 def mock_clusters(spec: BoardSpec, folder: Path) -> list[MockCluster]:
     """The clusters of the mock board that lives in `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / REGISTERS_FILE).open("a+b") as file:
-        os.truncate(file.fileno(), mmap.PAGESIZE)
-        registers = memoryview(mmap.mmap(file.fileno(), mmap.PAGESIZE)).cast("d")
-    return [
-        MockCluster(each, registers[index * _REGISTERS : (index + 1) * _REGISTERS])
-        for index, each in enumerate(spec.cluster)
-    ]
+        os.truncate(file.fileno(), 8 * _REGISTERS * len(spec.cluster))
+        return [
+            MockCluster(file.fileno(), index, (mhz * 1000 for mhz in each.freqs_mhz), each.cpus)
+            for index, each in enumerate(spec.cluster)
+        ]
 
 
 class _Physics(Feed):

@@ -30,6 +30,8 @@ class ClusterSpec:
     actions_mhz: tuple[int, ...] | None = None
     # Without `actions_mhz`: true spreads them over the kernel's list, false holds it at its top.
     steered: bool = False
+    # Work for each cycle, as the device tree's capacity-dmips-mhz gives it.
+    capacity: int = 1024
 
 
 @dataclass(frozen=True)

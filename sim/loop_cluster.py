@@ -80,7 +80,7 @@ class SimulatedLoop:
             # A caller that is not among the workers is as fast as the fastest of them.
             speed = step.speeds[-1] if cluster.with_caller else max(cluster.speeds)
             seconds = float(cluster.costs.piece_s + before_s[-1]) / speed
-            self.scheduler.on_serial(seconds, 1)
+            self.scheduler.on_serial(len(costs_s), seconds, 1)
             return seconds
         dispatcher = self.scheduler.dispatcher(technique, self._team, 0.0)
         seconds, away_s = Call(cluster.costs, step.speeds, before_s, step.delays_s).run(dispatcher)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 from joulepace.wire.codec import Message
+from joulepace.wire.hardware import Freqs, LentNode, Reading
 from joulepace.wire.keys import Z85
 from joulepace.wire.schema import Name, Rule, Text, between, whole
 
@@ -83,6 +84,8 @@ class Borrow(Message):
     offer: Offer | None
     most: WorkerCount | None = None
     dismissed: Tokens = ()
+    # For each node that it wants to steer, a frequency for each kind of core.
+    freqs_khz: dict[Name, Freqs] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,20 @@ class Lent(Message):
     deaths: tuple[Death, ...] = ()
     # Each of an agent that has been asked, and starts no worker.
     problems: tuple[Text, ...] = ()
+
+
+@dataclass(frozen=True)
+class LentNodes(Message):
+    """Where a program's workers are. Sent when that changes, and at a program's first call."""
+
+    kind = "lent-nodes"
+    nodes: tuple[LentNode, ...]
+
+
+@dataclass(frozen=True)
+class Readings(Message):
+    kind = "readings"
+    readings: tuple[Reading, ...]
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,17 @@ class Ready(Message):
 
 
 @dataclass(frozen=True)
+class MockSeat:
+    """A worker's core on a mock board."""
+
+    # The board's registers, which the worker's user may not be allowed to open itself.
+    descriptor: int
+    cluster: int
+    freqs_khz: tuple[int, ...]
+    top_speed: float
+
+
+@dataclass(frozen=True)
 class Invitation(Message):
     """Given to an agent's new worker on its standard input."""
 
@@ -35,6 +46,7 @@ class Invitation(Message):
     endpoint: str
     identity: Identity
     greeting: Ready
+    mock: MockSeat | None = None
 
 
 @dataclass(slots=True)

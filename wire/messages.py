@@ -4,20 +4,15 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from joulepace.wire.codec import Message
+from joulepace.wire.hardware import Amount, Basis, Freqs, Hardware, Khz
 from joulepace.wire.lending import Loan, LoanReport
 from joulepace.wire.runs import RunStatus
-from joulepace.wire.schema import Name, NonNegative, Rule, Share, Text, between, whole
+from joulepace.wire.schema import FieldError, Name, NonNegative, Share, Text, between, whole
 
 # An agent reports at least this often, and the controller answers at about the same pace.
 HEARTBEAT_S = 1.0
 # After this much silence, an agent restores its board and the controller calls a node offline.
 SILENCE_S = 6.0
-
-Basis = Literal["measured", "modelled"]
-Khz = Annotated[int, whole(1, 100_000_000)]
-Freqs = Annotated[tuple[Khz, ...], Rule("1 to 512 frequencies", lambda f: 0 < len(f) <= 512)]
-# The bound keeps totals finite, whatever a peer sends.
-Amount = Annotated[float, between(0, 1e15)]
 
 
 @dataclass(frozen=True)
@@ -44,6 +39,14 @@ class Hello(Message):
     workers: Annotated[int, whole(0, 1024)] = 0
     # The node whose meter feeds it. It then reports no energy, and that node's word is taken.
     metered_by: Name | None = None
+    # Only from an agent that offers workers.
+    hardware: Hardware | None = None
+
+    def __post_init__(self) -> None:
+        kinds = self.hardware.kinds if self.hardware else ()
+        places = sorted(place for kind in kinds for place in kind.clusters)
+        if kinds and places != list(range(len(self.clusters))):
+            raise FieldError("its kinds must hold each cluster once", "hardware")
 
 
 @dataclass(frozen=True)

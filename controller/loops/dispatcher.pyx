@@ -179,6 +179,8 @@ cdef class Dispatcher:
         self._hand(worker).pop()
 
     def on_joined(self, worker):
+        if worker in self._hands:
+            return
         taken = Counter([(<Hand>hand).seat for hand in self._hands.values()])
         self._hands[worker] = Hand(min(range(self._seats), key=taken.__getitem__))
         self._asking[worker] = None

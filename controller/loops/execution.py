@@ -6,7 +6,15 @@ from typing import Any
 
 from joulepace.agent import failures, rows
 from joulepace.controller.loops.briefing import Briefing
-from joulepace.controller.loops.crews.base import DESERTED_S, TICK_S, Crew, Event, Heard, Joined
+from joulepace.controller.loops.crews.base import (
+    DESERTED_S,
+    TICK_S,
+    Crew,
+    Event,
+    Heard,
+    Joined,
+    Lost,
+)
 from joulepace.controller.loops.cutter import Chunk
 from joulepace.controller.loops.dispatcher import CALLER, Dispatcher
 from joulepace.controller.loops.stand_in import StandIn
@@ -141,12 +149,19 @@ class Execution:
                 self._on_message(event, now_s)
             elif isinstance(event, Joined):
                 dispatcher.on_joined(event.worker)
-            elif event.how:
-                dispatcher.on_died(event.worker, event.how)
             else:
-                dispatcher.on_lost(event.worker)
+                self._on_lost(event)
         if not self._failure:
             self._assign(now_s)
+
+    def _on_lost(self, event: Lost) -> None:
+        if event.how:
+            self._dispatcher.on_died(event.worker, event.how)
+        else:
+            self._dispatcher.on_lost(event.worker)
+        # They may be all that is left.
+        for worker in self._crew.resting():
+            self._dispatcher.on_joined(worker)
 
     def _on_message(self, event: Heard, now_s: float) -> None:
         crew, dispatcher = self._crew, self._dispatcher

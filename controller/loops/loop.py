@@ -68,14 +68,19 @@ class Loop:
             crew = workshop.crew_for(self._must_isolate, self._timeout_s)
             if n == 0:
                 return np.empty(0)
-            workshop.is_engaged, was_engaged = True, workshop.is_engaged
+            workshop.begin_step()
+            workshop.is_engaged, was_engaged, is_whole = True, workshop.is_engaged, False
             try:
                 if not self._progress:
-                    return self._run(crew, n, args, None)
-                with _reporter(self._progress, self._name, n) as report:
-                    return self._run(crew, n, args, report)
+                    result = self._run(crew, n, args, None)
+                else:
+                    with _reporter(self._progress, self._name, n) as report:
+                        result = self._run(crew, n, args, report)
+                is_whole = True
+                return result
             finally:
-                workshop.is_engaged = was_engaged
+                workshop.is_engaged, self._scheduler.since_s = was_engaged, 0.0
+                workshop.end_step(is_whole)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A body that is a method takes along an object, which may well hold its loop."""
@@ -90,7 +95,7 @@ class Loop:
             with_caller = crew.has_seat_for_caller and not self._must_isolate
             workers, team = crew.lineup(with_caller)
             technique = scheduler.choose(n, team)
-        started_s = perf_counter()
+        started_s = scheduler.since_s = perf_counter()
         if crew and technique:
             self._briefing.begin(crew, args)
             dispatcher = scheduler.dispatcher(technique, workers, perf_counter())
@@ -108,7 +113,7 @@ class Loop:
             result, chunks = rows.compute(self._briefing.body, 0, n, rows.all_read_only(args)), 1
         else:
             result, chunks = self._in_chunks(n, args, report)
-        scheduler.on_serial(perf_counter() - started_s, chunks, crew is not None)
+        scheduler.on_serial(n, perf_counter() - started_s, chunks, crew is not None)
         return result
 
     def _in_chunks(self, n: int, args: tuple[Any, ...], report: _Report) -> tuple[Any, int]:

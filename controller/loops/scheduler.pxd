@@ -6,13 +6,15 @@ from joulepace.controller.loops.stint cimport Stint
 
 cdef class Scheduler:
     cdef readonly object limits
-    cdef public object recalled
+    cdef public object recalled, bill, on_work
+    cdef public double since_s
+    cdef readonly double seconds
     cdef readonly bint may_use_caller, learns
     cdef object _rng, _selector, _schedule, _outlook, _costs, _team, _technique
     cdef object _pending, _chosen, _counts
     cdef dict _learners, _techniques
     cdef long long _n, _workers, _chunks
-    cdef double _seconds, _imbalances
+    cdef double _imbalances
     cdef Stint _stint
 
     cpdef choose(self, long long n, team)
@@ -21,5 +23,5 @@ cdef class Scheduler:
     @cython.locals(chunks=cython.longlong, imbalance=double, handling_s=double)
     cpdef on_parallel(self, dispatcher, double seconds, double away_s)
 
-    cpdef on_serial(self, double seconds, long long chunks, bint was_chosen=*)
+    cpdef on_serial(self, long long n, double seconds, long long chunks, bint was_chosen=*)
     cdef _count(self, technique, double seconds, long long chunks)

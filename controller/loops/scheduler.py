@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from random import Random
+from typing import NamedTuple
 
 from joulepace.controller.loops import lessons
 from joulepace.controller.loops.cutter import Cutter
 from joulepace.controller.loops.dispatcher import Dispatcher, Outlook
+from joulepace.controller.loops.energy.bill import Bill
 from joulepace.controller.loops.limits import Limits
 from joulepace.controller.loops.schedule import Schedule
 from joulepace.controller.loops.selectors import SELECTORS
@@ -20,6 +22,7 @@ from joulepace.controller.loops.techniques import THESIS_TECHNIQUES
 from joulepace.controller.loops.techniques.base import Technique
 from joulepace.controller.loops.techniques.cost_map import CostMap
 from joulepace.controller.loops.techniques.paced import Paced, Survey
+from joulepace.controller.loops.techniques.weighted import Awf
 from joulepace.wire.errors import InputError
 from joulepace.wire.lending import MAX_LESSONS, Lesson
 
@@ -30,7 +33,7 @@ _OURS = Learner, Fixed
 
 
 @dataclass(frozen=True)
-class LoopStats:
+class LoopStats(Bill):
     """What a loop has done so far."""
 
     name: str
@@ -43,6 +46,17 @@ class LoopStats:
     # How often each was used. A call that ran in the caller alone counts as "serial".
     techniques: dict[str, int] = field(default_factory=dict)
     last_technique: str | None = None
+
+
+class Work(NamedTuple):
+    """One call."""
+
+    n: int
+    seconds: float
+    # Inside the body, for each place in the team.
+    busy_s: dict[Hashable, float]
+    # Whether the technique was only being tried.
+    is_trial: bool
 
 
 class Scheduler:
@@ -73,21 +87,26 @@ class Scheduler:
         self._techniques: dict[str, Technique] = {}
         self._costs: CostMap | None = None
         self._n = self._workers = 0
-        self._team: object = None
+        self._team: Sequence[Hashable] = ()
         # The selector's choice, which may stand for several calls.
         self._technique: Technique | None = None
         self._pending = SERIAL
         self._stint: Stint | None = None
         self._chosen: str | None = None
         self._counts: defaultdict[str, int] = defaultdict(int)
-        self._seconds = self._imbalances = 0.0
+        self._imbalances = 0.0
         self._chunks = 0
+        # In the calls that have ended, and when the present one began, if there is one.
+        self.seconds = self.since_s = 0.0
+        self.bill: Callable[[], Bill] = Bill
+        # If set, it is told of the work of each call.
+        self.on_work: Callable[[Work], object] | None = None
 
     def stats(self, name: str) -> LoopStats:
         calls = sum(self._counts.values())
         imbalance = self._imbalances / max(calls, 1)
-        totals = calls, self._seconds, self._chunks, imbalance, dict(self._counts), self._chosen
-        return LoopStats(name, self._schedule.name, *totals)
+        totals = calls, self.seconds, self._chunks, imbalance, dict(self._counts), self._chosen
+        return LoopStats(name, self._schedule.name, *totals, **vars(self.bill()))
 
     def lessons(self) -> list[Lesson]:
         """What it has learned itself."""
@@ -119,6 +138,8 @@ class Scheduler:
         chunks, imbalance = dispatcher.cutter.issued, dispatcher.imbalance
         self._count(self._pending, seconds, chunks)
         self._imbalances += imbalance
+        if self.on_work is not None:
+            self._tell_of_work(dispatcher, seconds)
         assert self._stint
         is_over = self._stint.add(seconds / self._n, seconds)
         handling_s = max(0.0, seconds - away_s) / chunks
@@ -129,16 +150,41 @@ class Scheduler:
         if is_over:
             self._learn(dispatcher.computing_s, chunks, imbalance, handling_s)
 
-    def on_serial(self, seconds: float, chunks: int, was_chosen: bool = True) -> None:
+    def on_serial(self, n: int, seconds: float, chunks: int, was_chosen: bool = True) -> None:
         """It has run in the caller: by the selector's choice, or because there was none."""
         self._count(SERIAL, seconds, chunks)
+        if self.on_work is not None:
+            self.on_work(Work(n, seconds, {"caller": seconds}, self._is_trying()))
         if was_chosen and self._stint and self._stint.add(seconds / self._n, seconds):
             self._learn(seconds, chunks)
+
+    def rescale(self, ratio_of: Callable[[Hashable], float]) -> None:
+        """The workers' speeds have just been multiplied by these ratios."""
+        ratios = [ratio_of(place) for place in self._team]
+        if self._costs:
+            self._costs.rescale(ratios)
+        for technique in self._techniques.values():
+            if isinstance(technique, Awf):
+                technique.rescale(ratios)
+        for learner in self._learners.values():
+            learner.on_new_speeds()
+        if self.learns:
+            self._stint = None
+
+    def _is_trying(self) -> bool:
+        return isinstance(self._selector, Learner) and self._selector.is_trying()
+
+    def _tell_of_work(self, dispatcher: Dispatcher, seconds: float) -> None:
+        busy_s = dict.fromkeys(self._team, 0.0)
+        for timing in dispatcher.timings:
+            busy_s[self._team[timing.worker]] += timing.computing_s
+        assert self.on_work
+        self.on_work(Work(self._n, seconds, busy_s, self._is_trying()))
 
     def _count(self, technique: str, seconds: float, chunks: int) -> None:
         self._chosen = technique
         self._counts[technique] += 1
-        self._seconds += seconds
+        self.seconds, self.since_s = self.seconds + seconds, 0.0
         self._chunks += chunks
 
     def _ask_selector(self) -> None:

@@ -3,8 +3,10 @@
 cimport cython
 
 cdef class Workshop:
-    cdef readonly object constants, keeper
-    cdef public object lock, refusal
+    cdef readonly object constants, keeper, cleanup
+    cdef public object lock, refusal, pilot
+    cdef readonly long long steps
+    cdef long long _depth
     cdef public bint is_engaged
     cdef bint _is_serial
     cdef list _crews
@@ -13,3 +15,6 @@ cdef class Workshop:
 
     @cython.locals(now_s=double)
     cpdef crew_for(self, bint must_isolate=*, timeout_s=*)
+
+    cpdef begin_step(self)
+    cpdef end_step(self, bint is_whole)

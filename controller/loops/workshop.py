@@ -1,9 +1,11 @@
 """What the loops of one pool share: its workers, its constants and the place for their lessons."""
 
+import contextlib
 import os
 import threading
 import time
 import weakref
+from typing import Protocol
 
 from joulepace.controller.loops.constants import Constants
 from joulepace.controller.loops.crews.base import DESERTED_S, Crew, DesertedError
@@ -18,6 +20,13 @@ MUSTER_EVERY_S = 0.25
 _WORKSHOPS: "weakref.WeakSet[Workshop]" = weakref.WeakSet()
 
 
+class StepListener(Protocol):
+    def begin_step(self, now_s: float) -> None: ...
+
+    def end_step(self, now_s: float) -> None:
+        """Not called for a step that fails."""
+
+
 class Workshop:
     """It closes itself once the pool and all its loops are gone, or the program ends."""
 
@@ -30,10 +39,18 @@ class Workshop:
         self.is_engaged = False
         # Why it cannot be used.
         self.refusal: str | None = None
+        # Time steps so far. A call outside any marked step is a step by itself.
+        self.steps = 0
+        # It chooses the frequencies, under an objective other than time.
+        self.pilot: StepListener | None = None
+        self._depth = 0
         self._is_serial = crew is None
         self._crews = [crew] if crew else []
         self._muster_due_s = 0.0
-        self._finalizer = weakref.finalize(self, _close, os.getpid(), self._crews, self.keeper)
+        # Unwound when it closes, before the workers end.
+        self.cleanup = contextlib.ExitStack()
+        self.cleanup.callback(self.keeper.close)
+        self._finalizer = weakref.finalize(self, _close, os.getpid(), self._crews, self.cleanup)
         _WORKSHOPS.add(self)
 
     def crew_for(self, must_isolate: bool = False, timeout_s: float | None = None) -> Crew | None:
@@ -63,6 +80,19 @@ class Workshop:
             crew.is_changed, self._muster_due_s = False, now_s + MUSTER_EVERY_S
         return crew
 
+    def begin_step(self) -> None:
+        """With the lock held, as for `end_step`. Steps within a step are part of it."""
+        if self.pilot is not None and not (self._depth or self.refusal):
+            self.pilot.begin_step(time.perf_counter())
+        self._depth += 1
+
+    def end_step(self, is_whole: bool) -> None:
+        self._depth -= 1
+        if is_whole and not self._depth:
+            self.steps += 1
+            if self.pilot is not None and not self.refusal:
+                self.pilot.end_step(time.perf_counter())
+
     def close(self) -> None:
         self.refusal = self.refusal or "the pool is closed; call the loop inside its `with` block"
         self._finalizer()
@@ -78,11 +108,11 @@ def _disown_all() -> None:
 os.register_at_fork(after_in_child=_disown_all)
 
 
-def _close(pid: int, crews: list[Crew], keeper: Keeper) -> None:
+def _close(pid: int, crews: list[Crew], cleanup: contextlib.ExitStack) -> None:
     # A forked copy must leave its parent's workers and sockets alone.
     if os.getpid() == pid:
         try:
-            keeper.close()
+            cleanup.close()
         finally:
             for crew in crews:
                 crew.close()

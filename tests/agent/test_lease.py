@@ -131,7 +131,7 @@ def session(tree, path, link):
     spec = board_configs.load("odroid-xu3")
     board = linux.open_board(tree.root, spec)
     hello = Hello("n", "seat", "run", board.name, board.basis, describe_clusters(board, spec))
-    loans = Loans(0, "n", "127.0.0.1", has_keys=False, user=None)
+    loans = Loans([], "n", "127.0.0.1", has_keys=False, user=None)
     session = Session(hello, link, start(tree, path), Telemetry(board), loans, now_s=0.0)
     session.on_time(0.0)
     session.on_message(Orders(SLOW, 1.0), 0.5)

@@ -3,7 +3,7 @@
 import abc
 import itertools
 import time
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -82,6 +82,7 @@ class Crew(abc.ABC):
         # The longest that a chunk which was dismissed may need to end by itself.
         self.longest_s = 0.0
         self._seats = seats
+        self._resting: Collection[Hashable] = ()
         self._ids = itertools.count()
         self._lineups: dict[bool, Lineup] = {}
         self._teams: dict[bool, list[Hashable]] = {}
@@ -90,12 +91,23 @@ class Crew(abc.ABC):
         if with_caller not in self._lineups:
             workers = sorted(self.members, key=lambda worker: self.members[worker].label)
             workers = workers[: self._seats and self._seats - with_caller]
+            awake = [each for each in workers if self.members[each].label not in self._resting]
+            workers = awake or workers
             team = [self.members[each].label for each in workers] + ["caller"] * with_caller
             if team != self._teams.get(with_caller):
                 self._teams[with_caller] = team
             workers += [CALLER] * with_caller
             self._lineups[with_caller] = Lineup(workers, self._teams[with_caller])
         return self._lineups[with_caller]
+
+    def rest(self, labels: Collection[Hashable]) -> None:
+        """From now on these places get no work, unless there are no others."""
+        if labels != self._resting:
+            self._resting = labels
+            self._lineups.clear()
+
+    def resting(self) -> list[int]:
+        return [worker for worker, each in self.members.items() if each.label in self._resting]
 
     def hire_spare(self) -> None:  # noqa: B027
         """Have a worker for the caller's seat too, from now on, if that can be done."""

@@ -87,7 +87,7 @@ class ClusterCrew(Crew):
         self, borrower: Borrower, user_key: UserKey | None, bind: HostPort, host: str | None
     ) -> None:
         super().__init__()
-        self._borrower = borrower
+        self.borrower = borrower
         self._user_key = user_key
         self._bind, self._host = bind, host
         self._lent = borrower.lent
@@ -102,7 +102,7 @@ class ClusterCrew(Crew):
         super().muster(patience_s)
 
     def deserted(self) -> DesertedError:
-        lent = self._borrower.lent
+        lent = self.borrower.lent
         if lent.problems:
             why = "; ".join(lent.problems)
         elif not lent.offered:
@@ -126,7 +126,7 @@ class ClusterCrew(Crew):
     def events(self, timeout_s: float) -> list[Event]:
         for mail in self._listener.receive(0.0 if self._pending else timeout_s):
             self._hear(*mail)
-        if self._lent is not self._borrower.lent:
+        if self._lent is not self.borrower.lent:
             self._take_news()
         now_s = time.monotonic()
         if self._pending or not timeout_s:
@@ -142,7 +142,7 @@ class ClusterCrew(Crew):
         if contact := self._contacts.pop(worker, None):
             del self._by_route[contact.route]
             self._expel(worker)
-            self._borrower.dismiss(contact.token)
+            self.borrower.dismiss(contact.token)
 
     def reset(self) -> None:
         # Ctrl-C can land between the frames of a message, so the old link cannot be trusted.
@@ -152,7 +152,7 @@ class ClusterCrew(Crew):
         self._listen()
 
     def close(self) -> None:
-        self._borrower.close()
+        self.borrower.close()
         self._listener.close()
 
     def _listen(self) -> None:
@@ -172,7 +172,7 @@ class ClusterCrew(Crew):
         self._pending.clear()
         self._is_new = True
         secrets = (None, None) if self._user_key else (worker.public, worker.secret)
-        self._borrower.offer(Offer(id, self._host, self._port, dispatcher.public, *secrets))
+        self.borrower.offer(Offer(id, self._host, self._port, dispatcher.public, *secrets))
 
     def _wait_for_first(self) -> None:
         """For all that were lent if they come soon, or the first call would go to one of them."""
@@ -180,7 +180,7 @@ class ClusterCrew(Crew):
         while True:
             now_s, count = time.monotonic(), len(self.members)
             self.events(TICK_S)
-            lent = self._borrower.lent
+            lent = self.borrower.lent
             if len(self.members) > count:
                 joined_s = now_s
             if self.members:
@@ -212,7 +212,7 @@ class ClusterCrew(Crew):
             self.send(joined.worker, Ping())
 
     def _take_news(self) -> None:
-        self._lent = self._borrower.lent
+        self._lent = self.borrower.lent
         for death in self._lent.deaths:
             if (worker := self._by_token.get(death.token)) is not None:
                 self._by_token[death.token] = None

@@ -5,8 +5,10 @@ import os
 import select
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from joulepace.agent.homes import Home
 from joulepace.agent.worker_process import WorkerProcess
 from joulepace.controller.loops.crews.base import (
     MOST_WITH_CALLER,
@@ -52,8 +54,10 @@ class LocalCrew(Crew):
 
     is_local = True
 
-    def __init__(self, seats: int, isolate: bool) -> None:
+    def __init__(self, seats: int, isolate: bool, homes: Sequence[Home] = ()) -> None:
+        """With `homes`, each worker is held to its own."""
         super().__init__(seats)
+        self._homes = homes
         self.has_seat_for_caller = not isolate and 1 < seats <= MOST_WITH_CALLER
         self._count = seats - self.has_seat_for_caller
         # A process that spins on a shared core holds up the one that it waits for.
@@ -188,6 +192,8 @@ class LocalCrew(Crew):
                 process = WorkerProcess(theirs.fileno(), self._spins)
         except OSError as error:
             raise WorkerError(f"cannot start a worker: {error}; try fewer workers") from None
+        if self._homes:
+            self._homes[index].hold(process.pid)
         start_by_s = time.monotonic() + START_S
         slot = _Slot(index, process, channel, start_by_s, failed_starts)
         self._by_fd[channel.socket.fileno()] = slot

@@ -65,6 +65,15 @@ class Auto(Learner):
             return Stint(FAVOURITE_CALLS if len(self._changes) > 4 else TRIAL_CALLS, STINT_S)
         return Stint(1 if self._next == "survey" else TRIAL_CALLS, STINT_S)
 
+    def is_trying(self) -> bool:
+        return self._next != self._favourite
+
+    def on_new_speeds(self) -> None:
+        self._recent.clear()
+        self._anchor = None
+        if self._next != "survey":
+            self._next = self._favourite
+
     def learn(self, run: Run) -> None:
         name, self._next = self._next, self._favourite
         self._clock_s += run.spent_s
@@ -81,7 +90,8 @@ class Auto(Learner):
 
     def memory(self) -> dict[str, float]:
         gaps = {name: median(each.gaps) for name, each in self._rivals.items() if each.gaps}
-        return {**gaps, self._favourite: 0.0, "level": median(self._recent)} if gaps else {}
+        level = {"level": median(self._recent)} if self._recent else {}
+        return {**gaps, self._favourite: 0.0, **level} if gaps else {}
 
     def recall(self, memory: Mapping[str, float], is_borrowed: bool) -> None:
         self._rivals[self._favourite] = _Rival()

@@ -47,6 +47,13 @@ class Learner(Selector):
         """How long its last choice is to stand."""
         return Stint()
 
+    def is_trying(self) -> bool:
+        """Whether its last choice is a rare trial, and so says little about the usual call."""
+        return False
+
+    def on_new_speeds(self) -> None:
+        """The times so far cannot be compared with those to come. It is asked to choose anew."""
+
     @abc.abstractmethod
     def memory(self) -> dict[str, float]:
         """What it knows, in figures that can be averaged with those for other sizes."""

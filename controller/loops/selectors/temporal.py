@@ -58,6 +58,9 @@ class TdSelector(Learner):
             self._pick(self.table.peek(next_state).q) if next_action is None else next_action
         )
 
+    def on_new_speeds(self) -> None:
+        self._recent_costs.clear()
+
     def memory(self) -> dict[str, float]:
         names = self._techniques
         return {

@@ -12,6 +12,9 @@ class CostMap:
     def speed(self, seat: int) -> float:
         """Over the mean."""
 
+    def rescale(self, ratios: Sequence[float]) -> None:
+        """Each seat's speed has been multiplied by its ratio."""
+
     def work_before(self, place: float) -> float:
         """Both as shares of the whole."""
 

@@ -64,6 +64,16 @@ cdef class CostMap:
     def speed(self, Py_ssize_t seat):
         return self._seats[seat % self._workers].speed
 
+    def rescale(self, ratios):
+        cdef Py_ssize_t at
+        cdef double mean = 0
+        for at in range(self._workers):
+            self._seats[at].speed *= <double>ratios[at]
+            mean += self._seats[at].speed / self._workers
+        for at in range(self._workers):
+            self._seats[at].speed /= mean
+        self.iteration_s /= mean
+
     cpdef double work_before(self, double place):
         cdef double at = clipped(place, 0, 1) * self._cells
         cdef Py_ssize_t cell = min(<Py_ssize_t>at, self._cells - 1)

@@ -32,6 +32,11 @@ class Paces:
         self._speeds += [0.0] * (worker + 1 - len(self._speeds))
         self._speeds[worker] = sums.iterations / max(sums.seconds, MIN_TIME_S)
 
+    def rescale(self, ratios: Sequence[float]) -> None:
+        for worker, sums in self._sums.items():
+            sums.seconds /= ratios[worker]
+            self._speeds[worker] *= ratios[worker]
+
     def speeds(self, workers: int) -> list[float] | None:
         """None until every worker has reported."""
         return self._speeds.copy() if len(self._sums) >= workers else None
@@ -73,6 +78,11 @@ class Awf(Fac2):
         iterations, seconds = self._totals.get(timing.worker, (0, 0.0))
         self._totals[timing.worker] = iterations + timing.iterations, seconds + timing.computing_s
 
+    def rescale(self, ratios: Sequence[float]) -> None:
+        """Between executions, each worker's speed has been multiplied by its ratio."""
+        self.start()
+        self._paces.rescale(ratios)
+
     def _speeds(self, workers: int) -> Sequence[float]:
         return self._paces.speeds(workers) or [1.0] * workers
 
@@ -83,6 +93,11 @@ class Wf(Awf):
     def __init__(self, speeds: Sequence[float] | None = None) -> None:
         super().__init__()
         self._kept = speeds
+
+    def rescale(self, ratios: Sequence[float]) -> None:
+        super().rescale(ratios)
+        if self._kept:
+            self._kept = [speed * ratio for speed, ratio in zip(self._kept, ratios, strict=True)]
 
     def _speeds(self, workers: int) -> Sequence[float]:
         self._kept = self._kept or self._paces.speeds(workers)

@@ -1,0 +1,1 @@
+"""What loops cost in energy, and the frequencies at which they cost least."""

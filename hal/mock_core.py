@@ -1,0 +1,27 @@
+"""Makes a process compute as if it ran on one core of a mock board."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from joulepace.hal.mock import MockCluster
+
+
+class MockCore:
+    """All of the work counts as bound by the clock. It is slowed by sleeping afterwards."""
+
+    def __init__(self, cluster: MockCluster, slot: int, top_speed: float) -> None:
+        """`top_speed` is the cluster's, as a share of the fastest cluster's."""
+        self._cluster = cluster
+        self._lane = slot + 1
+        self._speed_per_khz = top_speed / cluster.freqs_khz[-1]
+        cluster.add_work(0.0, self._lane)
+
+    def run(self, work: Callable[..., Any], *args: Any) -> Any:
+        started_s = time.perf_counter()
+        result = work(*args)
+        speed = self._speed_per_khz * self._cluster.current_khz()
+        if speed < 0.999:
+            time.sleep((time.perf_counter() - started_s) * (1 / speed - 1))
+        self._cluster.add_work(time.perf_counter() - started_s, self._lane)
+        return result
