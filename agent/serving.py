@@ -8,7 +8,7 @@ from typing import Any
 
 from joulepace.agent import failures, rows, sources, surroundings
 from joulepace.wire import data, pickles, plain
-from joulepace.wire.codec import Message
+from joulepace.wire.chunk_messages import Request, Result, Work
 from joulepace.wire.frames import Frames
 from joulepace.wire.loop_messages import (
     End,
@@ -16,14 +16,12 @@ from joulepace.wire.loop_messages import (
     Forget,
     Items,
     Keep,
+    LoopMessage,
     Ready,
-    Request,
     Reset,
-    Result,
     Settings,
     Sources,
     Surroundings,
-    Work,
 )
 from joulepace.wire.packets import NOTHING, Parcel
 
@@ -54,7 +52,7 @@ class _Constants(dict[int, object]):
 class Server:
     def __init__(
         self,
-        send: Callable[[Message, Parcel], object],
+        send: Callable[[LoopMessage, Parcel], object],
         is_local: bool,
         run_body: Callable[..., Any] | None = None,
     ) -> None:
@@ -72,7 +70,7 @@ class Server:
         self._items: Frames = ()
         self._task: tuple[Any, tuple[Any, ...]] | None = None
 
-    def on_message(self, message: Message, frames: Frames) -> None:
+    def on_message(self, message: LoopMessage, frames: Frames) -> None:
         if isinstance(message, Work):
             self._answer(message, frames)
         elif isinstance(message, Items):
@@ -95,7 +93,7 @@ class Server:
             self._send(Ready(), NOTHING)
 
     def _answer(self, work: Work, frames: Frames) -> None:
-        answer: Message
+        answer: LoopMessage
         try:
             if frames:
                 self._brief(work, frames)
@@ -143,4 +141,4 @@ class Server:
             start = stop
         if frames := self._packer.pack(parts):
             return Result(times_s, True), frames
-        return Result(times_s), (pickles if self._is_local else data).pack(parts)
+        return Result(times_s, False), (pickles if self._is_local else data).pack(parts)

@@ -3,18 +3,23 @@
 cimport cython
 
 from joulepace.wire.packets cimport Packets, Parcel
+from joulepace.wire.rings cimport Inboxes, Rings
 
 cdef class Channel:
-    cdef readonly object socket, rings, backlog
+    cdef readonly object socket, backlog
+    cdef readonly Rings rings
     cdef Packets _packets
     cdef object _descriptors
 
+    @cython.locals(record=list)
     cpdef send(self, message, Parcel parcel=*)
 
-    @cython.locals(record=list)
+    @cython.locals(record=list, listed=list, sizes=list)
     cpdef tuple take(self)
 
 
 cdef class WorkerEnd:
     cdef Channel _channel
-    cdef object _spin_s, _inbox, _poll
+    cdef Inboxes _inbox
+    cdef double _spin_s
+    cdef object _poll

@@ -16,17 +16,18 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
-from joulepace.wire import rings
+from joulepace.wire.chunk_messages import Result
 from joulepace.wire.codec import Message
 from joulepace.wire.errors import InputError
 from joulepace.wire.frames import Frames
-from joulepace.wire.loop_messages import Result
+from joulepace.wire.loop_messages import LoopMessage
 from joulepace.wire.packets import ALIGNMENT, NOTHING, Packets, Parcel, fill
+from joulepace.wire.rings import MEMORY_BYTES, MOST_BYTES, Inboxes, Rings
 
 # Waking a process takes far longer than a small chunk, so a wait starts with a spin this long.
 SPIN_S = 0.001
 # Up to this size, a copy for each worker is cheaper than new pages that they share.
-RING_BYTES = rings.MOST_BYTES // 2
+RING_BYTES = MOST_BYTES // 2
 MOST_RING_FRAMES = 1000
 # A mapping holds a descriptor open, so smaller payloads are read instead.
 MAPPED_BYTES = 4 << 20
@@ -59,7 +60,7 @@ class Channel:
     """Sending never waits: what finds no room stays in `backlog` for `flush`."""
 
     def __init__(
-        self, end: socket.socket, memory: rings.Rings, accepted: Collection[type[Message]]
+        self, end: socket.socket, memory: Rings, accepted: Collection[type[Message]]
     ) -> None:
         self.socket = end
         self.rings = memory
@@ -73,28 +74,28 @@ class Channel:
         """With the socket from which the peer is to `join`."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with open(os.memfd_create("joulepace"), "wb") as memory:  # noqa: PTH123
-            memory.truncate(rings.MEMORY_BYTES)
+            memory.truncate(MEMORY_BYTES)
             socket.send_fds(ours, [b"m"], [memory.fileno()])
-            return cls(ours, rings.Rings(memory.fileno(), True), accepted), theirs
+            return cls(ours, Rings(memory.fileno(), True), accepted), theirs
 
     @classmethod
     def join(cls, end: socket.socket, accepted: Collection[type[Message]]) -> Self:
         with open(socket.recv_fds(end, 1, 1)[1][0], "rb") as memory:  # noqa: PTH123
-            return cls(end, rings.Rings(memory.fileno(), False), accepted)
+            return cls(end, Rings(memory.fileno(), False), accepted)
 
-    def send(self, message: Message, parcel: Parcel = NOTHING) -> None:
-        packet = self._packets.pack(message, parcel)
-        if len(packet) > RING_BYTES:
-            raise InputError("a chunk has too many pieces or arguments; pass them in one list")
-        if parcel.large and (parcel.size > RING_BYTES or len(parcel.large) > MOST_RING_FRAMES):
-            self.backlog.append(_Letter([packet], parcel))
-        elif self.backlog or not self.rings.put([packet, *parcel.large]):
-            self.backlog.append(_Letter([packet, *parcel.large], None))
+    def send(self, message: LoopMessage, parcel: Parcel = NOTHING) -> None:
+        if parcel.size > RING_BYTES or len(parcel.frames) > MOST_RING_FRAMES:
+            record = [self._packets.pack(message, parcel)]
+            outside = parcel if parcel.large else None
         else:
-            if self.rings.reader_sleeps():
-                self._wake()
-            return
-        self.flush()
+            record, outside = [self._packets.pack(message, NOTHING), *parcel.frames], None
+        if len(record[0]) > RING_BYTES:
+            raise InputError("a chunk has too many pieces or arguments; pass them in one list")
+        if outside or self.backlog or not self.rings.put(record):
+            self.backlog.append(_Letter(record, outside))
+            self.flush()
+        elif self.rings.reader_sleeps():
+            self._wake()
 
     def flush(self) -> None:
         # A peer that has gone shows when we next listen.
@@ -110,15 +111,13 @@ class Channel:
         if self.rings.reader_sleeps():
             self._wake()
 
-    def take(self) -> tuple[Message, Frames] | None:
+    def take(self) -> tuple[LoopMessage, Frames] | None:
         record = self.rings.take()
         if record is None:
             return None
         message, listed, sizes = self._packets.unpack(record[0])
         if not sizes:
-            return message, listed
-        if len(record) > 1:
-            return message, fill(listed, record[1:])
+            return message, listed or record[1:]
         while not self._descriptors:
             self.listen()
         with open(self._descriptors.popleft(), "rb") as file:  # noqa: PTH123
@@ -159,17 +158,17 @@ class WorkerEnd:
     def __init__(self, channel: Channel, spin_s: float) -> None:
         self._channel = channel
         self._spin_s = spin_s
-        self._inbox = rings.Inboxes([channel.rings])
+        self._inbox = Inboxes([channel.rings])
         self._poll = select.poll()
         self._poll.register(channel.socket, select.POLLIN)
 
-    def send(self, message: Message, parcel: Parcel = NOTHING) -> None:
+    def send(self, message: LoopMessage, parcel: Parcel = NOTHING) -> None:
         self._channel.send(message, parcel)
         while self._channel.backlog:
             time.sleep(SPIN_S)
             self._channel.flush()
 
-    def receive(self) -> tuple[Message, Frames]:
+    def receive(self) -> tuple[LoopMessage, Frames]:
         """Raises `EOFError` once the peer has gone."""
         inbox = self._inbox
         inbox.with_mail(self._spin_s)

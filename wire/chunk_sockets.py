@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import zmq
 
-from joulepace.wire.codec import Message, MessageError
+from joulepace.wire.codec import MessageError
 from joulepace.wire.frames import Frames, slices
 from joulepace.wire.keys import Identity
-from joulepace.wire.loop_messages import FROM_WORKER, TO_WORKER
+from joulepace.wire.loop_messages import FROM_WORKER, TO_WORKER, LoopMessage
 from joulepace.wire.messages import HEARTBEAT_S, SILENCE_S
 from joulepace.wire.packets import NOTHING, Packets, Parcel, fill
 from joulepace.wire.sockets import BATCH, Dealer, Guard, Router, poll
@@ -39,7 +38,7 @@ def _send(socket: zmq.Socket[bytes], packet: bytes, parcel: Parcel) -> None:
         socket.send(packet, _NOW)
 
 
-def _receive(socket: zmq.Socket[bytes], packets: Packets) -> tuple[Message, Frames]:
+def _receive(socket: zmq.Socket[bytes], packets: Packets) -> tuple[LoopMessage, Frames]:
     # As bytes, because a Ctrl-C that lands while a `Frame` is freed gets lost.
     message, listed, sizes = packets.unpack(socket.recv())
     if not sizes:
@@ -47,9 +46,7 @@ def _receive(socket: zmq.Socket[bytes], packets: Packets) -> tuple[Message, Fram
     return message, fill(listed, _joined(socket.recv_multipart() if socket.rcvmore else [], sizes))
 
 
-def _joined(parts: Sequence[bytes], sizes: list[Any]) -> list[bytearray]:
-    if any(type(size) is not int or size < 0 for size in sizes):
-        raise MessageError("a frame's size is not a size")
+def _joined(parts: Sequence[bytes], sizes: list[int]) -> list[bytearray]:
     rest = iter(parts)
     return [bytearray().join(itertools.islice(rest, -(-size // SLICE_BYTES))) for size in sizes]
 
@@ -59,7 +56,7 @@ class DispatcherSocket(Router):
         super().__init__(endpoint, guard, _OPTIONS)
         self._packets = Packets(FROM_WORKER)
 
-    def send(self, route: bytes, message: Message, parcel: Parcel = NOTHING) -> bool:
+    def send(self, route: bytes, message: LoopMessage, parcel: Parcel = NOTHING) -> bool:
         """Never blocks. False if the worker is gone."""
         packet = self._packets.pack(message, parcel)
         try:
@@ -71,9 +68,9 @@ class DispatcherSocket(Router):
         _send(self._socket, packet, parcel)
         return True
 
-    def receive(self, timeout_s: float) -> list[tuple[bytes, Message, Frames]]:
+    def receive(self, timeout_s: float) -> list[tuple[bytes, LoopMessage, Frames]]:
         socket = self._socket
-        arrived: list[tuple[bytes, Message, Frames]] = []
+        arrived: list[tuple[bytes, LoopMessage, Frames]] = []
         is_waiting = self._wait(timeout_s)
         while is_waiting and len(arrived) < BATCH:
             try:
@@ -91,11 +88,11 @@ class WorkerSocket(Dealer):
         super().__init__(endpoint, identity, _OPTIONS)
         self._packets = Packets(TO_WORKER)
 
-    def send(self, message: Message, parcel: Parcel = NOTHING) -> None:
+    def send(self, message: LoopMessage, parcel: Parcel = NOTHING) -> None:
         _send(self._socket, self._packets.pack(message, parcel), parcel)
 
     def has_message(self, timeout_s: float) -> bool:
         return bool(poll([self._socket], timeout_s))
 
-    def receive(self) -> tuple[Message, Frames]:
+    def receive(self) -> tuple[LoopMessage, Frames]:
         return _receive(self._socket, self._packets)

@@ -4,9 +4,9 @@ A dispatcher sends code, so this protocol only runs between a user's own process
 """
 
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+from joulepace.wire.chunk_messages import Request, Result, Work
 from joulepace.wire.codec import Message
 from joulepace.wire.keys import Identity
 from joulepace.wire.schema import Name, Text
@@ -49,42 +49,11 @@ class Invitation(Message):
     mock: MockSeat | None = None
 
 
-@dataclass(slots=True)
-class Request(Message):
-    """The worker has nearly finished its chunk."""
-
-    kind = "request"
-
-
-@dataclass(slots=True)
-class Result(Message):
-    """The payload holds the rows of each piece."""
-
-    kind = "result"
-    times_s: Sequence[float]
-    # Whether the payload has the form of `wire.plain`.
-    is_plain: bool = False
-
-
 @dataclass(frozen=True)
 class Failure(Message):
     """The payload describes an exception."""
 
     kind = "failure"
-
-
-@dataclass(slots=True)
-class Work(Message):
-    """A worker's first `Work` of a call carries the body and its arguments."""
-
-    kind = "work"
-    # The chunk runs from the first to the last. Each piece in between is timed on its own.
-    bounds: Sequence[int]
-    # Send a `Request` before the last piece.
-    asks_early: bool = False
-    # The constant that is the body. None: it comes first in the payload.
-    body: int | None = None
-    is_plain: bool = False
 
 
 @dataclass(frozen=True)
@@ -152,6 +121,8 @@ class End(Message):
     final: bool = False
 
 
-# Beside these, `wire.packets` has short forms for `Work`, `Result` and `Request`.
+LoopMessage = Message | Work | Result | Request
+
+# Beside those of `chunk_messages`.
 FROM_WORKER = (Ready, Failure)
 TO_WORKER = (Surroundings, Items, Keep, Forget, Sources, Settings, Ping, Reset, End)

@@ -10,6 +10,7 @@ from typing import Any
 from joulepace.wire.codec import Message
 from joulepace.wire.errors import JoulepaceError
 from joulepace.wire.frames import Frames, slices
+from joulepace.wire.loop_messages import LoopMessage
 from joulepace.wire.packets import NOTHING, Packets, Parcel, fill
 
 HEAD_TAG, FRAME_TAG = 1, 2
@@ -37,7 +38,7 @@ class _Incoming:
     def __init__(self, packet: bytearray, request: Any) -> None:
         self.packet, self.requests = packet, [request]
         # None until the packet is in.
-        self.message: Message | None = None
+        self.message: LoopMessage | None = None
         self.frames: Frames = ()
 
 
@@ -52,7 +53,7 @@ class MpiLink:
         self._sending: list[Any] = []
         self._incoming: defaultdict[int, deque[_Incoming]] = defaultdict(deque)
 
-    def send(self, rank: int, message: Message, parcel: Parcel = NOTHING) -> None:
+    def send(self, rank: int, message: LoopMessage, parcel: Parcel = NOTHING) -> None:
         self._sending.append(self._comm.Isend(self._packets.pack(message, parcel), rank, HEAD_TAG))
         if parcel.large:
             for each in slices(parcel.large, SLICE_BYTES):
@@ -67,7 +68,7 @@ class MpiLink:
             _pause(waited_s)
         self._sending.clear()
 
-    def receive(self, timeout_s: float) -> list[tuple[int, Message, Frames]]:
+    def receive(self, timeout_s: float) -> list[tuple[int, LoopMessage, Frames]]:
         started_s = time.monotonic()
         while not (arrived := self._poll()):
             if (waited_s := time.monotonic() - started_s) >= timeout_s:
@@ -76,7 +77,7 @@ class MpiLink:
                 _pause(waited_s)
         return arrived
 
-    def _poll(self) -> list[tuple[int, Message, Frames]]:
+    def _poll(self) -> list[tuple[int, LoopMessage, Frames]]:
         if self._sending:
             self._sending = [request for request in self._sending if not request.Test()]
         if found := self._comm.Improbe(self._anyone, HEAD_TAG, self._status):
@@ -85,8 +86,8 @@ class MpiLink:
             self._incoming[self._status.Get_source()].append(incoming)
         return self._completed() if self._incoming else []
 
-    def _completed(self) -> list[tuple[int, Message, Frames]]:
-        arrived: list[tuple[int, Message, Frames]] = []
+    def _completed(self) -> list[tuple[int, LoopMessage, Frames]]:
+        arrived: list[tuple[int, LoopMessage, Frames]] = []
         for rank, queue in list(self._incoming.items()):
             while queue:
                 first = queue[0]

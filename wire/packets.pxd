@@ -1,18 +1,22 @@
-# The types with which packets.py is compiled.
-
 cimport cython
 
+from joulepace.wire.words cimport Reader, Writer
+
+
+@cython.final
 cdef class Parcel:
-    cdef readonly list listed, large
+    cdef readonly list frames, large
     cdef readonly long long size
+    cdef list _listed
     cdef object _descriptor
 
 
+@cython.final
 cdef class Packets:
-    cdef object _accepted, _pack
+    cdef Writer _writer
+    cdef object _accepted
     cdef bint _from_workers
 
     cpdef bytes pack(self, message, Parcel parcel)
-
-    @cython.locals(listed=list, sizes=list)
     cpdef tuple unpack(self, packet)
+    cdef object _read_message(self, Reader reader)

@@ -1,95 +1,129 @@
 """The quick form of a payload: arrays of numbers, scalars, constants and tuples of those.
 
-The first frame is a msgpack list of the values, and each array's bytes are a further frame. In that
-list a scalar stands for itself, and anything else is a list that starts with one of the codes.
+The first frame describes the values in `words`, each with one of the codes first. Each array's
+bytes are a further frame.
 """
+
+cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.long cimport PyLong_FromVoidPtr
+from libc.stdint cimport int64_t
+
+from joulepace.wire.arrays cimport C_ORDER, FORTRAN_ORDER, ArrayFields, fields, item_count
+from joulepace.wire.words cimport Reader, Writer
 
 import re
 
-import msgpack
 import numpy as np
 
+from joulepace.wire import frames as framing
 from joulepace.wire.codec import MessageError
-from joulepace.wire.frames import OWN_FRAME_BYTES
+
+cdef extern from "Python.h":
+    long long PyLong_AsLongLongAndOverflow(object value, int* overflow) except? -1
 
 cdef enum:
-    ARRAY, NUMBER, TUPLE, CONSTANT
-    # Longer tuples are quicker as pickles.
+    ARRAY, NUMBER, TUPLE, CONSTANT, NONE, BOOLEAN, WHOLE, REAL, TEXT
+cdef enum:
+    # Longer tuples and texts are quicker as pickles.
     MOST_ITEMS = 64
+    MOST_LETTERS = 1000
     MOST_DEPTH = 4
 
-cdef object ndarray = np.ndarray, number = (np.number, np.bool_), unpackb = msgpack.unpackb
-cdef object UNFIT = object(), DTYPE = re.compile(r"[<>|][biufc][0-9]{1,2}")
-cdef dict dtypes = {}, names = {}
+cdef Py_ssize_t OWN_FRAME_BYTES = framing.OWN_FRAME_BYTES
+cdef object ndarray = np.ndarray, number = (np.number, np.bool_)
+cdef object DTYPE = re.compile(r"[<>|][biufc][0-9]{1,2}")
+# A type of number travels as the letters of its name, such as "<f8", in one word.
+cdef dict dtypes = {}, words_and_sizes = {}
 
 
+@cython.final
 cdef class Packer:
-    cdef object _pack
-    cdef dict _keys_by_id
-    cdef list _frames
-    cdef readonly list keys
-
     def __init__(self, dict keys_by_id=None):
-        self._pack = msgpack.Packer().pack
-        self._keys_by_id = keys_by_id
+        self._writer, self._keys_by_id = Writer(), keys_by_id
 
-    def pack(self, values):
-        self._frames, self.keys = [None], []
-        listed = self._listed(values, [], 0)
-        frames, self._frames = self._frames, None
-        if listed is UNFIT:
-            return None
-        frames[0] = self._pack(listed)
+    cpdef list pack(self, values):
+        cdef list frames = [None]
+        self.keys = []
+        self._writer.start()
+        for value in values:
+            if not self._describe(value, frames, 0):
+                return None
+        frames[0] = self._writer.written()
         return frames
 
-    cdef object _listed(self, object values, list listed, int depth):
-        for value in values:
-            described = self._describe(value, depth)
-            if described is UNFIT:
-                return UNFIT
-            listed.append(described)
-        return listed
-
-    cdef object _describe(self, object value, int depth):
+    cdef bint _describe(self, object value, list frames, int depth) except -1:
+        """Returns whether it fits this form."""
+        cdef Writer writer = self._writer
+        cdef int overflow = 0
         kind = type(value)
         if self._keys_by_id:
-            key = self._keys_by_id.get(id(value))
+            key = self._keys_by_id.get(PyLong_FromVoidPtr(<void*>value))
             if key is not None:
                 self.keys.append(key)
-                return [CONSTANT, key]
+                writer.whole(CONSTANT)
+                writer.whole(key)
+                return True
         if kind is ndarray:
-            # A pickle keeps Fortran order.
-            if value.ndim > 1 and value.flags.fnc:
-                return UNFIT
-            return self._array(ARRAY, value)
-        if kind is float or kind is bool or value is None:
-            return value
-        if kind is int:
-            return value if value.bit_length() < 64 else UNFIT
-        if kind is str:
-            return value if len(value) <= 1000 and value.isascii() else UNFIT
-        if kind is tuple and len(value) <= MOST_ITEMS and depth < MOST_DEPTH:
-            return self._listed(value, [TUPLE], depth + 1)
-        return self._array(NUMBER, np.asarray(value)) if isinstance(value, number) else UNFIT
-
-    cdef object _array(self, int code, object array):
-        dtype = array.dtype
-        name = names.get(dtype)
-        if name is None:
-            if dtype.kind not in "biufc":
-                return UNFIT
-            name = names[dtype] = dtype.str
-        if array.nbytes < OWN_FRAME_BYTES:
-            self._frames.append(array.tobytes())
+            return self._array(ARRAY, value, frames)
+        if kind is float:
+            writer.whole(REAL)
+            writer.real(value)
+        elif kind is int or kind is bool:
+            writer.whole(WHOLE if kind is int else BOOLEAN)
+            writer.whole(PyLong_AsLongLongAndOverflow(value, &overflow))
+        elif value is None:
+            writer.whole(NONE)
+        elif kind is str and len(value) <= MOST_LETTERS and value.isascii():
+            writer.whole(TEXT)
+            writer.block(value.encode())
+        elif kind is tuple and len(value) <= MOST_ITEMS and depth < MOST_DEPTH:
+            writer.whole(TUPLE)
+            writer.whole(len(value))
+            for each in <tuple>value:
+                if not self._describe(each, frames, depth + 1):
+                    return False
         else:
-            self._frames.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return [code, name, array.shape]
+            return isinstance(value, number) and self._array(NUMBER, np.asarray(value), frames)
+        return not overflow
+
+    cdef bint _array(self, int code, object array, list frames) except -1:
+        cdef ArrayFields* own = fields(array)
+        cdef int axis
+        # A pickle keeps Fortran order.
+        if own.flags & (C_ORDER | FORTRAN_ORDER) == FORTRAN_ORDER:
+            return False
+        dtype = <object>own.dtype
+        cdef tuple known = words_and_sizes.get(dtype)
+        if known is None:
+            if dtype.kind not in "biufc":
+                return False
+            known = int.from_bytes(dtype.str.encode(), "little"), dtype.itemsize
+            words_and_sizes[dtype] = known
+        self._writer.whole(code)
+        self._writer.whole(known[0])
+        self._writer.whole(own.ndim)
+        for axis in range(own.ndim):
+            self._writer.whole(own.shape[axis])
+        cdef Py_ssize_t size = item_count(own) * <Py_ssize_t>known[1]
+        if size >= OWN_FRAME_BYTES:
+            frames.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        elif own.flags & C_ORDER:
+            frames.append(PyBytes_FromStringAndSize(own.data, size))
+        else:
+            frames.append(array.tobytes())
+        return True
 
 
-def unpack(frames, constants=None):
+cpdef list unpack(frames, constants=None):
+    cdef list values = []
+    cdef Reader reader
     rest = iter(frames)
     try:
-        return [rebuilt(each, rest, constants) for each in unpackb(next(rest))]
+        reader = Reader.__new__(Reader, next(rest))
+        while not reader.is_over():
+            values.append(rebuilt(reader, rest, constants, 0))
+        return values
     except Exception as error:
         # A dispatcher's payload is sound, but a constant in it may not open here.
         if constants is not None:
@@ -97,19 +131,39 @@ def unpack(frames, constants=None):
         raise MessageError(f"a worker's result cannot be read ({repr(error)[:200]})") from None
 
 
-cdef object rebuilt(object described, object rest, object constants):
-    if type(described) is not list:
-        return described
-    cdef list parts = described
-    cdef int code = parts[0]
-    if code == TUPLE:
-        return tuple([rebuilt(each, rest, constants) for each in parts[1:]])
+cdef object rebuilt(Reader reader, object rest, object constants, int depth):
+    cdef int64_t code = reader.whole()
+    if code == ARRAY:
+        return rebuilt_array(reader, next(rest))
+    if code == WHOLE:
+        return reader.whole()
+    if code == REAL:
+        return reader.real()
     if code == CONSTANT:
-        return constants[parts[1]]
-    dtype = dtypes.get(parts[1])
+        return constants[reader.whole()]
+    if code == TUPLE and depth < MOST_DEPTH:
+        return tuple([rebuilt(reader, rest, constants, depth + 1) for _ in range(reader.whole())])
+    if code == NUMBER:
+        return rebuilt_array(reader, next(rest))[()]
+    if code == BOOLEAN:
+        return reader.whole() != 0
+    if code == TEXT:
+        return reader.block(reader.whole()).decode("ascii")
+    if code == NONE:
+        return None
+    raise ValueError("not a value")
+
+
+cdef object rebuilt_array(Reader reader, object frame):
+    cdef object word = reader.whole()
+    cdef int64_t axis
+    dtype = dtypes.get(word)
     if dtype is None:
-        if not DTYPE.fullmatch(parts[1]):
+        name = word.to_bytes(8, "little").rstrip(b"\0").decode()
+        if not DTYPE.fullmatch(name):
             raise ValueError("not a type of number")
-        dtype = dtypes[parts[1]] = np.dtype(parts[1])
-    array = ndarray(parts[2], dtype, next(rest))
-    return array if code == ARRAY else array[()]
+        dtype = dtypes[word] = np.dtype(name)
+    cdef int64_t axes = reader.whole()
+    if axes == 1:
+        return ndarray(reader.whole(), dtype, frame)
+    return ndarray(tuple([reader.whole() for axis in range(axes)]), dtype, frame)

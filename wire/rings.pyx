@@ -5,6 +5,7 @@ start. The flags and positions are read and written in sequential order, so eith
 that the reader sleeps, or the reader sees the record.
 """
 
+cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_FromStringAndSize
@@ -36,17 +37,9 @@ cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
 cdef enum:
-    CAPACITY = 1 << 21
     # An empty ring starts over beyond this, so that its pages stay few and in the cache.
     WARM = 1 << 15
     LINE = 64
-
-cdef struct Ring:
-    # Each on a cache line of its own.
-    uint32_t written[32]
-    uint32_t taken[32]
-    uint32_t asleep[32]
-    char data[CAPACITY]
 
 MEMORY_BYTES = 2 * sizeof(Ring)
 # A record of this size always fits an empty ring.
@@ -59,11 +52,8 @@ cdef inline size_t lined(size_t size) noexcept nogil:
     return (size + LINE - 1) // LINE * LINE
 
 
+@cython.final
 cdef class Rings:
-    cdef Ring* _memory
-    cdef Ring* _out
-    cdef Ring* _in
-
     def __cinit__(self, int descriptor, bint is_first):
         cdef void* memory = mmap(
             NULL, MEMORY_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0
@@ -77,7 +67,7 @@ cdef class Rings:
         if self._memory:
             munmap(self._memory, 2 * sizeof(Ring))
 
-    def put(self, list frames):
+    cpdef bint put(self, list frames) except -1:
         cdef Ring* ring = self._out
         cdef size_t count = len(frames), size = 4 * (count + 1), at
         for frame in frames:
@@ -106,10 +96,10 @@ cdef class Rings:
         swap(ring.written, start + size)
         return True
 
-    def reader_sleeps(self):
-        return bool(load(self._out.asleep) and swap(self._out.asleep, 0))
+    cpdef bint reader_sleeps(self) except -1:
+        return load(self._out.asleep) != 0 and swap(self._out.asleep, 0) != 0
 
-    def take(self):
+    cpdef list take(self):
         cdef Ring* ring = self._in
         cdef size_t start = ring.taken[0], at
         if load(ring.written) == start:
@@ -133,11 +123,8 @@ cdef double now_s() noexcept nogil:
     return now.tv_sec + 1e-9 * now.tv_nsec
 
 
+@cython.final
 cdef class Inboxes:
-    cdef list _owners
-    cdef Ring** _rings
-    cdef int _count
-
     def __cinit__(self, rings):
         cdef Rings each
         self._owners = list(rings)
@@ -151,7 +138,7 @@ cdef class Inboxes:
     def __dealloc__(self):
         PyMem_Free(self._rings)
 
-    cdef inline bint _has_mail(self, int at) noexcept nogil:
+    cdef bint _has_mail(self, int at) noexcept nogil:
         return load(self._rings[at].written) != self._rings[at].taken[0]
 
     cdef bint _any_has_mail(self) noexcept nogil:
@@ -161,7 +148,7 @@ cdef class Inboxes:
                 return True
         return False
 
-    def with_mail(self, double spin_s):
+    cpdef list with_mail(self, double spin_s):
         cdef double started_s, spun_s = 0
         cdef int at
         if spin_s > 0 and not self._any_has_mail():

@@ -2,8 +2,10 @@
 
 cimport cython
 
+from joulepace.controller.loops.crews.base cimport Crew, Member
 from joulepace.controller.loops.cutter cimport Chunk
 from joulepace.controller.loops.watch cimport Watch
+from joulepace.wire.chunk_messages cimport Work
 from joulepace.wire.packets cimport Parcel
 
 cdef class _KeptBody:
@@ -23,13 +25,15 @@ cdef class Briefing:
     cdef set _briefed
 
     @cython.locals(kept=_KeptBody)
-    cpdef begin(self, crew, tuple args)
+    cpdef begin(self, Crew crew, tuple args)
 
     cpdef tuple own_args(self, tuple args, Chunk chunk)
-    cpdef send(self, crew, worker, Chunk chunk)
+
+    @cython.locals(member=Member)
+    cpdef send(self, Crew crew, worker, Chunk chunk)
 
     @cython.locals(task=Parcel)
-    cpdef end(self, crew)
+    cpdef end(self, Crew crew)
 
     cdef _KeptBody _look_at_body(self)
-    cdef _equip(self, crew, worker, member)
+    cdef _equip(self, Crew crew, worker, Member member)

@@ -11,6 +11,7 @@ from joulepace.controller.loops.crews.base import Crew, Member
 from joulepace.controller.loops.cutter import Chunk
 from joulepace.controller.loops.watch import UnwatchableError, Watch
 from joulepace.wire import data, pickles
+from joulepace.wire.chunk_messages import Work
 from joulepace.wire.errors import InputError
 from joulepace.wire.loop_messages import (
     PYTHON,
@@ -21,7 +22,6 @@ from joulepace.wire.loop_messages import (
     Settings,
     Sources,
     Surroundings,
-    Work,
 )
 from joulepace.wire.packets import NOTHING, Parcel
 

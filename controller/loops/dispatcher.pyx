@@ -1,6 +1,7 @@
 # cython: cdivision=True
 """Who runs which chunk of one call, on any transport. Events and times go in; it does no I/O."""
 
+cimport cython
 from libc.math cimport INFINITY, ceil
 
 from joulepace.controller.loops.cutter cimport Chunk, Cutter
@@ -34,21 +35,15 @@ cdef double MIN_TIME_S = base.MIN_TIME_S
 cdef object Timing = base.Timing, new_tuple = tuple.__new__
 
 
+@cython.final
 cdef class Outlook:
-    cdef public double iteration_s, round_trip_s, patience_s
-
     def __init__(self, double iteration_s=0, double round_trip_s=0, double patience_s=0):
         self.iteration_s, self.round_trip_s, self.patience_s = iteration_s, round_trip_s, patience_s
 
 
+@cython.final
 cdef class Hand:
     """What one worker holds: the chunk that it runs, and at most one more."""
-
-    cdef Py_ssize_t seat
-    cdef Chunk running, queued
-    cdef double since_s, finished_s, computing_s
-    # Whether it had to wait for the running chunk, whose delay then shows a round trip.
-    cdef bint waited
 
     def __cinit__(self, Py_ssize_t seat):
         self.seat = seat
@@ -61,22 +56,8 @@ cdef class Hand:
         return chunk
 
 
+@cython.final
 cdef class Dispatcher:
-    cdef readonly Cutter cutter
-    cdef readonly list timings
-    cdef readonly long long finished
-    cdef readonly double computing_s
-    cdef readonly bint wants_spare
-    cdef Outlook _outlook
-    cdef Hand _caller
-    cdef Py_ssize_t _seats
-    cdef double _started_s, _least_trip_s, _look_s
-    # By worker. Those who ask are in the order of their requests.
-    cdef dict _hands, _asking, _left_with
-    # By the start of an unfinished chunk. Of its holders, the first got it first.
-    cdef dict _holders, _deaths, _losses
-    cdef list _orphans
-
     def __init__(self, Cutter cutter not None, workers, Outlook outlook not None, double now_s):
         self.cutter, self._outlook = cutter, outlook
         self.timings, self._orphans = [], []
@@ -109,7 +90,7 @@ cdef class Dispatcher:
             most_s = max(most_s, hand.computing_s)
         return most_s
 
-    def running(self):
+    cpdef dict running(self):
         cdef Hand hand
         found = {}
         for worker, hand in self._hands.items():
@@ -117,11 +98,11 @@ cdef class Dispatcher:
                 found[worker] = hand.running
         return found
 
-    def running_on(self, worker):
+    cpdef Chunk running_on(self, worker):
         cdef Hand hand = self._hands.get(worker)
         return None if hand is None else hand.running
 
-    def assign(self, double now_s):
+    cpdef list assign(self, double now_s):
         cdef list orders = []
         if self._orphans:
             self._adopt_orphans(orders, now_s)
@@ -136,7 +117,7 @@ cdef class Dispatcher:
         if self._hand(worker).queued is None:
             self._asking[worker] = None
 
-    def on_result(self, worker, times_s, double now_s):
+    cpdef bint on_result(self, worker, times_s, double now_s) except -1:
         cdef Hand hand = self._hand(worker)
         cdef Outlook outlook = self._outlook
         cdef Chunk chunk = hand.pop()

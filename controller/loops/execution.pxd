@@ -3,11 +3,16 @@
 cimport cython
 
 from joulepace.controller.loops.briefing cimport Briefing
+from joulepace.controller.loops.crews.base cimport Crew, Heard
 from joulepace.controller.loops.cutter cimport Chunk
+from joulepace.controller.loops.dispatcher cimport Dispatcher
+from joulepace.wire.chunk_messages cimport Request, Result
 
 cdef class Execution:
     cdef readonly double away_s
-    cdef object _crew, _dispatcher, _progress, _failure, _stand_in, _shown
+    cdef object _progress, _failure, _stand_in, _shown
+    cdef Crew _crew
+    cdef Dispatcher _dispatcher
     cdef Briefing _briefing
     cdef Chunk _own
     cdef tuple _args
@@ -27,4 +32,4 @@ cdef class Execution:
     cdef _hear(self, list events, double now_s)
 
     @cython.locals(chunk=Chunk)
-    cdef _on_message(self, event, double now_s)
+    cdef _on_message(self, Heard event, double now_s)

@@ -19,8 +19,9 @@ from joulepace.controller.loops.cutter import Chunk
 from joulepace.controller.loops.dispatcher import CALLER, Dispatcher
 from joulepace.controller.loops.stand_in import StandIn
 from joulepace.wire import data, pickles, plain
+from joulepace.wire.chunk_messages import Request, Result
 from joulepace.wire.errors import WorkerError
-from joulepace.wire.loop_messages import Failure, Request, Result
+from joulepace.wire.loop_messages import Failure
 
 
 class LoopTimeoutError(WorkerError, TimeoutError):

@@ -3,6 +3,7 @@
 cimport cython
 
 from joulepace.controller.loops.briefing cimport Briefing
+from joulepace.controller.loops.crews.base cimport Crew
 from joulepace.controller.loops.execution cimport Execution
 from joulepace.controller.loops.scheduler cimport Scheduler
 from joulepace.controller.loops.workshop cimport Workshop
@@ -16,4 +17,4 @@ cdef class Loop:
     cdef double _last_n, _last_s
 
     @cython.locals(scheduler=Scheduler, execution=Execution, started_s=double, expected_s=double)
-    cdef _run(self, crew, n, tuple args, report)
+    cdef _run(self, Crew crew, n, tuple args, report)

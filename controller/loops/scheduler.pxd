@@ -2,6 +2,8 @@
 
 cimport cython
 
+from joulepace.controller.loops.cutter cimport Cutter
+from joulepace.controller.loops.dispatcher cimport Dispatcher
 from joulepace.controller.loops.stint cimport Stint
 
 cdef class Scheduler:
@@ -21,7 +23,7 @@ cdef class Scheduler:
     cpdef dispatcher(self, technique, workers, now_s)
 
     @cython.locals(chunks=cython.longlong, imbalance=double, handling_s=double)
-    cpdef on_parallel(self, dispatcher, double seconds, double away_s)
+    cpdef on_parallel(self, Dispatcher dispatcher, double seconds, double away_s)
 
     cpdef on_serial(self, long long n, double seconds, long long chunks, bint was_chosen=*)
     cdef _count(self, technique, double seconds, long long chunks)

@@ -2,6 +2,8 @@
 
 cimport cython
 
+from joulepace.controller.loops.crews.base cimport Crew
+
 cdef class Workshop:
     cdef readonly object constants, keeper, cleanup
     cdef public object lock, refusal, pilot
@@ -13,7 +15,7 @@ cdef class Workshop:
     cdef double _muster_due_s
     cdef object _finalizer, __weakref__
 
-    @cython.locals(now_s=double)
+    @cython.locals(crew=Crew, now_s=double)
     cpdef crew_for(self, bint must_isolate=*, timeout_s=*)
 
     cpdef begin_step(self)

@@ -7,31 +7,38 @@ import os
 import sys
 import types
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import pytest
 
 import joulepace
 from joulepace.controller.loops.crews.local import LocalCrew
+from joulepace.wire.packets import NOTHING
+
+
+class SpiedCrew(LocalCrew):
+    log: ClassVar = []
+
+    def send(self, worker, message, parcel=NOTHING):
+        self.log.append((worker, message.kind, parcel.size))
+        super().send(worker, message, parcel)
 
 
 @pytest.fixture(scope="module")
 def pool():
-    with joulepace.Pool(workers=2, isolate=True) as pool:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("joulepace.controller.loops.pool.LocalCrew", SpiedCrew)
+        pool = joulepace.Pool(workers=2, isolate=True)
+    with pool:
         yield pool
 
 
 @pytest.fixture
-def sent(monkeypatch):
+def sent():
     """(worker, kind, bytes) of each message."""
-    log, send = [], LocalCrew.send
-
-    def spy(crew, worker, message, *parcel):
-        log.append((worker, message.kind, parcel[0].size if parcel else 0))
-        send(crew, worker, message, *parcel)
-
-    monkeypatch.setattr(LocalCrew, "send", spy)
-    return log
+    SpiedCrew.log.clear()
+    return SpiedCrew.log
 
 
 def test_arguments_go_once_in_a_call_and_constants_and_the_body_once_in_all(pool, sent):

@@ -1,9 +1,11 @@
 """The three forms of a payload, and the rings and packets that carry them."""
 
+import contextlib
 import datetime
 import fractions
 import os
 import pickle
+import struct
 from collections import deque
 
 import msgpack
@@ -26,11 +28,16 @@ NUMBERS = st.one_of(
     np_st.floating_dtypes(),
     np_st.complex_number_dtypes(),
 )
+DOUBLE = int.from_bytes(b"<f8", "little")
 FORMS = {
     "data": (data.pack, data.unpack),
     "pickles": (pickles.pack, pickles.unpack),
     "plain": (plain.Packer().pack, plain.unpack),
 }
+
+
+def words(*values):
+    return struct.pack(f"<{len(values)}q", *values)
 
 
 def carried(form, values):
@@ -73,6 +80,30 @@ def test_values_come_from_another_machine_with_their_types():
         data.pack([os])
 
 
+def test_the_quick_form_keeps_scalars_and_tuples():
+    values = [
+        None,
+        True,
+        False,
+        -(2**63),
+        2**63 - 1,
+        -0.0,
+        float("nan"),
+        "",
+        "text",
+        (1, ((), 2.5)),
+    ]
+    assert repr(carried("plain", values)) == repr(values)
+
+
+@given(packet=st.binary() | st.lists(st.integers(-2, 9)).map(lambda values: words(*values)))
+def test_any_bytes_are_read_or_refused(packet):
+    with contextlib.suppress(MessageError):
+        Packets(FROM_WORKER).unpack(packet)
+    with contextlib.suppress(MessageError):
+        plain.unpack([packet, packet])
+
+
 @pytest.mark.parametrize("value", [[1], 2**64, "\udc80", np.array(["a"]), np.ma.masked_all(2)])
 def test_the_quick_form_declines_what_it_would_change(value):
     assert plain.Packer().pack([1.5, value]) is None
@@ -83,12 +114,19 @@ def test_the_quick_form_declines_what_it_would_change(value):
     [
         (data.unpack, [pickle.dumps(os.getpid)]),
         (data.unpack, [msgpack.packb(msgpack.ExtType(127, msgpack.packb(["|O", [1], bytes(8)])))]),
-        (plain.unpack, [msgpack.packb([[0, "|O", [1]]]), bytes(8)]),
-        (plain.unpack, [msgpack.packb([[0, "<f8", [2]]]), bytes(8)]),
-        (plain.unpack, [msgpack.packb([[3, 0]])]),
-        (Packets(FROM_WORKER).unpack, msgpack.packb([[1, [float("nan")], True]])),
-        (Packets(FROM_WORKER).unpack, msgpack.packb([[1, ["soon"], True]])),
-        (Packets(FROM_WORKER).unpack, msgpack.packb(7)),
+        (plain.unpack, [words(0, int.from_bytes(b"|O", "little"), 1, 1), bytes(8)]),
+        (plain.unpack, [words(0, DOUBLE, 1, 2), bytes(8)]),
+        (plain.unpack, [words(0, DOUBLE, 2**62), bytes(8)]),
+        (plain.unpack, [words(0, DOUBLE, 1, 1)]),
+        (plain.unpack, [words(3, 0)]),
+        (plain.unpack, [words(2, 1) * 100_000]),
+        (plain.unpack, [words(8, -8)]),
+        (plain.unpack, [words(99)]),
+        (Packets(FROM_WORKER).unpack, words(1, 1, 1) + struct.pack("<d", float("nan"))),
+        (Packets(FROM_WORKER).unpack, words(1, 1, 2**62)),
+        (Packets(FROM_WORKER).unpack, words(2, 9) + bytes(8)),
+        (Packets(FROM_WORKER).unpack, words(0, 0, 0, 0, 2, 0, 1)),
+        (Packets(FROM_WORKER).unpack, b""),
     ],
 )
 def test_what_is_not_data_is_refused(unpack, frames):

@@ -1,17 +1,14 @@
 """What a call of a loop needs from a transport."""
 
-import abc
 import itertools
 import time
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from joulepace.controller.loops.dispatcher import CALLER
-from joulepace.wire.codec import Message
 from joulepace.wire.errors import WorkerError
 from joulepace.wire.frames import Frames
-from joulepace.wire.loop_messages import PYTHON
+from joulepace.wire.loop_messages import PYTHON, LoopMessage
 from joulepace.wire.packets import NOTHING, Parcel
 
 # The longest wait for an event, which bounds how late a timeout or a straggler is noticed.
@@ -26,11 +23,9 @@ class DesertedError(WorkerError):
     """A pool has no worker, and has waited for one."""
 
 
-@dataclass(slots=True)
 class Heard:
-    worker: int
-    message: Message
-    payload: Frames
+    def __init__(self, worker: int, message: LoopMessage, payload: Frames) -> None:
+        self.worker, self.message, self.payload = worker, message, payload
 
 
 class Joined(NamedTuple):
@@ -46,18 +41,18 @@ class Lost(NamedTuple):
 Event = Heard | Joined | Lost
 
 
-@dataclass
 class Member:
-    # Its place, which its replacement takes over. Labels can be sorted.
-    label: Any
-    # For messages, as in "a worker on xu4-1".
-    where: str = "a worker"
-    python: str = PYTHON
-    # What it has been sent for good.
-    constants: set[int] = field(default_factory=set)
-    sources: object = None
-    settings: Parcel = NOTHING
-    surroundings: bytes = b""
+    def __init__(self, label: Any, where: str = "a worker", python: str = PYTHON) -> None:
+        # Its place, which its replacement takes over. Labels can be sorted.
+        self.label = label
+        # For messages, as in "a worker on xu4-1".
+        self.where = where
+        self.python = python
+        # What it has been sent for good.
+        self.constants: set[int] = set()
+        self.sources: object = None
+        self.settings = NOTHING
+        self.surroundings = b""
 
 
 class Lineup(NamedTuple):
@@ -68,14 +63,15 @@ class Lineup(NamedTuple):
     team: list[Hashable]
 
 
-class Crew(abc.ABC):
-    # Whether the workers share the caller's machine and user, so that their pickles are trusted.
-    is_local = False
-    # Whether the caller may compute beside them. It takes the last seat.
-    has_seat_for_caller = False
+class Crew:
+    """The base of the transports. It is no `abc.ABC`, since that could not be compiled."""
 
     def __init__(self, seats: int | None = None) -> None:
         """With `seats`, no call has more than that many, and further members are spares."""
+        # Whether the workers share the caller's machine and user. Their pickles are then trusted.
+        self.is_local = False
+        # Whether the caller may compute beside them. It takes the last seat.
+        self.has_seat_for_caller = False
         self.members: dict[int, Member] = {}
         # Set whenever a member comes or goes.
         self.is_changed = True
@@ -89,15 +85,7 @@ class Crew(abc.ABC):
 
     def lineup(self, with_caller: bool) -> Lineup:
         if with_caller not in self._lineups:
-            workers = sorted(self.members, key=lambda worker: self.members[worker].label)
-            workers = workers[: self._seats and self._seats - with_caller]
-            awake = [each for each in workers if self.members[each].label not in self._resting]
-            workers = awake or workers
-            team = [self.members[each].label for each in workers] + ["caller"] * with_caller
-            if team != self._teams.get(with_caller):
-                self._teams[with_caller] = team
-            workers += [CALLER] * with_caller
-            self._lineups[with_caller] = Lineup(workers, self._teams[with_caller])
+            self._lineups[with_caller] = self._line_up(with_caller)
         return self._lineups[with_caller]
 
     def rest(self, labels: Collection[Hashable]) -> None:
@@ -109,10 +97,10 @@ class Crew(abc.ABC):
     def resting(self) -> list[int]:
         return [worker for worker, each in self.members.items() if each.label in self._resting]
 
-    def hire_spare(self) -> None:  # noqa: B027
+    def hire_spare(self) -> None:
         """Have a worker for the caller's seat too, from now on, if that can be done."""
 
-    def before_computing(self) -> None:  # noqa: B027
+    def before_computing(self) -> None:
         """The caller is about to turn away."""
 
     def muster(self, patience_s: float) -> None:
@@ -127,24 +115,34 @@ class Crew(abc.ABC):
     def deserted(self) -> DesertedError:
         return DesertedError("the pool has no workers")
 
-    @abc.abstractmethod
-    def send(self, worker: int, message: Message, parcel: Parcel = NOTHING) -> None:
+    def send(self, worker: int, message: LoopMessage, parcel: Parcel = NOTHING) -> None:
         """Never waits, and never fails: a worker that is gone shows up among the events."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def events(self, timeout_s: float) -> list[Event]: ...
+    def events(self, timeout_s: float) -> list[Event]:
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def dismiss(self, worker: int) -> None:
         """What it is doing is no longer wanted. A new member takes its place when it can."""
+        raise NotImplementedError
 
     def reset(self) -> None:
         """A call was broken off at an unknown point, as by Ctrl-C."""
         for worker in list(self.members):
             self.dismiss(worker)
 
-    @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _line_up(self, with_caller: bool) -> Lineup:
+        workers = sorted(self.members, key=lambda worker: self.members[worker].label)
+        workers = workers[: self._seats and self._seats - with_caller]
+        awake = [each for each in workers if self.members[each].label not in self._resting]
+        workers = awake or workers
+        team = [self.members[each].label for each in workers] + ["caller"] * with_caller
+        if team != self._teams.get(with_caller):
+            self._teams[with_caller] = team
+        return Lineup(workers + [CALLER] * with_caller, self._teams[with_caller])
 
     def _admit(self, member: Member) -> Joined:
         worker = next(self._ids)

@@ -19,12 +19,11 @@ from joulepace.controller.loops.crews.base import (
 from joulepace.controller.loops.crews.borrower import Borrower, ControllerNotebook
 from joulepace.wire.address import HostPort, control_endpoint, host_port
 from joulepace.wire.chunk_sockets import DispatcherSocket
-from joulepace.wire.codec import Message
 from joulepace.wire.errors import InputError
 from joulepace.wire.frames import Frames
 from joulepace.wire.keys import load_identity, new_identity
 from joulepace.wire.lending import MAX_TOKENS, Offer
-from joulepace.wire.loop_messages import Ping, Ready
+from joulepace.wire.loop_messages import LoopMessage, Ping, Ready
 from joulepace.wire.packets import NOTHING, Parcel
 from joulepace.wire.sockets import Guard
 from joulepace.wire.user_key import UserKey
@@ -118,7 +117,7 @@ class ClusterCrew(Crew):
             )
         return DesertedError(f"the pool has no workers: {why}")
 
-    def send(self, worker: int, message: Message, parcel: Parcel = NOTHING) -> None:
+    def send(self, worker: int, message: LoopMessage, parcel: Parcel = NOTHING) -> None:
         contact = self._contacts.get(worker)
         if contact and not self._listener.send(contact.route, message, parcel):
             self._lose(worker)
@@ -192,7 +191,7 @@ class ClusterCrew(Crew):
                 raise self.deserted()
         self._is_new = False
 
-    def _hear(self, route: bytes, message: Message, payload: Frames) -> None:
+    def _hear(self, route: bytes, message: LoopMessage, payload: Frames) -> None:
         worker = self._by_route.get(route)
         if not isinstance(message, Ready):
             if worker is not None:

@@ -6,7 +6,6 @@ import select
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from joulepace.agent.homes import Home
 from joulepace.agent.worker_process import WorkerProcess
@@ -20,9 +19,8 @@ from joulepace.controller.loops.crews.base import (
     Member,
 )
 from joulepace.wire.channel import SPIN_S, Channel
-from joulepace.wire.codec import Message
 from joulepace.wire.errors import WorkerError
-from joulepace.wire.loop_messages import FROM_WORKER, End, Ready
+from joulepace.wire.loop_messages import FROM_WORKER, End, LoopMessage, Ready
 from joulepace.wire.packets import NOTHING, Parcel
 from joulepace.wire.rings import Inboxes
 
@@ -36,27 +34,25 @@ CHECK_S = 0.25
 RESTARTS = 2
 
 
-@dataclass
 class _Slot:
-    index: int
-    process: WorkerProcess
-    channel: Channel
-    # Until when it may stay unready, or stopped.
-    start_by_s: float
-    failed_starts: int
-    thaw_by_s: float = math.inf
-    # None until it is ready.
-    worker: int | None = None
+    def __init__(
+        self, index: int, process: WorkerProcess, channel: Channel, failed_starts: int
+    ) -> None:
+        self.index, self.process, self.channel = index, process, channel
+        self.failed_starts = failed_starts
+        # Until when it may stay unready, or stopped.
+        self.start_by_s, self.thaw_by_s = time.monotonic() + START_S, math.inf
+        # None until it is ready.
+        self.worker: int | None = None
 
 
 class LocalCrew(Crew):
     """A fixed number of workers. One that dies is replaced."""
 
-    is_local = True
-
     def __init__(self, seats: int, isolate: bool, homes: Sequence[Home] = ()) -> None:
         """With `homes`, each worker is held to its own."""
         super().__init__(seats)
+        self.is_local = True
         self._homes = homes
         self.has_seat_for_caller = not isolate and 1 < seats <= MOST_WITH_CALLER
         self._count = seats - self.has_seat_for_caller
@@ -80,8 +76,9 @@ class LocalCrew(Crew):
         while len(self.members) < self._count:
             self.events(TICK_S)
 
-    def send(self, worker: int, message: Message, parcel: Parcel = NOTHING) -> None:
-        if slot := self._by_worker.get(worker):
+    def send(self, worker: int, message: LoopMessage, parcel: Parcel = NOTHING) -> None:
+        slot = self._by_worker.get(worker)
+        if slot is not None:
             slot.channel.send(message, parcel)
             if slot.channel.backlog:
                 self._is_behind = True
@@ -89,9 +86,7 @@ class LocalCrew(Crew):
     def events(self, timeout_s: float) -> list[Event]:
         events: list[Event] = []
         if self._is_behind:
-            for slot in self._slots:
-                slot.channel.flush()
-            self._is_behind = any(slot.channel.backlog for slot in self._slots)
+            self._flush()
             timeout_s = min(timeout_s, SPIN_S)
         for at in self._inboxes.with_mail(SPIN_S if self._spins and timeout_s else 0.0):
             self._read(self._slots[at], events)
@@ -123,6 +118,11 @@ class LocalCrew(Crew):
             slot.process.how_it_died(max(0.0, deadline_s - time.monotonic()))
         self.reset()
 
+    def _flush(self) -> None:
+        for slot in self._slots:
+            slot.channel.flush()
+        self._is_behind = any(slot.channel.backlog for slot in self._slots)
+
     def _sleep(self, timeout_s: float, events: list[Event]) -> None:
         ready = self._poll.poll(timeout_s * 1000 if self._inboxes.doze(True) else 0)
         self._inboxes.doze(False)
@@ -137,7 +137,7 @@ class LocalCrew(Crew):
                 events += self._replace(slot, how)
 
     def _read(self, slot: _Slot, events: list[Event]) -> None:
-        while mail := slot.channel.take():
+        while (mail := slot.channel.take()) is not None:
             if slot.worker is not None:
                 events.append(Heard(slot.worker, mail[0], mail[1]))
                 continue
@@ -153,7 +153,7 @@ class LocalCrew(Crew):
 
     def _relist(self) -> None:
         self._slots = list(self._by_fd.values())
-        self._inboxes = Inboxes(slot.channel.rings for slot in self._slots)
+        self._inboxes = Inboxes([slot.channel.rings for slot in self._slots])
         self._is_behind = any(slot.channel.backlog for slot in self._slots)
 
     def _check_all(self, events: list[Event]) -> None:
@@ -194,8 +194,7 @@ class LocalCrew(Crew):
             raise WorkerError(f"cannot start a worker: {error}; try fewer workers") from None
         if self._homes:
             self._homes[index].hold(process.pid)
-        start_by_s = time.monotonic() + START_S
-        slot = _Slot(index, process, channel, start_by_s, failed_starts)
+        slot = _Slot(index, process, channel, failed_starts)
         self._by_fd[channel.socket.fileno()] = slot
         self._poll.register(channel.socket, select.POLLIN)
         self._relist()

@@ -23,8 +23,15 @@ from joulepace.controller.loops.crews.base import (
     Member,
 )
 from joulepace.controller.loops.one_thread import one_thread
-from joulepace.wire.codec import Message
-from joulepace.wire.loop_messages import FROM_WORKER, TO_WORKER, End, Forget, Ready, Reset
+from joulepace.wire.loop_messages import (
+    FROM_WORKER,
+    TO_WORKER,
+    End,
+    Forget,
+    LoopMessage,
+    Ready,
+    Reset,
+)
 from joulepace.wire.mpi_link import MpiLink, load_mpi
 from joulepace.wire.packets import NOTHING, Parcel
 
@@ -56,7 +63,7 @@ class MpiCrew(Crew):
             f"{super().deserted()}: every rank is stuck in a chunk of an earlier call"
         )
 
-    def send(self, worker: int, message: Message, parcel: Parcel = NOTHING) -> None:
+    def send(self, worker: int, message: LoopMessage, parcel: Parcel = NOTHING) -> None:
         if member := self.members.get(worker):
             self._link.send(member.label, message, parcel)
 
@@ -122,7 +129,7 @@ def join_job() -> MpiCrew | None:
 def _serve(comm: Any) -> NoReturn:
     link = MpiLink(comm, TO_WORKER)
 
-    def send(message: Message, parcel: Parcel) -> None:
+    def send(message: LoopMessage, parcel: Parcel) -> None:
         link.send(0, message, parcel)
         link.flush()
 

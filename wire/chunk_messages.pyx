@@ -1,0 +1,24 @@
+"""The messages that go with every chunk. The rarer ones are in `loop_messages`."""
+
+cimport cython
+
+
+@cython.final
+cdef class Work:
+    kind = "work"
+
+    def __cinit__(self, tuple bounds not None, bint asks_early, body, bint is_plain):
+        self.bounds, self.asks_early, self.body, self.is_plain = bounds, asks_early, body, is_plain
+
+
+@cython.final
+cdef class Result:
+    kind = "result"
+
+    def __cinit__(self, list times_s not None, bint is_plain):
+        self.times_s, self.is_plain = times_s, is_plain
+
+
+@cython.final
+cdef class Request:
+    kind = "request"

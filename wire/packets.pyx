@@ -1,0 +1,154 @@
+"""A message of the chunk protocol and its payload, as every transport carries them.
+
+A packet is in `words`: a code, the message's fields, and then each frame as a block. A large frame
+is only its negated size there, and its bytes follow in whatever way suits the transport.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t
+
+from joulepace.wire.chunk_messages cimport Request, Result, Work
+from joulepace.wire.words cimport Reader, Writer
+
+import os
+
+from joulepace.wire import frames as framing
+from joulepace.wire.codec import MessageError, decode, encode
+from joulepace.wire.loop_messages import Ready
+from joulepace.wire.rings import Descriptor
+
+cdef enum:
+    # The last stands for every other message, which is a block in the usual encoding.
+    WORK, RESULT, REQUEST, ENCODED
+cdef enum:
+    NO_BODY = -1
+
+ALIGNMENT = 64
+cdef Py_ssize_t OWN_FRAME_BYTES = framing.OWN_FRAME_BYTES
+cdef double LONGEST_S = 1e12
+
+
+@cython.final
+cdef class Parcel:
+    def __cinit__(self, frames=()):
+        cdef Py_ssize_t size
+        self.frames, self._listed, self.large = list(frames), [], []
+        for frame in self.frames:
+            size = len(frame)
+            self.size += size
+            # Many small frames must not make a large packet either.
+            if size >= OWN_FRAME_BYTES or (self.size > 4 * OWN_FRAME_BYTES and size):
+                self.large.append(frame)
+                self._listed.append(-size)
+            else:
+                self._listed.append(frame)
+
+    def descriptor(self):
+        if self._descriptor is None:
+            descriptor = Descriptor(os.memfd_create("joulepace"))
+            with open(descriptor.number, "wb", closefd=False) as file:
+                for frame in self.large:
+                    file.write(bytes(-file.tell() % ALIGNMENT))
+                    file.write(frame)
+            self._descriptor = descriptor
+        return self._descriptor.number
+
+
+NOTHING = Parcel()
+
+
+@cython.final
+cdef class Packets:
+    def __init__(self, accepted):
+        self._accepted, self._from_workers, self._writer = accepted, Ready in accepted, Writer()
+
+    cpdef bytes pack(self, message, Parcel parcel):
+        cdef Writer writer = self._writer
+        writer.start()
+        if type(message) is Work:
+            write_work(writer, <Work>message)
+        elif type(message) is Result:
+            write_result(writer, <Result>message)
+        elif type(message) is Request:
+            writer.whole(REQUEST)
+        else:
+            writer.whole(ENCODED)
+            writer.block(encode(message))
+        for each in parcel._listed:
+            if type(each) is int:
+                writer.whole(each)
+            else:
+                writer.block(each)
+        return writer.written()
+
+    cpdef tuple unpack(self, packet):
+        cdef Reader reader = Reader.__new__(Reader, packet)
+        cdef list listed = [], sizes = []
+        cdef int64_t size
+        try:
+            message = self._read_message(reader)
+            while not reader.is_over():
+                size = reader.whole()
+                if size < 0:
+                    sizes.append(-<object>size)
+                listed.append(None if size < 0 else reader.block(size))
+        except ValueError as error:
+            raise MessageError(f"not a packet ({error})") from None
+        return message, listed, sizes
+
+    cdef object _read_message(self, Reader reader):
+        cdef int64_t code = reader.whole()
+        if code == ENCODED:
+            return decode(reader.block(reader.whole()), self._accepted)
+        if code == WORK and not self._from_workers:
+            return read_work(reader)
+        if code == RESULT and self._from_workers:
+            return read_result(reader)
+        if code == REQUEST and self._from_workers:
+            return Request.__new__(Request)
+        raise ValueError("its code is unknown")
+
+
+cdef write_work(Writer writer, Work work):
+    writer.whole(WORK)
+    writer.whole(work.asks_early)
+    writer.whole(NO_BODY if work.body is None else <int64_t>work.body)
+    writer.whole(work.is_plain)
+    writer.whole(len(work.bounds))
+    for bound in work.bounds:
+        writer.whole(bound)
+
+
+cdef Work read_work(Reader reader):
+    cdef bint asks_early = reader.whole() != 0
+    cdef int64_t at, key = reader.whole()
+    cdef bint is_plain = reader.whole() != 0
+    cdef int64_t count = reader.whole()
+    bounds = tuple([reader.whole() for at in range(count)])
+    return Work.__new__(Work, bounds, asks_early, None if key == NO_BODY else key, is_plain)
+
+
+cdef write_result(Writer writer, Result result):
+    writer.whole(RESULT)
+    writer.whole(result.is_plain)
+    writer.whole(len(result.times_s))
+    for time_s in result.times_s:
+        writer.real(time_s)
+
+
+cdef Result read_result(Reader reader):
+    cdef bint is_plain = reader.whole() != 0
+    cdef int64_t at, count = reader.whole()
+    cdef list times_s = []
+    cdef double time_s
+    for at in range(count):
+        time_s = reader.real()
+        if not 0 <= time_s < LONGEST_S:
+            raise ValueError("a time is out of range")
+        times_s.append(time_s)
+    return Result.__new__(Result, times_s, is_plain)
+
+
+def fill(listed, large):
+    rest = iter(large)
+    return [next(rest) if each is None else each for each in listed]
