@@ -6,6 +6,7 @@ from joulepace import qtm
 from joulepace.cli import options
 from joulepace.cli.display import learned_table, progress_bar, say, scores_table
 from joulepace.cli.qtm_summary import show, summary
+from joulepace.controller.loops.energy.goal import Goal
 from joulepace.controller.loops.pool import Pool
 from joulepace.sim import demo
 
@@ -24,7 +25,7 @@ def command(as_json: bool) -> None:
     if not as_json:
         _show(governed)
     with Pool(QTM_WORKERS) as pool:
-        told = summary(qtm.run(pool=pool, steps=QTM_STEPS))
+        told = summary(qtm.run(pool=pool, steps=QTM_STEPS), Goal())
     if as_json:
         governing = {
             "basis": "modelled",

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -81,19 +80,5 @@ def learned_table(states: Iterable[LearnedState]) -> None:
                 each.origin,
             ]
             for each in states
-        ),
-    )
-
-
-def loops_table(loops: Iterable[Any]) -> None:
-    def shares(loop: Any) -> str:
-        ranked = sorted(loop.techniques.items(), key=lambda pair: -pair[1])
-        return ", ".join(f"{name} {calls / loop.calls:.0%}" for name, calls in ranked[:3])
-
-    table(
-        ["Loop", "Seconds", "Imbalance", "Most used techniques"],
-        (
-            [each.name, f"{each.seconds:.2f}", f"{each.imbalance:.0%}", shares(each)]
-            for each in loops
         ),
     )

@@ -3,15 +3,18 @@
 import contextlib
 import json
 import os
+import time
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
+from rich.progress import Progress
 
 from joulepace.cli import options
 from joulepace.cli.display import progress_bar, say
 from joulepace.cli.qtm_summary import show, summary
+from joulepace.controller.loops.energy.goal import Goal
 from joulepace.controller.loops.pool import Pool
 from joulepace.controller.loops.schedule import Schedule
 from joulepace.qtm import run
@@ -26,19 +29,20 @@ from joulepace.wire.files import MAX_SETTINGS_BYTES, read_text, replace_file
 from joulepace.wire.keys import load_identity
 from joulepace.wire.lending import WorkerCount
 from joulepace.wire.runs import Order, RunId
-from joulepace.wire.schema import NonNegative, parse
+from joulepace.wire.schema import NonNegative, Positive, parse
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _CONTROLLER = {"address", "keys", "insecure"}
 _CASE = {"case", "particles", "steps", "schedule", "trajectory_every"}
 _KEEPING = {"out", "checkpoint", "checkpoint_interval_s"}
+_POOL = {"workers", "objective", "deadline_s"}
 # Each way to run, by the option that chooses it, and what else it takes.
 _TAKES = {
     "discard": _CONTROLLER,
     "collect": _CONTROLLER | {"out"},
-    "submit": _CONTROLLER | _CASE | {"workers"},
+    "submit": _CONTROLLER | _CASE | _POOL,
     "mpi": _CASE | _KEEPING,
-    "address": _CONTROLLER | _CASE | _KEEPING | {"workers"},
+    "address": _CONTROLLER | _CASE | _KEEPING | _POOL,
 }
 
 
@@ -56,6 +60,18 @@ _TAKES = {
     default="auto",
     show_default=True,
     help="A technique, or a selector that learns one for each loop.",
+)
+@click.option(
+    "--objective",
+    metavar="[time|energy|edp]",
+    help="What to spend the least of. The default, time, touches no frequency.",
+)
+@click.option(
+    "--deadline",
+    "deadline_s",
+    type=options.Checked(Positive, click.FLOAT),
+    metavar="SECONDS",
+    help="Take no longer than this for each step, on the least energy.",
 )
 @click.option(
     "--out",
@@ -128,7 +144,7 @@ def _way(context: click.Context) -> str | None:
         if each.name and context.get_parameter_source(each.name) is not ParameterSource.DEFAULT
     }
     way = next((name for name in _TAKES if name in flags), None)
-    takes = _TAKES[way] if way else _CASE | _KEEPING | {"workers"}
+    takes = _TAKES[way] if way else _CASE | _KEEPING | _POOL
     for name in flags:
         if name not in {*takes, way, "as_json"}:
             problem = f"does not go with {flags[way]}" if way else "needs --controller ADDR"
@@ -145,12 +161,12 @@ def _run(given: dict[str, Any]) -> dict[str, Any]:
         raise InputError("--trajectory-every: nothing would keep them; add --out FILE.npz")
     _check_out(given)
     Schedule.parse(given["schedule"])
+    goal = _goal(given)
     try:
-        with pool or _pool(given) as pool, progress_bar() as bar:
-            task = bar.add_task("Stepping", total=None)
+        with pool or _pool(given, goal) as pool, progress_bar() as bar:
             result = run(
                 pool=pool,
-                progress=lambda done, total: bar.update(task, completed=done, total=total),
+                progress=_StepBar(bar).update,
                 **{name: given[name] for name in (_CASE | _KEEPING) - {"out"}},
             )
     except CrossingError as error:
@@ -160,15 +176,30 @@ def _run(given: dict[str, Any]) -> dict[str, Any]:
         raise JoulepaceError(f"{error}. {out} holds the run to step {error.result.steps}") from None
     if out:
         result.save(out)
-    return summary(result)
+    return summary(result, goal)
 
 
-def _pool(given: dict[str, Any]) -> Pool:
+class _StepBar:
+    """A step may be shorter than an update of the bar."""
+
+    def __init__(self, bar: Progress) -> None:
+        self._bar, self._task, self._due_s = bar, bar.add_task("Stepping", total=None), 0.0
+
+    def update(self, done: int, total: int) -> None:
+        if (now_s := time.monotonic()) >= self._due_s:
+            self._due_s = now_s + 0.1
+            self._bar.update(self._task, completed=done, total=total)
+
+
+def _goal(given: dict[str, Any]) -> Goal:
+    return Goal.checked(given["objective"], given["deadline_s"], ("--objective", "--deadline"))
+
+
+def _pool(given: dict[str, Any], goal: Goal) -> Pool:
     if given["address"] is None:
-        return Pool(given["workers"] or 1)
-    return Pool.connect(
-        given["address"], keys=given["keys"], insecure=given["insecure"], workers=given["workers"]
-    )
+        return Pool(given["workers"] or 1, **goal._asdict())
+    link = {name: given[name] for name in ("keys", "insecure", "workers")}
+    return Pool.connect(given["address"], **link, **goal._asdict())
 
 
 def _submit(given: dict[str, Any], as_json: bool) -> None:
@@ -178,7 +209,7 @@ def _submit(given: dict[str, Any], as_json: bool) -> None:
         raise InputError(f"{path}: a case to submit must be an ordinary file")
     case = load_case(path, given["particles"], given["steps"])
     fields = {name: given[name] for name in ("schedule", "workers", "trajectory_every")}
-    fields |= {"particles": case.particles, "steps": case.steps}
+    fields |= {"particles": case.particles, "steps": case.steps, **_goal(given)._asdict()}
     order = parse(Order, {**fields, "case": path and read_text(path, MAX_SETTINGS_BYTES)})
     with _held(given) as held:
         status = held.submit(order)

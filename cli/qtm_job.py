@@ -12,6 +12,7 @@ from pathlib import Path
 
 from joulepace.cli.qtm_summary import summary
 from joulepace.controller.loops.crews.base import DesertedError
+from joulepace.controller.loops.energy.goal import Goal
 from joulepace.controller.loops.pool import Pool
 from joulepace.qtm import run
 from joulepace.qtm.result import CrossingError, Result
@@ -43,7 +44,8 @@ class Job:
                 result, problem = error.result, as_text(error)
             self._steps_done = result.steps
             result.save(self._folder / runs.RESULT_FILE)
-            text = json.dumps(summary(result)).encode()
+            goal = Goal.checked(self._order.objective, self._order.deadline_s)
+            text = json.dumps(summary(result, goal)).encode()
             replace_file(self._folder / runs.SUMMARY_FILE, lambda file: file.write(text))
         except (JoulepaceError, OSError, MemoryError) as error:
             problem = as_text(error) or "out of memory"
@@ -64,7 +66,12 @@ class Job:
             case.write_text(order.case, encoding="utf-8")
         # The controller has made its own choice about keys already.
         with Pool.connect(
-            self._endpoint, keys=self._keys, insecure=True, workers=order.workers
+            self._endpoint,
+            keys=self._keys,
+            insecure=True,
+            workers=order.workers,
+            objective=order.objective,
+            deadline_s=order.deadline_s,
         ) as pool:
             return run(
                 case,

@@ -3,17 +3,24 @@
 import dataclasses
 from typing import Any
 
-from joulepace.cli.display import loops_table, say
-from joulepace.controller.loops.scheduler import LoopStats
+from joulepace.cli.display import figure, say, table
+from joulepace.controller.loops.energy.goal import Goal
 from joulepace.qtm.result import Result
 
+_FIGURES = (
+    *("steps", "time", "mean_x", "width", "mean_y", "width_y", "transmission", "seconds"),
+    *("energy_j", "basis", "late_steps", "problems"),
+)
 
-def summary(result: Result) -> dict[str, Any]:
-    names = ("steps", "time", "mean_x", "width", "mean_y", "width_y", "transmission", "seconds")
-    figures = {name: getattr(result, name) for name in names}
-    loops = [dataclasses.asdict(each) for each in result.loops]
-    # A pool has no power readings, and a missing reading is never a number.
-    return {"particles": len(result.x), **figures, "loops": loops, "energy_j": None}
+
+def summary(result: Result, goal: Goal) -> dict[str, Any]:
+    return {
+        "particles": len(result.x),
+        **{name: getattr(result, name) for name in _FIGURES},
+        **goal._asdict(),
+        "nodes": [dataclasses.asdict(each) for each in result.nodes],
+        "loops": [dataclasses.asdict(each) for each in result.loops],
+    }
 
 
 def show(told: dict[str, Any]) -> None:
@@ -22,5 +29,48 @@ def show(told: dict[str, Any]) -> None:
     lines.append("mean x {mean_x:.6f}, width {width:.6f}" + beyond)
     if told["mean_y"] is not None:
         lines.append("mean y {mean_y:.6f}, width {width_y:.6f}")
-    say("\n".join(lines).format_map(told) + "\n")
-    loops_table(LoopStats(**each) for each in told["loops"])
+    if told["deadline_s"]:
+        lines.append("{late_steps} of the steps took over {deadline_s:g} s")
+    lines.append("energy unknown" if told["energy_j"] is None else "{energy_j:.1f} J, {basis}")
+    say("\n".join(lines).format_map(told))
+    for problem in told["problems"]:
+        say(f"  {problem}")
+    say()
+    table(
+        ["Loop", "Seconds", "Joules", "Imbalance", "Most used techniques"],
+        (
+            [
+                loop["name"],
+                f"{loop['seconds']:.2f}",
+                figure(loop["energy_j"], ".1f"),
+                f"{loop['imbalance']:.0%}",
+                _shares(loop),
+            ]
+            for loop in told["loops"]
+        ),
+    )
+    if len(told["nodes"]) > 1:
+        _nodes_table(told)
+
+
+def _shares(loop: dict[str, Any]) -> str:
+    ranked = sorted(loop["techniques"].items(), key=lambda pair: -pair[1])
+    return ", ".join(f"{name} {calls / loop['calls']:.0%}" for name, calls in ranked[:3])
+
+
+def _nodes_table(told: dict[str, Any]) -> None:
+    columns = [
+        {node["name"]: node["energy_j"] for node in each["nodes"]}
+        for each in (told, *told["loops"])
+    ]
+    table(
+        ["Node", "Basis", "Joules", *(f"in {loop['name']}" for loop in told["loops"])],
+        (
+            [
+                node["name"],
+                node["basis"] or "unknown",
+                *(figure(column.get(node["name"]), ".1f") for column in columns),
+            ]
+            for node in told["nodes"]
+        ),
+    )

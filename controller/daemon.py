@@ -9,12 +9,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from random import Random
 
+from joulepace.controller.claims import Claims
 from joulepace.controller.config import Config, needs_restart
 from joulepace.controller.desk import Desk
 from joulepace.controller.fleet import MAX_NODES, Fleet
 from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL
 from joulepace.controller.governor.poller import Poller
 from joulepace.controller.hub import ACCEPTED, MAX_MESSAGE_BYTES, Hub
+from joulepace.controller.lender import Lender
 from joulepace.controller.runs import Runs
 from joulepace.controller.service import Service
 from joulepace.controller.sources import Sources
@@ -78,7 +80,12 @@ class Controller:
             Path(f"{config.state}.runs"), f"tcp://{HostPort(own, address.port)}", config.keys
         )
         stack.callback(runs.close)
-        desk = Desk(self._listener, self._fleet, self._store, runs, address.host, time.monotonic())
+        lender = Lender(address.host)
+        governed = {name: each.name for each in config.service for name in each.nodes}
+        claims = Claims(lender, governed, watch_only)
+        desk = Desk(
+            self._listener, self._fleet, self._store, runs, lender, claims, time.monotonic()
+        )
         self._hub = Hub(self._listener, self._fleet, list(self._pollers), desk)
         attended = {each.name for each in config.service if each.haproxy and not watch_only}
         for left in self._store.load_parked():

@@ -1,5 +1,8 @@
-"""The controller's service to loops: it lends workers, keeps lessons and holds runs."""
+"""The controller's service to loops: it lends nodes, keeps lessons and holds runs."""
 
+from collections.abc import Sequence
+
+from joulepace.controller.claims import Claims
 from joulepace.controller.fleet import Fleet, Node
 from joulepace.controller.lender import Lender
 from joulepace.controller.loops.lessons import merge
@@ -7,7 +10,7 @@ from joulepace.controller.runs import Runs
 from joulepace.controller.store import Store, StoreError
 from joulepace.wire.codec import Message
 from joulepace.wire.errors import JoulepaceError
-from joulepace.wire.lending import Borrow, Lent, Lessons, Loan
+from joulepace.wire.lending import Borrow, Lent, LentNodes, Lessons, Loan, Readings
 from joulepace.wire.messages import HEARTBEAT_S, SILENCE_S, Refused
 from joulepace.wire.runs import RunRequest
 from joulepace.wire.schema import as_text
@@ -19,15 +22,24 @@ GRACE_S = SILENCE_S + 3 * HEARTBEAT_S
 
 class Desk:
     def __init__(
-        self, listener: Listener, fleet: Fleet, store: Store, runs: Runs, host: str, now_s: float
+        self,
+        listener: Listener,
+        fleet: Fleet,
+        store: Store,
+        runs: Runs,
+        lender: Lender,
+        claims: Claims,
+        now_s: float,
     ) -> None:
         self.runs = runs
         self._listener = listener
         self._fleet = fleet
         self._store = store
-        self._lender = Lender(host)
+        self._lender = lender
+        self.claims = claims
         self._sure_s = now_s + GRACE_S
         self._told: dict[bytes, Lent] = {}
+        self._told_nodes: dict[bytes, LentNodes] = {}
 
     def loans_for(self, node: Node, now_s: float) -> tuple[Loan, ...] | None:
         return self._lender.loans_for(node.name) or (None if now_s < self._sure_s else ())
@@ -38,6 +50,7 @@ class Desk:
         if is_news:
             self._sure_s = 0.0
             self._lender.share(self._fleet.online())
+            self._tell_nodes()
         self._tell(route)
         return is_news
 
@@ -47,7 +60,12 @@ class Desk:
         for route in self._lender.routes:
             if self._lender.answer(route, self._fleet.nodes) != self._told.get(route):
                 self._tell(route)
+        self._tell_nodes()
         return is_news
+
+    def on_report(self, node: Node, span_s: float) -> None:
+        for route in self._lender.holders(node.name):
+            self._pass_on(route, [node], span_s)
 
     def on_time(self, now_s: float) -> bool:
         self.runs.tend()
@@ -80,3 +98,19 @@ class Desk:
     def _tell(self, route: bytes) -> bool:
         self._told[route] = self._lender.answer(route, self._fleet.nodes)
         return self._listener.send(route, self._told[route])
+
+    def _tell_nodes(self) -> None:
+        told, self._told_nodes = self._told_nodes, {}
+        for route in self._lender.routes:
+            nodes = [self._fleet.nodes[name] for name in self._lender.nodes_of(route)]
+            news = LentNodes(tuple(self.claims.describe(node) for node in nodes))
+            if news == told.get(route):
+                self._told_nodes[route] = news
+            elif self._listener.send(route, news):
+                self._told_nodes[route] = news
+                # So that even the briefest program has a reading.
+                self._pass_on(route, nodes, 0.0)
+
+    def _pass_on(self, route: bytes, nodes: Sequence[Node], span_s: float) -> None:
+        readings = [node.report.reading(node.name, span_s) for node in nodes if node.report]
+        self._listener.send(route, Readings(tuple(readings)))

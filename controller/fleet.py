@@ -7,6 +7,7 @@ from statistics import fmean
 
 from joulepace.controller.governor.window import NodeView
 from joulepace.controller.ledger import Entry, Ledger
+from joulepace.wire.hardware import settling_s
 from joulepace.wire.messages import (
     HEARTBEAT_S,
     SILENCE_S,
@@ -21,8 +22,6 @@ from joulepace.wire.messages import (
 MAX_NODES = 10_000
 # Reports kept for a control cycle that is slow to look, or for none.
 MAX_UNSEEN = 10
-# For at least this long after a change of frequency, an averaging sensor shows the power before it.
-SENSOR_LAG_S = 0.15
 # On x86 a frequency is a measurement, which wanders by this share when nothing has changed.
 JITTER = 0.02
 # Another node's meter reading is too old to use after this long.
@@ -54,8 +53,7 @@ class Node:
         return self.hello.clusters if self.hello else ()
 
     def is_settled(self, report: Report, now_s: float) -> bool:
-        """A reading averages over one refresh, and then stands for another."""
-        return now_s - self.changed_s >= max(SENSOR_LAG_S, 2 * report.refresh_s)
+        return now_s - self.changed_s >= settling_s(report.refresh_s)
 
     def take_view(self, serving: bool) -> NodeView | None:
         """The mean of the reports since the last call. None until the node has reported."""

@@ -103,7 +103,9 @@ class Hub:
             self._listener.drop("malformed", f"{node.name} did not report once for each cluster")
             return
         has_news = report.loans != (node.report.loans if node.report else ())
+        span_s = now_s - node.heard_s
         self._fleet.record(node, report, now_s)
+        self._desk.on_report(node, span_s)
         if has_news:
             self._order_all_if(self._desk.refresh(), now_s)
         self._order(node, now_s)
@@ -114,7 +116,7 @@ class Hub:
 
     def _order(self, node: Node, now_s: float) -> None:
         service = self._service_of.get(node.name)
-        orders = service.orders_for(node) if service else _HANDS_OFF
+        orders = service.orders_for(node) if service else self._desk.claims.orders_for(node, now_s)
         if node.hello and node.hello.workers:
             orders = dataclasses.replace(orders, loans=self._desk.loans_for(node, now_s))
         is_due = orders != node.orders or now_s - node.ordered_s >= HEARTBEAT_S / 2

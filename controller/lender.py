@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from joulepace.controller.fleet import Node
 from joulepace.wire.lending import Borrow, Lent, Loan, Offer
+from joulepace.wire.messages import SILENCE_S
 
 # A program that was killed is noticed at once. This is for one that is frozen or cut off.
 LAPSE_S = 60.0
@@ -33,6 +34,10 @@ class Lender:
     @property
     def routes(self) -> list[bytes]:
         return [each.route for each in self._borrowers.values()]
+
+    @property
+    def nodes_offering(self) -> int:
+        return len(self._offered)
 
     def on_borrow(self, route: bytes, wish: Borrow, now_s: float) -> bool:
         """Returns whether the agents' orders may have changed."""
@@ -81,6 +86,25 @@ class Lender:
             for each in self._borrowers.values()
             if each.shares[node]
         )
+
+    def holders(self, node: str) -> list[bytes]:
+        """The programs that have workers there."""
+        return [each.route for each in self._borrowers.values() if each.shares[node]]
+
+    def nodes_of(self, route: bytes) -> list[str]:
+        return [
+            name
+            for each in self._borrowers.values()
+            if each.route == route
+            for name in +each.shares
+        ]
+
+    def wish_for(self, node: str, now_s: float) -> tuple[int, ...] | None:
+        """A frequency for each kind of core, if one program has the node and wants to steer it."""
+        holders = [each for each in self._borrowers.values() if each.shares[node]]
+        if len(holders) != 1 or now_s - holders[0].heard_s > SILENCE_S:
+            return None
+        return holders[0].wish.freqs_khz.get(node)
 
     def answer(self, route: bytes, nodes: Mapping[str, Node]) -> Lent:
         offered = sum(self._offered.values())

@@ -42,6 +42,12 @@ class Result:
     trajectory_times: Field | None
     # Of stepping. Like `loops`, it leaves out what came before a checkpoint.
     seconds: float
+    # Also of stepping, and as in `Pool.stats`.
+    energy_j: float | None
+    basis: str | None
+    nodes: tuple[Any, ...]
+    late_steps: int
+    problems: tuple[str, ...]
     # The `stats` of the three loops.
     loops: tuple[Any, ...]
 

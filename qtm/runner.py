@@ -1,6 +1,7 @@
 """Runs a case from start to end."""
 
 import contextlib
+import dataclasses
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -71,7 +72,8 @@ def run(
         landscape = OwnPotential(potential, settings.initial.reach)
 
     with contextlib.ExitStack() as stack:
-        space = _space(settings, pool or stack.enter_context(joulepace.Pool(1)), schedule)
+        pool = pool or stack.enter_context(joulepace.Pool(1))
+        space = _space(settings, pool, schedule)
         propagator = Propagator(settings, space, landscape)
         history = History(propagator.start(), every, settings.steps)
         probability = probabilities(history.state.c, space.volumes)
@@ -88,9 +90,9 @@ def run(
             if progress:
                 progress(history.state.steps, settings.steps)
 
-        started_s = time.perf_counter()
-        final, trouble = _propagate(propagator, history, settings.steps, after_step)
-        seconds = time.perf_counter() - started_s
+        before, started_s = pool.stats, time.perf_counter()
+        final, trouble = _propagate(propagator, history, settings.steps, pool, after_step)
+        seconds, after = time.perf_counter() - started_s, pool.stats
 
     barrier = settings.potential if potential is None else None
     trajectories, trajectory_times = history.trajectories(settings.dt)
@@ -107,6 +109,7 @@ def run(
             trajectories=trajectories,
             trajectory_times=trajectory_times,
             seconds=seconds,
+            **_usage(before, after),
             loops=tuple(loop.stats for loop in space.loops),
         )
     if trouble:
@@ -128,12 +131,17 @@ def _space(case: Case, pool: joulepace.Pool, schedule: str) -> Space:
 
 
 def _propagate(
-    propagator: Propagator, history: History, steps: int, after_step: Callable[[], None]
+    propagator: Propagator,
+    history: History,
+    steps: int,
+    pool: joulepace.Pool,
+    after_step: Callable[[], None],
 ) -> tuple[State, str | None]:
     """The last sound state, finished, and what went wrong after it."""
     try:
         while history.state.steps < steps:
-            history.add(propagator.step(history.state))
+            with pool.step():
+                history.add(propagator.step(history.state))
             after_step()
         return propagator.finish(history.state), None
     except UnsoundError as error:
@@ -144,6 +152,26 @@ def _propagate(
             return propagator.finish(history.state), trouble
         history.take_back()
     return history.state, trouble
+
+
+def _usage(before: Any, after: Any) -> dict[str, Any]:
+    """From a pool's `stats`. The pool may have served others before."""
+    earlier_j = {node.name: node.energy_j or 0.0 for node in before.nodes}
+    nodes = tuple(
+        node
+        if node.energy_j is None
+        else dataclasses.replace(
+            node, energy_j=max(0.0, node.energy_j - earlier_j.get(node.name, 0))
+        )
+        for node in after.nodes
+    )
+    return {
+        "energy_j": after.energy_j and sum(node.energy_j for node in nodes),
+        "basis": after.basis,
+        "nodes": nodes,
+        "late_steps": after.late_steps - before.late_steps,
+        "problems": after.problems,
+    }
 
 
 def _figures(x: Field, probability: Field, edge: float | None) -> dict[str, Any]:

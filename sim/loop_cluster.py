@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from joulepace.controller.loops.dispatcher import CALLER
 from joulepace.controller.loops.limits import Limits
 from joulepace.controller.loops.scheduler import Scheduler
+from joulepace.controller.loops.techniques.base import Timing
 from joulepace.sim.loop_call import Call
 
 
@@ -65,24 +66,35 @@ class Step:
 
 
 class SimulatedLoop:
-    def __init__(self, cluster: Cluster, schedule: object, seed: int) -> None:
-        self.scheduler = Scheduler(schedule, Limits(), True, Random(f"selector {seed}"))
+    def __init__(
+        self, cluster: Cluster, schedule: object, seed: int, may_use_caller: bool = True
+    ) -> None:
+        self.scheduler = Scheduler(schedule, Limits(), may_use_caller, Random(f"selector {seed}"))
         self._cluster = cluster
-        self._team = list(range(len(cluster.speeds)))
+        self.team = list(range(len(cluster.speeds)))
         if cluster.with_caller:
-            self._team[-1] = CALLER
+            self.team[-1] = CALLER
+        self._timings: Sequence[Timing] = ()
+
+    def busy_s(self) -> dict[int, float]:
+        """Each worker's time inside the body, in the last call on workers."""
+        busy_s = dict.fromkeys(self.team, 0.0)
+        for timing in self._timings:
+            busy_s[self.team[timing.worker]] += timing.computing_s
+        return busy_s
 
     def run(self, step: Step, costs_s: NDArray[np.float64]) -> float:
         """The seconds of one call, whose iterations take `costs_s` on a worker of speed 1."""
         cluster, before_s = self._cluster, np.append(0.0, costs_s.cumsum())
-        technique = self.scheduler.choose(len(costs_s), self._team)
+        technique = self.scheduler.choose(len(costs_s), self.team)
         if technique is None:
             # A caller that is not among the workers is as fast as the fastest of them.
             speed = step.speeds[-1] if cluster.with_caller else max(cluster.speeds)
             seconds = float(cluster.costs.piece_s + before_s[-1]) / speed
             self.scheduler.on_serial(len(costs_s), seconds, 1)
             return seconds
-        dispatcher = self.scheduler.dispatcher(technique, self._team, 0.0)
+        dispatcher = self.scheduler.dispatcher(technique, self.team, 0.0)
         seconds, away_s = Call(cluster.costs, step.speeds, before_s, step.delays_s).run(dispatcher)
         self.scheduler.on_parallel(dispatcher, seconds, away_s)
+        self._timings = dispatcher.timings
         return seconds

@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from joulepace.controller.loops.energy import own_board
+
 from support.meter import FakeMeter
 from support.processes import Launcher
 from support.unprivileged import open_folder  # noqa: F401
@@ -16,6 +18,14 @@ def _own_state_home(tmp_path_factory):
     """Or the private key that loops make unasked would land in the developer's home."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state-home")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_real_board(tmp_path_factory):
+    """Or a pool with an objective would set this machine's frequencies."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(own_board, "ROOT", tmp_path_factory.mktemp("no-board"))
         yield
 
 

@@ -1,5 +1,6 @@
 """What the messages say about a node's processor and its power."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -12,7 +13,17 @@ Freqs = Annotated[tuple[Khz, ...], Rule("1 to 512 frequencies", lambda f: 0 < le
 Amount = Annotated[float, between(0, 1e15)]
 Index = Annotated[int, whole(0, 8191)]
 
+# A worker's node, and its slot there.
+Place = tuple[str, int]
+
 MAX_KINDS = 8
+# For at least this long after a change of frequency, an averaging sensor shows the power before it.
+SENSOR_LAG_S = 0.15
+
+
+def settling_s(refresh_s: float) -> float:
+    """A reading averages over one refresh, and then stands for another."""
+    return max(SENSOR_LAG_S, 2 * refresh_s)
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,12 @@ class Hardware:
         if any(kind >= len(self.kinds) for kind in self.worker_kinds):
             raise FieldError("names a kind that is not listed", "worker_kinds")
 
+    def spread(self, freqs_khz: Sequence[int]) -> tuple[int, ...]:
+        """From a frequency for each kind to one for each cluster."""
+        pairs = zip(self.kinds, freqs_khz, strict=True)
+        by_cluster = {at: freq_khz for kind, freq_khz in pairs for at in kind.clusters}
+        return tuple(by_cluster[at] for at in sorted(by_cluster))
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -54,8 +71,6 @@ class Reading:
     span_s: Amount
     # How often the sensor has a new value.
     refresh_s: Amount = 0.0
-    # What really runs, for each kind.
-    freqs_khz: tuple[Khz | None, ...] = ()
     leased: bool = False
     problem: Text | None = None
 

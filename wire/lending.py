@@ -11,7 +11,11 @@ from joulepace.wire.schema import Name, Rule, Text, between, whole
 
 # For each loop.
 MAX_LESSONS = 64
+MAX_VALUES = 100
 MAX_TOKENS = 1024
+# How often a node reports while it has a program's workers, and while that program steers it.
+LENT_REPORT_S = 0.25
+STEERED_REPORT_S = 0.1
 
 WorkerCount = Annotated[int, whole(1, 1024)]
 LoopName = Annotated[
@@ -32,7 +36,9 @@ class Lesson:
     selector: Name
     n: Annotated[int, whole(1, 1 << 63)]
     workers: Annotated[int, whole(1, 1 << 20)]
-    values: Annotated[_Values, Rule("up to 100 values", lambda values: len(values) <= 100)]
+    values: Annotated[
+        _Values, Rule(f"up to {MAX_VALUES} values", lambda all: len(all) <= MAX_VALUES)
+    ]
 
 
 @dataclass(frozen=True)

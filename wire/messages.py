@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from joulepace.wire.codec import Message
-from joulepace.wire.hardware import Amount, Basis, Freqs, Hardware, Khz
+from joulepace.wire.hardware import Amount, Basis, Freqs, Hardware, Khz, Reading
 from joulepace.wire.lending import Loan, LoanReport
 from joulepace.wire.runs import RunStatus
 from joulepace.wire.schema import FieldError, Name, NonNegative, Share, Text, between, whole
@@ -86,6 +86,10 @@ class Report(Message):
     # How often the slowest counted sensor has a new reading.
     refresh_s: Amount = 0.0
     metered: tuple[MeterReport, ...] = ()
+
+    def reading(self, node: str, span_s: float) -> Reading:
+        problem = self.problems[-1] if self.problems else None
+        return Reading(node, self.power_w, span_s, self.refresh_s, self.leased, problem)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from joulepace.wire.codec import Message
 from joulepace.wire.lending import WorkerCount
-from joulepace.wire.schema import Rule, Text, whole
+from joulepace.wire.schema import Positive, Rule, Text, whole
 
 FORMAT = 1
 # In a run's folder. The controller writes the first, and the run's process the others.
@@ -37,6 +37,8 @@ class Order:
     schedule: Text = "auto"
     workers: WorkerCount | None = None
     trajectory_every: _Count | None = None
+    objective: Text | None = None
+    deadline_s: Positive | None = None
 
 
 @dataclass(frozen=True)

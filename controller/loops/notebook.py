@@ -61,6 +61,12 @@ class FileNotebook:
         return load_record(self._path, _Contents, FORMAT, MAX_BYTES).loops
 
 
+class Pupil(Protocol):
+    recalled: Sequence[Lesson]
+
+    def lessons(self) -> list[Lesson]: ...
+
+
 class Keeper:
     """Starts a pool's named loops from a notebook, and writes their lessons back."""
 
@@ -68,6 +74,12 @@ class Keeper:
         self._notebook = notebook
         self._loops: dict[str, Scheduler] = {}
         self._due_s = time.monotonic() + SAVE_EVERY_S
+        self._pilot: tuple[str, Pupil] | None = None
+
+    def enrol_pilot(self, name: str, pilot: Pupil) -> None:
+        """What it learns about the whole program is kept under the first name that it is given."""
+        if self._notebook and not self._pilot:
+            pilot.recalled, self._pilot = self._notebook.read(name), (name, pilot)
 
     def enrol(self, name: str, scheduler: Scheduler) -> None:
         if not (self._notebook and scheduler.learns):
@@ -92,6 +104,9 @@ class Keeper:
         learned = {
             name: lessons for name, each in self._loops.items() if (lessons := each.lessons())
         }
+        if self._pilot and (lessons := self._pilot[1].lessons()):
+            name = self._pilot[0]
+            learned[name] = merge(learned.get(name, ()), lessons)
         if self._notebook and learned:
             try:
                 self._notebook.write(learned, is_last)

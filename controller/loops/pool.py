@@ -1,7 +1,10 @@
 """`Pool`: the public face of job 2."""
 
+import contextlib
 import os
+import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -9,6 +12,11 @@ from typing import Any, Literal, Self, TypeVar
 
 from joulepace.controller.loops.crews.base import Crew
 from joulepace.controller.loops.crews.local import LocalCrew
+from joulepace.controller.loops.energy.bill import Bill
+from joulepace.controller.loops.energy.goal import Goal
+from joulepace.controller.loops.energy.own_board import OwnBoard
+from joulepace.controller.loops.energy.steward import Steward
+from joulepace.controller.loops.energy.teams import LentTeam, LocalTeam
 from joulepace.controller.loops.limits import Limits
 from joulepace.controller.loops.loop import Body, Loop, Progress
 from joulepace.controller.loops.notebook import FileNotebook, Notebook
@@ -27,22 +35,47 @@ R = TypeVar("R")
 _Path = str | os.PathLike[str]
 
 
+@dataclass(frozen=True)
+class PoolStats(Bill):
+    """Its energy is for all the time that the pool has had its nodes, between steps too."""
+
+    objective: str
+    steps: int
+    # Those that took longer than the deadline.
+    late_steps: int
+
+
 class Pool:
     """Processes that run the iterations of loops.
 
     `workers` counts every process that computes, and defaults to the CPUs that this process may
     use. With `isolate` the caller never computes, so a body that crashes cannot take it along.
     Named loops keep what they learn in the file `state`.
+
+    `objective` is "time", which touches no frequency, "energy" or "edp". With `deadline_s`, each
+    step is to take no longer than that, on the least energy.
     """
 
     def __init__(
-        self, workers: int | None = None, *, isolate: bool = False, state: _Path | None = None
+        self,
+        workers: int | None = None,
+        *,
+        objective: str | None = None,
+        deadline_s: float | None = None,
+        isolate: bool = False,
+        state: _Path | None = None,
     ) -> None:
+        goal = Goal.checked(objective, deadline_s)
         count = check(
             "workers", WorkerCount, len(os.sched_getaffinity(0)) if workers is None else workers
         )
         notebook = None if state is None else FileNotebook(state)
-        self._open(LocalCrew(count, isolate) if isolate or count > 1 else None, notebook, isolate)
+        board = OwnBoard(count, goal.steers)
+        # The caller is not ours to hold to one kind of core.
+        isolate = isolate or bool(board.homes)
+        crew = LocalCrew(count, isolate, board.homes) if isolate or count > 1 else None
+        steward = Steward(goal, LocalTeam(crew, count), time.perf_counter)
+        self._open(crew, notebook, isolate, steward, partial(board.attend, steward))
 
     @classmethod
     def connect(
@@ -52,6 +85,8 @@ class Pool:
         keys: _Path | None = None,
         insecure: bool = False,
         workers: int | None = None,
+        objective: str | None = None,
+        deadline_s: float | None = None,
         isolate: bool = False,
         listen: str | None = None,
     ) -> Self:
@@ -61,11 +96,15 @@ class Pool:
         """
         from joulepace.controller.loops.crews.cluster import open_cluster
 
+        goal = Goal.checked(objective, deadline_s)
         most = None if workers is None else check("workers", WorkerCount, workers)
         crew, notebook = open_cluster(
             controller, None if keys is None else Path(keys), insecure, most, listen
         )
-        return cls.__new__(cls)._open(crew, notebook, isolate)
+        steward = Steward(goal, LentTeam(crew), time.perf_counter)
+        crew.borrower.attend(steward)
+        # What the caller's machine uses is not known, so under an objective it does not compute.
+        return cls.__new__(cls)._open(crew, notebook, isolate or goal.steers, steward)
 
     @classmethod
     def mpi(cls, *, isolate: bool = False, state: _Path | None = None) -> Self:
@@ -73,7 +112,21 @@ class Pool:
         from joulepace.controller.loops.crews.mpi import join_job
 
         crew = join_job() or (LocalCrew(1, isolate) if isolate else None)
-        return cls.__new__(cls)._open(crew, None if state is None else FileNotebook(state), isolate)
+        notebook = None if state is None else FileNotebook(state)
+        steward = _unmetered("energy is unknown under MPI; agents and Pool.connect can tell it")
+        return cls.__new__(cls)._open(crew, notebook, isolate, steward)
+
+    @property
+    def stats(self) -> PoolStats:
+        steward = self._steward
+        late_steps = steward.pilot.late_steps if steward.pilot else 0
+        return PoolStats(
+            steward.goal.objective, self._workshop.steps, late_steps, **vars(steward.bill())
+        )
+
+    def step(self) -> contextlib.AbstractContextManager[None]:
+        """A `with` block that is one time step. Outside of any, each call of a loop is one."""
+        return self._step
 
     def loop(
         self,
@@ -104,6 +157,9 @@ class Pool:
         if name is not None:
             with self._workshop.lock:
                 self._workshop.keeper.enrol(check("name", LoopName, name), scheduler)
+                if self._steward.pilot:
+                    self._workshop.keeper.enrol_pilot(name, self._steward.pilot)
+        self._steward.enrol(scheduler)
         name = name or str(getattr(body, "__name__", "loop"))
         return Loop(self._workshop, body, name, scheduler, timeout_s, progress)
 
@@ -112,6 +168,7 @@ class Pool:
         listed = list(items)
         # Such functions often write files, so none runs twice unless its worker is lost.
         scheduler = Scheduler(Survey(), Limits(), not self._isolate, Random(), copies=False)
+        self._steward.enrol(scheduler)
         loop = Loop(self._workshop, partial(_apply, function), "map", scheduler, items=listed)
         return list(loop(len(listed)))
 
@@ -126,9 +183,9 @@ class Pool:
         with self._workshop.lock:
             self._workshop.close()
 
-    def __reduce__(self) -> tuple[type["Pool"], tuple[int]]:
+    def __reduce__(self) -> tuple[Callable[[], "Pool"], tuple[()]]:
         """A body that is a method takes along an object, which may well hold the pool."""
-        return Pool, (1,)
+        return _serial_pool, ()
 
     def __enter__(self) -> Self:
         return self
@@ -136,15 +193,52 @@ class Pool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(self, crew: Crew | None, notebook: Notebook | None, isolate: bool) -> Self:
-        self._isolate = isolate
+    def _open(
+        self,
+        crew: Crew | None,
+        notebook: Notebook | None,
+        isolate: bool,
+        steward: Steward,
+        attend: Callable[[contextlib.ExitStack], None] | None = None,
+    ) -> Self:
+        self._isolate, self._steward = isolate, steward
         self._workshop = Workshop(crew, notebook)
+        self._workshop.pilot = steward.pilot
+        self._step = _Step(self._workshop)
         try:
+            if attend:
+                attend(self._workshop.cleanup)
+            self._workshop.cleanup.callback(steward.close)
             self._workshop.crew_for()
         except BaseException:
             self._workshop.close()
             raise
         return self
+
+
+class _Step:
+    def __init__(self, workshop: Workshop) -> None:
+        self._workshop = workshop
+
+    def __enter__(self) -> None:
+        # Not held throughout, since other threads may call loops within the step.
+        with self._workshop.lock:
+            self._workshop.begin_step()
+
+    def __exit__(self, error_type: object, *details: object) -> None:
+        with self._workshop.lock:
+            self._workshop.end_step(error_type is None)
+
+
+def _unmetered(why: str) -> Steward:
+    steward = Steward(Goal(), LocalTeam(None, 1), time.perf_counter)
+    steward.do_without(why)
+    return steward
+
+
+def _serial_pool() -> Pool:
+    steward = _unmetered("energy is unknown in a copy of a pool; ask the original")
+    return Pool.__new__(Pool)._open(None, None, False, steward)
 
 
 def _apply(

@@ -83,6 +83,10 @@ def test_a_run_stored_in_format_1_is_taken_up(launcher, tmp_path):
     [
         (["--submit", "--out", "x.npz"], "--out does not go with --submit; give it to --collect"),
         (["--mpi", "--workers", 2], "--workers does not go with --mpi"),
+        (["--mpi", "--objective", "edp"], "--objective does not go with --mpi"),
+        (["--objective", "edp", "--deadline", 1], "--deadline does not go with the objective edp"),
+        (["--submit", "--objective", "enrgy"], 'did you mean "energy"'),
+        (["--deadline", 0], "--deadline"),
         (["--keys", "k"], "--keys needs --controller ADDR"),
         (["--collect", "../x"], "a run's 8 digits and letters"),
         (["--submit", "--schedule", "gs"], 'did you mean "gss"'),

@@ -8,10 +8,20 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from joulepace.wire.codec import MessageError
+from joulepace.controller.loops.energy.steward import Steward
+from joulepace.wire.codec import Message, MessageError
 from joulepace.wire.errors import JoulepaceError
 from joulepace.wire.keys import Identity
-from joulepace.wire.lending import MAX_TOKENS, Borrow, Lent, Lesson, Lessons, Offer
+from joulepace.wire.lending import (
+    MAX_TOKENS,
+    Borrow,
+    Lent,
+    LentNodes,
+    Lesson,
+    Lessons,
+    Offer,
+    Readings,
+)
 from joulepace.wire.messages import HEARTBEAT_S, SILENCE_S, Refused
 from joulepace.wire.process import Bell
 from joulepace.wire.sockets import Connection
@@ -19,13 +29,14 @@ from joulepace.wire.sockets import Connection
 log = logging.getLogger(__name__)
 
 ANSWER_S = 5.0
+MAX_NEWS = 10_000
 
 
 class Borrower:
     """It has a thread of its own, since the program may do other things for hours."""
 
     def __init__(self, endpoint: str, identity: Identity | None, most: int | None) -> None:
-        self._link = Connection(endpoint, (Lent, Refused), identity)
+        self._link = Connection(endpoint, (Lent, LentNodes, Readings, Refused), identity)
         try:
             answer = self._link.ask(Borrow(None), ANSWER_S)
         except BaseException:
@@ -36,9 +47,17 @@ class Borrower:
         self.lent = answer
         self._wish = Borrow(None, most)
         self._dismissed: deque[str] = deque(maxlen=MAX_TOKENS)
+        self._steward: Steward | None = None
+        self._news: deque[Message] = deque(maxlen=MAX_NEWS)
         self._bell = Bell()
         self._thread = threading.Thread(target=self._keep_alive, name="joulepace", daemon=True)
         self._thread.start()
+
+    def attend(self, steward: Steward) -> None:
+        """Keep the steward informed, and pass its wishes on."""
+        steward.on_new_freqs = self._bell.ring
+        self._steward = steward
+        self._bell.ring()
 
     def offer(self, offer: Offer) -> None:
         """In place of any earlier one."""
@@ -65,13 +84,20 @@ class Borrower:
             if now_s - heard_s > SILENCE_S:
                 link.rebuild()
                 heard_s = due_s = now_s
-            if now_s >= due_s or sent is not self._wish:
-                link.send(sent := self._wish)
+            wish = self._wish
+            if steward := self._steward:
+                while self._news:
+                    steward.hear(self._news.popleft())
+                wish = dataclasses.replace(wish, freqs_khz=steward.freqs_khz())
+            if now_s >= due_s or wish != sent:
+                link.send(sent := wish)
                 due_s = now_s + HEARTBEAT_S
             with contextlib.suppress(MessageError):
                 envelope = link.receive(due_s - now_s, [bell.fileno()])
                 if envelope and isinstance(envelope.message, Lent):
                     self.lent, heard_s = envelope.message, time.monotonic()
+                elif envelope:
+                    self._news.append(envelope.message)
             bell.silence()
         link.send(Borrow(None))
         link.close()

@@ -1,0 +1,163 @@
+"""Follows a program's steps, and changes its nodes' setting between them. No I/O."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from statistics import fmean
+from typing import Protocol
+
+from joulepace.controller.loops import lessons
+from joulepace.controller.loops.energy.goal import Goal
+from joulepace.controller.loops.energy.layout import Layout, Setting
+from joulepace.controller.loops.energy.margin import Margin
+from joulepace.controller.loops.energy.tuner import Tuner
+from joulepace.controller.loops.energy.window import Evidence, Step, Window
+from joulepace.controller.loops.scheduler import Work
+from joulepace.wire.hardware import LentNode, Place, Reading
+from joulepace.wire.lending import MAX_VALUES, Lesson
+
+# Between steps, the boards get their own governors back after this long.
+IDLE_S = 10.0
+# While the setting stays, windows grow to this many times their usual length.
+MOST_STRETCH = 8
+# Two late steps among this many end a window at once.
+ALARM_STEPS = 4
+# Steps that have grown or shrunk by this factor are a new problem.
+NEW_SIZE = 1.7
+MOST_UNSEEN_READINGS = 20_000
+
+
+class Helm(Protocol):
+    """What a pilot acts through."""
+
+    def places(self) -> Mapping[Hashable, Place]: ...
+
+    def on_new_freqs(self) -> None:
+        """`Pilot.freqs_khz` has changed."""
+
+    def rest(self, workers: Collection[Hashable]) -> None: ...
+
+    def rescale(self, ratio_of: Callable[[Hashable], float]) -> None: ...
+
+
+class Pilot:
+    def __init__(self, goal: Goal, helm: Helm) -> None:
+        # Another thread may replace the nodes, add readings with their times, and ask `freqs_khz`.
+        self.nodes: Sequence[LentNode] = ()
+        self.readings: deque[tuple[Reading, float]] = deque(maxlen=MOST_UNSEEN_READINGS)
+        self.recalled: Sequence[Lesson] = ()
+        self.late_steps = 0
+        # The mean step, while even the fastest setting is late on average.
+        self.hopeless_s: float | None = None
+        self._goal, self._helm = goal, helm
+        self._learned: list[Lesson] = []
+        self._freqs_khz: dict[str, tuple[int, ...]] = {}
+        self._tuner: Tuner | None = None
+        self._tuned_nodes: Sequence[LentNode] = ()
+        self._works: list[Work] = []
+        self._began_s, self._ended_s, self._gap_s = 0.0, math.inf, 0.0
+
+    def freqs_khz(self, now_s: float) -> dict[str, tuple[int, ...]]:
+        """By node, for each kind of core."""
+        return {} if now_s - self._ended_s > IDLE_S else self._freqs_khz
+
+    def lessons(self) -> list[Lesson]:
+        if not (self._tuner and (memory := self._tuner.memory())):
+            return self._learned
+        values = {key: min(max(value, -1e6), 1e6) for key, value in [*memory.items()][:MAX_VALUES]}
+        return lessons.merge(self._learned, [Lesson("energy", *self._size_key, values)])
+
+    def begin_step(self, now_s: float) -> None:
+        gap_s, self._ended_s = max(now_s - self._ended_s, 0.0), math.inf
+        self._began_s, self._gap_s = now_s, min(gap_s, IDLE_S)
+        self._works.clear()
+        if gap_s > IDLE_S:
+            self._helm.on_new_freqs()
+
+    def on_work(self, work: Work) -> None:
+        self._works.append(work)
+
+    def end_step(self, now_s: float) -> None:
+        seconds, self._ended_s = now_s - self._began_s, now_s
+        is_late = seconds > (self._goal.deadline_s or math.inf)
+        self.late_steps += is_late
+        if not (iterations := sum(work.n for work in self._works)):
+            return
+        if self._tuner is None or self.nodes is not self._tuned_nodes:
+            self._start(iterations, now_s, unless_same=True)
+        if self._tuner is None:
+            return
+        window = self._window
+        window.add_step(self._step(seconds, iterations, self._tuner.layout))
+        while self.readings:
+            window.add_reading(*self.readings.popleft())
+        if is_late and self._is_alarming():
+            self._decide(window.evidence(2), now_s, len(window.steps) <= ALARM_STEPS)
+        elif window.is_ripe(now_s, self._stretch):
+            size = round(fmean(step.iterations for step in window.steps))
+            is_same_size = 1 / NEW_SIZE < size / self._size < NEW_SIZE
+            if not self._start(size, now_s, unless_same=is_same_size):
+                self._decide(window.evidence(), now_s, True)
+
+    def _step(self, seconds: float, iterations: int, layout: Layout) -> Step:
+        busy_s, group_of = [0.0] * len(layout.groups), layout.group_of
+        for work in self._works:
+            for worker, each_s in work.busy_s.items():
+                # A caller that computes is on the fastest kind of core.
+                busy_s[group_of.get(worker, 0)] += each_s
+        is_trial = any(work.is_trial for work in self._works)
+        return Step(self._began_s, seconds, self._gap_s, iterations, busy_s, is_trial)
+
+    def _is_alarming(self) -> bool:
+        assert self._tuner
+        assert self._goal.deadline_s
+        recent = self._window.steps[-ALARM_STEPS:]
+        late = sum(step.seconds > self._goal.deadline_s for step in recent)
+        return late >= 2 and not self._tuner.is_pressed
+
+    def _start(self, size: int, now_s: float, unless_same: bool) -> bool:
+        """Begin anew from full speed, with what is known. Returns whether it did."""
+        self._tuned_nodes, places = self.nodes, self._helm.places()
+        layout = Layout.of(self._tuned_nodes, places)
+        if unless_same and self._tuner and layout == self._tuner.layout:
+            return False
+        self._learned, self._tuner, self._freqs_khz = self.lessons(), None, {}
+        self._helm.rest(())
+        if layout.group_of and any(make.is_steered for make in layout.makes):
+            self._size = size
+            self._size_key = lessons.size_class(size), lessons.worker_class(len(places))
+            known = lessons.merge(self.recalled, self._learned)
+            memory, is_borrowed = lessons.nearest(known, "energy", *self._size_key)
+            self._tuner = Tuner(self._goal, layout, memory, is_borrowed)
+            self._margin, self._expected_s, self._stretch = Margin(), 0.0, 1
+            self._window = Window(layout, layout.top, now_s)
+            self._freqs_khz = layout.freqs_khz(layout.top)
+            self._helm.rescale(lambda worker: 1.0)
+        self._helm.on_new_freqs()
+        return True
+
+    def _decide(self, seen: Evidence, now_s: float, is_comparable: bool) -> None:
+        tuner, window, deadline_s = self._tuner, self._window, self._goal.deadline_s
+        assert tuner
+        margin = 0.0
+        if deadline_s:
+            expected_s = self._expected_s or window.evidence().step_s
+            self._margin.add([*window.steps, *window.trials], expected_s)
+            margin = self._margin.needed()
+        setting = tuner.choose(seen, margin, is_comparable)
+        if setting == window.setting:
+            self.hopeless_s = seen.step_s if seen.step_s > (deadline_s or math.inf) else None
+            self._expected_s, self._stretch = tuner.expected_s, min(2 * self._stretch, MOST_STRETCH)
+            self._window = Window(tuner.layout, setting, window.changed_s)
+        else:
+            self._expected_s, self._stretch = 0.0, 1
+            self._switch(tuner, window.setting, setting)
+            self._window = Window(tuner.layout, setting, now_s)
+
+    def _switch(self, tuner: Tuner, old: Setting, new: Setting) -> None:
+        layout = tuner.layout
+        ratios = (tuner.timing.speeds(new) / tuner.timing.speeds(old)).tolist()
+        self._freqs_khz = layout.freqs_khz(new)
+        self._helm.on_new_freqs()
+        self._helm.rest(layout.resting(new))
+        self._helm.rescale(lambda worker: ratios[layout.group_of.get(worker, 0)])
