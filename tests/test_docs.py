@@ -31,6 +31,11 @@ def test_the_loop_in_the_readme_runs(tmp_path):
     )
 
 
+def test_the_steps_under_a_deadline_run(capsys):
+    exec(example("docs/energy.md", "python"), {})
+    assert capsys.readouterr().out.startswith("100 steps")
+
+
 def test_the_own_technique_and_selector_run():
     code = example("docs/schedules.md", "python")
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[0 1 2 3 4]\n"
