@@ -1,6 +1,6 @@
 """Calls a loop's body, checks the rows that it returns, and joins them."""
 
-from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
+from cpython.object cimport PyObject, PyObject_CallObject, PyObject_TypeCheck, PyTypeObject
 from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.string cimport memcmp, memcpy
 
@@ -75,7 +75,7 @@ cdef object owned(object rows, object start, object stop, bint is_fresh, bint ma
 
 
 cpdef object compute(body, start, stop, tuple args, bint may_share=False):
-    result = body(*((start, stop) + args))
+    result = PyObject_CallObject(body, (start, stop) + args)
     cdef bint is_fresh = references(<PyObject*>result) == 1
     if not isinstance(result, tuple):
         return owned(result, start, stop, is_fresh, may_share)

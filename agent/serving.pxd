@@ -2,10 +2,14 @@
 
 cimport cython
 
+cimport joulepace.agent.rows as rows
+cimport joulepace.wire.clock as clock
+cimport joulepace.wire.plain as plain
 from joulepace.wire.chunk_messages cimport Request, Result, Work
 from joulepace.wire.packets cimport Parcel
 from joulepace.wire.plain cimport Packer
 
+@cython.final
 cdef class Server:
     cdef readonly bint is_ended
     cdef bint _is_local
@@ -17,5 +21,5 @@ cdef class Server:
     cdef _answer(self, Work work, frames)
     cdef _brief(self, Work work, frames)
 
-    @cython.locals(started_s=double)
+    @cython.locals(at=Py_ssize_t, args=tuple, is_last=bint, started_s=double)
     cdef tuple _compute(self, Work work)

@@ -3,11 +3,10 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 from joulepace.agent import failures, rows, sources, surroundings
-from joulepace.wire import data, pickles, plain
+from joulepace.wire import clock, data, pickles, plain
 from joulepace.wire.chunk_messages import Request, Result, Work
 from joulepace.wire.frames import Frames
 from joulepace.wire.loop_messages import (
@@ -113,7 +112,10 @@ class Server:
         if self._surroundings:
             surroundings.adopt(self._surroundings[0])
             self._surroundings = ()
-        values = (plain if work.is_plain else pickles).unpack(frames, self._constants)
+        if work.is_plain:
+            values = plain.unpack(frames, self._constants)
+        else:
+            values = pickles.unpack(frames, self._constants)
         body = values.pop(0) if work.body is None else self._constants[work.body]
         if self._settings:
             self._unset = pickles.unpack(list(map(bytearray, self._settings)))
@@ -127,17 +129,18 @@ class Server:
     def _compute(self, work: Work) -> tuple[Result, Frames]:
         assert self._task, "an earlier chunk of this call has failed"
         body, args = self._task
-        start, last = work.bounds[0], work.bounds[-1]
+        start = work.bounds[0]
         if self._items:
             args = (*args, start, pickles.unpack(self._items))
         parts, times_s = [], []
-        for stop in work.bounds[1:]:
-            if stop == last and work.asks_early:
+        for at in range(1, len(work.bounds)):
+            stop, is_last = work.bounds[at], at == len(work.bounds) - 1
+            if is_last and work.asks_early:
                 self._send(Request(), NOTHING)
-            started_s = perf_counter()
+            started_s = clock.now_s()
             # The last piece leaves before the body can overwrite it, if this is the same machine.
-            parts.append(rows.compute(body, start, stop, args, stop == last and self._is_local))
-            times_s.append(perf_counter() - started_s)
+            parts.append(rows.compute(body, start, stop, args, is_last and self._is_local))
+            times_s.append(clock.now_s() - started_s)
             start = stop
         if frames := self._packer.pack(parts):
             return Result(times_s, True), frames

@@ -115,9 +115,9 @@ class Channel:
         record = self.rings.take()
         if record is None:
             return None
-        message, listed, sizes = self._packets.unpack(record[0])
+        message, listed, sizes = self._packets.unpack(record.pop(0))
         if not sizes:
-            return message, listed or record[1:]
+            return message, listed or record
         while not self._descriptors:
             self.listen()
         with open(self._descriptors.popleft(), "rb") as file:  # noqa: PTH123

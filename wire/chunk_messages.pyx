@@ -4,6 +4,8 @@ cimport cython
 
 
 @cython.final
+@cython.no_gc
+@cython.freelist(4)
 cdef class Work:
     kind = "work"
 
@@ -12,6 +14,8 @@ cdef class Work:
 
 
 @cython.final
+@cython.no_gc
+@cython.freelist(4)
 cdef class Result:
     kind = "result"
 

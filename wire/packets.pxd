@@ -7,7 +7,6 @@ from joulepace.wire.words cimport Reader, Writer
 cdef class Parcel:
     cdef readonly list frames, large
     cdef readonly long long size
-    cdef list _listed
     cdef object _descriptor
 
 

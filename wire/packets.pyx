@@ -28,20 +28,21 @@ cdef Py_ssize_t OWN_FRAME_BYTES = framing.OWN_FRAME_BYTES
 cdef double LONGEST_S = 1e12
 
 
+cdef inline bint is_large(Py_ssize_t size, long long size_so_far) noexcept:
+    # Many small frames must not make a large packet either.
+    return size >= OWN_FRAME_BYTES or (size_so_far > 4 * OWN_FRAME_BYTES and size > 0)
+
+
 @cython.final
+@cython.no_gc
+@cython.freelist(4)
 cdef class Parcel:
     def __cinit__(self, frames=()):
-        cdef Py_ssize_t size
-        self.frames, self._listed, self.large = list(frames), [], []
+        self.frames, self.large = frames if type(frames) is list else list(frames), []
         for frame in self.frames:
-            size = len(frame)
-            self.size += size
-            # Many small frames must not make a large packet either.
-            if size >= OWN_FRAME_BYTES or (self.size > 4 * OWN_FRAME_BYTES and size):
+            self.size += len(frame)
+            if is_large(len(frame), self.size):
                 self.large.append(frame)
-                self._listed.append(-size)
-            else:
-                self._listed.append(frame)
 
     def descriptor(self):
         if self._descriptor is None:
@@ -64,6 +65,7 @@ cdef class Packets:
 
     cpdef bytes pack(self, message, Parcel parcel):
         cdef Writer writer = self._writer
+        cdef long long size = 0
         writer.start()
         if type(message) is Work:
             write_work(writer, <Work>message)
@@ -74,11 +76,12 @@ cdef class Packets:
         else:
             writer.whole(ENCODED)
             writer.block(encode(message))
-        for each in parcel._listed:
-            if type(each) is int:
-                writer.whole(each)
+        for frame in parcel.frames:
+            size += len(frame)
+            if is_large(len(frame), size):
+                writer.whole(-len(frame))
             else:
-                writer.block(each)
+                writer.block(frame)
         return writer.written()
 
     cpdef tuple unpack(self, packet):

@@ -14,8 +14,9 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport close
+
+from joulepace.wire.clock cimport now_s
 
 cdef extern from "<sched.h>" nogil:
     """
@@ -115,12 +116,6 @@ cdef class Rings:
             source += head[at]
         swap(ring.taken, lined(source - ring.data))
         return frames
-
-
-cdef double now_s() noexcept nogil:
-    cdef timespec now
-    clock_gettime(CLOCK_MONOTONIC, &now)
-    return now.tv_sec + 1e-9 * now.tv_nsec
 
 
 @cython.final

@@ -2,6 +2,9 @@
 
 cimport cython
 
+cimport joulepace.agent.rows as rows
+from joulepace.agent.surroundings cimport Watcher
+from joulepace.controller.loops.constants cimport Constants
 from joulepace.controller.loops.crews.base cimport Crew, Member
 from joulepace.controller.loops.cutter cimport Chunk
 from joulepace.controller.loops.watch cimport Watch
@@ -14,17 +17,18 @@ cdef class _KeptBody:
     cdef list keys
 
 
+@cython.final
 cdef class Briefing:
     cdef public object body
-    cdef object _constants, _items, _surroundings, _settings
+    cdef Constants _constants
+    cdef object _items, _surroundings, _settings
     cdef _KeptBody _kept
     cdef long long _calls, _look_at, _changes
     cdef Parcel _task
     cdef bint _is_plain, _has_code
     cdef list _keys
-    cdef set _briefed
 
-    @cython.locals(kept=_KeptBody)
+    @cython.locals(kept=_KeptBody, watcher=Watcher)
     cpdef begin(self, Crew crew, tuple args)
 
     cpdef tuple own_args(self, tuple args, Chunk chunk)

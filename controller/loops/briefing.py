@@ -5,7 +5,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from joulepace.agent import rows, surroundings
+from joulepace.agent import rows
+from joulepace.agent.surroundings import Watcher
 from joulepace.controller.loops.constants import Constants, cannot_travel
 from joulepace.controller.loops.crews.base import Crew, Member
 from joulepace.controller.loops.cutter import Chunk
@@ -33,7 +34,7 @@ _SAME_NUMBERS = (
     "in every call; make one inside the body, as np.random.default_rng([seed, step, index])"
 )
 
-_WATCHERS = {is_local: surroundings.Watcher(is_local) for is_local in (False, True)}
+_LOCAL_WATCHER, _REMOTE_WATCHER = Watcher(True), Watcher(False)
 
 
 class _KeptBody:
@@ -68,7 +69,7 @@ class Briefing:
         try:
             if kept is None or not kept.watch.holds():
                 kept = self._look_at_body()
-            values = args if kept else (self.body, *args)
+            values = args if kept is not None else (self.body, *args)
             frames = constants.packer.pack(values)
             self._is_plain, self._has_code = frames is not None, False
             if frames is None:
@@ -81,11 +82,12 @@ class Briefing:
                 self._keys = constants.packer.keys
         except Exception as error:
             raise cannot_travel("the body or an argument", error) from error
-        if kept:
+        if kept is not None:
             self._keys += kept.keys
         self._task = Parcel(frames)
-        self._briefed: set[int] = set()
-        self._surroundings = _WATCHERS[crew.is_local].capture()
+        crew.calls += 1
+        watcher = _LOCAL_WATCHER if crew.is_local else _REMOTE_WATCHER
+        self._surroundings = watcher.capture()
         if self._settings is None:
             constants.modules.follow(self.body)
         self._settings = constants.modules.capture()
@@ -107,21 +109,21 @@ class Briefing:
         member, parcel = crew.members.get(worker), NOTHING
         if member is None:
             return  # Its loss is among the next events.
-        if worker not in self._briefed:
+        if member.call != crew.calls:
             self._equip(crew, worker, member)
-            self._briefed.add(worker)
-            parcel = self._task
+            member.call, parcel = crew.calls, self._task
         if self._items is not None:
             items = self._items[chunk.start : chunk.stop]
             crew.send(worker, Items(), Parcel(_pack_items(items, member.python, member.where)))
-        body = self._kept.key if self._kept else None
+        body = None if self._kept is None else self._kept.key
         crew.send(worker, Work(chunk.bounds, chunk.asks_early, body, self._is_plain), parcel)
 
     def end(self, crew: Crew) -> None:
         task, self._task = self._task, NOTHING
         if task.size > KEPT_BYTES:
-            for worker in self._briefed:
-                crew.send(worker, End())
+            for worker, member in list(crew.members.items()):
+                if member.call == crew.calls:
+                    crew.send(worker, End())
         while self._constants.released:
             key = self._constants.released.popleft()
             for worker, member in list(crew.members.items()):
@@ -152,7 +154,7 @@ class Briefing:
         if member.sources is not sources.texts:
             member.sources = sources.texts
             crew.send(worker, Sources(), Parcel(data.pack(sources.texts)))
-        if self._settings and member.settings is not self._settings:
+        if self._settings is not None and member.settings is not self._settings:
             member.settings = self._settings
             crew.send(worker, Settings(), self._settings)
         for key in self._keys:

@@ -27,8 +27,6 @@ class Dispatcher:
     finished: int
     computing_s: float
     done: bool
-    # 1 - mean / latest, over the times at which the workers finished.
-    imbalance: float
     busiest_s: float
     # A chunk is overdue, and only the caller is free.
     wants_spare: bool
@@ -36,6 +34,9 @@ class Dispatcher:
     def __init__(
         self, cutter: Cutter, workers: Iterable[int], outlook: Outlook, now_s: float
     ) -> None: ...
+    def imbalance(self) -> float:
+        """1 - mean / latest, over the times at which the workers finished."""
+
     def running(self) -> dict[int, Chunk]:
         """By worker. Once the call is done, these are copies that came second."""
 

@@ -42,11 +42,10 @@ cdef class Outlook:
 
 
 @cython.final
+@cython.no_gc
+@cython.freelist(8)
 cdef class Hand:
     """What one worker holds: the chunk that it runs, and at most one more."""
-
-    def __cinit__(self, Py_ssize_t seat):
-        self.seat = seat
 
     cdef list chunks(self):
         return [chunk for chunk in (self.running, self.queued) if chunk is not None]
@@ -57,25 +56,34 @@ cdef class Hand:
 
 
 @cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Outcome:
+    """A finished chunk. Most calls never need its `Timing`, which is far dearer to make."""
+
+    cdef object timing(self):
+        bounds, times_s = self.chunk.bounds, self.times_s
+        pieces = [(bounds[at + 1] - bounds[at], times_s[at]) for at in range(len(times_s))]
+        return new_tuple(Timing, (self.seat, pieces, self.overhead_s, self.chunk.start))
+
+
+@cython.final
 cdef class Dispatcher:
-    def __init__(self, Cutter cutter not None, workers, Outlook outlook not None, double now_s):
-        self.cutter, self._outlook = cutter, outlook
-        self.timings, self._orphans = [], []
-        self._hands, self._asking, self._left_with = {}, {}, {}
-        self._holders, self._deaths, self._losses = {}, {}, {}
+    def __cinit__(self, Cutter cutter not None, workers, Outlook outlook not None, double now_s):
+        self.cutter, self._outlook, self.done = cutter, outlook, not cutter.remaining
+        self._asking, self._orphans, self._outcomes = [], [], []
+        self._hands, self._left_with = {}, {}
         for worker in workers:
-            self._hands[worker] = Hand.__new__(Hand, self._seats)
-            self._asking[worker] = None
+            self._seat(worker, self._seats)
             self._seats += 1
         self._caller = self._hands.get(CALLER)
         self._started_s, self._least_trip_s, self._look_s = now_s, INFINITY, now_s + OVERDUE_S
 
     @property
-    def done(self):
-        return not (self.cutter.remaining or self._holders)
+    def timings(self):
+        return [(<Outcome>each).timing() for each in self._outcomes]
 
-    @property
-    def imbalance(self):
+    cpdef double imbalance(self) except -1:
         cdef Hand hand
         cdef double total_s = 0, latest_s = 0
         for hand in self._hands.values():
@@ -114,11 +122,12 @@ cdef class Dispatcher:
         return orders
 
     def on_request(self, worker):
-        if self._hand(worker).queued is None:
-            self._asking[worker] = None
+        cdef Hand hand = self._hands[worker]
+        if hand.queued is None:
+            self._enqueue(hand)
 
     cpdef bint on_result(self, worker, times_s, double now_s) except -1:
-        cdef Hand hand = self._hand(worker)
+        cdef Hand hand = self._hands[worker]
         cdef Outlook outlook = self._outlook
         cdef Chunk chunk = hand.pop()
         cdef double each_s, computing_s = 0, took_s = now_s - hand.since_s
@@ -138,78 +147,98 @@ cdef class Dispatcher:
         hand.since_s, hand.waited, hand.finished_s = now_s, False, now_s - self._started_s
         hand.computing_s += computing_s
         if hand.running is None or self._is_brief(hand.running):
-            self._asking[worker] = None
-        cdef list holders = self._holders.pop(chunk.start, None)
-        if holders is None:
+            self._enqueue(hand)
+        if chunk.is_finished:
             return False
-        if len(holders) > 1 and holders[0] == worker:
+        if chunk.copier is not None and chunk.holder == worker:
             outlook.patience_s = max(outlook.patience_s, 2 * took_s)
+        chunk.is_finished = True
         self.finished += chunk.size
+        self.done = self.finished == self.cutter._n
         self.computing_s += computing_s
         outlook.iteration_s = max(self.computing_s / self.finished, MIN_TIME_S)
-        bounds = chunk.bounds
-        pieces = [(bounds[at + 1] - bounds[at], times_s[at]) for at in range(len(times_s))]
+        cdef Outcome outcome = Outcome.__new__(Outcome)
+        outcome.chunk, outcome.seat, outcome.times_s = chunk, hand.seat, times_s
         # Asking early hides a chunk's cost from the worker, but the dispatcher still pays it.
-        overhead_s = max(overhead_s, outlook.round_trip_s)
-        timing = new_tuple(Timing, (hand.seat, pieces, overhead_s, chunk.start))
-        self.timings.append(timing)
-        self.cutter.technique.record(timing)
+        outcome.overhead_s = max(overhead_s, outlook.round_trip_s)
+        self._outcomes.append(outcome)
+        if self.cutter.sizer is None:
+            self.cutter.technique.record(outcome.timing())
         return True
 
     def on_failure(self, worker):
-        self._hand(worker).pop()
+        (<Hand>self._hands[worker]).pop()
 
     def on_joined(self, worker):
         if worker in self._hands:
             return
         taken = Counter([(<Hand>hand).seat for hand in self._hands.values()])
-        self._hands[worker] = Hand(min(range(self._seats), key=taken.__getitem__))
-        self._asking[worker] = None
+        self._seat(worker, min(range(self._seats), key=taken.__getitem__))
 
     def on_lost(self, worker):
         cdef Chunk chunk
         cdef Hand hand = self._hands.pop(worker, None)
-        self._asking.pop(worker, None)
-        for chunk in hand.chunks() if hand is not None else ():
-            holders = self._holders.get(chunk.start)
-            if holders is None:
+        if hand is None:
+            return
+        self._dequeue(hand)
+        for chunk in hand.chunks():
+            if chunk.is_finished:
                 continue
-            holders.remove(worker)
-            if not holders:
+            if chunk.holder == worker:
+                chunk.holder = chunk.copier
+            chunk.copier = None
+            if chunk.holder is None:
                 self._orphans.append(chunk)
             if chunk is hand.running:
                 self._left_with[worker] = chunk
-                if counted(self._losses, chunk) >= MAX_LOSSES:
+                chunk.losses += 1
+                if chunk.losses >= MAX_LOSSES:
                     raise fatal(f"{MAX_LOSSES} workers vanished on iterations {chunk}")
 
     def on_died(self, worker, how):
         self.on_lost(worker)
         cdef Chunk chunk = self._left_with.pop(worker, None)
-        if chunk is not None and chunk.start in self._holders:
-            if counted(self._deaths, chunk) >= MAX_DEATHS:
+        if chunk is not None and not chunk.is_finished:
+            chunk.deaths += 1
+            if chunk.deaths >= MAX_DEATHS:
                 raise fatal(f"{MAX_DEATHS} workers died on iterations {chunk}, the last {how}")
 
-    cdef Hand _hand(self, worker):
-        return self._hands[worker]
+    cdef _seat(self, worker, Py_ssize_t seat):
+        cdef Hand hand = Hand.__new__(Hand)
+        hand.worker, hand.seat = worker, seat
+        self._hands[worker] = hand
+        self._enqueue(hand)
+
+    cdef _enqueue(self, Hand hand):
+        if not hand.is_asking:
+            hand.is_asking = True
+            self._asking.append(hand)
+
+    cdef _dequeue(self, Hand hand):
+        if hand.is_asking:
+            hand.is_asking = False
+            self._asking.remove(hand)
 
     cdef _adopt_orphans(self, list orders, double now_s):
         # Never the caller, since the chunk may be what killed its worker.
-        for worker in [each for each in self._asking if each != CALLER][: len(self._orphans)]:
-            del self._asking[worker]
-            orders.append(self._give(worker, self._orphans.pop(0), now_s))
+        for hand in [each for each in self._asking if each is not self._caller]:
+            if self._orphans:
+                self._dequeue(hand)
+                orders.append(self._give(hand, self._orphans.pop(0), now_s))
 
     cdef _serve_round(self, list orders, double now_s):
         """Nobody gets a second chunk before all who wait have their first."""
         cdef Chunk chunk
         cdef Hand hand
-        cdef list served = []
-        for worker in list(self._asking):
-            if not self.cutter.remaining:
-                break
-            del self._asking[worker]
-            served.append((worker, self.cutter.cut(self._hand(worker).seat)))
-        for worker, chunk in served:
-            hand = self._hands[worker]
+        cdef list waiting = self._asking, chunks = []
+        cdef Py_ssize_t at
+        for hand in waiting:
+            if self.cutter.remaining:
+                chunks.append(self.cutter.cut(hand.seat))
+        self._asking = waiting[len(chunks) :]
+        for at in range(len(chunks)):
+            hand, chunk = waiting[at], chunks[at]
+            hand.is_asking = False
             if not self.cutter.remaining:
                 pass
             elif hand is self._caller:
@@ -218,8 +247,8 @@ cdef class Dispatcher:
             elif not self._is_brief(chunk):
                 chunk = self._asking_early(chunk)
             elif hand.running is None:
-                self._asking[worker] = None
-            orders.append(self._give(worker, chunk, now_s))
+                self._enqueue(hand)
+            orders.append(self._give(hand, chunk, now_s))
 
     cdef Chunk _asking_early(self, Chunk chunk):
         cdef Outlook outlook = self._outlook
@@ -232,7 +261,7 @@ cdef class Dispatcher:
             tail = max(tail, chunk.size / <double>CALLER_PIECES)
         return self.cutter.with_tail(chunk, <long long>ceil(tail))
 
-    cdef bint _is_brief(self, Chunk chunk):
+    cdef bint _is_brief(self, Chunk chunk) noexcept:
         cdef Outlook outlook = self._outlook
         cdef double brief_s = BRIEF_TRIPS * outlook.round_trip_s
         if chunk.asks_early or not outlook.iteration_s:
@@ -241,14 +270,16 @@ cdef class Dispatcher:
             brief_s = max(brief_s, CALLER_BRIEF_S)
         return chunk.size * outlook.iteration_s < brief_s
 
-    cdef tuple _give(self, worker, Chunk chunk, double now_s):
-        cdef Hand hand = self._hands[worker]
+    cdef tuple _give(self, Hand hand, Chunk chunk, double now_s):
         if hand.running is None:
             hand.running, hand.since_s, hand.waited = chunk, now_s, True
         else:
             hand.queued = chunk
-        self._holders.setdefault(chunk.start, []).append(worker)
-        return worker, chunk
+        if chunk.holder is None:
+            chunk.holder = hand.worker
+        else:
+            chunk.copier = hand.worker
+        return hand.worker, chunk
 
     cdef _copy_overdue(self, list orders, double now_s):
         cdef Outlook outlook = self._outlook
@@ -262,24 +293,18 @@ cdef class Dispatcher:
             due_s = OVERDUE * hand.running.size * outlook.iteration_s
             if now_s - hand.since_s > max(OVERDUE_S, outlook.patience_s, due_s):
                 for chunk in hand.chunks():
-                    if len(self._holders.get(chunk.start, ())) == 1:
+                    if chunk.copier is None and not chunk.is_finished:
                         overdue.append(chunk)
         # Those heard from last are the least likely to have been cut off too. The caller takes no
         # copy, since it could not drop one that came second.
-        idle = [
-            worker
-            for worker in list(self._asking)[::-1]
-            if worker != CALLER and self._hand(worker).running is None
-        ]
-        self.wants_spare = len(overdue) > len(idle) and CALLER in self._asking
-        for worker, chunk in zip(idle, overdue):
-            del self._asking[worker]
-            orders.append(self._give(worker, chunk, now_s))
-
-
-cdef int counted(dict counts, Chunk chunk) except -1:
-    counts[chunk.start] = counts.get(chunk.start, 0) + 1
-    return counts[chunk.start]
+        idle = []
+        for hand in reversed(self._asking):
+            if hand is not self._caller and hand.running is None:
+                idle.append(hand)
+        self.wants_spare = len(overdue) > len(idle) and self._caller in self._asking
+        for hand, chunk in zip(idle, overdue):
+            self._dequeue(hand)
+            orders.append(self._give(hand, chunk, now_s))
 
 
 cdef object fatal(str what):

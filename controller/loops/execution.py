@@ -1,7 +1,6 @@
 """One call of a loop on workers: carries the dispatcher's decisions out, over any transport."""
 
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 from joulepace.agent import failures, rows
@@ -18,7 +17,7 @@ from joulepace.controller.loops.crews.base import (
 from joulepace.controller.loops.cutter import Chunk
 from joulepace.controller.loops.dispatcher import CALLER, Dispatcher
 from joulepace.controller.loops.stand_in import StandIn
-from joulepace.wire import data, pickles, plain
+from joulepace.wire import clock, data, pickles, plain
 from joulepace.wire.chunk_messages import Request, Result
 from joulepace.wire.errors import WorkerError
 from joulepace.wire.loop_messages import Failure
@@ -44,7 +43,8 @@ class Execution:
         self._briefing = briefing
         self._args = args
         self._progress = progress
-        self._parts: dict[int, list[Any]] = {}
+        # By a chunk's start: its stop, and the rows of its pieces.
+        self._parts: dict[int, tuple[int, list[Any]]] = {}
         self._failure: Exception | None = None
         self._own: Chunk | None = None
         self._stand_in: StandIn | None = None
@@ -73,20 +73,27 @@ class Execution:
             self._briefing.end(crew)
         if self._failure:
             raise self._failure
-        return rows.join([part for start in sorted(self._parts) for part in self._parts[start]])
+        return self._joined()
+
+    def _joined(self) -> Any:
+        parts, start = [], 0
+        while start in self._parts:
+            start, pieces = self._parts[start]
+            parts += pieces
+        return rows.join(parts)
 
     def _dispatch(self, timeout_s: float | None) -> None:
         crew, dispatcher = self._crew, self._dispatcher
-        started_s = staffed_s = now_s = perf_counter()
+        started_s = staffed_s = now_s = clock.now_s()
         self._assign(now_s)
         while not (dispatcher.done or self._failure):
-            if self._own:
+            if self._own is not None:
                 self._compute(self._own)
             else:
-                before_s = perf_counter()
+                before_s = clock.now_s()
                 left_s = TICK_S if timeout_s is None else started_s + timeout_s - before_s
                 events = crew.events(min(TICK_S, max(0.001, left_s)))
-                now_s = perf_counter()
+                now_s = clock.now_s()
                 self.away_s += now_s - before_s
                 self._hear(events, now_s)
             if self._progress and dispatcher.finished > self._shown:
@@ -111,10 +118,11 @@ class Execution:
     def _compute(self, chunk: Chunk) -> None:
         body, args = self._briefing.body, self._briefing.own_args(self._args, chunk)
         parts, times_s, start, ended_s = [], [], chunk.start, 0.0
-        for stop in chunk.bounds[1:]:
+        for at in range(1, len(chunk.bounds)):
+            stop = chunk.bounds[at]
             if not self._crew.is_local:
                 self._crew.before_computing()
-            started_s = perf_counter()
+            started_s = clock.now_s()
             try:
                 if self._stand_in:
                     with self._stand_in.away():
@@ -127,21 +135,21 @@ class Execution:
                 return
             if self._stand_in and self._stand_in.error:
                 raise self._stand_in.error
-            ended_s = perf_counter()
+            ended_s = clock.now_s()
             times_s.append(ended_s - started_s)
             self.away_s += ended_s - started_s
             self._look()
             if self._failure:
                 return
             start = stop
-        self._own, self._parts[chunk.start] = None, parts
+        self._own, self._parts[chunk.start] = None, (stop, parts)
         self._dispatcher.on_result(CALLER, times_s, ended_s)
         self._assign(ended_s)
 
     def _look(self) -> None:
         """Answer what has come, without waiting."""
         if events := self._crew.events(0.0):
-            self._hear(events, perf_counter())
+            self._hear(events, clock.now_s())
 
     def _hear(self, events: list[Event], now_s: float) -> None:
         dispatcher = self._dispatcher
@@ -171,12 +179,14 @@ class Execution:
         if chunk is None:
             return
         if isinstance(message, Result):
-            if dispatcher.on_result(worker, message.times_s, now_s):
-                if message.is_plain:
-                    self._parts[chunk.start] = plain.unpack(event.payload)
+            result = message
+            if dispatcher.on_result(worker, result.times_s, now_s):
+                if result.is_plain:
+                    parts = plain.unpack(event.payload)
                 else:
                     unpack = pickles.unpack_at_home if crew.is_local else data.unpack
-                    self._parts[chunk.start] = unpack(event.payload)
+                    parts = unpack(event.payload)
+                self._parts[chunk.start] = chunk.stop, parts
         elif isinstance(message, Request):
             dispatcher.on_request(worker)
         elif isinstance(message, Failure):

@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from random import Random
-from time import perf_counter
 from typing import Annotated, Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from joulepace.controller.loops.limits import Limits
 from joulepace.controller.loops.one_thread import one_thread
 from joulepace.controller.loops.scheduler import LoopStats, Scheduler
 from joulepace.controller.loops.workshop import Workshop
+from joulepace.wire import clock
 from joulepace.wire.schema import Rule, check
 
 _Length = Annotated[int, Rule("a whole number, 0 or more", lambda value: value >= 0)]
@@ -91,14 +91,14 @@ class Loop:
 
     def _run(self, crew: Crew | None, n: int, args: tuple[Any, ...], report: _Report) -> Any:
         scheduler, with_caller = self._scheduler, False
-        if crew:
+        if crew is not None:
             with_caller = crew.has_seat_for_caller and not self._must_isolate
             workers, team = crew.lineup(with_caller)
             technique = scheduler.choose(n, team)
-        started_s = scheduler.since_s = perf_counter()
-        if crew and technique:
+        started_s = scheduler.since_s = clock.now_s()
+        if crew is not None and technique is not None:
             self._briefing.begin(crew, args)
-            dispatcher = scheduler.dispatcher(technique, workers, perf_counter())
+            dispatcher = scheduler.dispatcher(technique, workers, clock.now_s())
             execution = Execution(crew, dispatcher, self._briefing, args, report)
             expected_s = self._last_s * n / self._last_n
             if with_caller and expected_s > THREADED_S:
@@ -106,14 +106,14 @@ class Loop:
                     result = execution.run(None, expected_s > LONG_S)
             else:
                 result = execution.run(self._timeout_s, False)
-            self._last_n, self._last_s = n, perf_counter() - started_s
+            self._last_n, self._last_s = n, clock.now_s() - started_s
             scheduler.on_parallel(dispatcher, self._last_s, execution.away_s)
             return result
         if self._is_simple:
             result, chunks = rows.compute(self._briefing.body, 0, n, rows.all_read_only(args)), 1
         else:
             result, chunks = self._in_chunks(n, args, report)
-        scheduler.on_serial(n, perf_counter() - started_s, chunks, crew is not None)
+        scheduler.on_serial(n, clock.now_s() - started_s, chunks, crew is not None)
         return result
 
     def _in_chunks(self, n: int, args: tuple[Any, ...], report: _Report) -> tuple[Any, int]:

@@ -30,6 +30,7 @@ class ModuleState:
         self._tables: list[tuple[dict[str, object], str, object]] = []
         self._watches: list[Watch] = []
         self._parcel: Parcel | None = NOTHING
+        self._module_count = 0
 
     def follow(self, body: object) -> None:
         self.sources.refresh()
@@ -40,14 +41,23 @@ class ModuleState:
 
     def capture(self) -> Parcel:
         """The same object for as long as nothing changes."""
-        self.sources.refresh()
-        if self._tables and not (
-            all(table.get(name) is value for table, name, value in self._tables)
-            and all(watch.holds() for watch in self._watches)
-        ):
+        if len(sys.modules) != self._module_count:
+            self._module_count = len(sys.modules)
+            self.sources.refresh()
+        if self._parcel is None or not self._holds():
+            # None for as long as packing fails.
             self._parcel = None
-        self._parcel = self._parcel or self._pack()
+            self._parcel = self._pack()
         return self._parcel
+
+    def _holds(self) -> bool:
+        for table, name, value in self._tables:
+            if table.get(name) is not value:
+                return False
+        for watch in self._watches:  # noqa: SIM110
+            if not watch.holds():
+                return False
+        return True
 
     def _pack(self) -> Parcel:
         sent, self._tables, self._watches = [], [], []

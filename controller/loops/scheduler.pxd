@@ -6,6 +6,7 @@ from joulepace.controller.loops.cutter cimport Cutter
 from joulepace.controller.loops.dispatcher cimport Dispatcher
 from joulepace.controller.loops.stint cimport Stint
 
+@cython.final
 cdef class Scheduler:
     cdef readonly object limits
     cdef public object recalled, bill, on_work
@@ -20,7 +21,7 @@ cdef class Scheduler:
     cdef Stint _stint
 
     cpdef choose(self, long long n, team)
-    cpdef dispatcher(self, technique, workers, now_s)
+    cpdef Dispatcher dispatcher(self, technique, workers, double now_s)
 
     @cython.locals(chunks=cython.longlong, imbalance=double, handling_s=double)
     cpdef on_parallel(self, Dispatcher dispatcher, double seconds, double away_s)

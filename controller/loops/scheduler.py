@@ -135,15 +135,15 @@ class Scheduler:
 
     def on_parallel(self, dispatcher: Dispatcher, seconds: float, away_s: float) -> None:
         """The chosen technique has run. For `away_s` of that, nothing was being dispatched."""
-        chunks, imbalance = dispatcher.cutter.issued, dispatcher.imbalance
+        chunks, imbalance = dispatcher.cutter.issued, dispatcher.imbalance()
         self._count(self._pending, seconds, chunks)
         self._imbalances += imbalance
         if self.on_work is not None:
             self._tell_of_work(dispatcher, seconds)
-        assert self._stint
+        assert self._stint is not None
         is_over = self._stint.add(seconds / self._n, seconds)
         handling_s = max(0.0, seconds - away_s) / chunks
-        if self._costs and (is_over or self._costs.updates < EAGER_MAPS):
+        if self._costs is not None and (is_over or self._costs.updates < EAGER_MAPS):
             self._costs.learn(self._n, dispatcher.timings)
             # It falls at once and rises slowly, since a delay only ever adds to it.
             self._costs.handling_s = min(handling_s, 1.1 * self._costs.handling_s or math.inf)
@@ -155,7 +155,7 @@ class Scheduler:
         self._count(SERIAL, seconds, chunks)
         if self.on_work is not None:
             self.on_work(Work(n, seconds, {"caller": seconds}, self._is_trying()))
-        if was_chosen and self._stint and self._stint.add(seconds / self._n, seconds):
+        if was_chosen and self._stint is not None and self._stint.add(seconds / self._n, seconds):
             self._learn(seconds, chunks)
 
     def rescale(self, ratio_of: Callable[[Hashable], float]) -> None:

@@ -2,6 +2,7 @@
 
 cimport cython
 
+cimport joulepace.wire.clock as clock
 from joulepace.controller.loops.crews.base cimport Crew
 
 cdef class Workshop:
@@ -16,7 +17,7 @@ cdef class Workshop:
     cdef object _finalizer, __weakref__
 
     @cython.locals(crew=Crew, now_s=double)
-    cpdef crew_for(self, bint must_isolate=*, timeout_s=*)
+    cpdef Crew crew_for(self, bint must_isolate=*, timeout_s=*)
 
     cpdef begin_step(self)
     cpdef end_step(self, bint is_whole)

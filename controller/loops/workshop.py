@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-import time
 import weakref
 from typing import Protocol
 
@@ -12,6 +11,7 @@ from joulepace.controller.loops.crews.base import DESERTED_S, Crew, DesertedErro
 from joulepace.controller.loops.crews.local import LocalCrew
 from joulepace.controller.loops.execution import LoopTimeoutError
 from joulepace.controller.loops.notebook import Keeper, Notebook
+from joulepace.wire import clock
 from joulepace.wire.errors import JoulepaceError
 
 # Calls that follow each other closely look for workers that have come or gone only this often.
@@ -61,7 +61,7 @@ class Workshop:
             return None
         if not self._crews:
             self._crews.append(LocalCrew(1, isolate=True))
-        crew, now_s = self._crews[0], time.monotonic()
+        crew, now_s = self._crews[0], clock.now_s()
         if must_isolate:
             crew.hire_spare()
         if crew.is_changed or now_s >= self._muster_due_s:
@@ -83,7 +83,7 @@ class Workshop:
     def begin_step(self) -> None:
         """With the lock held, as for `end_step`. Steps within a step are part of it."""
         if self.pilot is not None and not (self._depth or self.refusal):
-            self.pilot.begin_step(time.perf_counter())
+            self.pilot.begin_step(clock.now_s())
         self._depth += 1
 
     def end_step(self, is_whole: bool) -> None:
@@ -91,7 +91,7 @@ class Workshop:
         if is_whole and not self._depth:
             self.steps += 1
             if self.pilot is not None and not self.refusal:
-                self.pilot.end_step(time.perf_counter())
+                self.pilot.end_step(clock.now_s())
 
     def close(self) -> None:
         self.refusal = self.refusal or "the pool is closed; call the loop inside its `with` block"

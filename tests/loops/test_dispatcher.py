@@ -167,4 +167,4 @@ def test_imbalance():
     dispatcher.assign(0.0)
     for worker, end_s in enumerate([1.0, 4.0]):
         dispatcher.on_result(worker, [1.0], end_s)
-    assert dispatcher.imbalance == 1 - 2.5 / 4
+    assert dispatcher.imbalance() == 1 - 2.5 / 4

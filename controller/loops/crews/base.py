@@ -53,14 +53,13 @@ class Member:
         self.sources: object = None
         self.settings = NOTHING
         self.surroundings = b""
+        # The last call whose arguments it has been sent.
+        self.call = 0
 
 
-class Lineup(NamedTuple):
-    """Who takes part in a call, in the order of their seats."""
-
-    workers: list[int]
-    # Their places. It is the same object for as long as those stay the same.
-    team: list[Hashable]
+# Who takes part in a call, in the order of their seats, and their places. The second list is the
+# same object for as long as those stay the same.
+Lineup = tuple[list[int], list[Hashable]]
 
 
 class Crew:
@@ -77,6 +76,7 @@ class Crew:
         self.is_changed = True
         # The longest that a chunk which was dismissed may need to end by itself.
         self.longest_s = 0.0
+        self.calls = 0
         self._seats = seats
         self._resting: Collection[Hashable] = ()
         self._ids = itertools.count()
@@ -142,7 +142,7 @@ class Crew:
         team = [self.members[each].label for each in workers] + ["caller"] * with_caller
         if team != self._teams.get(with_caller):
             self._teams[with_caller] = team
-        return Lineup(workers + [CALLER] * with_caller, self._teams[with_caller])
+        return workers + [CALLER] * with_caller, self._teams[with_caller]
 
     def _admit(self, member: Member) -> Joined:
         worker = next(self._ids)

@@ -2,6 +2,7 @@
 
 cimport cython
 
+cimport joulepace.wire.clock as clock
 from joulepace.controller.loops.crews.base cimport Crew, Heard
 from joulepace.wire.channel cimport Channel
 from joulepace.wire.packets cimport Parcel

@@ -4,7 +4,6 @@ import math
 import os
 import select
 import sys
-import time
 from collections.abc import Sequence
 
 from joulepace.agent.homes import Home
@@ -18,6 +17,7 @@ from joulepace.controller.loops.crews.base import (
     Lost,
     Member,
 )
+from joulepace.wire import clock
 from joulepace.wire.channel import SPIN_S, Channel
 from joulepace.wire.errors import WorkerError
 from joulepace.wire.loop_messages import FROM_WORKER, End, LoopMessage, Ready
@@ -41,7 +41,7 @@ class _Slot:
         self.index, self.process, self.channel = index, process, channel
         self.failed_starts = failed_starts
         # Until when it may stay unready, or stopped.
-        self.start_by_s, self.thaw_by_s = time.monotonic() + START_S, math.inf
+        self.start_by_s, self.thaw_by_s = clock.now_s() + START_S, math.inf
         # None until it is ready.
         self.worker: int | None = None
 
@@ -92,7 +92,7 @@ class LocalCrew(Crew):
             self._read(self._slots[at], events)
         if timeout_s and not events:
             self._sleep(timeout_s, events)
-        if time.monotonic() - self._checked_s > CHECK_S:
+        if clock.now_s() - self._checked_s > CHECK_S:
             self._check_all(events)
         return events
 
@@ -113,9 +113,9 @@ class LocalCrew(Crew):
     def close(self) -> None:
         for worker in self.members:
             self.send(worker, End(final=True))
-        deadline_s = time.monotonic() + EXIT_S
+        deadline_s = clock.now_s() + EXIT_S
         for slot in self._by_worker.values():
-            slot.process.how_it_died(max(0.0, deadline_s - time.monotonic()))
+            slot.process.how_it_died(max(0.0, deadline_s - clock.now_s()))
         self.reset()
 
     def _flush(self) -> None:
@@ -157,7 +157,7 @@ class LocalCrew(Crew):
         self._is_behind = any(slot.channel.backlog for slot in self._slots)
 
     def _check_all(self, events: list[Event]) -> None:
-        self._checked_s = time.monotonic()
+        self._checked_s = clock.now_s()
         for slot in self._slots:
             events += self._check(slot, self._checked_s)
 

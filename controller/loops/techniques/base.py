@@ -4,6 +4,8 @@ import abc
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from joulepace.controller.loops.techniques.sizers import Sizer
+
 # A timer can read zero, and the formulas divide by times.
 MIN_TIME_S = 1e-12
 # A body takes a range, so single iterations cannot be timed. A few pieces of a chunk can.
@@ -71,6 +73,16 @@ class Technique(abc.ABC):
 
     def record(self, timing: Timing) -> None:  # noqa: B027
         """A chunk has finished."""
+
+
+class Compiled(Technique):
+    """It has no tiles or pieces and records nothing, so the dispatcher asks its sizer alone."""
+
+    def __init__(self, sizer: Sizer) -> None:
+        self.sizer = sizer
+
+    def size(self, turn: Turn) -> int:
+        return self.sizer.size(turn)
 
 
 class IterationTimes:

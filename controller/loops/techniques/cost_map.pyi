@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 
-from joulepace.controller.loops.techniques.base import Timing, Turn
+from joulepace.controller.loops.techniques.base import Timing
+from joulepace.controller.loops.techniques.sizers import Sizer
 
 class CostMap:
     updates: int
@@ -21,6 +22,5 @@ class CostMap:
     def learn(self, n: int, timings: Sequence[Timing]) -> None:
         """`timings` cover the loop once."""
 
-class Pacer:
+class Pacer(Sizer):
     def __init__(self, costs: CostMap, share: float) -> None: ...
-    def size(self, turn: Turn) -> int: ...

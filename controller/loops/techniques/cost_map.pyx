@@ -4,6 +4,8 @@
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.math cimport llround, pow, sqrt
 
+from joulepace.controller.loops.techniques.sizers cimport Asked, Sizer
+
 from joulepace.controller.loops.techniques import base
 
 cdef enum:
@@ -161,7 +163,7 @@ cdef class CostMap:
         return work_s
 
 
-cdef class Pacer:
+cdef class Pacer(Sizer):
     cdef CostMap _costs
     # All as shares of the work: of what remains for a batch, of the whole for the others.
     cdef double _share, _each, _least, _reach
@@ -170,10 +172,10 @@ cdef class Pacer:
     def __init__(self, CostMap costs not None, double share):
         self._costs, self._share = costs, share
 
-    def size(self, turn):
+    cdef long long size_for(self, Asked asked) noexcept:
         cdef CostMap costs = self._costs
-        cdef long long n, workers, seat, remaining, issued
-        n, workers, seat, remaining, issued = turn
+        cdef long long n = asked.n, workers = asked.workers, seat = asked.seat
+        cdef long long remaining = asked.remaining, issued = asked.issued
         if issued % workers == 0:
             self._open_batch(n, workers, issued, 1 - costs.work_before(1 - remaining / <double>n))
         if issued == self._last:

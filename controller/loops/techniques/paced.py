@@ -4,7 +4,7 @@ A time-stepping loop costs about what it did a step ago, index by index. Sizing 
 Bull's feedback-guided scheduling (1998), here with unlike workers and a reserve for surprises.
 """
 
-from joulepace.controller.loops.techniques.base import Technique, Turn, ceil_div
+from joulepace.controller.loops.techniques.base import Compiled, Technique, Turn, ceil_div
 from joulepace.controller.loops.techniques.cost_map import CostMap, Pacer
 
 
@@ -16,11 +16,8 @@ class Survey(Technique):
         return min(growing, turn.probe_size, ceil_div(turn.remaining, 2 * turn.workers))
 
 
-class Paced(Technique):
+class Paced(Compiled):
     """Each batch shares out `share` of the work that remains, in equal times."""
 
     def __init__(self, costs: CostMap, share: float) -> None:
-        self._pacer = Pacer(costs, share)
-
-    def size(self, turn: Turn) -> int:
-        return self._pacer.size(turn)
+        super().__init__(Pacer(costs, share))

@@ -2,15 +2,15 @@
 
 import math
 
-from joulepace.controller.loops.techniques.base import Technique, Turn, ceil_div
+from joulepace.controller.loops.techniques.base import Compiled, Technique, Turn, ceil_div
+from joulepace.controller.loops.techniques.sizers import EqualShares
 
 
-class Static(Technique):
+class Static(Compiled):
     """One chunk for each worker, as equal as can be."""
 
-    def size(self, turn: Turn) -> int:
-        share, extra = divmod(turn.n, turn.workers)
-        return share + (turn.issued < extra)
+    def __init__(self) -> None:
+        super().__init__(EqualShares())
 
 
 class Gss(Technique):

@@ -1,0 +1,1 @@
+cpdef double now_s() noexcept nogil
