@@ -6,7 +6,7 @@ import json
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from joulepace.controller.governor.cycle import Interval
 from joulepace.controller.governor.parking import Phase
@@ -16,12 +16,26 @@ from joulepace.controller.ledger import Entry, Ledger
 from joulepace.wire.errors import InputError, JoulepaceError
 from joulepace.wire.lending import Lesson
 from joulepace.wire.process import sole_owner
-from joulepace.wire.schema import parse
+from joulepace.wire.schema import as_text, parse
 
 SCHEMA_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"jpac")
 # In `models`, this marks the lessons of a loop. A service's setting is JSON.
 _LOOP_SETTING = "loop"
+# The most intervals that are deleted at a time, which takes milliseconds.
+PRUNE_BATCH = 5000
+_PRUNE = """
+DELETE FROM intervals WHERE id IN (
+    SELECT id FROM intervals WHERE service = :service AND id <= (
+        SELECT id FROM intervals WHERE service = :service ORDER BY id DESC LIMIT 1 OFFSET :keep
+    ) ORDER BY id LIMIT :most
+)"""
+# The write-ahead log is cut back to this, after a slow reader has made it grow.
+_LOG_BYTES = 8 << 20
+_BAD_ENERGY = (
+    "SELECT 1 FROM energy WHERE typeof(energy_j) != 'real' OR NOT energy_j BETWEEN 0 AND 1e300"
+    " OR basis NOT IN ('measured', 'modelled') OR typeof(node) != 'text' OR typeof(run) != 'text'"
+)
 
 _SCHEMA = f"""
 BEGIN;
@@ -173,6 +187,21 @@ class Store:
         if table:
             table.mark_stored()
 
+    def prune(self, keep: int) -> bool:
+        """Delete a batch of the intervals beyond each service's newest `keep`. True if more remain.
+
+        By count and not by age, so that a wrong clock cannot wipe the history.
+        """
+        left = PRUNE_BATCH
+        with self._transaction():
+            sql = "SELECT DISTINCT service FROM intervals"
+            for (service,) in self._database.execute(sql).fetchall():
+                values = {"service": service, "keep": keep, "most": left}
+                left -= self._database.execute(_PRUNE, values).rowcount
+                if not left:
+                    break
+        return not left
+
     def count_intervals(
         self, service: str, policy: str, target_ms: float, watching: bool
     ) -> tuple[int, int, int]:
@@ -192,6 +221,8 @@ class Store:
             return Ledger(map(Entry._make, self._database.execute(sql)))
 
     def save_ledger(self, ledger: Ledger) -> None:
+        if not ledger.unsaved():
+            return
         with self._transaction():
             self._database.executemany("REPLACE INTO energy VALUES (?, ?, ?, ?)", ledger.unsaved())
         ledger.mark_saved()
@@ -210,6 +241,8 @@ def check_path(path: Path) -> None:
         raise InputError(f"{path}: its folder does not exist; create it, or change `state`")
     if path.is_dir():
         raise InputError(f"{path} is a folder, and `state` must name a file")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a device or a pipe, and `state` must name a file")
 
 
 @contextlib.contextmanager
@@ -218,35 +251,99 @@ def open_store(path: Path) -> Iterator[Store]:
     check_path(path)
     taken = f"another controller is using {path}; stop it, or change `state`"
     with sole_owner(path.with_name(f"{path.name}.lock"), taken), contextlib.ExitStack() as stack:
-        try:
+        with _explained(path):
+            # Judged by a reader: merely closing a writer would move the log into the file.
+            is_new = not path.exists() or _is_blank(path)
             # A short wait: whoever else holds the write lock must not stall the leases.
             database = stack.enter_context(contextlib.closing(sqlite3.connect(path, timeout=0.2)))
-            _prepare(database, path)
-        except sqlite3.OperationalError as error:
-            raise StoreError(f"{path}: {error}; check the path and its permissions") from None
-        except sqlite3.DatabaseError as error:
-            raise _unusable(path, f"is damaged or not a state file ({error})") from None
+            # A commit then survives SIGKILL without waiting for the disk. A power cut may lose the
+            # last few, but leaves the file whole.
+            database.executescript(
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+                f" PRAGMA journal_size_limit = {_LOG_BYTES};"
+            )
+            if is_new:
+                database.executescript(_SCHEMA)
         yield Store(database, path)
 
 
-def _prepare(database: sqlite3.Connection, path: Path) -> None:
-    def pragma(name: str) -> object:
-        return database.execute(f"PRAGMA {name}").fetchone()[0]
+@contextlib.contextmanager
+def read_state(path: Path) -> Iterator[sqlite3.Connection]:
+    """Read a state file, which a controller may be using. Damage is found as it is met."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file; give the controller's `state` file")
+    with _explained(path), contextlib.closing(_reader(path)) as database:
+        _check_kind(database, path)
+        yield database
 
-    if database.execute("SELECT count(*) FROM sqlite_master").fetchone() == (0,):
-        database.executescript(_SCHEMA)
-    if pragma("application_id") != APPLICATION_ID:
+
+def _log_of(path: Path) -> Path:
+    return Path(f"{path.resolve()}-wal")
+
+
+def _reader(path: Path) -> sqlite3.Connection:
+    # Without a log there is no writer. `immutable` then needs no right to write in the folder.
+    how = "mode=ro" if _log_of(path).exists() else "mode=ro&immutable=1"
+    if not path.stat().st_size and _log_of(path).exists() and _log_of(path).stat().st_size:
+        # SQLite would delete the log, which is all that is left.
+        raise _unusable(path, "is damaged: it is empty, and its log is not")
+    return sqlite3.connect(f"{path.resolve().as_uri()}?{how}", uri=True)
+
+
+def _is_blank(path: Path) -> bool:
+    """Whether nothing was ever stored in it. Raises unless it is that, or a sound state file."""
+    with contextlib.closing(_reader(path)) as database:
+        marks = (_pragma(database, name) for name in ("application_id", "user_version"))
+        is_blank = not (_columns(database) or any(marks))
+        if not is_blank:
+            _check_kind(database, path)
+        # SQLite reads the missing end of a page as zeros.
+        if path.stat().st_size % _pragma(database, "page_size") and not _log_of(path).exists():
+            raise _unusable(path, "is damaged or not a state file (it ends within a page)")
+        if not is_blank and (
+            _pragma(database, "integrity_check(1)") != "ok"
+            or database.execute(_BAD_ENERGY).fetchone()
+        ):
+            raise _unusable(path, "is damaged")
+    return is_blank
+
+
+def _check_kind(database: sqlite3.Connection, path: Path) -> None:
+    if _pragma(database, "application_id") != APPLICATION_ID:
         raise _unusable(path, "is another program's database")
-    if (version := pragma("user_version")) != SCHEMA_VERSION:
+    if (version := _pragma(database, "user_version")) != SCHEMA_VERSION:
         raise InputError(
             f"{path} has schema version {version} and this joulepace reads {SCHEMA_VERSION}; "
             "upgrade joulepace, or change `state`"
         )
-    if pragma("quick_check(1)") != "ok":
-        raise _unusable(path, "is damaged")
-    # A commit then survives SIGKILL without waiting for the disk. A power cut may lose the last
-    # few, but leaves the file whole.
-    database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+    with contextlib.closing(sqlite3.connect(":memory:")) as pattern:
+        pattern.executescript(_SCHEMA)
+        found = _columns(database)
+        for table, columns in _columns(pattern).items():
+            if found.get(table) != columns:
+                raise _unusable(path, f"is damaged (its table {table} is missing or altered)")
+
+
+def _pragma(database: sqlite3.Connection, name: str) -> Any:
+    return database.execute(f"PRAGMA {name}").fetchone()[0]
+
+
+def _columns(database: sqlite3.Connection) -> dict[str, list[Any]]:
+    tables = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+    sql = "SELECT name, type, pk FROM pragma_table_info(?)"
+    return {table: database.execute(sql, (table,)).fetchall() for (table,) in tables}
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+        # Text that is not UTF-8 has no code. The low byte is the kind of error.
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+            raise _unusable(path, f"is damaged or not a state file ({as_text(error)})") from None
+        raise StoreError(f"{path}: {error}; check its permissions and its disk") from None
 
 
 def _unusable(path: Path, why: str) -> InputError:
