@@ -9,7 +9,7 @@ from joulepace.cli import options
 from joulepace.controller.config import Config, ServiceConfig, load_config
 from joulepace.controller.daemon import run_controller
 from joulepace.controller.store import check_path
-from joulepace.wire.address import control_endpoint
+from joulepace.wire.address import control_endpoint, host_port
 from joulepace.wire.errors import InputError
 from joulepace.wire.keys import Keyring
 
@@ -40,7 +40,7 @@ def command(
     check_path(Path(config.state))
     keyring = Keyring(Path(config.keys)) if config.keys else None
     if not check:
-        run_controller(read_config, endpoint, keyring, watch_only)
+        run_controller(config, read_config, endpoint, keyring, watch_only)
     elif as_json:
         options.print_json(config)
     else:
@@ -50,7 +50,10 @@ def command(
 def _show(path: Path, config: Config) -> None:
     keys = f"the keys in {config.keys}" if config.keys else "no keys"
     click.echo(f"{path} is valid. The controller listens on {config.listen} with {keys}.")
-    click.echo(f"State: {config.state}")
+    click.echo(f"State: {config.state}, with {config.history_intervals} intervals of each service")
+    if page := config.http and host_port(config.http, "http"):
+        reach = "this machine only" if page.is_loopback else "anyone who can reach that address"
+        click.echo(f"Status page and metrics: http://{page}/, for {reach}")
     for each in config.service:
         freqs = ", ".join(f"{mhz:g}" for mhz in each.freqs_mhz or ()) or "the boards' default"
         click.echo(

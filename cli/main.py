@@ -19,6 +19,7 @@ COMMANDS = (
     "controller",
     "agent",
     "status",
+    "history",
     "keys",
     "simulate",
     "testbed",

@@ -54,9 +54,10 @@ def command(address: str, learned: bool, keys: Path | None, insecure: bool, as_j
 
 def _node_row(node: NodeStatus) -> list[str]:
     gap = f" ({node.gap_s:.0f} s missing)" if node.gap_s and node.gap_s >= 1 else ""
+    state = "governed" if node.leased else "online" if node.online else "offline"
     return [
         node.name,
-        "governed" if node.leased else "online" if node.online else "offline",
+        "throttled" if node.throttled else state,
         _per_cluster([mhz(each) for each in node.freqs_khz]),
         _per_cluster([figure(each, ".0%") for each in node.utilisation]),
         figure(node.temperature_c, unit=" C"),

@@ -1,6 +1,7 @@
 """The controller's configuration file."""
 
 import dataclasses
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from joulepace.controller.governor.traffic import Objective, Statistic
 from joulepace.controller.governor.window import LoadSignal
 from joulepace.wire.address import address_rule, host_port
 from joulepace.wire.files import load_toml
-from joulepace.wire.schema import FieldError, Name, OneOf, Rule, Share, between
+from joulepace.wire.schema import FieldError, Name, OneOf, Rule, Share, between, whole
 
 FORMAT = 1
 RELOADABLE = ("target_ms", "failure_budget", "policy", "guard", "load", "freqs_mhz", "learning")
@@ -27,6 +28,13 @@ Mhz = Annotated[
 FilePath = Annotated[str, Rule("a path in quotes", lambda text: text and text.isprintable())]
 TargetMs = Annotated[float, between(1, 600_000)]
 IntervalS = Annotated[float, between(0.05, 86_400)]
+HostName = Annotated[
+    str,
+    Rule(
+        'a host name without a port, such as "pace.example.org"',
+        re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}").fullmatch,
+    ),
+]
 PolicyName = Annotated[str, OneOf(tuple(POLICIES))]
 
 
@@ -95,9 +103,16 @@ class Config:
     state: FilePath = "state.db"
     keys: FilePath | None = None
     http: Annotated[str, address_rule("http", 9570)] | None = None
+    http_hosts: tuple[HostName, ...] = ()
+    # For each service. At the default interval, that is almost five weeks.
+    history_intervals: Annotated[int, whole(100, 10_000_000)] = 150_000
     service: tuple[ServiceConfig, ...] = ()
 
     def __post_init__(self) -> None:
+        if self.http_hosts and not self.http:
+            raise FieldError('it needs `http`, such as http = "127.0.0.1:9570"', "http_hosts")
+        if self.http and host_port(self.http, "http") == host_port(self.listen, "tcp"):
+            raise FieldError("`listen` has this address; give the page another port", "http")
         services = self.service
         _once(((each, each.name) for each in services), "name", "give each service its own name")
         _once(
@@ -126,7 +141,8 @@ def _once(values: Iterable[tuple[ServiceConfig, str]], key: str, remedy: str) ->
 
 def needs_restart(old: Config, new: Config) -> list[str]:
     """The keys that differ and that a reload cannot change."""
-    keys = [key for key, value in vars(old).items() if key != "service" and value != vars(new)[key]]
+    differing = (key for key, value in vars(old).items() if value != vars(new)[key])
+    keys = [key for key in differing if key not in ("service", "history_intervals")]
     if [each.name for each in old.service] != [each.name for each in new.service]:
         return [*keys, "the list of services"]
     for before, after in zip(old.service, new.service, strict=True):

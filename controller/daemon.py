@@ -19,12 +19,14 @@ from joulepace.controller.hub import ACCEPTED, MAX_MESSAGE_BYTES, Hub
 from joulepace.controller.lender import Lender
 from joulepace.controller.runs import Runs
 from joulepace.controller.service import Service
+from joulepace.controller.snapshot import Snapshot
 from joulepace.controller.sources import Sources
 from joulepace.controller.store import Store, StoreError, open_store
+from joulepace.controller.web.hatch import Hatch
 from joulepace.wire.address import HostPort, host_port
 from joulepace.wire.errors import InputError
 from joulepace.wire.keys import Keyring
-from joulepace.wire.messages import Report
+from joulepace.wire.messages import Report, StatusQuery
 from joulepace.wire.process import Bell
 from joulepace.wire.sockets import BATCH, Guard, Listener, poll
 
@@ -33,6 +35,8 @@ log = logging.getLogger(__name__)
 # The longest sleep, which bounds how late a dead source or a reload is noticed.
 TICK_S = 0.25
 HOUSEKEEPING_S = 1.0
+# Finding the intervals that are too old takes a walk along all that are not.
+PRUNE_S = 60.0
 # A report costs several times as much after a sleep, with cold caches, as right after another.
 # So they are left to gather, for this long for each node, which hardly delays a small fleet.
 GATHER_S_PER_NODE = 50e-6
@@ -55,10 +59,19 @@ class Controller:
         self._config = config
         self._keyring = keyring
         self._reload_wanted = False
+        self._prune_due_s = 0.0
+        # False while the state file fails, since each try may then wait for its lock.
+        self._is_saving = True
         self._bell = stack.enter_context(contextlib.closing(Bell()))
         self._bell.catch_stop_signals()
         signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_reload_wanted", True))
         self._store: Store = stack.enter_context(open_store(Path(config.state)))
+        self._hatch = Hatch(self._bell.ring, time.monotonic)
+        if config.http:
+            # Its libraries take time and memory that a controller without a page can spare.
+            from joulepace.controller.web.site import serve_site
+
+            stack.enter_context(serve_site(config, self._hatch))
         expected = [name for service in config.service for name in service.nodes]
         self._fleet = Fleet(expected, self._store.load_ledger())
         self._sources = Sources(stack)
@@ -130,11 +143,15 @@ class Controller:
             if now_s >= housekeeping_due_s:
                 self._keep_house(now_s)
                 housekeeping_due_s = now_s + HOUSEKEEPING_S
+            self._hatch.attend(self._snapshot)
 
     def _take_messages(self, timeout_s: float, wake_fds: Sequence[int]) -> bool:
         """Returns whether the next ones can wait: only reports came, and none is left over."""
         envelopes = list(self._listener.receive(timeout_s, wake_fds))
         for envelope in envelopes:
+            if isinstance(envelope.message, StatusQuery) and self._is_saving:
+                # So that a total which someone has seen is not lost if we are killed.
+                self._save_energy()
             self._hub.on_message(envelope, time.monotonic())
         return len(envelopes) < BATCH and {type(each.message) for each in envelopes} == {Report}
 
@@ -158,7 +175,7 @@ class Controller:
             self._hub.note("reload", f"the configuration was not reloaded: {error}")
             return
         self._hub.note("reload", None)
-        self._config = config
+        self._config, self._prune_due_s = config, 0.0
         for service, each in zip(self._pollers, config.service, strict=True):
             service.reconfigure(each)
             self._hub.steer(service, time.monotonic())
@@ -171,12 +188,32 @@ class Controller:
         if self._keyring:
             self._keyring.refresh()
         self._save_energy()
+        if now_s >= self._prune_due_s:
+            self._prune(now_s)
+
+    def _snapshot(self) -> Snapshot:
+        if self._is_saving:
+            self._save_energy()
+        details = {service.config.name: service.detail() for service in self._pollers}
+        saved_j = self._fleet.ledger.saved_totals_j()
+        return Snapshot(time.time(), self._hub.status(), details, saved_j)
+
+    def _prune(self, now_s: float) -> None:
+        self._prune_due_s = now_s + PRUNE_S
+        try:
+            if self._store.prune(self._config.history_intervals):
+                self._prune_due_s = now_s
+            self._hub.note("history", None)
+        except StoreError as error:
+            self._hub.note("history", f"old intervals are not being deleted: {error}")
 
     def _save_energy(self) -> None:
         try:
             self._store.save_ledger(self._fleet.ledger)
+            self._is_saving = True
             self._hub.note("energy", None)
         except StoreError as error:
+            self._is_saving = False
             self._hub.note("energy", f"energy totals are not being saved: {error}")
 
 
@@ -188,10 +225,13 @@ def _allow_descriptors(count: int) -> None:
 
 
 def run_controller(
-    read_config: Callable[[], Config], endpoint: str, keyring: Keyring | None, watch_only: bool
+    config: Config,
+    read_config: Callable[[], Config],
+    endpoint: str,
+    keyring: Keyring | None,
+    watch_only: bool,
 ) -> None:
-    """`read_config` is called again at each SIGHUP."""
-    config = read_config()
+    """`read_config` is called at each SIGHUP."""
     _allow_descriptors(2 * MAX_NODES)
     with contextlib.ExitStack() as stack:
         controller = Controller(config, endpoint, keyring, watch_only, stack)
@@ -201,6 +241,4 @@ def run_controller(
             "with" if keyring else "without",
             ", watching only" if watch_only else "",
         )
-        if config.http:
-            log.warning("`http` is set, but this release has no status page; use `status`")
         controller.run(read_config)

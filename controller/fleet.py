@@ -26,6 +26,9 @@ MAX_UNSEEN = 10
 JITTER = 0.02
 # Another node's meter reading is too old to use after this long.
 METER_STALE_S = 2.5 * HEARTBEAT_S
+# A node counts as throttled once it has run this far below its orders, for this long.
+THROTTLED_SHARE = 0.96
+THROTTLED_AFTER_S = 1.5 * HEARTBEAT_S
 _NOT_IN_STATUS = ("loans", "refresh_s", "metered")
 
 
@@ -47,6 +50,8 @@ class Node:
     ordered_s: float = 0.0
     # How long its meter on another node has given no reading.
     unmetered_s: float = 0.0
+    # Since when every report has been below its orders.
+    slow_since_s: float = math.inf
 
     @property
     def clusters(self) -> tuple[ClusterInfo, ...]:
@@ -54,6 +59,16 @@ class Node:
 
     def is_settled(self, report: Report, now_s: float) -> bool:
         return now_s - self.changed_s >= settling_s(report.refresh_s)
+
+    def is_slow(self, report: Report) -> bool | None:
+        """Whether a cluster runs below its orders. None without orders, or without a reading."""
+        if not (report.leased and self.orders and self.orders.freqs_khz and any(report.freqs_khz)):
+            return None
+        rows = zip(report.freqs_khz, self.orders.freqs_khz, self.clusters, strict=False)
+        return any(
+            ran_khz and ran_khz < THROTTLED_SHARE * min(asked_khz, cluster.freqs_khz[-1])
+            for ran_khz, asked_khz, cluster in rows
+        )
 
     def take_view(self, serving: bool) -> NodeView | None:
         """The mean of the reports since the last call. None until the node has reported."""
@@ -84,6 +99,7 @@ class Node:
         basis = self.hello.basis if self.hello else ledger.last_basis(self.name)
         loans = self.orders.loans if self.orders else None
         readings = vars(self.report) if self.report else {}
+        is_slow = self.is_slow(self.report) if self.report else None
         return NodeStatus(
             **{
                 **{key: value for key, value in readings.items() if key not in _NOT_IN_STATUS},
@@ -96,6 +112,8 @@ class Node:
                 "asked_khz": self.orders.freqs_khz if self.orders else None,
                 "workers": self.hello.workers if self.hello and self.route else 0,
                 "workers_lent": sum(each.workers for each in loans or ()),
+                "clusters": tuple(each.name for each in self.clusters),
+                "throttled": is_slow and self.heard_s - self.slow_since_s >= THROTTLED_AFTER_S,
             }
         )
 
@@ -138,6 +156,7 @@ class Fleet:
         if report.leased and node.report and _has_moved(node.report, report):
             node.unseen, node.changed_s = [], now_s
         node.report, node.heard_s = report, now_s
+        node.slow_since_s = min(node.slow_since_s, now_s) if node.is_slow(report) else math.inf
         if node.hello and node.hello.basis and report.energy_j is not None:
             self.ledger.book(Entry(node.name, node.hello.run, node.hello.basis, report.energy_j))
 

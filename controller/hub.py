@@ -51,7 +51,7 @@ class Hub:
             self._listener.drop("unauthorised", reason)
             self._listener.send(route, Refused(reason))
         elif isinstance(message, StatusQuery):
-            self._listener.send(route, self._status())
+            self._listener.send(route, self.status())
         elif isinstance(message, Borrow):
             self._order_all_if(self._desk.on_borrow(route, message, now_s), now_s)
         elif isinstance(message, Lessons):
@@ -123,7 +123,7 @@ class Hub:
         if node.route and is_due and self._listener.send(node.route, orders):
             node.orders, node.ordered_s = orders, now_s
 
-    def _status(self) -> Status:
+    def status(self) -> Status:
         names = {node: service.config.name for node, service in self._service_of.items()}
         return Status(
             nodes=tuple(

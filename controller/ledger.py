@@ -1,5 +1,6 @@
 """Each node's energy over all runs of its agent. A run counts from zero."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -21,13 +22,16 @@ class Ledger:
         self._runs: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
         self._last_basis: dict[str, Basis] = {}
         self._unsaved: dict[tuple[str, str], Entry] = {}
+        self._saved_j: dict[tuple[str, Basis], float] = {}
         for entry in entries:
             self.book(entry)
         self.mark_saved()
 
     def book(self, entry: Entry) -> None:
         runs = self._runs[entry.node]
-        if entry.run not in runs or entry.energy_j > runs[entry.run].energy_j:
+        known = runs.get(entry.run)
+        # A run keeps its basis, or its joules would leave one total and swell the other.
+        if known is None or (entry.energy_j > known.energy_j and entry.basis == known.basis):
             # Moved to the end, so that the last one saved is the last one heard of.
             self._unsaved.pop((entry.node, entry.run), None)
             runs[entry.run] = self._unsaved[entry.node, entry.run] = entry
@@ -49,10 +53,18 @@ class Ledger:
     def total_j(self, node: str, basis: Basis | None) -> float | None:
         """Of one basis only: the joules of a trial on a mock must not turn into measured ones."""
         runs = self._runs[node].values()
-        return sum(each.energy_j for each in runs if each.basis == basis) or None
+        # Exactly rounded: a restart changes the order, and Prometheus takes any fall for a reset.
+        return math.fsum(each.energy_j for each in runs if each.basis == basis) or None
+
+    def saved_totals_j(self) -> dict[tuple[str, Basis], float]:
+        """By node and basis, as of the last save. So these do not fall even if we are killed."""
+        return dict(self._saved_j)
 
     def unsaved(self) -> list[Entry]:
         return list(self._unsaved.values())
 
     def mark_saved(self) -> None:
+        for key in {(each.node, each.basis) for each in self._unsaved.values()}:
+            if total_j := self.total_j(*key):
+                self._saved_j[key] = total_j
         self._unsaved.clear()

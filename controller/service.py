@@ -13,6 +13,7 @@ from joulepace.controller.governor.policy import Task
 from joulepace.controller.governor.traffic import Sample
 from joulepace.controller.history import History
 from joulepace.controller.problems import Problems
+from joulepace.controller.snapshot import ServiceDetail, Tally
 from joulepace.controller.store import Store, StoreError
 from joulepace.wire.messages import HEARTBEAT_S, Orders, ServiceStatus
 
@@ -48,6 +49,7 @@ class Service:
         self._history = History(config, store, watch_only)
         self._attendant = Attendant(config, store) if config.haproxy and not watch_only else None
         self._misses_at_top = 0
+        self._tally = Tally()
         # What each node that has joined lets a policy choose from.
         self._actions_khz: dict[str, frozenset[int]] = {}
         self._survey(nodes)
@@ -156,6 +158,11 @@ class Service:
             problems=self._problems.listed(),
         )
 
+    def detail(self) -> ServiceDetail:
+        load = self._history.last.load if self._history.last else None
+        heat_map = self._cycle.policy.heat_map(load) if self._cycle else None
+        return ServiceDetail(self.config.interval_s, self.config.signal, self._tally, heat_map)
+
     def _wanted_khz(self) -> list[int]:
         return sorted({round(mhz * 1000) for mhz in self.config.freqs_mhz or ()})
 
@@ -188,6 +195,7 @@ class Service:
         self._cycle.replace_policy(policy)
 
     def _record(self, cycle: Cycle, interval: Interval, unix_s: float) -> None:
+        self._tally = self._tally.after(interval)
         self.note("the traffic", _ADVICE.get(interval.verdict))
         self._watch_for_a_hopeless_target(interval, cycle.policy.task.freqs_khz[-1])
         bases = {node.hello.basis for node in self.nodes if node.route and node.hello}

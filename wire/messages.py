@@ -147,6 +147,10 @@ class NodeStatus:
     workers: int = 0
     workers_lent: int = 0
     problems: tuple[Text, ...] = ()
+    # The names that go with `freqs_khz`.
+    clusters: tuple[Name, ...] = ()
+    # Whether it stays below the frequency that was asked for. None while none is.
+    throttled: bool | None = None
 
 
 @dataclass(frozen=True)

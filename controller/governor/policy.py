@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from joulepace.controller.governor.heat_map import HeatMap
 from joulepace.controller.governor.parameters import Learning
 from joulepace.controller.governor.traffic import Objective, Sample, Traffic
 from joulepace.controller.governor.window import LoadSignal, NodeView
@@ -97,6 +98,10 @@ class Policy:
 
     def learned(self) -> list[LearnedState]:
         return []
+
+    def heat_map(self, load: float | None) -> HeatMap | None:
+        """None if it learns nothing. `load` is the last interval's."""
+        return None
 
     def setting(self) -> dict[str, object]:
         """All that gives its stored knowledge a meaning."""

@@ -8,12 +8,16 @@ from collections import Counter
 from random import Random
 
 from joulepace.controller.governor import guard
+from joulepace.controller.governor.heat_map import Column, HeatMap
 from joulepace.controller.governor.policy import Decision, Outcome, Policy, Step, Task
 from joulepace.controller.governor.reward import reward
 from joulepace.controller.governor.states import load_range, state_of
 from joulepace.controller.learning import exploration, transfer
 from joulepace.controller.learning.table import Origin, QTable, Row
 from joulepace.wire.messages import LearnedState
+
+# With a state for each user there may be thousands.
+MAX_SHOWN_STATES = 60
 
 
 class QLearner(Policy):
@@ -104,6 +108,28 @@ class QLearner(Policy):
             return LearnedState(*loads, self.task.freqs_khz[_best(row)], row.visits, row.origin)
 
         return [describe(state, row) for state, row in sorted(self.table.rows.items())]
+
+    def heat_map(self, load: float | None) -> HeatMap:
+        present = None if load is None else self._state(load)
+
+        def column(state: int) -> Column:
+            row = self.table.rows[state]
+            is_probing = self._next_probe(row) is not None
+            probed = self._probe_points if row.origin == "probed" else [at for at, _ in row.probes]
+            return Column(
+                *load_range(state, self._learning.bin_growth),
+                origin="probing" if is_probing else row.origin,
+                values=[each or None for each in row.q],
+                best=None if is_probing or max(row.q) <= 0 else _best(row),
+                is_present=state == present,
+                visits=row.visits,
+                marked=sorted(set(probed)),
+            )
+
+        states = sorted(self.table.rows, key=lambda state: abs(state - (present or 0)))
+        columns = [column(state) for state in sorted(states[:MAX_SHOWN_STATES])]
+        left_out = len(states) - len(columns)
+        return HeatMap("q", self.task.signal, self.task.freqs_khz, columns, left_out)
 
     def setting(self) -> dict[str, object]:
         names = ("beta0", "beta1", "slack_unit", "slack_floor", "bin_growth")

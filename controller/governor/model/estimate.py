@@ -115,6 +115,15 @@ class Estimate:
         result: NDArray[np.bool_] = within & (busy <= MOST_BUSY)
         return result
 
+    def forecast(self, rps_per_core: float) -> tuple[Vector, Vector]:
+        """For each action, the likeliest latency in ms, and the deviation of its logarithm.
+
+        The latency is infinite where the cores could not keep up.
+        """
+        busy = self.curves.busy(self._slowness, rps_per_core, 0.0)
+        mean, variance = self.curves.log_latency(self._slowness, busy)
+        return np.where(busy <= MOST_BUSY, np.exp(mean), np.inf), np.sqrt(np.abs(variance))
+
     def clears_queue(self, limit_ms: float, span_s: float) -> NDArray[np.bool_]:
         """For each action, whether a request that joins the present queue would be in time.
 

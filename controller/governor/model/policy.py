@@ -1,5 +1,6 @@
 """Picks the cheapest frequency that its estimate says is safe, and thinks again at every sample."""
 
+import itertools
 import math
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from joulepace.controller.governor import guard
+from joulepace.controller.governor.heat_map import Column, HeatMap
 from joulepace.controller.governor.model.estimate import Estimate
 from joulepace.controller.governor.policy import Decision, Policy, Step, Task
 from joulepace.controller.governor.traffic import Traffic
@@ -23,6 +25,9 @@ MOST_OVER = 1.3
 WORTH_A_SWITCH = 0.001
 # `learned` looks at this many loads.
 LOAD_STEPS = 40
+# The heat map has this many, and marks a latency whose deviation is above this share.
+SHOWN_LOADS = 16
+UNSURE = 0.2
 
 
 class ModelPolicy(Policy):
@@ -69,6 +74,31 @@ class ModelPolicy(Policy):
                 most_rps.items(), [0.0, *most_rps.values()], strict=False
             )
         ]
+
+    def heat_map(self, load: float | None) -> HeatMap:
+        """The latency that it expects, up to the load that saturates full speed."""
+        estimate, target_ms = self._estimate, self.task.objective.target_ms
+
+        def column(low: float, high: float) -> Column:
+            latencies_ms, deviations = estimate.forecast(middle := (low + high) / 2)
+            safe = estimate.meets(middle, target_ms, CAUTION_DOWN)
+            slowest = _slowest_safe(safe)
+            low_rps, high_rps = low * estimate.cores, high * estimate.cores
+            return Column(
+                low_rps,
+                high_rps,
+                origin="modelled",
+                values=[each if math.isfinite(each) else None for each in latencies_ms.tolist()],
+                best=slowest + int(estimate.power_w(middle)[slowest:].argmin()),
+                is_present=bool(low_rps <= estimate.rate_rps < high_rps),
+                marked=np.flatnonzero((deviations > UNSURE) & np.isfinite(latencies_ms)).tolist(),
+            )
+
+        edges = []
+        if self._knows_capacity():
+            edges = np.linspace(0, estimate.top_rps_per_core(), SHOWN_LOADS + 1).tolist()
+        columns = [column(*each) for each in itertools.pairwise(edges)]
+        return HeatMap("latency_ms", "requests", self.task.freqs_khz, columns)
 
     def memory(self) -> dict[str, Any]:
         return self._estimate.memory()

@@ -1,0 +1,46 @@
+"""What the status page and the metrics show. Nothing in it changes, so any thread may read it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from joulepace.controller.governor.cycle import Interval
+from joulepace.controller.governor.heat_map import HeatMap
+from joulepace.controller.governor.window import LoadSignal
+from joulepace.wire.hardware import Basis
+from joulepace.wire.messages import Status
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Since the controller started. Intervals count as met or missed if they had a latency."""
+
+    met: int = 0
+    missed: int = 0
+    requests: int = 0
+    failed: int = 0
+
+    def after(self, interval: Interval) -> "Tally":
+        latency_ms = interval.latency_ms
+        return Tally(
+            self.met + (latency_ms is not None and latency_ms <= interval.target_ms),
+            self.missed + (latency_ms is not None and latency_ms > interval.target_ms),
+            self.requests + interval.requests,
+            self.failed + interval.failed,
+        )
+
+
+@dataclass(frozen=True)
+class ServiceDetail:
+    interval_s: float
+    signal: LoadSignal
+    tally: Tally
+    heat_map: HeatMap | None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    unix_s: float
+    status: Status
+    details: Mapping[str, ServiceDetail]
+    # By node and basis, for every node that the state file knows.
+    saved_energy_j: Mapping[tuple[str, Basis], float]

@@ -1,0 +1,144 @@
+"""A snapshot in Prometheus's text format. Units are base units, and no reading gives no sample."""
+
+import typing
+from collections import Counter
+from collections.abc import Iterable
+from importlib import metadata
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.registry import Collector
+
+from joulepace.controller.snapshot import ServiceDetail, Snapshot
+from joulepace.wire.messages import NodeStatus, ServiceStatus
+from joulepace.wire.runs import State
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+# Each has the prefix `joulepace_`. One that ends in `_total` is a counter, and the rest are gauges.
+HELP = {
+    "build_info": "The controller's version.",
+    "problems": "The controller's own standing problems.",
+    "dropped_messages_total": "Messages that the controller refused.",
+    "runs": "Submitted runs that the controller holds.",
+    "energy_joules_total": "A node's energy, over all restarts of it and of the controller.",
+    "energy_gap_seconds_total": "Time without a power reading, since the agent started.",
+    "power_watts": "A node's power.",
+    "node_info": "A node's board and service.",
+    "node_online": "Whether the agent is connected.",
+    "node_leased": "Whether the node runs at a frequency that the controller has set.",
+    "node_throttled": "Whether the node stays below the frequency that was asked for.",
+    "node_parked": "Whether the controller has taken the node out of its service.",
+    "node_problems": "The node's standing problems.",
+    "node_temperature_celsius": "The node's temperature.",
+    "node_frequency_hertz": "The frequency that a cluster runs at.",
+    "node_asked_frequency_hertz": "The frequency that a cluster was asked to run at.",
+    "node_utilisation_ratio": "The share of a cluster's time that is busy.",
+    "node_workers": "Workers that the node offers for loops.",
+    "node_lent_workers": "Workers that are lent to programs.",
+    "service_info": "A service's policy, and the statistic of its target.",
+    "service_mode": "1 for the mode that the service is in.",
+    "service_problems": "The service's standing problems.",
+    "service_target_seconds": "The latency target.",
+    "service_latency_seconds": "The latency in the last interval, by the target's statistic.",
+    "service_connections": "The load in the last interval, where it is counted in connections.",
+    "service_requests_per_second": "The load in the last interval, where it is a request rate.",
+    "service_frequency_hertz": "The frequency that the policy has chosen.",
+    "service_intervals_total": "Intervals that had a latency, by whether it met the target.",
+    "service_requests_total": "Requests in completed intervals.",
+    "service_failed_requests_total": "Requests in completed intervals that failed.",
+}
+_MODES = ("governing", "watching", "released", "waiting")
+_VERSION = metadata.version("joulepace")
+
+
+class _Samples(Collector):
+    def __init__(self) -> None:
+        self._families: dict[str, Metric] = {}
+
+    def add(self, name: str, value: float | None, **labels: str) -> None:
+        if value is None:
+            return
+        if name not in self._families:
+            kind = "counter" if name.endswith("_total") else "gauge"
+            family = f"joulepace_{name.removesuffix('_total')}"
+            self._families[name] = Metric(family, HELP[name], kind)
+        self._families[name].add_sample(f"joulepace_{name}", labels, float(value))
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()
+
+
+def render(snapshot: Snapshot) -> bytes:
+    samples, status = _Samples(), snapshot.status
+    samples.add("build_info", 1, version=_VERSION)
+    samples.add("problems", len(status.problems))
+    for reason, count in status.dropped_messages.items():
+        samples.add("dropped_messages_total", count, reason=reason)
+    runs = Counter(run.state for run in status.runs)
+    for state in typing.get_args(State):
+        samples.add("runs", runs[state], state=state)
+    for (name, basis), energy_j in sorted(snapshot.saved_energy_j.items()):
+        samples.add("energy_joules_total", energy_j, node=name, basis=basis)
+    parked = {name for service in status.services for name in service.parked}
+    for node in status.nodes:
+        _add_node(samples, node, node.name in parked)
+    for service in status.services:
+        _add_service(samples, service, snapshot.details[service.name])
+    return generate_latest(samples)
+
+
+def _add_node(samples: _Samples, node: NodeStatus, is_parked: bool) -> None:
+    def add(name: str, value: float | None, **labels: str) -> None:
+        samples.add(name, value, node=node.name, **labels)
+
+    add("node_info", 1, board=node.board or "", service=node.service or "")
+    add("node_online", node.online)
+    add("node_parked", is_parked)
+    if not node.online:
+        return
+    add("node_leased", node.leased)
+    add("node_throttled", node.throttled)
+    add("node_problems", len(node.problems))
+    add("node_temperature_celsius", node.temperature_c)
+    add("node_workers", node.workers)
+    add("node_lent_workers", node.workers_lent)
+    if node.basis:
+        add("power_watts", node.power_w, basis=node.basis)
+        add("energy_gap_seconds_total", node.gap_s)
+    # Two series with the same labels would spoil the scrape.
+    uses = Counter(node.clusters)
+    clusters = [
+        name if uses[name] == 1 else f"{name}#{at}" for at, name in enumerate(node.clusters)
+    ]
+    for cluster, freq_khz in zip(clusters, node.freqs_khz, strict=False):
+        add("node_frequency_hertz", _hertz(freq_khz), cluster=cluster)
+    for cluster, freq_khz in zip(clusters, node.asked_khz or (), strict=False):
+        add("node_asked_frequency_hertz", _hertz(freq_khz), cluster=cluster)
+    for cluster, share in zip(clusters, node.utilisation, strict=False):
+        add("node_utilisation_ratio", share, cluster=cluster)
+
+
+def _add_service(samples: _Samples, service: ServiceStatus, detail: ServiceDetail) -> None:
+    def add(name: str, value: float | None, **labels: str) -> None:
+        samples.add(f"service_{name}", value, service=service.name, **labels)
+
+    add("info", 1, policy=service.policy, statistic=service.statistic)
+    for mode in _MODES:
+        add("mode", service.mode == mode, mode=mode)
+    add("problems", len(service.problems))
+    add("target_seconds", service.target_ms / 1000)
+    add("frequency_hertz", _hertz(service.freq_khz))
+    add("intervals_total", detail.tally.met, target="met")
+    add("intervals_total", detail.tally.missed, target="missed")
+    add("requests_total", detail.tally.requests)
+    add("failed_requests_total", detail.tally.failed)
+    # In any other mode, the last interval may be of any age.
+    if service.mode in ("governing", "watching"):
+        add("latency_seconds", service.latency_ms and service.latency_ms / 1000)
+        add(
+            "connections" if detail.signal == "connections" else "requests_per_second", service.load
+        )
+
+
+def _hertz(freq_khz: int | None) -> int | None:
+    return freq_khz and freq_khz * 1000
