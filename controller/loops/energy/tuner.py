@@ -15,7 +15,10 @@ from joulepace.controller.loops.energy.window import Evidence
 # All in ln(cost). A probe counts as this many deviations cheaper than expected, as far as its
 # deviation is above what would be worth knowing.
 OPTIMISM = 1.2
-WORTH_KNOWING = 0.008
+WORTH_KNOWING = 0.004
+# A probe is brief and a wrong choice lasts, so optimism grows by this with each window in which the
+# setting stays, for so many windows.
+RESTLESSNESS, MOST_STAYS = 0.6, 5
 WORTH_A_SWITCH = 0.005
 # No setting is tried that may well cost this much more than the present one, or that cuts a
 # frequency to less than this share of it.
@@ -44,6 +47,7 @@ class Tuner:
         self.timing = Timing(layout, memory, doubt)
         self._power = Power(layout, memory, doubt)
         self._last: Evidence | None = None
+        self._stays = 0
 
     def choose(self, seen: Evidence, margin: float, is_comparable: bool = True) -> Setting:
         """`margin` is how much longer than the mean a step may take, in ln(time).
@@ -62,6 +66,7 @@ class Tuner:
         scores = self._scores(seen, settings, growth, doubt, margin)
         scores[0] -= WORTH_A_SWITCH
         best = scores.argmin()
+        self._stays = 0 if best else min(self._stays + 1, MOST_STAYS)
         self.expected_s = level_s * math.exp(growth[best])
         return tuple(settings[best].tolist())
 
@@ -112,5 +117,6 @@ class Tuner:
         is_probe = np.ones(len(settings), np.bool_)
         for actions, group in zip(settings.T, self.layout.groups, strict=True):
             is_probe &= np.isin(actions, [*group.probes, group.top + 1, actions[0]])
-        hope = OPTIMISM * np.maximum(doubt - WORTH_KNOWING, 0) * is_probe
+        optimism = OPTIMISM + RESTLESSNESS * self._stays
+        hope = optimism * np.maximum(doubt - WORTH_KNOWING, 0) * is_probe
         return np.where(cost + doubt <= RISK, cost - hope, np.inf)
