@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Sequence
 
 import zmq
+import zmq.backend
 
+from joulepace.wire import clock
 from joulepace.wire.codec import MessageError
 from joulepace.wire.frames import Frames, slices
 from joulepace.wire.keys import Identity
@@ -16,6 +18,10 @@ from joulepace.wire.sockets import BATCH, Dealer, Guard, Router, poll
 # Little is let into the kernel's buffer, and in frames of this size, so that on a slow link a large
 # array cannot hold up the heartbeats behind it.
 SLICE_BYTES = 1 << 18
+# A plain receive takes a third of the system calls of a poll, but hears no handshakes. So it waits
+# only briefly, and polls are never far apart.
+RECEIVE_MS = 1
+POLL_EVERY_S = 0.01
 
 _OPTIONS = {
     # ZeroMQ's own thread answers these, so a worker that holds the GIL is not taken for dead.
@@ -29,13 +35,15 @@ _OPTIONS = {
 # Arithmetic on pyzmq's enums takes microseconds.
 _NOW, _NOW_WITH_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+# So does the wrapper that `zmq.Socket` puts around this.
+_send_frame = zmq.backend.Socket.send
 
 
 def _send(socket: zmq.Socket[bytes], packet: bytes, parcel: Parcel) -> None:
     if parcel.large:
         socket.send_multipart([packet, *slices(parcel.large, SLICE_BYTES)], _NOW, copy=False)
     else:
-        socket.send(packet, _NOW)
+        _send_frame(socket, packet, _NOW)
 
 
 def _receive(socket: zmq.Socket[bytes], packets: Packets) -> tuple[LoopMessage, Frames]:
@@ -53,14 +61,15 @@ def _joined(parts: Sequence[bytes], sizes: list[int]) -> list[bytearray]:
 
 class DispatcherSocket(Router):
     def __init__(self, endpoint: str, guard: Guard) -> None:
-        super().__init__(endpoint, guard, _OPTIONS)
+        super().__init__(endpoint, guard, {**_OPTIONS, zmq.RCVTIMEO: RECEIVE_MS})
         self._packets = Packets(FROM_WORKER)
+        self._poll_due_s = 0.0
 
     def send(self, route: bytes, message: LoopMessage, parcel: Parcel = NOTHING) -> bool:
         """Never blocks. False if the worker is gone."""
         packet = self._packets.pack(message, parcel)
         try:
-            self._socket.send(route, _NOW_WITH_MORE)
+            _send_frame(self._socket, route, _NOW_WITH_MORE)
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise
@@ -69,18 +78,29 @@ class DispatcherSocket(Router):
         return True
 
     def receive(self, timeout_s: float) -> list[tuple[bytes, LoopMessage, Frames]]:
-        socket = self._socket
         arrived: list[tuple[bytes, LoopMessage, Frames]] = []
-        is_waiting = self._wait(timeout_s)
-        while is_waiting and len(arrived) < BATCH:
+        if timeout_s and clock.now_s() < self._poll_due_s:
             try:
-                arrived.append((socket.recv(), *_receive(socket, self._packets)))
-            except MessageError as error:
-                self.drop("malformed", error)
-                while socket.rcvmore:
-                    socket.recv()
-            is_waiting = bool(int(socket.get(_EVENTS)) & _READABLE)
+                self._take(arrived)
+            except zmq.Again:
+                timeout_s -= RECEIVE_MS / 1000
+            else:
+                return arrived
+        is_waiting = self._wait(timeout_s)
+        self._poll_due_s = clock.now_s() + POLL_EVERY_S
+        while is_waiting and len(arrived) < BATCH:
+            self._take(arrived)
+            is_waiting = bool(int(self._socket.get(_EVENTS)) & _READABLE)
         return arrived
+
+    def _take(self, arrived: list[tuple[bytes, LoopMessage, Frames]]) -> None:
+        socket = self._socket
+        try:
+            arrived.append((socket.recv(), *_receive(socket, self._packets)))
+        except MessageError as error:
+            self.drop("malformed", error)
+            while socket.rcvmore:
+                socket.recv()
 
 
 class WorkerSocket(Dealer):

@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from joulepace.controller.loops.crews.base import (
     Member,
 )
 from joulepace.controller.loops.crews.borrower import Borrower, ControllerNotebook
+from joulepace.wire import clock
 from joulepace.wire.address import HostPort, control_endpoint, host_port
 from joulepace.wire.chunk_sockets import DispatcherSocket
 from joulepace.wire.errors import InputError
@@ -123,11 +123,11 @@ class ClusterCrew(Crew):
             self._lose(worker)
 
     def events(self, timeout_s: float) -> list[Event]:
-        for mail in self._listener.receive(0.0 if self._pending else timeout_s):
-            self._hear(*mail)
+        for route, message, payload in self._listener.receive(0.0 if self._pending else timeout_s):
+            self._hear(route, message, payload)
         if self._lent is not self.borrower.lent:
             self._take_news()
-        now_s = time.monotonic()
+        now_s = clock.now_s()
         if self._pending or not timeout_s:
             self._heard_s = now_s
         elif now_s - max(self._heard_s, self._pinged_s) > max(PING_S, (now_s - self._heard_s) / 20):
@@ -175,9 +175,9 @@ class ClusterCrew(Crew):
 
     def _wait_for_first(self) -> None:
         """For all that were lent if they come soon, or the first call would go to one of them."""
-        started_s = joined_s = time.monotonic()
+        started_s = joined_s = clock.now_s()
         while True:
-            now_s, count = time.monotonic(), len(self.members)
+            now_s, count = clock.now_s(), len(self.members)
             self.events(TICK_S)
             lent = self.borrower.lent
             if len(self.members) > count:
@@ -197,18 +197,19 @@ class ClusterCrew(Crew):
             if worker is not None:
                 self._pending.append(Heard(worker, message, payload))
         elif message.token not in self._by_token and worker is None:
-            label = message.node, message.slot
-            for earlier in [each for each, member in self.members.items() if member.label == label]:
-                self._lose(earlier)
-            joined = self._admit(Member(label, f"a worker on {message.node}", message.python))
-            self._contacts[joined.worker] = _Contact(route, message.token)
-            self._by_route[route] = self._by_token[message.token] = joined.worker
-            if len(self._by_token) > len(self.members) + MAX_TOKENS:
-                del self._by_token[
-                    next(k for k, v in self._by_token.items() if v not in self.members)
-                ]
-            self._pending.append(joined)
-            self.send(joined.worker, Ping())
+            self._greet(route, message)
+
+    def _greet(self, route: bytes, ready: Ready) -> None:
+        label = ready.node, ready.slot
+        for earlier in [each for each, member in self.members.items() if member.label == label]:
+            self._lose(earlier)
+        joined = self._admit(Member(label, f"a worker on {ready.node}", ready.python))
+        self._contacts[joined.worker] = _Contact(route, ready.token)
+        self._by_route[route] = self._by_token[ready.token] = joined.worker
+        if len(self._by_token) > len(self.members) + MAX_TOKENS:
+            del self._by_token[next(k for k, v in self._by_token.items() if v not in self.members)]
+        self._pending.append(joined)
+        self.send(joined.worker, Ping())
 
     def _take_news(self) -> None:
         self._lent = self.borrower.lent
