@@ -156,7 +156,7 @@ class Scheduler:
         if self.on_work is not None:
             self.on_work(Work(n, seconds, {"caller": seconds}, self._is_trying()))
         if was_chosen and self._stint is not None and self._stint.add(seconds / self._n, seconds):
-            self._learn(seconds, chunks)
+            self._learn(seconds, chunks, 0.0, 0.0)
 
     def rescale(self, ratio_of: Callable[[Hashable], float]) -> None:
         """The workers' speeds have just been multiplied by these ratios."""
@@ -200,13 +200,13 @@ class Scheduler:
             self._pending, self._technique = choice, self._techniques[choice]
         self._stint = self._selector.stint() if isinstance(self._selector, _OURS) else Stint()
 
-    def _learn(self, computing_s: float, chunks: int, *figures: float) -> None:
+    def _learn(self, computing_s: float, chunks: int, imbalance: float, handling_s: float) -> None:
         assert self._selector
         stint, self._stint = self._stint, None
         assert stint
         seconds = stint.iteration_s * self._n
         run = self._pending, self._n, self._workers, seconds, computing_s, chunks
-        self._selector.learn(Run(*run, stint.spent_s, *figures))
+        self._selector.learn(Run(*run, stint.spent_s, imbalance, handling_s, stint.calls))
 
     def _cost_map(self) -> CostMap:
         self._costs = self._costs or CostMap(self._n, self._workers)

@@ -3,6 +3,6 @@
 cdef class Stint:
     cdef double _most_calls, _most_s, _first_s, _later_s
     cdef readonly double spent_s
-    cdef long long _calls
+    cdef readonly long long calls
 
     cpdef bint add(self, double iteration_s, double seconds) except -1

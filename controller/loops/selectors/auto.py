@@ -30,7 +30,9 @@ TRIALS_KEPT = 9
 # Quick calls are judged several at a time: one says little, and judging takes microseconds.
 STINT_S = 0.002
 TRIAL_CALLS = 4
-FAVOURITE_CALLS = 50
+FAVOURITE_CALLS = 200
+# For a known favourite, of calls so quick that several fit in the shorter stint.
+LONG_STINT_S = 0.008
 
 
 @dataclass
@@ -54,15 +56,15 @@ class Auto(Learner):
         self._recent: deque[float] = deque(maxlen=5)
         self._changes: deque[float] = deque(maxlen=15)
         self._anchor: float | None = None
-        self._clock_s = self._due_s = 0.0
+        self._clock_s = self._due_s = self._last_s = 0.0
         self._parallel: deque[Run] = deque(maxlen=5)
 
     def choose(self) -> str:
         return self._next
 
     def stint(self) -> Stint:
-        if self._next == self._favourite:
-            return Stint(FAVOURITE_CALLS if len(self._changes) > 4 else TRIAL_CALLS, STINT_S)
+        if self._next == self._favourite and len(self._changes) > 4:
+            return Stint(FAVOURITE_CALLS, LONG_STINT_S if self._last_s < STINT_S / 2 else STINT_S)
         return Stint(1 if self._next == "survey" else TRIAL_CALLS, STINT_S)
 
     def is_trying(self) -> bool:
@@ -76,7 +78,7 @@ class Auto(Learner):
 
     def learn(self, run: Run) -> None:
         name, self._next = self._next, self._favourite
-        self._clock_s += run.spent_s
+        self._clock_s, self._last_s = self._clock_s + run.spent_s, run.seconds
         cost = math.log(max(run.seconds, MIN_TIME_S) / run.n)
         if name != SERIAL:
             self._parallel.append(run)
@@ -174,13 +176,15 @@ class Auto(Learner):
             self._crown(name, gap, level)
             self._put_off(self._rivals[list(self._rivals)[-1]], run.seconds)
         else:
-            self._put_off(rival, math.exp(level) * run.n)
+            waking_s = max(0.0, run.spent_s - run.calls * run.seconds) if run.calls > 1 else 0.0
+            self._put_off(rival, math.exp(level) * run.n * run.calls, waking_s)
 
-    def _put_off(self, rival: _Rival, level_s: float) -> None:
+    def _put_off(self, rival: _Rival, level_s: float, waking_s: float = 0.0) -> None:
+        """`level_s` is the favourite's time for a trial's calls, and `waking_s` comes on top."""
         gap, trials = median(rival.gaps), len(rival.gaps)
         # Only as far as its loss is certain, or one lucky trial could crown a loser for good.
         doubt = 1.5 * self._noise / math.sqrt(trials)
-        excess_s = math.expm1(min(max(gap - doubt, 0), 50)) * level_s
+        excess_s = math.expm1(min(max(gap - doubt, 0), 50)) * level_s + waking_s
         if gap < 0 and trials < TRIALS_KEPT:
             wait_s = 0.0
         else:

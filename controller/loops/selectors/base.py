@@ -27,6 +27,8 @@ class Run(NamedTuple):
     imbalance: float = 0.0
     # The dispatcher's own time, for each chunk.
     handling_s: float = 0.0
+    # In the stint.
+    calls: int = 1
 
 
 class Selector(abc.ABC):
