@@ -9,7 +9,7 @@ import numpy as np
 
 from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_FORMAT, PyBuffer_Release, PyObject_GetBuffer
 from libc.math cimport INFINITY, copysign, exp, fabs, isfinite, log1p
-from libc.stdint cimport int32_t
+from libc.stdint cimport int32_t, uint32_t
 from libc.string cimport strcmp
 
 # The columns of `_mwls.fit_line` and `_mwls.fit_plane`.
@@ -33,6 +33,15 @@ cdef double *doubles(object array, Py_ssize_t count) except? NULL:
     if not fits:
         raise ValueError(f"the array must hold {count} doubles")
     return data
+
+
+cdef bint all_below(const int32_t *indices, Py_ssize_t length, uint32_t count) noexcept:
+    """For `_mwls`, in which the compiler may not use vectors of its own."""
+    cdef uint32_t outside = 0
+    cdef Py_ssize_t index
+    for index in range(length):
+        outside |= <uint32_t>indices[index] >= count
+    return not outside
 
 
 cdef inline double bending(const double *fit) noexcept:
@@ -62,6 +71,28 @@ def plane_quantum_rows(fits, double mass):
             fit[LAPLACIAN] + fit[ALONG_X] * fit[ALONG_X] + fit[ALONG_Y] * fit[ALONG_Y]
         ) * (-0.5 / mass)
         out[2 * own + 1] = fit[RESIDUAL]
+        fit += PLANE_COLUMNS
+    return rows
+
+
+def force_rows(fits):
+    """From fits of Q on a line: minus its slope."""
+    cdef Py_ssize_t count = len(fits), own
+    cdef const double *fit = doubles(fits, count * LINE_COLUMNS)
+    rows = empty(count)
+    cdef double *out = doubles(rows, count)
+    for own in range(count):
+        out[own] = -fit[own * LINE_COLUMNS + SLOPE]
+    return rows
+
+
+def plane_force_rows(fits):
+    cdef Py_ssize_t count = len(fits), own
+    cdef const double *fit = doubles(fits, count * PLANE_COLUMNS)
+    rows = empty((count, 2))
+    cdef double *out = doubles(rows, 2 * count)
+    for own in range(count):
+        out[2 * own], out[2 * own + 1] = -fit[ALONG_X], -fit[ALONG_Y]
         fit += PLANE_COLUMNS
     return rows
 
@@ -148,22 +179,44 @@ def beside(positions, fields):
     return points
 
 
-def sech2(positions, double height, double alpha, double centre):
-    """height sech^2(alpha (x - centre)) and its slope, for an alpha above 0."""
-    cdef Py_ssize_t count = len(positions), own
-    cdef const double *x = doubles(positions, count)
-    values, slopes = empty(count), empty(count)
-    cdef double *value = doubles(values, count)
-    cdef double *slope = doubles(slopes, count)
-    cdef double decay, share
+cdef inline void fill_sech2(
+    const double *x, double *value, double *slope, Py_ssize_t count, Py_ssize_t stride,
+    double height, double alpha, double centre,
+) noexcept:
+    """`stride` is that of the positions and the slopes."""
+    cdef Py_ssize_t own
+    cdef double decay, share, steepness
     # A pass of its own, so that the next can use vectors.
     for own in range(count):
-        value[own] = exp(-2 * alpha * fabs(x[own] - centre))
+        value[own] = exp(-2 * alpha * fabs(x[stride * own] - centre))
     for own in range(count):
         decay = value[own]
         share = 1 / (1 + decay)
         value[own] = 4 * height * decay * share * share
-        slope[own] = copysign(2 * alpha * (1 - decay) * share, centre - x[own]) * value[own]
+        steepness = copysign(2 * alpha * (1 - decay) * share, centre - x[stride * own])
+        slope[stride * own] = steepness * value[own]
+
+
+def sech2(positions, double height, double alpha, double centre):
+    """height sech^2(alpha (x - centre)) and its slope, for an alpha above 0."""
+    cdef Py_ssize_t count = len(positions)
+    cdef const double *x = doubles(positions, count)
+    values, slopes = empty(count), empty(count)
+    fill_sech2(x, doubles(values, count), doubles(slopes, count), count, 1, height, alpha, centre)
+    return values, slopes
+
+
+def ridge(positions, double height, double alpha, double centre, double stiffness):
+    """`sech2` along x plus stiffness y^2 / 2, and its gradient."""
+    cdef Py_ssize_t count = len(positions), own
+    cdef const double *x = doubles(positions, 2 * count)
+    values, slopes = empty(count), empty((count, 2))
+    cdef double *value = doubles(values, count)
+    cdef double *slope = doubles(slopes, 2 * count)
+    fill_sech2(x, value, slope, count, 2, height, alpha, centre)
+    for own in range(count):
+        slope[2 * own + 1] = stiffness * x[2 * own + 1]
+        value[own] += slope[2 * own + 1] * x[2 * own + 1] / 2
     return values, slopes
 
 

@@ -7,7 +7,9 @@ Results are bit-identical however a loop is cut into chunks, and whichever kerne
 import numpy as np
 
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport int32_t, uint32_t
+from libc.stdint cimport int32_t
+
+from joulepace.qtm._arithmetic cimport all_below, doubles
 
 
 cdef extern from "kernels.h" nogil:
@@ -43,6 +45,7 @@ cdef enum:
     PLANE_SLICE = 1 << 15
     LINE_SLICE = 1 << 24
 
+cdef object empty = np.empty
 cdef const Kernels *KERNELS[3]
 KERNELS[0], KERNELS[1], KERNELS[2] = avx_kernels(), pair_kernels(), scalar_kernels()
 cdef const Kernels *chosen = NULL
@@ -72,35 +75,40 @@ cdef inline Py_ssize_t slice_length(Py_ssize_t visits, Py_ssize_t stencil) noexc
 
 
 def fit_line(
-    const double[:, ::1] xf not None,
+    xf,
     Py_ssize_t half_width,
     Py_ssize_t start,
     Py_ssize_t stop,
     int degree=4,
-    const double[::1] wanted=None,
+    wanted=None,
 ):
     """For each particle in [start, stop): the fit's value less its own, f', f'' and H^2.
 
     `xf` has a row of x and a row of f, and H is half the stencil's length. `wanted` has a number
     for each particle of the range. Where that is 0, no fit is made and the row is 0.
     """
-    cdef Py_ssize_t count = xf.shape[1], first = start, last
-    cdef const double *flags = NULL
-    if xf.shape[0] != 2 or not 0 <= start <= stop <= count:
+    cdef Py_ssize_t rows, count, first = start, last
+    rows, count = xf.shape
+    if rows != 2 or not 0 <= start <= stop <= count:
         raise ValueError("xf must have two rows, and the range must lie within them")
-    if degree not in (2, 4, 6) or not (wanted is None or wanted.shape[0] == stop - start):
+    if degree not in (2, 4, 6) or not (wanted is None or len(wanted) == stop - start):
         raise ValueError("the degree must be 2, 4 or 6, and `wanted` must be as long as the range")
     if not degree // 2 <= half_width <= (count - 1) // 2:
         raise ValueError("the stencil must hold more particles than the degree, and at most all")
-    cdef Line line = Line(&xf[0, 0], &xf[1, 0], count, half_width, degree)
-    result = np.empty((stop - start, LINE_COLUMNS))
-    cdef double[:, ::1] out = result
+    cdef const double *x = doubles(xf, 2 * count)
+    cdef const double *flags = NULL
+    if wanted is not None:
+        flags = doubles(wanted, stop - start)
+    cdef Line line = Line(x, x + count, count, half_width, degree)
+    result = empty((stop - start, LINE_COLUMNS))
+    cdef double *out = doubles(result, (stop - start) * LINE_COLUMNS)
     while first < stop:
         last = min(stop, first + slice_length(LINE_SLICE, 2 * half_width + 1))
-        if wanted is not None:
-            flags = &wanted[first - start]
         with nogil:
-            chosen.fit_line(&line, first, last, flags, &out[first - start, 0])
+            chosen.fit_line(&line, first, last, flags, out)
+        out += (last - first) * LINE_COLUMNS
+        if flags:
+            flags += last - first
         PyErr_CheckSignals()
         first = last
     return result
@@ -126,24 +134,17 @@ def fit_plane(
     if not 1 <= fields <= MAX_FIELDS or stencil < PLANE_TERMS:
         raise ValueError("points must have three or four columns, and neighbours at least 15")
     cdef Plane plane = Plane(&points[0, 0], &neighbours[0, 0], fields, stencil)
-    result = np.empty((stop - start, fields, PLANE_COLUMNS))
-    cdef double[:, :, ::1] out = result
+    result = empty((stop - start, fields, PLANE_COLUMNS))
+    cdef double *out = doubles(result, (stop - start) * fields * PLANE_COLUMNS)
     while first < stop:
         last = min(stop, first + slice_length(PLANE_SLICE, stencil))
         if not all_below(&neighbours[first, 0], (last - first) * stencil, count):
             raise ValueError("every neighbour must be one of the particles")
         with nogil:
-            is_done = chosen.fit_plane(&plane, first, last, &out[first - start, 0, 0])
+            is_done = chosen.fit_plane(&plane, first, last, out)
+        out += (last - first) * fields * PLANE_COLUMNS
         if not is_done:
             raise MemoryError
         PyErr_CheckSignals()
         first = last
     return result
-
-
-cdef bint all_below(const int32_t *indices, Py_ssize_t length, uint32_t count) noexcept:
-    cdef uint32_t outside = 0
-    cdef Py_ssize_t index
-    for index in range(length):
-        outside |= <uint32_t>indices[index] >= count
-    return not outside

@@ -29,7 +29,7 @@ def quantum_potential(
 
 def quantum_force(start: int, stop: int, xq: Field, half_width: int, share: Field) -> Field:
     quartic = _mwls.fit_line(xq, half_width, start, stop)
-    return -_refined(quartic, share[start:stop], start, xq, half_width)[:, 1]
+    return _arithmetic.force_rows(_refined(quartic, share[start:stop], start, xq, half_width))
 
 
 def divergence(start: int, stop: int, xv: Field, half_width: int, share: Field) -> Field:

@@ -22,7 +22,7 @@ def quantum_potential(start: int, stop: int, xc: Field, half_width: int, mass: f
 
 
 def quantum_force(start: int, stop: int, xq: Field, half_width: int) -> Field:
-    return -_mwls.fit_line(xq, half_width, start, stop)[:, 1]
+    return _arithmetic.force_rows(_mwls.fit_line(xq, half_width, start, stop))
 
 
 def divergence(start: int, stop: int, xv: Field, half_width: int) -> Field:

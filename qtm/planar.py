@@ -9,7 +9,7 @@ from typing import Annotated, ClassVar
 
 import numpy as np
 
-from joulepace.qtm import packets, potentials
+from joulepace.qtm import _arithmetic, packets, potentials
 from joulepace.qtm.packets import REACH_SIGMAS, Field, Scale, Signed
 from joulepace.wire.schema import Rule
 
@@ -97,8 +97,9 @@ class Sech2(potentials.Sech2):
     omega_y: Signed = 0.0
 
     def at(self, x: Field, mass: float) -> tuple[Field, Field]:
-        ridge = potentials.Sech2(self.height, self.alpha, self.xb)
-        return _summed(ridge, potentials.Harmonic(self.omega_y), x, mass)
+        stiffness = mass * self.omega_y**2
+        x = np.ascontiguousarray(x)
+        return _arithmetic.ridge(x, self.height, self.alpha, self.xb, stiffness)
 
 
 Packet = Gaussian | TwoGaussians

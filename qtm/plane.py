@@ -34,7 +34,7 @@ def quantum_potential(start: int, stop: int, xc: Field, neighbours: Indices, mas
 
 
 def quantum_force(start: int, stop: int, xq: Field, neighbours: Indices) -> Field:
-    return -_mwls.fit_plane(xq, neighbours, start, stop)[:, 0, 1:3]
+    return _arithmetic.plane_force_rows(_mwls.fit_plane(xq, neighbours, start, stop))
 
 
 def divergence(start: int, stop: int, xv: Field, neighbours: Indices, dt: float) -> Field:

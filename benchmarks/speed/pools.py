@@ -88,6 +88,12 @@ def lent_pool() -> Iterator[joulepace.Pool]:
         yield stack.enter_context(joulepace.Pool.connect(address))
 
 
+def flawless(pool: joulepace.Pool, turn: Callable[[], float]) -> Callable[[], float]:
+    """The best that the cores allow: each runs the serial turn at once, and their speeds add up."""
+    loop = pool.loop(lambda *_: [turn()], schedule="static")
+    return lambda: 1 / sum(1 / seconds for seconds in loop(2))
+
+
 def empty_loop() -> None:
     with (
         peers(empty, (2,), TURN_S) as others,
@@ -125,6 +131,7 @@ def uneven_loop() -> None:
         calls = {"`Pool`": partial(pool.loop(uneven), N, X), "serial": partial(uneven, 0, N, X)}
         turns = turns_of(calls | others, UNEVEN_TURN_S)
         turns["mpi4py, in halves"] = partial(bare, "uneven", UNEVEN_TURN_S)
+        turns["a flawless split"] = flawless(pool, turns["serial"])
         show("Uneven loop", interleaved(turns), "`Pool`")
 
 
@@ -205,7 +212,8 @@ def qtm() -> None:
         for title, *size in [("1,501", None, 1501, 2000), ("10,000 in 2-D", PLANE, 10_000, 60)]:
             pools = {"serial": serial, "2 workers": two}
             turns = {name: partial(step_s, pool, *size) for name, pool in pools.items()}
-            show(f"A QTM step, {title}", interleaved(turns, 7), "2 workers")
+            turns["a flawless split"] = flawless(two, turns["serial"])
+            show(f"A QTM step, {title}", interleaved(turns, 9), "2 workers")
 
 
 PARTS = (

@@ -23,12 +23,23 @@ def test_the_rows_of_the_loops():
     q = -(line[:, 2] + line[:, 1] ** 2) / (2 * MASS)
     assert _arithmetic.quantum_rows(line, MASS) == close(np.column_stack((q, line[:, 0])))
     assert np.array_equal(_arithmetic.flow_rows(line), line[:, [1, 3, 0]])
+    assert np.array_equal(_arithmetic.force_rows(line), -line[:, 1])
+    assert np.array_equal(_arithmetic.plane_force_rows(plane), -plane[:, 0, 1:3])
     q = -(plane[:, 0, 3] + np.square(plane[:, 0, 1:3]).sum(axis=1)) / (2 * MASS)
     expected = np.column_stack((q, plane[:, 0, 0]))
     assert _arithmetic.plane_quantum_rows(plane, MASS) == close(expected)
     rows = _arithmetic.plane_flow_rows(flow, DT)
     assert 1 + DT * rows[:, 0] == close(np.linalg.det(np.eye(2) + DT * flow[:, :, 1:3]))
     assert np.array_equal(rows[:, 1:], np.column_stack((flow[:, 0, 4], flow[:, :, 0])))
+
+
+def test_a_ridge_in_a_channel():
+    [positions] = noise((N, 2))
+    x, y = positions.T
+    across = 2 / np.cosh(0.7 * (x - 0.1)) ** 2
+    value, slope = _arithmetic.ridge(positions, 2, 0.7, 0.1, 3)
+    assert value == close(across + 1.5 * y * y)
+    assert slope == close(np.column_stack((-1.4 * np.tanh(0.7 * (x - 0.1)) * across, 3 * y)))
 
 
 def test_the_share_of_the_sextic_is_a_ramp():
