@@ -1,7 +1,8 @@
 # The types with which stint.py is compiled.
 
 cdef class Stint:
-    cdef double _most_calls, _most_s, _first_s, _later_s
+    cdef double _most_calls, _most_s
+    cdef list _iterations_s
     cdef readonly double spent_s
     cdef readonly long long calls
 

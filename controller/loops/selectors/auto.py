@@ -18,6 +18,8 @@ from joulepace.controller.loops.techniques.base import MIN_TIME_S
 LADDER = ("static", "paced-100", "paced-80", "paced-50", "paced-30", "ss")
 CHOICES = (SERIAL, *LADDER)
 FIRST_FAVOURITE = "paced-50"
+# With less work than this for each worker, a second chunk costs more than it balances, as a rule.
+BRIEF_S, BRIEF_FAVOURITE = 0.0005, "paced-100"
 # The share of the loop's time that the trials of one loser may waste: as a rule, and after a drift.
 TRIAL_SHARE = 0.002
 DRIFT_SHARE = 0.005
@@ -77,6 +79,8 @@ class Auto(Learner):
             self._next = self._favourite
 
     def learn(self, run: Run) -> None:
+        if self._next == "survey" and run.computing_s < BRIEF_S * run.workers:
+            self._begin_brief()
         name, self._next = self._next, self._favourite
         self._clock_s, self._last_s = self._clock_s + run.spent_s, run.seconds
         cost = math.log(max(run.seconds, MIN_TIME_S) / run.n)
@@ -112,6 +116,11 @@ class Auto(Learner):
     def _noise(self) -> float:
         """Of one gap. From the changes between calls, whose median ignores spikes and trends."""
         return 1.3 * median(self._changes) if len(self._changes) > 2 else 0.05
+
+    def _begin_brief(self) -> None:
+        if self._favourite == FIRST_FAVOURITE and not any(r.gaps for r in self._rivals.values()):
+            self._favourite = BRIEF_FAVOURITE
+            self._rivals[FIRST_FAVOURITE] = self._rivals.pop(BRIEF_FAVOURITE)
 
     def _is_far(self, gap: float) -> bool:
         return abs(gap) > DRIFT and abs(gap) > 3 * self._noise
