@@ -14,6 +14,9 @@ from joulepace.wire.codec import decode
 from joulepace.wire.loop_messages import TO_WORKER, Invitation, Ready
 
 GREETING_S = 5.0
+# Once it has freed a block this large, glibc keeps up to twice as much for reuse. Until then it
+# hands the arrays of each call back to the kernel, and the next call pays for fresh pages.
+REUSED_BYTES = 8 << 20
 
 
 def _serve_parent(descriptor: int, spins: int) -> None:
@@ -62,6 +65,7 @@ def main() -> None:
     """The arguments are the lifeline and, for a pool's own worker, its channel and if it spins."""
     lifeline_fd, *own = map(int, sys.argv[1:])
     _die_with_parent(lifeline_fd)
+    bytes(REUSED_BYTES)
     if own:
         _serve_parent(*own)
     else:

@@ -12,7 +12,6 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_SetFromErrno
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uint32_t
-from libc.string cimport memcpy
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.unistd cimport close
 
@@ -31,10 +30,31 @@ cdef extern from "<sched.h>" nogil:
     #else
     #define relax()
     #endif
+
+    /* The reader's cache still holds these lines. Where two cores share no cache, taking each line
+       back makes a plain copy seven times as slow as one that goes past the caches. */
+    #include <string.h>
+    #ifdef __SSE2__
+    #include <emmintrin.h>
+    static void hand_over(char *to, const char *from, size_t size) {
+        size_t at = 0;
+        if (size >= 2048) {
+            at = -(uintptr_t)to % 64;
+            memcpy(to, from, at);
+            for (size_t stop = size - (size - at) % 64; at < stop; at += 16)
+                _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((__m128i *)(from + at)));
+            _mm_sfence();
+        }
+        memcpy(to + at, from + at, size - at);
+    }
+    #else
+    #define hand_over memcpy
+    #endif
     """
     uint32_t load(uint32_t* at)
     uint32_t swap(uint32_t* at, uint32_t value)
     void relax()
+    void hand_over(char* to, const char* source, size_t size)
     int sched_yield()
 
 cdef enum:
@@ -91,7 +111,7 @@ cdef class Rings:
             frame = frames[at]
             head[at + 1] = len(frame)
             PyObject_GetBuffer(frame, &view, PyBUF_SIMPLE)
-            memcpy(to, view.buf, head[at + 1])
+            hand_over(to, <char*>view.buf, head[at + 1])
             PyBuffer_Release(&view)
             to += head[at + 1]
         swap(ring.written, start + size)

@@ -141,10 +141,10 @@ def test_a_ring_delivers_in_order_and_when_empty_takes_the_largest_record(rng):
     writer, reader = rings.Rings(descriptor, True), rings.Rings(descriptor, False)
     os.close(descriptor)
     inside = deque()
-    for step in range(60):
+    for _ in range(60):
         if rng.random() < 0.55:
             size = rng.choice([0, 1, 5000, 300_000, rings.MOST_BYTES - 9])
-            record = [rng.randbytes(9), bytes([step]) * size]
+            record = [rng.randbytes(9), rng.randbytes(size)]
             fits = writer.put(record)
             assert fits or inside
             inside += [record] * fits
