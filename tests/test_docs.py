@@ -1,22 +1,32 @@
 """The examples in the manual work, and its reference is whole."""
 
 import dataclasses
+import importlib
+import inspect
+import operator
 import re
 import subprocess
 import sys
 
+import click
 import pytest
 
+import joulepace
 from joulepace.controller.config import Config, ServiceConfig, load_config
 from joulepace.controller.governor.haproxy.source import HaproxySettings
 from joulepace.controller.governor.nginx import NginxSettings
 from joulepace.controller.governor.parameters import Learning
 from joulepace.controller.governor.parking import ParkingSettings
 from joulepace.controller.governor.prometheus import PrometheusSettings
+from joulepace.controller.governor.traffic import Objective
 from joulepace.qtm.case import DEFAULT_CASE, load_case
+from joulepace.sim.scenario import Scenario
+from joulepace.sim.simulation import run_policy
+from joulepace.sim.workloads import WORKLOADS
 
 from support import REPOSITORY
 
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 TABLES = {"service", "haproxy", "nginx", "prometheus", "parking", "learning"}
 
 
@@ -70,3 +80,63 @@ def test_every_key_is_documented(table):
     page = (REPOSITORY / "docs/configuration.md").read_text()
     keys = {field.name for field in dataclasses.fields(table)} - TABLES
     assert {key for key in keys if f"`{key}`" not in page} == set()
+
+
+def test_the_example_of_the_interface_runs(capsys):
+    exec(example("docs/api.md", "python"), {})
+    assert capsys.readouterr().out.startswith("[2. 3.] [1, 2]\n")
+
+
+def test_the_interface_is_listed_with_its_arguments():
+    page = (REPOSITORY / "docs/api.md").read_text()
+    listed = dict(re.findall(r"`([A-Za-z]+(?:\.\w+)?)(\(.*?\))?`", page.partition("```")[0]))
+    methods = {f"Pool.{name}" for name in dir(joulepace.Pool) if not name.startswith("_")}
+    for name in {*joulepace.__all__, *methods, "qtm.run"}:
+        value, arguments = operator.attrgetter(name)(joulepace), listed[name]
+        if arguments or inspect.isroutine(value):
+            names = [each for each in inspect.signature(value).parameters if each != "self"]
+            assert arguments == f"({', '.join(names)})"
+
+
+def test_the_policy_to_copy_saves_energy():
+    names = {}
+    exec(example("docs/contributing.md", "python"), names)
+    scenario = Scenario(WORKLOADS["wordpress"], Objective(80.0), "gradual", intervals=20)
+    own, full = (
+        sum(record.energy_j for record in run_policy(scenario, policy, 0))
+        for policy in (names["Creep"], "performance")
+    )
+    assert own < full
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub("```.*?```", "", page.read_text(), flags=re.S), re.M)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_leads_to_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_shown_exist_with_their_options(page):
+    text = page.read_text().replace("\\\n", " ")
+    shown = re.findall(r"`joulepace ([a-z][^`]*)`", re.sub("```.*?```", "", text, flags=re.S))
+    for block in re.findall(r"```sh\n(.*?)```", text, re.S):
+        shown += re.findall(r"^[^#\n]*?(?<![/\w])joulepace ([a-z][^#\n|]*)", block, re.M)
+    for line in shown:
+        name, *words = line.partition(" -- ")[0].split()
+        command = importlib.import_module(f"joulepace.cli.{name}").command
+        if isinstance(command, click.Group) and words and words[0] != "…":
+            command = command.commands[words[0]]
+        known = {"--help", *(flag for each in command.params for flag in each.opts)}
+        assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", " ".join(words))) <= known, line
