@@ -11,6 +11,8 @@ from joulepace.wire.errors import JoulepaceError
 from joulepace.wire.schema import FieldError, parse
 
 PROTOCOL_VERSION = 1
+# In one list or map. The longest true one is a status with every node.
+MAX_ITEMS = 1 << 14
 
 
 class Message:
@@ -44,10 +46,14 @@ def _plain(value: Any) -> object:
 
 def decode(data: bytes, accepted: Collection[type[Message]]) -> Message:
     """Unknown keys are skipped, so that a later release can add some within one version."""
+    # msgpack makes room for as many items as a list claims, before it has read one.
+    most = min(len(data), MAX_ITEMS)
     try:
-        fields = msgpack.unpackb(data)
+        fields = msgpack.unpackb(data, max_array_len=most, max_map_len=most)
+    except msgpack.StackError:
+        raise MessageError("nested too deeply") from None
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-        raise MessageError(f"not msgpack ({type(error).__name__})") from None
+        raise MessageError(f"not msgpack, or over its limits ({error!s:.80})") from None
     if not isinstance(fields, dict) or type(fields.get("v")) is not int:
         raise MessageError("not a map with a protocol version")
     if fields["v"] != PROTOCOL_VERSION:

@@ -11,8 +11,10 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
+from joulepace.wire.allowance import Allowances
 from joulepace.wire.codec import Message, MessageError, VersionError, decode, encode
 from joulepace.wire.errors import JoulepaceError
+from joulepace.wire.hang_ups import HangUps
 from joulepace.wire.keys import Identity, Peer
 from joulepace.wire.messages import Refused
 
@@ -24,9 +26,17 @@ LINGER_MS = 200
 MAX_FRAME_BYTES = 64 << 20
 # Messages taken in one go, so that a flood cannot starve the caller's timers.
 BATCH = 200
+# And of those from one connection, whose every question may take long to answer.
+TURNS = 8
+# What one sender may have a listener decode. A small message counts as LEAST_BYTES.
+BYTES_PER_S = 2 << 20
+LEAST_BYTES = 2 << 10
+BURST_S = 10.0
+_RATE = f"{BYTES_PER_S // LEAST_BYTES} messages or {BYTES_PER_S >> 20} MiB a second"
+_KEY_BYTES = 40
 
 # As plain numbers: combining pyzmq's enums, as its multipart calls do, costs more than a send.
-_NOW = int(zmq.NOBLOCK)
+_NOW, _DESCRIPTOR = int(zmq.NOBLOCK), int(zmq.SRCFD)
 _NOW_AND_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 
 Options = Mapping[zmq.SocketOption, int]
@@ -35,6 +45,7 @@ Options = Mapping[zmq.SocketOption, int]
 @dataclass(frozen=True)
 class Envelope:
     message: Message
+    # Stands for the connection, and for its key.
     route: bytes = b""
     # Only where there are keys.
     peer: Peer | None = None
@@ -72,6 +83,7 @@ class Router:
             self._zap.bind("inproc://zeromq.zap.01")
             self._socket.curve_secretkey = guard.identity.secret.encode()
             self._socket.curve_server = True
+        self._before_binding()
         try:
             self._socket.bind(endpoint)
         except zmq.ZMQError as error:
@@ -95,15 +107,21 @@ class Router:
     def close(self) -> None:
         self._context.destroy(linger=LINGER_MS)
 
-    def _wait(self, timeout_s: float, wake_fds: Sequence[int] = ()) -> bool:
-        """For a message, the timeout or a readable descriptor. True for a message."""
-        ready = poll([self._socket, self._zap, *wake_fds], timeout_s)
+    def _before_binding(self) -> None:
+        """For what must see the very first connection."""
+
+    def _wait(self, timeout_s: float) -> bool:
+        """For a message or the timeout. True for a message."""
+        return self._socket in self._poll(timeout_s, ())
+
+    def _poll(self, timeout_s: float, others: Sequence[Any]) -> list[Any]:
+        ready = poll([self._socket, self._zap, *others], timeout_s)
         # All that wait, or a fleet that connects at once would get in one to a call.
         for _ in range(BATCH if self._zap in ready else 0):
             self._authenticate()
             if not poll([self._zap], 0):
                 break
-        return self._socket in ready
+        return ready
 
     def _authenticate(self) -> None:
         """Answer ZeroMQ's question about one handshake (https://rfc.zeromq.org/spec/27/)."""
@@ -129,20 +147,42 @@ class Listener(Router):
         super().__init__(endpoint, guard, {zmq.MAXMSGSIZE: MAX_FRAME_BYTES, zmq.RCVHWM: 16})
         self._accepted = accepted
         self._max_bytes = max_bytes
+        self._traffic = Allowances(BYTES_PER_S, BURST_S * BYTES_PER_S)
+        self._rebukes = Allowances(1, 1)
 
     def receive(self, timeout_s: float, wake_fds: Sequence[int] = ()) -> Iterator[Envelope]:
-        """Wait for messages, the timeout or a readable descriptor, and yield what has come."""
-        self._wait(timeout_s, wake_fds)
+        """Wait for messages, the timeout or a readable descriptor, and yield some that have come.
+
+        ZeroMQ serves the connections in turn, so one that never pauses delays the others by little.
+        """
+        hang_ups = self._hang_ups
+        if hang_ups.socket in self._poll(timeout_s, [hang_ups.socket, *wake_fds]):
+            for _ in range(hang_ups.read_events(BATCH)):
+                self.drop("unauthorised", "a peer differs from us in its use of --keys")
+        turns: dict[bytes, int] = {}
+        decoded_bytes = 0
         for _ in range(BATCH):
             try:
-                route = self._socket.recv(_NOW)
+                connection = self._socket.recv(_NOW)
             except zmq.Again:
+                for _ in range(hang_ups.count_unheard()):
+                    self.drop("cut", f"it ended early, or had over {MAX_FRAME_BYTES} bytes")
                 return
-            if envelope := self._take(route):
-                yield envelope
+            if taken := self._take(connection):
+                route, data, peer = taken
+                if envelope := self._open(route, data, peer):
+                    yield envelope
+                turns[route] = turns.get(route, 0) + 1
+                decoded_bytes += len(data)
+                if turns[route] == TURNS or decoded_bytes >= self._max_bytes:
+                    return
 
     def send(self, route: bytes, message: Message) -> bool:
-        """Never blocks. False if the peer is gone or has stopped reading."""
+        """Never blocks. False if the peer is gone, has stopped reading or has lost its key."""
+        if self._guard:
+            public, route = route[:_KEY_BYTES], route[_KEY_BYTES:]
+            if not self._guard.find(public.decode()):
+                return False
         data = encode(message)
         try:
             self._socket.send(route, _NOW_AND_MORE)
@@ -153,29 +193,51 @@ class Listener(Router):
             return False
         return True
 
-    def _take(self, route: bytes) -> Envelope | None:
-        frames = [self._socket.recv(copy=False)]
-        while frames[-1].more:
-            frames.append(self._socket.recv(copy=False))
+    def close(self) -> None:
+        self._hang_ups.close()
+        super().close()
+
+    def _before_binding(self) -> None:
+        self._hang_ups = HangUps(self._socket)
+
+    def _take(self, connection: bytes) -> tuple[bytes, bytes, Peer | None] | None:
+        """The route, bytes and sender of the next message, if it is worth decoding."""
+        first = last = self._socket.recv(copy=False)
+        size = len(first)
+        while last.more:
+            last = self._socket.recv(copy=False)
+            size += len(last)
+        self._hang_ups.on_message(int(first.get(_DESCRIPTOR)), connection)
+        public = str(first.get("User-Id")) if self._guard else ""
         # Looked up for every message, so that a revoked key loses its open connection too.
-        peer = self._guard.find(str(frames[0].get("User-Id"))) if self._guard else None
-        size = sum(map(len, frames))
+        peer = self._guard.find(public) if self._guard else None
+        # A peer may choose its connection's id, and so take over that of one which has just left.
+        route, now_s = public.encode() + connection, time.monotonic()
         if self._guard and peer is None:
             self.drop("unauthorised", "its key was revoked")
         elif size > self._max_bytes:
-            self.drop("oversized", f"{size} bytes, and the limit is {self._max_bytes}")
-        elif len(frames) > 1:
+            reason = f"a message has {size} bytes, and the limit is {self._max_bytes}"
+            self._refuse(route, "oversized", reason)
+        elif not self._traffic.spend(public or route, max(size, LEAST_BYTES), now_s):
+            reason = f"{peer.name if peer else 'a peer'} sends more than {_RATE}"
+            self.drop("flood", reason)
+            if self._rebukes.spend(route, 1, now_s):
+                self.send(route, Refused(reason))
+        elif last is not first:
             self.drop("malformed", "more than one frame")
         else:
-            return self._open(route, frames[0].bytes, peer)
+            return route, first.bytes, peer
         return None
+
+    def _refuse(self, route: bytes, why: str, reason: str) -> None:
+        self.drop(why, reason)
+        self.send(route, Refused(reason))
 
     def _open(self, route: bytes, head: bytes, peer: Peer | None) -> Envelope | None:
         try:
             return Envelope(decode(head, self._accepted), route, peer)
         except VersionError as error:
-            self.drop("version", error)
-            self.send(route, Refused(str(error)))
+            self._refuse(route, "version", str(error))
         except MessageError as error:
             self.drop("malformed", error)
         return None
@@ -209,12 +271,17 @@ class Dealer:
             socket.curve_publickey = self._identity.public.encode()
             socket.curve_secretkey = self._identity.secret.encode()
             socket.curve_serverkey = self._identity.controller.encode()
-        socket.connect(self.endpoint)
+        self._dial(socket)
         return socket
+
+    def _dial(self, socket: zmq.Socket[bytes]) -> None:
+        socket.connect(self.endpoint)
 
 
 class Connection(Dealer):
-    """A link to the controller."""
+    """A link to the controller. It connects when it first has something to say."""
+
+    _is_dialled: bool
 
     def __init__(
         self, endpoint: str, accepted: Collection[type[Message]], identity: Identity | None
@@ -224,6 +291,9 @@ class Connection(Dealer):
 
     def send(self, message: Message) -> bool:
         """Never blocks. False if the queue is full or the listener has turned us away."""
+        if not self._is_dialled:
+            self._socket.connect(self.endpoint)
+            self._is_dialled = True
         try:
             self._socket.send(encode(message), zmq.NOBLOCK)
         except zmq.Again:
@@ -254,3 +324,7 @@ class Connection(Dealer):
             else "whether it needs --keys DIR"
         )
         return f"no answer from {self.endpoint}; check that the controller runs there, and {keys}"
+
+    def _dial(self, socket: zmq.Socket[bytes]) -> None:
+        # The controller counts a connection that ends without a word as a lost message.
+        self._is_dialled = False

@@ -87,7 +87,8 @@ def test_bad_messages_are_dropped_and_counted(launcher):
             [msgpack.packb({"v": 99, "kind": "hello"})],
         ):
             peer.send_multipart(frames)
-        assert "version 99 met version 1" in msgpack.unpackb(peer.recv())["reason"]
+        for reason in ("2097152 bytes", "limit is 1048576", "version 99 met version 1"):
+            assert reason in msgpack.unpackb(peer.recv())["reason"]
         peer.send(encode(dataclasses.replace(HELLO, name="b")))
         peer.send(encode(Report(1.0, 1.0, 0.0, (), (1, 2, 3), (), None, False, ())))
         expected = {"malformed": 7, "oversized": 2, "version": 1}
