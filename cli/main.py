@@ -1,7 +1,6 @@
 """The command table, and the one place where errors become messages and exit statuses."""
 
 import importlib
-import logging
 import os
 import signal
 import sys
@@ -9,6 +8,7 @@ from types import FrameType
 
 import click
 
+from joulepace.cli.logs import plain, start_logging
 from joulepace.wire.errors import InputError, JoulepaceError
 from joulepace.wire.process import heeded_stop_signals
 from joulepace.wire.schema import suggest
@@ -55,9 +55,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 def main() -> None:
-    logging.basicConfig(
-        level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T"
-    )
+    start_logging()
     # So that every way of being asked to stop cleans up as Ctrl-C does.
     for number in heeded_stop_signals():
         signal.signal(number, _interrupt)
@@ -66,7 +64,7 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("JOULEPACE_DEBUG"):
             raise
-        click.echo(f"Error: {_describe(error)}", err=True)
+        click.echo(f"Error: {plain(_describe(error))}", err=True)
         sys.exit(2 if isinstance(error, InputError) else 1)
 
 
