@@ -5,20 +5,26 @@ controller's folder also holds `authorised/NAME.json` for each peer that may con
 `revoked/NAME.json` for each whose key was revoked and not replaced.
 """
 
+import contextlib
 import logging
 import os
-import re
+import shlex
+import stat
+import struct
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import zmq
+from zmq.utils import z85
 
 from joulepace.wire.errors import InputError
 from joulepace.wire.files import load_record, save_record
 from joulepace.wire.schema import Name, Rule, check, suggest
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 FORMAT = 1
 KEY_FILE = "key.json"
@@ -27,9 +33,16 @@ REVOKED_FOLDER = "revoked"
 PEER_ROLES = ("agent", "client", "viewer")
 
 Role = Literal["controller", "agent", "client", "viewer"]
-Z85 = Annotated[
-    str, Rule("a key in Z85", re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}").fullmatch)
-]
+
+
+def _is_key(text: str) -> bool:
+    try:
+        return len(text) == 40 and bool(z85.decode(text.encode()))
+    except (KeyError, ValueError, struct.error):
+        return False
+
+
+Z85 = Annotated[str, Rule("a key in Z85", _is_key)]
 
 
 @dataclass(frozen=True)
@@ -55,6 +68,13 @@ def new_identity(name: str, role: Role, controller: Identity | None = None) -> I
     return Identity(name, role, public, secret, controller.public if controller else public)
 
 
+def load_secret(path: Path, cls: type[T]) -> T:
+    if path.stat().st_mode & 0o077:
+        raise InputError(f"{path} can be read by other users; run: chmod 600 {_quoted(path)}")
+    _require_own(path.parent)
+    return load_record(path, cls, FORMAT)
+
+
 def load_identity(folder: Path, role: Role | None = None) -> Identity:
     path = folder / KEY_FILE
     if not path.exists():
@@ -62,9 +82,10 @@ def load_identity(folder: Path, role: Role | None = None) -> Identity:
             f"{folder} holds no {KEY_FILE}; make a controller's key with `joulepace keys init`, "
             "and the others with `joulepace keys add`"
         )
-    if path.stat().st_mode & 0o077:
-        raise InputError(f"{path} can be read by other users; run: chmod 600 {path}")
-    identity = load_record(path, Identity, FORMAT)
+    identity = load_secret(path, Identity)
+    # Or all that its owner would see is a controller that never answers.
+    if zmq.curve_public(identity.secret.encode()).decode() != identity.public:
+        raise InputError(f"{path}: damaged, as its two halves do not match; make a new key")
     if role and identity.role != role:
         raise InputError(f"{path} has the role {identity.role}, and this needs the role {role}")
     return identity
@@ -132,7 +153,7 @@ def authorised_peers(folder: Path) -> list[Peer]:
     peers = []
     for path in sorted((folder / AUTHORISED_FOLDER).glob("*.json")):
         try:
-            peers.append(load_record(path, Peer, FORMAT))
+            peers.append(_load_entry(path))
         except InputError as error:
             # One bad file must not lock out the whole fleet.
             log.warning("%s; that key is not accepted", error)
@@ -145,18 +166,15 @@ class Keyring:
     def __init__(self, folder: Path) -> None:
         self.identity = load_identity(folder, "controller")
         self._folder = folder
-        self._names: set[tuple[str, int]] | None = None
+        self._stamps: dict[str, int] | None = None
         self._peers: dict[str, Peer] = {}
         self.refresh()
 
     def refresh(self) -> None:
         """Take in the keys that were added or revoked since the last call."""
-        try:
-            names = _stamps(self._folder / AUTHORISED_FOLDER)
-        except FileNotFoundError:
-            return  # A key is being revoked right now; the next call sees the result.
-        if names != self._names:
-            self._names = names
+        stamps = _stamps(self._folder / AUTHORISED_FOLDER)
+        if stamps != self._stamps:
+            self._stamps = stamps
             peers = [*authorised_peers(self._folder), self.identity.peer]
             self._peers = {peer.public: peer for peer in peers}
 
@@ -164,13 +182,41 @@ class Keyring:
         return self._peers.get(public)
 
 
-def _stamps(folder: Path) -> set[tuple[str, int]]:
-    """Without `glob`, which is slow for a look at every key in every second."""
-    try:
-        entries = list(os.scandir(folder))
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return set()
-    return {(each.name, each.stat().st_mtime_ns) for each in entries if each.name.endswith(".json")}
+def _stamps(folder: Path) -> dict[str, int]:
+    """When each entry, or its mode, last changed. `glob` is too slow for a look every second."""
+    stamps = {}
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        stamps["."] = folder.stat().st_ctime_ns
+        for each in entries:
+            # One that is gone, or is a dead link, must not hide what happens to the others.
+            try:
+                stamps[each.name] = each.stat().st_ctime_ns
+            except OSError:
+                stamps[each.name] = 0
+    return stamps
+
+
+def _load_entry(path: Path) -> Peer:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file")
+    _require_own(path.parent, path)
+    peer = load_record(path, Peer, FORMAT)
+    # A copy under another name would outlive `revoke`.
+    if peer.name != path.stem:
+        raise InputError(f"{path} holds the key of {peer.name}, whose file is {peer.name}.json")
+    return peer
+
+
+def _require_own(*paths: Path) -> None:
+    """Whoever can write there can swap a key, or authorise one."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if path.stat().st_mode & stat.S_IWOTH:
+                raise InputError(f"{path} can be changed by anyone; run: chmod o-w {_quoted(path)}")
+
+
+def _quoted(path: Path) -> str:
+    return shlex.quote(str(path))
 
 
 def _entry(folder: Path, name: str, kind: str = AUTHORISED_FOLDER) -> Path:
@@ -202,4 +248,5 @@ def _save_identity(folder: Path, identity: Identity) -> None:
     if path.exists():
         raise InputError(f"{path} exists and a key is never overwritten; choose another folder")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _require_own(folder)
     save_record(path, identity, FORMAT)

@@ -9,9 +9,8 @@ from pathlib import Path
 import zmq
 from zmq.utils import z85
 
-from joulepace.wire.errors import InputError
-from joulepace.wire.files import load_record, save_record
-from joulepace.wire.keys import FORMAT, Z85, Identity
+from joulepace.wire.files import save_record
+from joulepace.wire.keys import FORMAT, Z85, Identity, load_secret
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,7 @@ class UserKey:
             with contextlib.suppress(FileExistsError):
                 os.link(draft, path)
             draft.unlink()
-        if path.stat().st_mode & 0o077:
-            raise InputError(f"{path} can be read by other users; run: chmod 600 {path}")
-        self._secret = load_record(path, _Record, FORMAT).secret.encode()
+        self._secret = load_secret(path, _Record).secret.encode()
 
     def sign(self, text: str) -> bytes:
         return hmac.digest(self._secret, text.encode(), "sha256")

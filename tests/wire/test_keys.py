@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from joulepace import InputError
@@ -75,3 +77,27 @@ def test_a_host_cannot_offer_the_key_of_another(folder, tmp_path):
             keys.authorise(folder, "a", other.public)
     with pytest.raises(InputError, match="Z85"):
         keys.authorise(folder, "a", "a login banner")
+
+
+def test_a_stray_copy_or_a_dead_link_does_not_defeat_a_revocation(folder, tmp_path):
+    public = keys.issue(folder, "a", "agent", tmp_path / "a").public
+    shutil.copy(folder / "authorised/a.json", folder / "authorised/a-old.json")
+    (folder / "authorised/gone.json").symlink_to("nowhere")
+    keyring = keys.Keyring(folder)
+    assert keyring.find(public)
+    keys.revoke(folder, "a")
+    keyring.refresh()
+    assert keyring.find(public) is None
+
+
+@pytest.mark.parametrize("place", ["authorised", "authorised/a.json"])
+def test_an_entry_that_anyone_could_have_written_is_not_accepted(folder, tmp_path, place):
+    public = keys.issue(folder, "a", "client", tmp_path / "a").public
+    (folder / place).chmod(0o777)
+    assert keys.Keyring(folder).find(public) is None
+
+
+def test_nor_is_a_key_in_a_folder_that_anyone_can_write_to(folder):
+    folder.chmod(0o777)
+    with pytest.raises(InputError, match="chmod o-w"):
+        keys.load_identity(folder)
