@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
+import os
 import socket
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from joulepace.board_configs.checks import check_board, check_meters
 from joulepace.hal import linux
 from joulepace.hal.spec import SELF, BoardSpec, MeterSpec
 from joulepace.wire.errors import InputError
-from joulepace.wire.files import MAX_SETTINGS_BYTES, load_toml, read_text
-from joulepace.wire.schema import FieldError, as_text, suggest
+from joulepace.wire.files import blaming, named_path, read_toml
+from joulepace.wire.schema import FieldError, as_text, parse, suggest
 
 _FOLDER = Path(__file__).parent
 # What a board is recognised by is its own.
@@ -30,12 +30,16 @@ def names() -> tuple[str, ...]:
     return tuple(sorted(path.stem for path in _FOLDER.glob("*.toml")))
 
 
+def is_path(board: str) -> bool:
+    return "/" in board or board.lower().endswith(".toml")
+
+
 def load(board: str) -> BoardSpec:
     """By a bundled file's name, or else the path of the user's own."""
     if board.lower() in names():
         return _bundled(board.lower())
-    if "/" in board or board.lower().endswith(".toml") or Path(board).is_file():
-        return _load(Path(board).expanduser())
+    if is_path(board) or os.path.isfile(board):  # noqa: PTH113, which raises for a long name
+        return _load(named_path(board))
     raise InputError(f"{_unknown(board)}, or the path of a board file")
 
 
@@ -83,20 +87,18 @@ def _bundled(name: str) -> BoardSpec:
 
 
 def _load(path: Path) -> BoardSpec:
-    spec = load_toml(path, BoardSpec)
-    spec = dataclasses.replace(spec, name=as_text(spec.name))
-    given = set(tomllib.loads(read_text(path, MAX_SETTINGS_BYTES)))
-    try:
+    given = read_toml(path)
+    with blaming(path):
+        spec = parse(BoardSpec, given)
+        spec = dataclasses.replace(spec, name=as_text(spec.name))
         if not given:
             raise FieldError('empty; it must have a key or more, such as extends = "odroid-xu4"')
         if spec.extends is not None:
             if spec.extends.lower() not in names():
                 raise FieldError(_unknown(spec.extends), "extends")
-            changes = {key: getattr(spec, key) for key in given | _NOT_INHERITED}
+            changes = {key: getattr(spec, key) for key in given.keys() | _NOT_INHERITED}
             spec = dataclasses.replace(_bundled(spec.extends.lower()), **changes)
         check_board(spec)
-    except FieldError as error:
-        raise InputError(f"{path}: {error}") from None
     return spec
 
 

@@ -6,16 +6,17 @@ from collections.abc import Iterable
 from typing import Annotated
 
 from joulepace.hal.power_model import BASE_RAIL
-from joulepace.hal.spec import SELF, BoardSpec, ClusterSpec, MeterSpec, SensorSpec
+from joulepace.hal.sensors.meter import NETWORK
+from joulepace.hal.spec import I2C_ADDRESSES, SELF, BoardSpec, ClusterSpec, MeterSpec, SensorSpec
+from joulepace.wire.address import host_port
 from joulepace.wire.schema import FieldError, Name, Rule, between, check, parse, whole
 
 BAUDS = (9600, 19200, 38400, 57600, 115200, 230400, 460800, 500000, 576000, 921600)
 
-_Format = Annotated[int, Rule("1; a higher one takes a newer joulepace", lambda value: value == 1)]
 _Mhz = Annotated[int, Rule("whole MHz, from 10 to 10000", lambda value: 10 <= value <= 10_000)]
 _Millivolts = Annotated[int, Rule("whole millivolts, 100 to 5000", lambda mv: 100 <= mv <= 5000)]
 _Watts = Annotated[float, between(0, 10_000)]
-_Address = Annotated[int, Rule("from 0x40 to 0x4f, with the 0x", lambda at: 0x40 <= at <= 0x4F)]
+_Address = Annotated[int, Rule("from 0x40 to 0x4f, with the 0x", I2C_ADDRESSES.__contains__)]
 _Ohms = Annotated[float, Rule("in ohms, from 0.00001 to 1", lambda ohms: 1e-5 <= ohms <= 1)]
 _Bus = Annotated[
     str,
@@ -29,13 +30,16 @@ _Port = Annotated[
     str,
     Rule(
         "a path such as /dev/serial/by-id/..., or socket://HOST:23",
-        re.compile(r"(?!.*://)[^\0]+|socket://[\w.-]+:\d{1,5}").fullmatch,
+        lambda port: port and port.isprintable() and ("://" not in port or _is_socket(port)),
     ),
 ]
 
 
+def _is_socket(port: str) -> bool:
+    return port.startswith(NETWORK) and host_port(port, "socket") is not None
+
+
 def check_board(spec: BoardSpec) -> None:
-    check("format", _Format, spec.format)
     check("base_w", _Watts, spec.base_w)
     check("constant_rails_w", dict[Name, _Watts], spec.constant_rails_w)
     check("total", tuple[Name, ...] | None, spec.total)
@@ -72,7 +76,7 @@ def parse_meter(text: str) -> MeterSpec:
         raise FieldError(f"{text!r} is not valid; it must be like smartpower3:/dev/ttyUSB0")
     table: dict[str, object] = {"model": model, "port": port}
     for key, _, value in (each.partition("=") for each in settings):
-        table[key] = int(value) if key == "baud" and value.isdecimal() else value
+        table[key] = int(value) if key == "baud" and re.fullmatch("[0-9]{1,9}", value) else value
     meter = parse(MeterSpec, table)
     _check_meter(meter)
     return meter

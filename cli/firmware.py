@@ -15,7 +15,8 @@ from joulepace.cli import options
 from joulepace.firmware_tools import boot_partition
 from joulepace.firmware_tools.boot_watch import BootWatch
 from joulepace.firmware_tools.console import Console
-from joulepace.firmware_tools.overlay import ADDRESSES, BUSES, CHIPS, Overlay, find_bus, try_on
+from joulepace.firmware_tools.overlay import BUSES, SHUNT_CHIPS, Overlay, find_bus, try_on
+from joulepace.hal.spec import I2C_ADDRESSES
 from joulepace.wire.errors import InputError, JoulepaceError
 from joulepace.wire.files import replace_file
 from joulepace.wire.schema import OneOf, Positive, between, whole
@@ -47,7 +48,7 @@ def _bus(text: str) -> str:
 
 def _address(text: str) -> int:
     with contextlib.suppress(ValueError):
-        if int(text, 16) in ADDRESSES:
+        if int(text, 16) in I2C_ADDRESSES:
             return int(text, 16)
     raise ValueError(f"{text!r} is not valid; it must be hexadecimal, from 0x40 to 0x4f")
 
@@ -80,9 +81,9 @@ def _address(text: str) -> int:
 )
 @click.option(
     "--chip",
-    type=options.Checked(Annotated[str, OneOf(CHIPS)]),
-    default=CHIPS[0],
-    help=f"One of {', '.join(CHIPS)}; the first is the default.",
+    type=options.Checked(Annotated[str, OneOf(SHUNT_CHIPS)]),
+    default=SHUNT_CHIPS[0],
+    help=f"One of {', '.join(SHUNT_CHIPS)}; the first is the default.",
 )
 @click.option(
     "--base",
@@ -176,14 +177,19 @@ def config(
         options.print_json(found | {"diff": diff, "backup": backup and str(backup)})
         return
     if not (pairs or added or removed):
-        click.echo("\n".join(f"{key}={value}" for key, value in ini.settings.items()))
+        _show("\n".join(f"{key}={value}" for key, value in ini.settings.items()))
     elif not diff:
         click.echo(f"{path} has these settings already.")
     else:
         done = f"The old file is {backup}. Reboot to use the new one."
-        click.echo(f"{diff}\n{done if backup else 'Nothing was written.'}")
+        _show(f"{diff}\n{done if backup else 'Nothing was written.'}")
     for warning in warnings:
-        click.echo(f"! {warning}", err=True)
+        _show(f"! {warning}", err=True)
+
+
+def _show(text: str, err: bool = False) -> None:
+    """What a file holds must not steer the terminal."""
+    click.echo(_CONTROLS.sub("", text), err=err)
 
 
 @command.command()

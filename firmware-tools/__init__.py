@@ -1,1 +1,1 @@
-"""Tools that prepare a board: the place for deployment and boot configuration."""
+"""Tools that prepare a board: deployment, boot configuration and the serial console."""

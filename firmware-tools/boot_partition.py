@@ -8,17 +8,18 @@ from pathlib import Path
 
 from joulepace.firmware_tools.config_ini import ConfigIni
 from joulepace.wire.errors import InputError
-from joulepace.wire.files import MAX_SETTINGS_BYTES, replace_file
+from joulepace.wire.files import replace_file
 
 BOOT_SCRIPT_MAGIC = b"odroidxu-uboot-config"
+MAX_BYTES = 1 << 16
 
 
 def load(path: Path) -> ConfigIni:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_SETTINGS_BYTES + 1)
-        if len(data) > MAX_SETTINGS_BYTES:
-            raise InputError("too large for a config.ini")
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise InputError(f"too large for a config.ini, whose limit is {MAX_BYTES >> 10} KiB")
         return ConfigIni(data)
     except OSError as error:
         raise InputError(

@@ -6,12 +6,13 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from joulepace.hal.spec import CHIPS
 from joulepace.wire.errors import InputError, JoulepaceError
 
 # The Exynos 5422's two header buses. A path merges into any tree; a label needs one with symbols.
 BUSES = {"i2c_1": "/soc/i2c@12c70000", "hsi2c_5": "/soc/i2c@12cb0000"}
-CHIPS = ("ina231", "ina219", "ina220", "ina226", "ina230")
-ADDRESSES = range(0x40, 0x50)
+# The INA260 has no shunt to declare.
+SHUNT_CHIPS = tuple(each for each in CHIPS if each != "ina260")
 
 _SOURCE = """\
 // Written by `joulepace firmware overlay`.

@@ -8,8 +8,8 @@ from pathlib import Path
 from joulepace.hal import cpufreq, sysfs, thermal
 from joulepace.hal.cpufreq import CpufreqCluster
 from joulepace.hal.limits import MAX
-from joulepace.hal.sensors import devices, ina2xx, pmic
-from joulepace.hal.spec import BoardSpec
+from joulepace.hal.sensors import devices, pmic
+from joulepace.hal.spec import CHIPS, BoardSpec
 from joulepace.hal.sysfs import HardwareError, Problem
 
 # Services that set governors or limits, by the 15 characters that the kernel keeps of their name.
@@ -84,10 +84,10 @@ def _rivals(root: Path) -> Iterator[Problem]:
 
 def _unbound_sensors(root: Path, spec: BoardSpec) -> Iterator[Problem]:
     declared = {sensor.i2c_address for sensor in spec.ina231}
-    working = {(chip.bus, chip.address) for chip in devices.hwmon_chips(root, ina2xx.KINDS)}
+    working = {(chip.bus, chip.address) for chip in devices.hwmon_chips(root, CHIPS)}
     for device in sorted((root / "sys/bus/i2c/devices").glob("*-*")):
         place, kind = devices.i2c_place(device.name), sysfs.read_text(device / "name")
-        if place and kind in ina2xx.KINDS and place not in working and place[1] not in declared:
+        if place and kind in CHIPS and place not in working and place[1] not in declared:
             yield Problem(
                 f"the device tree has an {kind} at {place[1]:#x}, and hwmon does not",
                 "run `modprobe ina2xx`, blacklist ina2xx_adc, and look for I2C errors in dmesg",

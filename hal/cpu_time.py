@@ -1,22 +1,22 @@
 """Busy time from `/proc/stat`."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from joulepace.hal import sysfs
 from joulepace.hal.board import CpuTime
 
+# Columns past the eighth repeat guest time, which the first two include.
+_LINE = re.compile(r"(cpu[0-9]*)((?: +[0-9]{1,20}){8}(?= )|(?: +[0-9]{1,20}){4,8} *$)")
+
 
 def read_cpu_times(root: Path, groups: Iterable[Sequence[int | str]]) -> list[CpuTime | None]:
     """One sum for each group of CPUs. The CPU "" is the whole machine."""
     by_label = {}
     for line in (sysfs.read_text(root / "proc/stat") or "").splitlines():
-        if not line.startswith("cpu"):
-            continue
-        # Columns past the eighth repeat guest time, which the first two include.
-        label, *words = line.split()[:9]
-        if len(words) >= 4 and all(word.isdecimal() for word in words):
-            ticks = [int(word) for word in words]
+        if match := _LINE.match(line):
+            label, ticks = match[1], [int(word) for word in match[2].split()]
             idle_and_waiting = sum(ticks[3:5])
             by_label[label] = CpuTime(sum(ticks) - idle_and_waiting, sum(ticks))
     sums: list[CpuTime | None] = []

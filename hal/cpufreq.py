@@ -64,8 +64,8 @@ class CpufreqCluster:
 
     def current_khz(self) -> int | None:
         for name in self._clock_files:
-            freq_khz = sysfs.read_int(self.folder / name)
-            if freq_khz and 0 < freq_khz <= 2 * self.freqs_khz[-1] and not self._is_stuck(freq_khz):
+            freq_khz = sysfs.read_positive(self.folder / name)
+            if freq_khz and freq_khz <= 2 * self.freqs_khz[-1] and not self._is_stuck(freq_khz):
                 # Clock trees round: 599999 is 600 MHz.
                 return next((khz for khz in self.freqs_khz if abs(khz - freq_khz) < 10), freq_khz)
         return None
@@ -214,9 +214,9 @@ def find_clusters(root: Path, firmware_clock: bool = False) -> list[CpufreqClust
 
 def _frequencies(folder: Path) -> tuple[int, ...]:
     listed = sysfs.read_ints(folder / "scaling_available_frequencies")
-    low_khz = sysfs.read_int(folder / "cpuinfo_min_freq")
-    high_khz = sysfs.read_int(folder / "cpuinfo_max_freq")
-    if not listed and low_khz and high_khz and 0 < low_khz <= high_khz <= MAX_KHZ:
+    low_khz = sysfs.read_positive(folder / "cpuinfo_min_freq")
+    high_khz = sysfs.read_positive(folder / "cpuinfo_max_freq")
+    if not listed and low_khz and high_khz and low_khz <= high_khz <= MAX_KHZ:
         first_step_khz = low_khz - low_khz % STEP_KHZ + STEP_KHZ
         listed = [low_khz, *range(first_step_khz, high_khz, STEP_KHZ), high_khz]
     return tuple(sorted({each for each in listed if 0 < each <= MAX_KHZ}))

@@ -18,23 +18,29 @@ from joulepace.hal.spec import BoardSpec
 from joulepace.hal.sysfs import Problem
 
 
-def device_tree(root: Path, name: str) -> str | None:
+def _device_tree(root: Path, name: str) -> str | None:
     trees = (root / "sys/firmware/devicetree/base", root / "proc/device-tree")
     return next(filter(None, (sysfs.read_text(tree / name) for tree in trees)), None)
+
+
+def _model(root: Path) -> str:
+    """Cut down to what a message may carry."""
+    text = (_device_tree(root, "model") or "")[:200]
+    return "".join(each if each.isprintable() else " " for each in text).strip()
 
 
 def identify(root: Path, specs: Mapping[str, BoardSpec]) -> str | None:
     """The key of the spec that fits. Whole strings are compared: "XU3" also starts "XU3 Lite"."""
     # The most specific entry comes first.
-    for entry in (device_tree(root, "compatible") or "").split("\0"):
+    for entry in (_device_tree(root, "compatible") or "").split("\0"):
         for key, spec in specs.items():
             if entry in spec.compatible:
                 return key
-    model = device_tree(root, "model")
+    model = _model(root)
     cpu_info = sysfs.read_text(root / "proc/cpuinfo") or ""
     vendor = re.search(r"^vendor_id\s*: *(\S+)", cpu_info, re.MULTILINE)
     for key, spec in specs.items():
-        if spec.name == model or (vendor and vendor[1] in spec.cpu_vendors):
+        if (model and spec.name == model) or (vendor and vendor[1] in spec.cpu_vendors):
             return key
     return None
 
@@ -57,7 +63,7 @@ def open_board(root: Path, spec: BoardSpec, *, own_sensors: bool = True) -> Boar
     ]
     denied = denial([each for each in rails if each.counted or each.node], found.feeds)
     board = Board(
-        name=spec.name or device_tree(root, "model") or "unknown board",
+        name=spec.name or _model(root) or "unknown board",
         clusters=clusters,
         rails=rails,
         basis="measured",

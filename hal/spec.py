@@ -2,10 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 # Where a meter's channel feeds the machine that reads it.
 SELF = "self"
+
+# The INA231 and its relatives.
+ChipKind = Literal["ina231", "ina219", "ina220", "ina226", "ina230", "ina260"]
+CHIPS: tuple[str, ...] = get_args(ChipKind)
+# What their address pins can select.
+I2C_ADDRESSES = range(0x40, 0x50)
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class SensorSpec:
     # The controller's name, such as "12c70000.i2c". Bus numbers move between kernels.
     i2c_bus: str | None = None
     shunt_ohm: float | None = None
-    chip: Literal["ina219", "ina220", "ina226", "ina230", "ina231", "ina260"] = "ina231"
+    chip: ChipKind = "ina231"
 
 
 @dataclass(frozen=True)

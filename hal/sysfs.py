@@ -2,9 +2,13 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
+
+# No attribute needs more digits, and these fit 64 bits.
+_WHOLE = re.compile(r"-?[0-9]{1,18}")
 
 
 class HardwareError(OSError):
@@ -44,14 +48,23 @@ def read_text(path: Path) -> str | None:
 
 def read_int(path: Path) -> int | None:
     """None also for `<unknown>`, `<unsupported>` and a file caught while it is being written."""
-    try:
-        return int(read_text(path) or "")
-    except ValueError:
-        return None
+    return whole(read_text(path) or "")
 
 
 def read_ints(path: Path) -> list[int]:
-    return [int(word) for word in (read_text(path) or "").split() if word.isdecimal()]
+    """Its words that are numbers, 0 or more."""
+    numbers = map(whole, (read_text(path) or "").split())
+    return [each for each in numbers if each is not None and each >= 0]
+
+
+def read_positive(path: Path) -> int | None:
+    value = read_int(path)
+    return value if value and value > 0 else None
+
+
+def whole(text: str) -> int | None:
+    """As the kernel prints one. `int` would also take underscores, other scripts and any size."""
+    return int(text) if _WHOLE.fullmatch(text) else None
 
 
 def write(path: Path, value: object) -> None:

@@ -18,11 +18,13 @@ from joulepace.wire.errors import InputError
 from joulepace.wire.files import read_text
 
 MAX_BYTES = 64 << 20
+# Of a time or a count.
+MAX_CELL_LETTERS = 80
 # How far down a header is looked for, past titles and comments.
 MAX_TITLE_ROWS = 50
 _TIME_COLUMN = re.compile(r"time(stamp)?|date(.?time)?|epoch|time.?\(?s\)?|seconds")
 _COUNT_COLUMN = re.compile(r"requests?(.?count)?|count|hits")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+_NUMBER = re.compile(r"[+-]?(\d++\.?\d*+|\.\d++)(e[+-]?\d++)?", re.IGNORECASE | re.ASCII)
 # No trace in seconds reaches this. One that does counts thousandths, millionths or billionths.
 _MOST_SECONDS = 1e11
 _DAY_S = 86_400
@@ -90,6 +92,8 @@ def _rows(lines: Sequence[str]) -> list[_Row]:
             continue
         if len(cells) <= max(time_at, count_at) or any(cells[len(header) :]):
             raise _TraceError(f"line {number}: {line[:80]!r} does not have the header's columns")
+        if max(len(cells[time_at]), len(cells[count_at])) > MAX_CELL_LETTERS:
+            raise _TraceError(f"line {number}: {line[:80]!r} is too long for a time and a count")
         rows.append(_Row(number, cells[time_at], cells[count_at]))
     if not rows:
         raise _TraceError("there are no rows under the header")
@@ -128,7 +132,7 @@ def _time_s(text: str, day_first: bool) -> float | None:
     """A time without a zone is taken as UTC, where no hour is ever skipped or repeated."""
     if _NUMBER.fullmatch(text) and not _COMPACT_DATE.fullmatch(text):
         value = float(text)
-        while _MOST_SECONDS <= value < math.inf:
+        while _MOST_SECONDS <= abs(value) < math.inf:
             value /= 1000
         return None if math.isinf(value) else value
     # As web servers log it: 10/Jul/1995:00:00:00.
@@ -140,7 +144,7 @@ def _time_s(text: str, day_first: bool) -> float | None:
         except ValueError:
             # After a leading year, the month always comes first.
             day_first &= not re.match(r"\d{4}", text)
-            moment = dates.parse(text[:80], default=datetime(1970, 1, 1), dayfirst=day_first)
+            moment = dates.parse(text, default=datetime(1970, 1, 1), dayfirst=day_first)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     return None
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from joulepace.wire.errors import InputError
 from joulepace.wire.schema import Rule
 
-_HOST_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|(\*|[A-Za-z0-9][A-Za-z0-9_.-]*)):([0-9]{1,5})")
+_HOST = r"(?=[A-Za-z0-9])(?:[\w-]{1,63}\.){0,126}[\w-]{1,63}\.?"
+_HOST_PORT = re.compile(rf"(?:\[([0-9A-Fa-f:.]+)\]|(\*|{_HOST})):([0-9]{{1,5}})", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ def host_port(text: str, scheme: str) -> HostPort | None:
     if not match or not 0 < int(match[3]) < 65536:
         return None
     host = match[1] or match[2]
+    if match[1]:
+        try:
+            ipaddress.IPv6Address(host)
+        except ValueError:
+            return None
     # ZeroMQ binds to addresses only, and sockets do not know the star.
     host = {"localhost": "127.0.0.1", "*": "0.0.0.0"}.get(host.lower(), host)
     return HostPort(host, int(match[3]))

@@ -1,21 +1,36 @@
 """Reads the files that users type, and reads and writes the small versioned ones that we keep."""
 
 import codecs
+import contextlib
 import dataclasses
+import errno
 import json
 import os
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Annotated, Any, TypeVar
 
 from joulepace.wire.errors import InputError
-from joulepace.wire.schema import FieldError, parse
+from joulepace.wire.schema import FieldError, Rule, check, parse, whole
 
 T = TypeVar("T")
 
 MAX_SETTINGS_BYTES = 1 << 20
+# tomllib's time and memory grow with the square of a dotted key's parts.
+MAX_KEY_PARTS = 32
+_LONG_KEY = re.compile(
+    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){%d}""" % MAX_KEY_PARTS  # noqa: UP031
+)
+
+# The optional `format` key of every TOML file.
+TOML_FORMAT = 1
+TomlFormat = Annotated[
+    int, Rule(f"{TOML_FORMAT}; a higher one takes a newer joulepace", lambda n: n == TOML_FORMAT)
+]
+FilePath = Annotated[str, Rule("a path in quotes", lambda text: text and text.isprintable())]
+_Version = Annotated[int, whole(1, 1 << 30)]
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -37,26 +52,47 @@ def read_text(path: Path, max_bytes: int) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
+def named_path(text: str) -> Path:
+    """With `~` expanded. An unknown user's stays as it is, as in a shell."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Name the file in an error about one of its keys."""
+    try:
+        yield
+    except FieldError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
 def load_toml(path: Path, cls: type[T]) -> T:
     """Read a TOML file into the dataclass `cls`. An error names the file and the key."""
+    with blaming(path):
+        return parse(cls, read_toml(path))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_SETTINGS_BYTES)
+    if match := _LONG_KEY.search(text):
+        line = text.count("\n", 0, match.start()) + 1
+        raise InputError(f"{path}: line {line}: a key may have up to {MAX_KEY_PARTS} parts")
     try:
         data = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid TOML: {error}{_quoted_line(text, error)}") from None
-    return _parse_file(path, cls, data)
+    except RecursionError:
+        raise InputError(f"{path}: not valid TOML: nested too deeply") from None
+    except ValueError as error:
+        problem = f"{error!s:.200}{_quoted_line(text, error)}"
+        raise InputError(f"{path}: not valid TOML: {problem}") from None
+    # First, or a newer file would be blamed for its new keys.
+    with blaming(path):
+        check("format", TomlFormat, data.get("format", TOML_FORMAT))
+    return data
 
 
 def _quoted_line(text: str, error: Exception) -> str:
-    match = re.search(r"at line (\d+)", str(error))
+    match = re.search(r"\(at line (\d+), column \d+\)$", str(error))
     return ": " + repr(text.split("\n")[int(match[1]) - 1][:100]) if match else ""
-
-
-def _parse_file(path: Path, cls: type[T], data: object) -> T:
-    try:
-        return parse(cls, data)
-    except FieldError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def load_record(path: Path, cls: type[T], version: int, max_bytes: int = MAX_SETTINGS_BYTES) -> T:
@@ -64,19 +100,22 @@ def load_record(path: Path, cls: type[T], version: int, max_bytes: int = MAX_SET
     text = read_text(path, max_bytes)
     try:
         data = json.loads(text)
-        found = data.pop("format")
+        found = check("format", _Version, data.pop("format"))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(f"{path}: damaged, or not written by joulepace") from None
     if found != version:
         raise InputError(
-            f"{path}: has format {found!r} and this joulepace reads {version}; upgrade joulepace"
+            f"{path}: has format {found} and this joulepace reads {version}; upgrade joulepace"
         )
-    return _parse_file(path, cls, data)
+    with blaming(path):
+        return parse(cls, data)
 
 
-def save_record(path: Path, record: Any, version: int) -> None:
-    """Write a dataclass as JSON that only its owner can read."""
+def save_record(path: Path, record: Any, version: int, max_bytes: int = MAX_SETTINGS_BYTES) -> None:
+    """Write a dataclass as JSON that only its owner can read, unless that could not be loaded."""
     text = json.dumps({"format": version, **dataclasses.asdict(record)}, indent=2) + "\n"
+    if len(text) > max_bytes:
+        raise OSError(errno.EFBIG, f"it would exceed the limit of {max_bytes >> 20} MiB", str(path))
     replace_file(path, lambda file: file.write(text.encode()), mode=0o600)
 
 

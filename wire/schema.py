@@ -24,6 +24,9 @@ from joulepace.wire.errors import InputError
 
 T = TypeVar("T")
 
+# What a message can carry.
+_LEAST_INT, _MOST_INT = -(1 << 63), (1 << 64) - 1
+
 
 class FieldError(InputError):
     """A wrong value, with the path of keys that leads to it."""
@@ -37,7 +40,7 @@ class FieldError(InputError):
         return FieldError(self.problem, key, *self.path)
 
     def __str__(self) -> str:
-        key = ".".join(self.path).replace(".[", "[")
+        key = ".".join(as_text(each[:80]) for each in self.path).replace(".[", "[")
         return f"{key}: {self.problem}" if key else self.problem
 
 
@@ -82,7 +85,7 @@ Text = Annotated[
 
 def as_text(value: object) -> str:
     """Fit anything into a `Text` field."""
-    return "".join(each if each.isprintable() else " " for each in str(value))[:2000]
+    return "".join(each if each.isprintable() else " " for each in str(value)[:2000])
 
 
 def parse(cls: type[T], data: object, *, ignore_unknown: bool = False) -> T:
@@ -113,7 +116,12 @@ class _Reader(NamedTuple):
 def _wrong(value: object, expects: str, hint: str = "") -> FieldError:
     if isinstance(value, str) and "number" in expects and re.fullmatch(r"-?[0-9.]+", value):
         hint = " (write it without quotes)"
-    return FieldError(f"{reprlib.repr(value)} is not valid{hint}; it must be {expects}")
+    try:
+        shown = reprlib.repr(value)
+    except ValueError:
+        # Python does not print a number with thousands of digits.
+        shown = "so long a number"
+    return FieldError(f"{shown} is not valid{hint}; it must be {expects}")
 
 
 def _at(key: str, reader: _Reader, value: object) -> Any:
@@ -170,14 +178,16 @@ def _read_float(value: object) -> float:
 
 
 def _read_int(value: object) -> int:
-    if type(value) is int:
+    if type(value) is int and _LEAST_INT <= value <= _MOST_INT:
         return value
     # People write 1e4 for a count.
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if isinstance(value, int | Integral) and not isinstance(value, bool):
-        return int(value)
-    raise _wrong(value, "a whole number")
+    if isinstance(value, bool) or not (
+        isinstance(value, int | Integral) or (isinstance(value, float) and value.is_integer())
+    ):
+        raise _wrong(value, "a whole number")
+    if not _LEAST_INT <= int(value) <= _MOST_INT:
+        raise _wrong(value, "a whole number of up to 64 bits")
+    return int(value)
 
 
 _SCALARS: dict[type, _Reader] = {

@@ -2,12 +2,13 @@
 
 import http.client
 import re
+import time
 import urllib.error
 import urllib.request
 from typing import Annotated
 
 from joulepace.controller.governor.traffic import SourceError
-from joulepace.wire.schema import Rule
+from joulepace.wire.schema import Rule, as_text
 
 MAX_ANSWER_BYTES = 1 << 20
 
@@ -31,13 +32,23 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedire
 
 def get(url: str, timeout_s: float) -> tuple[int, str]:
     """The status and the body."""
+    address, deadline_s = url.partition("?")[0], time.monotonic() + timeout_s
     try:
         try:
             answer = _OPENER.open(url, timeout=timeout_s)
         except urllib.error.HTTPError as error:
             answer = error
+        body = bytearray()
         with answer:
-            return answer.status, answer.read(MAX_ANSWER_BYTES).decode(errors="replace")
+            # In pieces, since the timeout starts afresh with every byte.
+            while piece := answer.read1(1 << 16):
+                body += piece
+                if len(body) > MAX_ANSWER_BYTES:
+                    limit = f"{MAX_ANSWER_BYTES >> 20} MiB"
+                    raise SourceError(f"{address} sends more than the limit of {limit}")
+                if time.monotonic() > deadline_s:
+                    raise SourceError(f"{address} did not answer within {timeout_s:g} s")
+        return answer.status, body.decode(errors="replace")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        reason = getattr(error, "reason", error)
-        raise SourceError(f"{url.partition('?')[0]} cannot be reached ({reason})") from None
+        reason = as_text(getattr(error, "reason", error))[:200]
+        raise SourceError(f"{address} cannot be reached ({reason})") from None

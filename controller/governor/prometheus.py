@@ -11,7 +11,7 @@ from typing import Annotated
 from joulepace.controller.governor import http_get
 from joulepace.controller.governor.log_listener import MAX_TIME_MS
 from joulepace.controller.governor.traffic import Sample, SourceError, Traffic
-from joulepace.wire.schema import Rule, between
+from joulepace.wire.schema import Rule, as_text, between
 
 Query = Annotated[str, Rule("a PromQL query", str.strip)]
 MAX_RATE_RPS = 1e9
@@ -62,7 +62,8 @@ class PrometheusSource:
         try:
             answer = json.loads(text)
             if answer["status"] != "success":
-                raise SourceError(f"Prometheus refuses the query {key}: {answer['error']}")
+                reason = as_text(answer["error"])[:300]
+                raise SourceError(f"Prometheus refuses the query {key}: {reason}")
             result = answer["data"]["result"]
             if answer["data"]["resultType"] == "scalar":
                 return float(result[1])
@@ -73,7 +74,7 @@ class PrometheusSource:
                 )
                 raise SourceError(f"the query {key} gives {len(result)} series, not one; {remedy}")
             return float(result[0]["value"][1])
-        except (ValueError, LookupError, TypeError, RecursionError):
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
             raise SourceError(
                 f"{self._settings.url} answered {status} {text[:40]!r} to the query {key}; "
                 "it must be Prometheus, and the query must give one number"

@@ -6,10 +6,13 @@ of 0, each number of users is its own state, as in the paper.
 
 import math
 
+# Higher loads share the last one. With the default growth, no load comes near it.
+MAX_STATES = 10_000
+
 
 def state_of(load: float, growth: float) -> int:
     position = math.log1p(load * growth) / math.log1p(growth) if growth else load
-    return math.floor(position + 0.5)
+    return math.floor(min(position + 0.5, MAX_STATES - 1))
 
 
 def load_range(state: int, growth: float) -> tuple[float, float]:

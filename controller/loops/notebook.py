@@ -49,7 +49,7 @@ class FileNotebook:
     def write(self, learned: Mapping[str, Sequence[Lesson]], is_last: bool) -> None:
         loops = self._load()
         loops |= {name: tuple(merge(loops.get(name, ()), new)) for name, new in learned.items()}
-        save_record(self._path, _Contents(loops), FORMAT)
+        save_record(self._path, _Contents(loops), FORMAT, MAX_BYTES)
 
     def close(self) -> None:
         """Nothing stays open."""

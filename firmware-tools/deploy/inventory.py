@@ -1,6 +1,7 @@
 """The inventory: the file that lists the hosts to deploy to."""
 
 import dataclasses
+import functools
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,10 +10,9 @@ from typing import Annotated
 from joulepace import board_configs
 from joulepace.wire.address import address_rule, host_port
 from joulepace.wire.errors import InputError
-from joulepace.wire.files import load_toml
+from joulepace.wire.files import TOML_FORMAT, FilePath, TomlFormat, load_toml, named_path
 from joulepace.wire.schema import FieldError, Name, OneOf, Rule, Text
 
-FORMAT = 1
 DEBIAN_PYTHON = "/usr/bin/python3"
 
 
@@ -25,7 +25,6 @@ def _is_worker_count(value: object) -> bool:
     return value == "all" or (type(value) is int and 0 <= value <= 1024)
 
 
-LocalPath = Annotated[str, Rule("a path in quotes", lambda text: text and text.isprintable())]
 HostPath = Annotated[
     str, Rule('a full path on the host, such as "/home/me/trial"', _is_plain_absolute)
 ]
@@ -47,7 +46,7 @@ Workers = Annotated[object, Rule('a whole number up to 1024, or "all"', _is_work
 class Settings:
     """What `[defaults]` and each host may say. None: not said."""
 
-    board: LocalPath | None = None
+    board: FilePath | None = None
     mock: Annotated[str, OneOf(board_configs.names())] | None = None
     workers: Workers | None = None
     options: tuple[Text, ...] | None = None
@@ -71,18 +70,15 @@ class Host(Settings):
 
     @property
     def board_file(self) -> Path | None:
-        is_file = self.board and ("/" in self.board or self.board.lower().endswith(".toml"))
-        return Path(self.board) if self.board and is_file else None
+        return Path(self.board) if self.board and board_configs.is_path(self.board) else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inventory:
-    format: Annotated[
-        int, Rule(f"{FORMAT} for this release of joulepace", lambda value: value == FORMAT)
-    ] = FORMAT
+    format: TomlFormat = TOML_FORMAT
     controller: Annotated[str, address_rule("tcp", 5570)]
-    keys: LocalPath
-    ssh_config: LocalPath | None = None
+    keys: FilePath
+    ssh_config: FilePath | None = None
     defaults: Settings = field(default_factory=Settings)
     host: Annotated[tuple[Host, ...], Rule("one [[host]] table or more, each with a name", len)]
 
@@ -102,33 +98,37 @@ def load_inventory(path: Path) -> Inventory:
     folder = path.absolute().parent
 
     def anchored(text: str) -> str:
-        return str(folder / Path(text).expanduser())
+        return str(folder / named_path(text))
 
-    hosts: list[Host] = []
+    hosts: dict[str, Host] = {}
+    machines: dict[tuple[str, str | None], Host] = {}
+    check_board = functools.cache(board_configs.load)
     for host in inventory.host:
         unsaid = {k: v for k, v in vars(inventory.defaults).items() if vars(host)[k] is None}
         host = dataclasses.replace(host, **unsaid)
         if host.board_file:
             host = dataclasses.replace(host, board=anchored(str(host.board_file)))
         try:
-            _check(host, hosts)
+            if hosts.setdefault(host.name, host) is not host:
+                raise InputError("it appears twice; give each host its own name")
+            if (other := machines.setdefault((host.destination, host.prefix), host)) is not host:
+                raise InputError(
+                    f"it is the same machine as {other.name}, and a machine has one agent"
+                )
+            _check(host)
+            if host.board:
+                check_board(host.board)
         except InputError as error:
             raise InputError(f"{path}: host[{host.name}]: {error}") from None
-        hosts.append(host)
     return dataclasses.replace(
         inventory,
         keys=anchored(inventory.keys),
         ssh_config=inventory.ssh_config and anchored(inventory.ssh_config),
-        host=tuple(hosts),
+        host=tuple(hosts.values()),
     )
 
 
-def _check(host: Host, earlier: list[Host]) -> None:
-    for other in earlier:
-        if other.name == host.name:
-            raise InputError("it appears twice; give each host its own name")
-        if (other.destination, other.prefix) == (host.destination, host.prefix):
-            raise InputError(f"it is the same machine as {other.name}, and a machine has one agent")
+def _check(host: Host) -> None:
     if host.board and host.mock:
         raise InputError("board is for real hardware and mock replaces it; give only one")
     if host.workers and host.prefix:
@@ -139,5 +139,3 @@ def _check(host: Host, earlier: list[Host]) -> None:
     for word in host.options or ():
         if _SET_BY_DEPLOY.fullmatch(word):
             raise InputError(f"options: deploy sets {word} itself, from the inventory's other keys")
-    if host.board:
-        board_configs.load(host.board)

@@ -145,9 +145,9 @@ def _check_host(place: Layout, facts: Facts) -> None:
         raise HostError("it does not run systemd; give it a `prefix`, or start the agent by hand")
     receipt = place.at(layout.RECEIPT)
     try:
-        is_newer = json.loads(facts.files[receipt])["format"] > FORMAT
-    except (KeyError, TypeError, ValueError):
-        return
+        is_newer = receipt in facts.files and json.loads(facts.files[receipt])["format"] > FORMAT
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise HostError(f"{receipt} is damaged; delete it, and deploy again") from None
     if is_newer:
         raise HostError(f"a newer joulepace has deployed to it, says {receipt}; upgrade this one")
 

@@ -28,6 +28,8 @@ from typing import Any
 MARK = "@joulepace "
 STOP_S = 20
 LOG_LINES = 6
+# Of the record of a launched process.
+FORMAT = 1
 
 _MAKE_KEY = """
 import pathlib, sys
@@ -64,6 +66,17 @@ def _started(pid: int) -> str | None:
         if fields[0] != "Z":
             return f"{_text('/proc/sys/kernel/random/boot_id')} {fields[19]}"
     return None
+
+
+def _process(record: str) -> dict[str, Any]:
+    """What `launch` has noted, if anything. A wrong number in it would name another process."""
+    if (text := _text(record)) is None:
+        return {}
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        noted: dict[str, Any] = json.loads(text)
+        if noted["format"] == FORMAT and noted["pid"] > 0 and noted["after"]:
+            return noted
+    raise StepError(f"{record} is damaged or newer; stop the agent by hand, and delete that file")
 
 
 def _lacks(need: str) -> bool:
@@ -191,15 +204,15 @@ class Actions:
                 cwd="/",
                 start_new_session=True,
             ).pid
-        noted = {"format": 1, "pid": pid, "started": _started(pid), "after": after}
+        noted = {"format": FORMAT, "pid": pid, "started": _started(pid), "after": after}
         self.write(record, json.dumps(noted), 0o600)
 
     def is_launched(self, record: str) -> bool:
-        noted = json.loads(_text(record) or "{}")
+        noted = _process(record)
         return bool(noted.get("started")) and _started(noted["pid"]) == noted["started"]
 
     def halt(self, record: str) -> None:
-        noted = json.loads(_text(record) or "{}")
+        noted = _process(record)
         with contextlib.suppress(ProcessLookupError):
             if self.is_launched(record):
                 os.kill(noted["pid"], signal.SIGTERM)

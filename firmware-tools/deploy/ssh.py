@@ -112,10 +112,13 @@ class Session:
             timer.cancel()
         if not line.endswith("\n"):
             raise HostError(self._why_it_ended(timeout_s))
-        answer = json.loads(line.removeprefix(remote.MARK))
-        if "problem" in answer:
-            raise HostError(answer["problem"])
-        return answer["result"]
+        try:
+            answer = json.loads(line.removeprefix(remote.MARK))
+            if "problem" in answer:
+                raise HostError(answer["problem"])
+            return answer["result"]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise HostError(f"its answer {line[:80]!r} is garbled; try again") from None
 
     def _time_out(self) -> None:
         self._has_timed_out = True

@@ -54,7 +54,9 @@ def _word(text: str) -> str:
     """As systemd reads it back unchanged (systemd.syntax(7), and Specifiers in systemd.unit(5))."""
     if re.fullmatch(r"[\w@+=:,./-]+", text, re.ASCII):
         return text
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
+    text = text.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
+    # A line break would start a setting of its own.
+    return '"' + re.sub(r"[\0-\x1f\x7f]", lambda match: f"\\x{ord(match[0]):02x}", text) + '"'
 
 
 def command_line(words: Sequence[str]) -> str:

@@ -16,7 +16,7 @@ DEFAULT_PERIOD_US = 263_808
 
 def rail(folder: Path, name: str) -> Rail:
     # It reads "263808 usec".
-    number = re.match(r"[1-9]\d*", sysfs.read_text(folder / "update_period") or "")
+    number = re.match(r"[1-9][0-9]{0,8}\b", sysfs.read_text(folder / "update_period") or "")
     period_us = int(number[0]) if number else DEFAULT_PERIOD_US
     return Rail(name, SensorFile(folder / "sensor_W", 1.0), period_us / 1e6, "ina231-vendor")
 

@@ -1,7 +1,6 @@
 """The INA231 and its family: through mainline hwmon, Hardkernel's driver, or else raw I2C."""
 
 import dataclasses
-import typing
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,17 +9,16 @@ from joulepace.hal import sysfs
 from joulepace.hal.rails import Cell, Found, Rail, SensorFile, rail_name
 from joulepace.hal.sensors import devices, ina2xx_raw, ina231_vendor
 from joulepace.hal.sensors.devices import Chip
-from joulepace.hal.spec import BoardSpec, SensorSpec
+from joulepace.hal.spec import CHIPS, BoardSpec, SensorSpec
 from joulepace.hal.sysfs import HardwareError, Problem
 
-KINDS = typing.get_args(typing.get_type_hints(SensorSpec)["chip"])
 DEFAULT_PERIOD_MS = 35
 
 
 def find(root: Path, spec: BoardSpec) -> Found:
     found = Found()
     buses = devices.bus_names(root)
-    chips = [*devices.hwmon_chips(root, KINDS), *devices.driver_chips(root, ina231_vendor.DRIVER)]
+    chips = [*devices.hwmon_chips(root, CHIPS), *devices.driver_chips(root, ina231_vendor.DRIVER)]
     declared = _match(spec.ina231, chips, buses)
     missing: dict[str, str] = {}
     for sensor in spec.ina231:
@@ -73,9 +71,9 @@ def _rail(chip: Chip, name: str, shunt_ohm: float | None = None) -> Rail:
     if chip.kind == ina231_vendor.DRIVER:
         return ina231_vendor.rail(chip.folder, name)
     # The driver assumes 10 milliohms unless the device tree says otherwise.
-    assumed_uohm = sysfs.read_int(chip.folder / "shunt_resistor")
+    assumed_uohm = sysfs.read_positive(chip.folder / "shunt_resistor")
     correction = assumed_uohm / 1e6 / shunt_ohm if assumed_uohm and shunt_ohm else 1.0
-    period_ms = sysfs.read_int(chip.folder / "update_interval") or DEFAULT_PERIOD_MS
+    period_ms = sysfs.read_positive(chip.folder / "update_interval") or DEFAULT_PERIOD_MS
     source = SensorFile(chip.folder / "power1_input", 1e-6 * correction)
     return Rail(name, source, period_ms / 1000, "ina2xx")
 

@@ -9,7 +9,9 @@ from joulepace.hal.rails import Cell, Feed, Found, Rail, rail_name
 from joulepace.hal.spec import BoardSpec
 from joulepace.hal.sysfs import HardwareError, Problem
 
-_LINE = re.compile(r"^\s*(\w+)_[AV] (current|volt)\(\d+\)=(-?\d+\.?\d*)[AV]\s*$", re.MULTILINE)
+_LINE = re.compile(
+    r"^ *(\w+)_[AV] (current|volt)\(\d+\)=(-?\d{1,3}(?:\.\d*)?)[AV]\s*$", re.MULTILINE | re.ASCII
+)
 _REMEDY = "install raspi-utils, and add this user to the group video"
 
 

@@ -27,7 +27,7 @@ def find(root: Path, spec: BoardSpec) -> Found:
     for folder in folders:
         kind, parent = kinds[folder.name], kinds.get(folder.name.rpartition(":")[0])
         name = f"{parent}-{kind}" if parent and repeats[kind] > 1 else kind
-        range_uj = max(sysfs.read_int(folder / "max_energy_range_uj") or 0, 0)
+        range_uj = sysfs.read_positive(folder / "max_energy_range_uj") or 0
         period_s = min(PERIOD_S, range_uj / 1e6 / MAX_ZONE_W / 2) or PERIOD_S
         source = CounterFile(folder / "energy_uj", 1e-6, range_uj)
         found.rails.append(Rail(name, source, period_s, "rapl", kind.startswith(counted)))

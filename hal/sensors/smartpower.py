@@ -12,7 +12,7 @@ Reading = tuple[float, ...]
 MAX_LINE_BYTES = 256
 
 # Volts, amps, watts and watt-hours. The last advance only while a browser watches, so are not used.
-_TWO = re.compile(rb"\d+\.\d+,\d+\.\d+,(\d+\.\d+),\d+\.\d+")
+_TWO = re.compile(rb"\d{1,3}\.\d+,\d{1,3}\.\d+,(\d{1,3}\.\d+),\d+\.\d+")
 # Millivolts, milliamps, milliwatts, on or off, and a status that was unpadded before firmware 1.6.
 _CHANNEL = rb"\d{5},\d{4,5},(\d{5}),([01]),[0-9a-f]{1,2}"
 # A clock and the supply's input come first. Checksums came with 1.7; until 2.2, zero was "100".

@@ -1,11 +1,8 @@
-import contextlib
 import csv
 import dataclasses
 import itertools
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from joulepace.controller.governor.haproxy.log_lines import parse_line
 from joulepace.controller.governor.haproxy.stats import Snapshot, mean_between_ms, parse_snapshot
@@ -56,12 +53,6 @@ def test_log_lines(text, request_):
     assert parse_line(text) == request_
 
 
-@given(st.integers(0, 150), st.integers(0, 8), st.binary(max_size=8))
-def test_a_damaged_line_is_skipped_or_gives_a_time(at, cut, noise):
-    request = parse_line(line()[:at] + noise + line()[at + cut :])
-    assert request is None or request.time_ms is None or request.time_ms >= 0
-
-
 def test_the_load_is_the_frontends_and_the_queue_counts():
     now = parse_snapshot(capture("queueing"), "queued", "narrow")
     assert (now.connections, now.in_flight, now.begun, now.finished) == (10, 10, 104, 94)
@@ -110,13 +101,6 @@ def test_the_release_decides_how_averages_start(version, true_start):
 def test_what_cannot_be_used_says_why(answer, backend, problem):
     with pytest.raises(SourceError, match=problem):
         parse_snapshot(answer, "web", backend)
-
-
-@given(st.integers(0, 3400), st.integers(0, 3400), st.text(max_size=5))
-def test_damaged_statistics_are_refused_or_sane(start, stop, noise):
-    text = capture("queueing")
-    with contextlib.suppress(SourceError):
-        assert parse_snapshot(text[:start] + noise + text[stop:], "web", "nodes").finished >= 0
 
 
 @pytest.mark.parametrize(

@@ -126,6 +126,7 @@ def test_files_of_others_are_left_alone():
         ({"has_systemd": False}, "give it a `prefix`"),
         ({"missing": tuple(ALL_NEEDS)}, "no apt-get; install python3-click"),
         ({"files": {layout.RECEIPT: '{"format": 2}'}}, "newer joulepace"),
+        ({"files": {layout.RECEIPT: '{"form'}}, "receipt.json is damaged"),
         ({"files": {f"{layout.UNITS}/{layout.AGENT_UNIT}": "[Unit]"}}, "not written by deploy"),
     ],
 )

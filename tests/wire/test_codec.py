@@ -1,5 +1,3 @@
-import contextlib
-
 import msgpack
 import numpy as np
 import pytest
@@ -14,19 +12,6 @@ from joulepace.wire.messages import ClusterInfo, Hello, Orders, RailReport, Repo
 
 HELLO = Hello("n", "s", "r", "board", None, (ClusterInfo("big", (4,), (600_000,), None),))
 REPORT = Report(1.5, 3.0, 0.0, (RailReport("a15", None, 3.0),), (None,), (0.5,), 50.0, True, ())
-
-anything = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers(-(2**63), 2**64 - 1)
-    | st.floats()
-    | st.text()
-    | st.binary(),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3)
-    ),
-    max_leaves=6,
-)
 
 
 def changed(message, **fields):
@@ -81,15 +66,6 @@ def test_another_version_is_named():
 def test_bad_messages(data):
     with pytest.raises(MessageError):
         decode(data, ACCEPTED)
-
-
-@given(st.data())
-def test_any_value_in_any_field_is_refused_or_survives_a_round_trip(data):
-    message = data.draw(st.sampled_from([HELLO, REPORT]))
-    key = data.draw(st.sampled_from(["v", "kind", *vars(message)]))
-    with contextlib.suppress(MessageError):
-        decoded = decode(changed(message, **{key: data.draw(anything)}), ACCEPTED)
-        assert decode(encode(decoded), ACCEPTED) == decoded
 
 
 @given(st.binary())

@@ -5,6 +5,7 @@ import csv
 from joulepace.controller.governor.haproxy import stats_socket
 from joulepace.controller.governor.parking import ServerState
 from joulepace.controller.governor.traffic import SourceError
+from joulepace.wire.schema import Name, check
 
 # Bits and values of `show servers state`, from HAProxy's management guide.
 _DRAIN_BITS = 0x08 | 0x10
@@ -22,11 +23,11 @@ _SETTINGS = {
 
 
 class Servers:
-    """Names are checked by the configuration, and cannot hold a second command."""
+    """Every name is checked, so that none can hold a second command."""
 
     def __init__(self, socket: str, backend: str, timeout_s: float) -> None:
         self._socket = socket
-        self._backend = backend
+        self._backend = check("backend", Name, backend)
         self._timeout_s = timeout_s
 
     def read(self) -> dict[str, ServerState]:
@@ -34,12 +35,13 @@ class Servers:
         states = self._table(f"show servers state {self._backend}", " ")
         counts = self._table(f"show stat {self._backend} 4 -1", ",")
         try:
-            requests = {row["svname"]: int(row["scur"]) + int(row["qcur"]) for row in counts}
+            requests = {row["svname"]: _count(row, "scur") + _count(row, "qcur") for row in counts}
             return {row["srv_name"]: _state(row, requests[row["srv_name"]]) for row in states}
         except (KeyError, TypeError, ValueError) as error:
-            raise SourceError(f"HAProxy's list of servers cannot be read ({error!r})") from None
+            raise SourceError(f"HAProxy's list of servers cannot be read ({error!r:.80})") from None
 
     def set(self, server: str, verb: str) -> None:
+        check("server", Name, server)
         command = ";".join(
             f"set server {self._backend}/{server} {each}" for each in _SETTINGS[verb]
         )
@@ -60,7 +62,17 @@ class Servers:
         _, found, table = answer.partition("# ")
         if not found:
             raise SourceError(f"HAProxy answered {answer.strip()[:80]!r} to `{command}`")
-        return list(csv.DictReader(table.splitlines(), delimiter=separator))
+        try:
+            return list(csv.DictReader(table.splitlines(), delimiter=separator))
+        except csv.Error as error:
+            raise SourceError(f"HAProxy's answer to `{command}` cannot be read: {error}") from None
+
+
+def _count(row: dict[str, str], column: str) -> int:
+    """A negative one could make a busy server seem drained."""
+    if (count := int(row[column])) < 0:
+        raise ValueError(f"{column} is {count}")
+    return count
 
 
 def _state(row: dict[str, str], requests: int) -> ServerState:

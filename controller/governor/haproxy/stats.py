@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from joulepace.controller.governor.traffic import SourceError
-from joulepace.wire.schema import suggest
+from joulepace.wire.schema import as_text, suggest
 
 Timer = Literal["rtime", "ttime"]
 
@@ -85,9 +85,8 @@ def parse_snapshot(answer: str, frontend: str, backend: str, timer: Timer = "rti
 def _row(rows: dict[tuple[str, str], dict[str, str]], name: str, kind: str) -> dict[str, str]:
     if (name, kind) not in rows:
         names = [proxy for proxy, each in rows if each == kind]
-        raise SourceError(
-            f"has no {kind.lower()} named {name}{suggest(name, names)}; it has {', '.join(names)}"
-        )
+        hint, listed = suggest(name, names), as_text(", ".join(names)[:500])
+        raise SourceError(f"has no {kind.lower()} named {name}{as_text(hint)}; it has {listed}")
     return rows[name, kind]
 
 

@@ -11,6 +11,7 @@ MAX_ANSWER_BYTES = 32 << 20
 
 def ask(address: str, command: str, timeout_s: float) -> str:
     """`address` is a Unix socket's path or `tcp://HOST:PORT`."""
+    assert command.isprintable(), "a line break would start a second command"
     deadline_s = time.monotonic() + timeout_s
     answer = bytearray()
     try:
@@ -18,7 +19,10 @@ def ask(address: str, command: str, timeout_s: float) -> str:
             link.sendall(f"{command}\n".encode())
             while part := link.recv(1 << 16):
                 answer += part
-                if time.monotonic() > deadline_s or len(answer) > MAX_ANSWER_BYTES:
+                if len(answer) > MAX_ANSWER_BYTES:
+                    raise SourceError(f"sends more than the limit of {MAX_ANSWER_BYTES >> 20} MiB")
+                link.settimeout(max(deadline_s - time.monotonic(), 1e-3))
+                if time.monotonic() > deadline_s:
                     raise TimeoutError
     except TimeoutError:
         raise SourceError(f"did not answer within {timeout_s:g} s") from None
