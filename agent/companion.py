@@ -20,6 +20,7 @@ from joulepace.agent.lease import Lease
 from joulepace.agent.originals import Originals
 from joulepace.agent.places import digest, is_real, sole_steerer
 from joulepace.agent.telemetry import Telemetry
+from joulepace.agent.watchdog import watched_lease
 from joulepace.hal import linux
 from joulepace.hal.board import Board
 from joulepace.wire.codec import decode, encode
@@ -59,10 +60,8 @@ def _take_over(board: Board, root: Path, stack: contextlib.ExitStack) -> Lease:
     stack.enter_context(sole_steerer(root))
     state_dir = state_home() / f"pool-{digest(root.resolve())}"
     state_dir.mkdir(parents=True, exist_ok=True)
-    lease = Lease(board.clusters, Originals.of_machine(root, state_dir))
-    lease.recover()
-    stack.callback(lease.release)
-    return lease
+    originals = Originals.of_machine(root, state_dir)
+    return stack.enter_context(watched_lease(board.clusters, originals, lambda: sole_steerer(root)))
 
 
 def _serve(link: socket.socket, root: Path, workers: int, steers: bool) -> None:
@@ -84,18 +83,19 @@ def _serve(link: socket.socket, root: Path, workers: int, steers: bool) -> None:
         # A child that the program has forked keeps the socket open.
         while not bell.stopping and os.getppid() == parent:
             wait_s = max(0.0, reported_s + report_s - time.monotonic())
-            if link.fileno() in select.select(fds, [], [], wait_s)[0]:
+            ready = select.select(fds, [], [], wait_s)[0]
+            now_s = time.monotonic()
+            if lease and lease.owes and now_s - ordered_s > SILENCE_S:
+                lease.release()
+            if link.fileno() in ready:
                 if not (packet := link.recv(PACKET_BYTES)):
                     return
-                orders, ordered_s = decode(packet, [Orders]), time.monotonic()
+                orders, ordered_s = decode(packet, [Orders]), now_s
                 assert isinstance(orders, Orders)
                 report_s = orders.report_s
                 if lease:
                     lease.hold(orders.freqs_khz) if orders.freqs_khz else lease.release()
                 continue
-            now_s = time.monotonic()
-            if lease and lease.owes and now_s - ordered_s > SILENCE_S:
-                lease.release()
             report = telemetry.report(bool(lease and lease.held), lease.problems if lease else ())
             reading, reported_s = report.reading(NAME, now_s - reported_s), now_s
             is_warm |= bool(reading.power_w) or not node.basis or now_s - started_s > WARM_UP_S

@@ -1,6 +1,7 @@
 """The agent process: opens the board, and runs the session until it is told to stop."""
 
 import contextlib
+import functools
 import logging
 import os
 import pwd
@@ -11,12 +12,12 @@ from pathlib import Path
 
 from joulepace.agent.describe import describe_clusters, describe_hardware, top_speed
 from joulepace.agent.homes import Home
-from joulepace.agent.lease import Lease
 from joulepace.agent.loans import Loans
 from joulepace.agent.originals import Originals
-from joulepace.agent.places import default_state_dir, digest, is_real, sole_steerer
+from joulepace.agent.places import default_state_dir, digest, is_real, sole_steerer, sole_user
 from joulepace.agent.session import ACCEPTED, Session
 from joulepace.agent.telemetry import Telemetry
+from joulepace.agent.watchdog import watched_lease
 from joulepace.hal import linux
 from joulepace.hal.board import Board
 from joulepace.hal.mock import REGISTERS_FILE, open_mock_board
@@ -28,7 +29,7 @@ from joulepace.wire.hardware import Hardware
 from joulepace.wire.keys import Identity
 from joulepace.wire.loop_messages import MockSeat
 from joulepace.wire.messages import Goodbye, Hello
-from joulepace.wire.process import Bell, sole_owner
+from joulepace.wire.process import Bell
 from joulepace.wire.sockets import Connection
 
 log = logging.getLogger(__name__)
@@ -54,21 +55,21 @@ def run_agent(settings: AgentSettings) -> None:
         settings.root, settings.name if settings.mock else None
     )
     state_dir.mkdir(parents=True, exist_ok=True)
-    taken = f"another agent is using {state_dir}; stop it, or give each board its own --state-dir"
     with contextlib.ExitStack() as stack:
         bell = stack.enter_context(contextlib.closing(Bell()))
         bell.catch_stop_signals()
-        stack.enter_context(sole_owner(state_dir / "lock", taken))
+        stack.enter_context(sole_user(state_dir))
         board = _open_board(settings, state_dir)
         if settings.mock:
             # A mock board keeps its setting over a reboot.
             originals = Originals(state_dir / "mock-lease.json", boot_id=None)
+            lock = functools.partial(sole_user, state_dir)
         else:
             originals = Originals.of_machine(settings.root, state_dir)
+            lock = functools.partial(sole_steerer, settings.root)
             if board.clusters:
-                stack.enter_context(sole_steerer(settings.root))
-        lease = Lease(board.clusters, originals)
-        lease.recover()
+                stack.enter_context(lock())
+        lease = stack.enter_context(watched_lease(board.clusters, originals, lock))
         if board.denied:
             raise JoulepaceError(f"{board.denied}. To do without it, pass --no-sensors")
         telemetry = Telemetry(board)

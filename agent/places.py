@@ -3,11 +3,17 @@
 import contextlib
 import hashlib
 import os
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from joulepace.hal.cpufreq import CPU_FOLDER
+from joulepace.wire.errors import JoulepaceError
 from joulepace.wire.process import sole_owner
 from joulepace.wire.user_key import state_home
+
+# The watchdog of an agent that was killed holds its locks for a moment, to restore the board.
+HANDOVER_S = 1.0
 
 
 def is_real(root: Path) -> bool:
@@ -25,7 +31,28 @@ def default_state_dir(root: Path, mock_name: str | None = None) -> Path:
 def sole_steerer(root: Path) -> contextlib.AbstractContextManager[None]:
     """A second agent would save the first one's frequency as the original."""
     cpus = root / CPU_FOLDER
-    return sole_owner(cpus, f"another agent is steering {cpus}; stop it")
+    return _taken_over(cpus, f"another agent is steering {cpus}; stop it")
+
+
+def sole_user(state_dir: Path) -> contextlib.AbstractContextManager[None]:
+    taken = f"another agent is using {state_dir}; stop it, or give each board its own --state-dir"
+    return _taken_over(state_dir / "lock", taken)
+
+
+@contextlib.contextmanager
+def _taken_over(path: Path, when_taken: str) -> Iterator[None]:
+    deadline_s = time.monotonic() + HANDOVER_S
+    with contextlib.ExitStack() as stack:
+        while True:
+            is_last_try = time.monotonic() > deadline_s
+            try:
+                stack.enter_context(sole_owner(path, when_taken))
+                break
+            except JoulepaceError:
+                if is_last_try:
+                    raise
+            time.sleep(HANDOVER_S / 50)
+        yield
 
 
 def digest(value: object) -> str:

@@ -36,6 +36,10 @@ class Session:
         self._complaint = ""
 
     def on_message(self, message: Message, now_s: float) -> None:
+        # After a freeze, what waits in the queue may be from a controller that is long gone.
+        if now_s - self._heard_s >= SILENCE_S + HEARTBEAT_S:
+            return
+        self._end_lapsed_lease(now_s)
         self._heard_s = now_s
         if isinstance(message, Orders):
             self._obey(message, now_s)
@@ -50,10 +54,7 @@ class Session:
 
     def on_time(self, now_s: float) -> float:
         """Do what is due, and return the time at which to call again."""
-        if self._lease.owes and now_s - self._ordered_s >= SILENCE_S:
-            if self._lease.held:
-                log.warning("the lease has lapsed; restoring the original settings")
-            self._lease.release()
+        self._end_lapsed_lease(now_s)
         if now_s - self._heard_s >= SILENCE_S:
             self.complain(self._link.no_answer_advice())
             self._link.rebuild()
@@ -72,6 +73,13 @@ class Session:
         if complaint != self._complaint:
             log.warning("%s", complaint)
         self._complaint = complaint
+
+    def _end_lapsed_lease(self, now_s: float) -> None:
+        if self._lease.owes and now_s - self._ordered_s >= SILENCE_S:
+            was_held = self._lease.held
+            self._lease.release()
+            if was_held:
+                log.warning("the lease has lapsed; restoring the original settings")
 
     def _obey(self, orders: Orders, now_s: float) -> None:
         if orders.freqs_khz is None:

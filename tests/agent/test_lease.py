@@ -164,6 +164,14 @@ def test_only_valid_orders_renew_the_lease(session, tree, chatter):
     assert tree.governors() == ["ondemand", "ondemand"]
 
 
+def test_orders_that_have_waited_through_a_freeze_are_not_obeyed(session, link, tree):
+    session.on_message(Orders(SLOW, 1.0), 30.0)
+    session.on_time(30.0)
+    assert (tree.governors(), link.rebuilt) == (["ondemand", "ondemand"], 1)
+    session.on_message(Orders(SLOW, 1.0), 30.1)
+    assert tree.governors() == ["userspace", "userspace"]
+
+
 def test_renewed_orders_keep_it(session, link, tree):
     for now_s in range(1, 60):
         session.on_message(Orders(SLOW, 1.0), now_s)

@@ -1,12 +1,14 @@
 """Real controllers, agents and HAProxy. The boards are mocks, or kernel files in a folder."""
 
 import contextlib
+import os
 import signal
 import sqlite3
+from pathlib import Path
 
 import pytest
 
-from support.processes import eventually, run, run_json
+from support.processes import eventually, is_alive, run, run_json
 from support.sysfs import Tree, put
 
 OWN = ["ondemand", "ondemand"]
@@ -42,7 +44,37 @@ def test_a_stopped_agent_restores(held, launcher, tree, number):
     assert launcher.node("xu3", lambda node: not node.online).power_w is None
 
 
-def test_a_killed_agent_restores_at_its_next_start(held, launcher, tree):
+def watchdog_of(agent):
+    """It is a fork, and not a child."""
+    command = Path(f"/proc/{agent.pid}/cmdline").read_bytes()
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (folder / "cmdline").read_bytes() == command and int(folder.name) != agent.pid:
+                return int(folder.name)
+    raise AssertionError("it has no watchdog")
+
+
+def test_a_killed_agents_watchdog_restores_and_ends(held, launcher, tree):
+    watchdog = watchdog_of(held[0])
+    held[0].kill()
+    eventually(lambda: not is_alive(watchdog))
+    assert tree.governors() == OWN
+    assert not (launcher.folder / "xu3/lease.json").exists()
+
+
+def test_a_frozen_agent_loses_the_board_and_wins_it_back(held, launcher, tree):
+    held[0].send_signal(signal.SIGSTOP)
+    eventually(lambda: tree.governors() == OWN)
+    held[0].send_signal(signal.SIGCONT)
+    eventually(lambda: tree.governors() == OURS)
+    held[0].terminate()
+    assert (held[0].wait(20), tree.governors()) == (0, OWN)
+    assert "another program" not in held[0].output()
+
+
+def test_killed_with_its_watchdog_an_agent_restores_at_its_next_start(held, launcher, tree):
+    os.kill(watchdog_of(held[0]), signal.SIGKILL)
+    launcher.node("xu3", lambda node: node.leased and "watchdog" in str(node.problems))
     for process in held:
         process.kill()
         process.wait()
