@@ -6,6 +6,7 @@ limits and the thermal caps stay in force.
 """
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
@@ -54,7 +55,9 @@ class CpufreqCluster:
         return f"CPU {sysfs.cpu_list(self.cpus)}"
 
     def governor(self) -> str | None:
-        return sysfs.read_text(self.folder / GOVERNOR)
+        name = sysfs.read_text(self.folder / GOVERNOR) or ""
+        # It becomes part of a path. The kernel allows 15 characters.
+        return name if re.fullmatch(r"[\w-]{1,15}", name, re.ASCII) else None
 
     def is_online(self) -> bool:
         # An offline policy keeps its folder, and every file in it answers EBUSY.

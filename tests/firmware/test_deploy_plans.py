@@ -186,6 +186,7 @@ def test_the_controllers_unit_verifies(tmp_path):
 def test_words_reach_a_unit_as_plain_text():
     words = ["/bin/a", "$HOME", "%n", ";", 'a "b" \\', ""]
     assert units.command_line(words) == r'/bin/a "$$HOME" "%%n" ";" "a \"b\" \\" ""'
+    assert units.command_line(["/a\nUser=root"]) == r'"/a\x0aUser=root"'
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def test_a_file_inherits_what_it_leaves_out(tmp_path):
         (SENSOR.replace("0x40", "40"), "from 0x40 to 0x4f, with the 0x"),
         (SENSOR + "shunt_ohm = 10000", "in ohms"),
         (SENSOR + 'i2c_bus = "i2c-1"', "bus numbers move"),
-        (SENSOR + 'chip = "ina321"', "one of ina219"),
+        (SENSOR + 'chip = "ina321"', "one of ina231, ina219"),
         (SENSOR + SENSOR.replace('"x"', '"y"'), "the address 0x40 is used twice"),
         ('meter = [{model = "smartpower3", port = "/dev/x", baud = 11520}]', "one of 9600, 19200"),
         ("base_w = -1", "base_w: -1.0 is not valid"),

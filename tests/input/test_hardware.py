@@ -59,16 +59,17 @@ def board_files(tmp_path_factory):
     put(tree.root / "proc/device-tree/model", "Hardkernel Odroid XU3\0")
     put(tree.root / "sys/class/hwmon/hwmon0/shunt_resistor", 10_000)
     (tree.policy(0) / "scaling_available_frequencies").unlink()
-    return tree.root, dict(sorted(tree.snapshot().items()))
+    return tree.root, sorted(tree.snapshot())
 
 
 @searching
 @given(st.data())
 def test_whatever_a_file_holds_an_agent_starts_and_the_controller_understands_it(board_files, data):
-    root, files = board_files
-    by_name = {path.name: path for path in files}
+    root, every_path = board_files
+    by_name = {path.name: path for path in every_path}
     odd = st.sampled_from([*(str(each).encode() for each in EDGES + WORDS), *NOISE, b"9" * 400])
     paths = data.draw(st.lists(st.sampled_from(list(by_name.values())), min_size=1, max_size=4))
+    files = {path: path.read_bytes() for path in paths}
     try:
         for path in paths:
             path.write_bytes(data.draw(odd | damaged(files[path])))
