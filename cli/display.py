@@ -1,7 +1,7 @@
 """Tables and progress bars for people. Nothing from outside is ever read as markup."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -42,6 +42,12 @@ def mhz(freq_khz: int | None) -> str:
 def energy(energy_j: float, baseline_j: float | None) -> str:
     amount = f"{energy_j:.0f} J" if energy_j < 10_000 else f"{energy_j / 1000:.1f} kJ"
     return f"{amount} ({energy_j / baseline_j - 1:+.0%})" if baseline_j else amount
+
+
+def technique_shares(uses: Mapping[str, int], calls: int) -> str:
+    ranked = sorted(uses.items(), key=lambda pair: -pair[1])
+    shares = (f"{name} {count / calls:.0%}" for name, count in ranked[:3])
+    return ", ".join(shares).replace(" 0%", " <1%")
 
 
 def progress_bar() -> Progress:

@@ -25,6 +25,7 @@ COMMANDS = (
     "testbed",
     "chunks",
     "qtm",
+    "report",
     "doctor",
     "measure",
     "restore",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -45,4 +46,7 @@ class Checked(click.ParamType):  # type: ignore[type-arg]
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(value, default=dataclasses.asdict, indent=2, allow_nan=False))
+    text = json.dumps(value, default=dataclasses.asdict, indent=2, allow_nan=False)
+    # A list of numbers takes one line. No string holds a line break, so none can match.
+    numbers = r"\[\n((?: *(?:[-+.e0-9]+|null),?\n)+) *\]"
+    click.echo(re.sub(numbers, lambda found: f"[{' '.join(found[1].split())}]", text))

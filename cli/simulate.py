@@ -9,10 +9,11 @@ import click
 
 from joulepace.cli import load_options, options
 from joulepace.cli.display import energy, figure, progress_bar, say, table
+from joulepace.cli.reports.formats import heading
 from joulepace.controller.governor.traffic import Objective, Statistic
 from joulepace.controller.loops.pool import Pool
 from joulepace.sim.scenario import INTERVAL_S, Event, Parking, Scenario
-from joulepace.sim.simulation import SIMULATED_POLICIES, run_seed, summarise
+from joulepace.sim.simulation import SIMULATED_POLICIES, follow_seed, summarise, typical_series
 from joulepace.sim.trace import Trace
 from joulepace.sim.workloads import WORKLOADS
 from joulepace.wire.errors import InputError
@@ -111,7 +112,10 @@ def command(
     )
     policies = list(dict.fromkeys(policies))
     runs = _run(scenario, policies, range(first_seed, first_seed + seeds))
-    results = [{"policy": each, **summarise([run[each] for run in runs])} for each in policies]
+    results = []
+    for policy in policies:
+        figures, series = zip(*(run[policy] for run in runs), strict=True)
+        results.append({"policy": policy, **summarise(figures), "series": typical_series(series)})
     if as_json:
         setting = {
             "workload": workload,
@@ -119,9 +123,13 @@ def command(
             "seed": first_seed,
             "intervals": scenario.intervals,
             "seeds": seeds,
+            "nodes": nodes,
+            "event": event,
+            "parking": parking,
+            **vars(scenario.objective),
         }
         options.print_json(
-            {"basis": "modelled", **setting, **vars(scenario.objective), "results": results}
+            {**heading("simulate"), "basis": "modelled", **setting, "results": results}
         )
     else:
         _show(scenario, seeds, results)
@@ -133,7 +141,7 @@ def _run(scenario: Scenario, policies: list[str], seeds: range) -> list[dict[str
     with Pool(workers) as pool, progress_bar() as bar:
         for at in bar.track(range(0, len(seeds), workers), description="Simulating"):
             runs += pool.map(
-                functools.partial(run_seed, scenario, policies), seeds[at : at + workers]
+                functools.partial(follow_seed, scenario, policies), seeds[at : at + workers]
             )
     return runs
 

@@ -8,6 +8,7 @@ import click
 
 from joulepace.cli import load_options, options
 from joulepace.cli.display import figure, mhz, progress_bar, say, scores_table
+from joulepace.cli.reports.formats import heading
 from joulepace.controller.config import IntervalS, Mhz, PolicyName, TargetMs
 from joulepace.controller.governor.traffic import Objective, Statistic
 from joulepace.sim.load import SHAPES, STEPS_PER_INTERVAL
@@ -136,7 +137,11 @@ def command(
         results = [{**vars(each), **vars(each.whole)} for each in outcomes]
         for result in results:
             del result["whole"]
-        options.print_json({"basis": "modelled", **vars(plan.objective), "results": results})
+        setting = {"workload": workload, "load": load, "seconds": seconds, "nodes": plan.nodes}
+        setting |= vars(plan.objective)
+        options.print_json(
+            {**heading("testbed"), "basis": "modelled", **setting, "results": results}
+        )
     else:
         _show(plan, outcomes)
 

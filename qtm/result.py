@@ -80,3 +80,16 @@ def probability_beyond(edge: float, x: Field, probability: Field) -> float:
     order = np.argsort(x, kind="stable")
     below = np.cumsum(probability[order]) - probability[order] / 2
     return 1 - float(np.interp(edge, x[order], below, left=0.0, right=1.0))
+
+
+def figures(x: Field, probability: Field, edge: float | None) -> dict[str, Any]:
+    along_x, *along_y = x.reshape(len(x), -1).T
+    mean_x, width = mean_and_width(along_x, probability)
+    mean_y, width_y = mean_and_width(along_y[0], probability) if along_y else (None, None)
+    return {
+        "mean_x": mean_x,
+        "width": width,
+        "mean_y": mean_y,
+        "width_y": width_y,
+        "transmission": None if edge is None else probability_beyond(edge, along_x, probability),
+    }

@@ -22,13 +22,7 @@ from joulepace.qtm.packets import Field
 from joulepace.qtm.plane import Plane
 from joulepace.qtm.potentials import Sech2
 from joulepace.qtm.propagator import Landscape, Propagator, State, UnsoundError
-from joulepace.qtm.result import (
-    CrossingError,
-    Result,
-    mean_and_width,
-    probabilities,
-    probability_beyond,
-)
+from joulepace.qtm.result import CrossingError, Result, figures, probabilities
 from joulepace.qtm.space import Space
 from joulepace.wire.schema import NonNegative, check
 
@@ -105,7 +99,7 @@ def run(
             probability=probability,
             time=final.steps * settings.dt,
             steps=final.steps,
-            **_figures(final.x, probability, barrier.xb if isinstance(barrier, Sech2) else None),
+            **figures(final.x, probability, barrier.xb if isinstance(barrier, Sech2) else None),
             trajectories=trajectories,
             trajectory_times=trajectory_times,
             seconds=seconds,
@@ -171,17 +165,4 @@ def _usage(before: Any, after: Any) -> dict[str, Any]:
         "nodes": nodes,
         "late_steps": after.late_steps - before.late_steps,
         "problems": after.problems,
-    }
-
-
-def _figures(x: Field, probability: Field, edge: float | None) -> dict[str, Any]:
-    along_x, *along_y = x.reshape(len(x), -1).T
-    mean_x, width = mean_and_width(along_x, probability)
-    mean_y, width_y = mean_and_width(along_y[0], probability) if along_y else (None, None)
-    return {
-        "mean_x": mean_x,
-        "width": width,
-        "mean_y": mean_y,
-        "width_y": width_y,
-        "transmission": None if edge is None else probability_beyond(edge, along_x, probability),
     }

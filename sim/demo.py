@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from joulepace.controller.governor.parameters import Learning
 from joulepace.controller.governor.traffic import Objective
 from joulepace.sim.fake_haproxy import FakeHaproxy
 from joulepace.sim.plant import Plant
 from joulepace.sim.rig import Rig, open_rig
 from joulepace.sim.scenario import Scenario
 from joulepace.sim.score import Score, Scorecard
+from joulepace.sim.series import Moment, Series, series_of
 from joulepace.sim.trace import Trace
 from joulepace.sim.workloads import WORKLOADS
 from joulepace.wire.messages import LearnedState
@@ -33,6 +35,7 @@ class Governed:
     # Each is for one day of the same load.
     days: tuple[Score, ...]
     learned: tuple[LearnedState, ...]
+    series: Series
 
 
 def run_governing(progress: Callable[[float], object]) -> list[Governed]:
@@ -49,14 +52,17 @@ def run_governing(progress: Callable[[float], object]) -> list[Governed]:
     ):
         for policy, count in DAYS.items():
             with rig.controller({**service, "policy": policy}):
-                days = tuple(_run_day(rig, plant, balancer, progress) for _ in range(count))
-                results.append(Governed(policy, days, rig.status().services[0].learned))
+                days = [_run_day(rig, plant, balancer, progress) for _ in range(count)]
+                learned = rig.status().services[0].learned
+            moments = [each for _, moments in days for each in moments]
+            series = series_of(moments, INTERVAL_S, Learning())
+            results.append(Governed(policy, tuple(score for score, _ in days), learned, series))
     return results
 
 
 def _run_day(
     rig: Rig, plant: Plant, balancer: FakeHaproxy, progress: Callable[[float], object]
-) -> Score:
+) -> tuple[Score, list[Moment]]:
     clusters = rig.clusters
     scorecard = Scorecard(OBJECTIVE, INTERVAL_S)
     started_s = rig.wait_for_interval(INTERVAL_S)
@@ -69,7 +75,8 @@ def _run_day(
         reading = plant.run(site_started_s + time_s * SPEED, freqs_khz)
         balancer.publish(reading.sample)
         scorecard.add_traffic(before_s, reading.sample.traffic)
+        scorecard.add_freqs(before_s, freqs_khz)
         for cluster, node in zip(clusters, reading.nodes, strict=True):
             cluster.add_work((node.utilisation or 0.0) * node.cores * (time_s - before_s))
         progress(time_s - before_s)
-    return scorecard.score(0, DAY_S, start, rig.energy())
+    return scorecard.score(0, DAY_S, start, rig.energy()), scorecard.moments(DAY_S)

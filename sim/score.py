@@ -2,10 +2,12 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from joulepace.controller.governor.traffic import Objective, Traffic
+from joulepace.sim.series import Moment, mean_of_known
 
 
 class Energy(NamedTuple):
@@ -35,6 +37,7 @@ class Scorecard:
         self._objective = objective
         self._interval_s = interval_s
         self._intervals: defaultdict[int, Traffic] = defaultdict(Traffic)
+        self._freqs_khz: defaultdict[int, list[float]] = defaultdict(list)
 
     def add(self, due_s: float, latency_s: float, failed: bool = False) -> None:
         traffic = self._intervals[int(due_s / self._interval_s)]
@@ -42,6 +45,22 @@ class Scorecard:
 
     def add_traffic(self, time_s: float, traffic: Traffic) -> None:
         self._intervals[int(time_s / self._interval_s)].add(traffic)
+
+    def add_freqs(self, time_s: float, freqs_khz: Iterable[int | None]) -> None:
+        if mean_khz := mean_of_known(freqs_khz):
+            self._freqs_khz[int(time_s / self._interval_s)].append(mean_khz)
+
+    def moments(self, end_s: float) -> list[Moment]:
+        objective = self._objective
+        return [
+            Moment(
+                objective.latency_ms(traffic := self._intervals.get(index, Traffic())),
+                objective.target_ms,
+                traffic.requests,
+                freq_khz=mean_of_known(self._freqs_khz.get(index, ())),
+            )
+            for index in range(round(end_s / self._interval_s))
+        ]
 
     def latency_ms_at(self, time_s: float) -> float | None:
         traffic = self._intervals.get(int(time_s / self._interval_s), Traffic())

@@ -12,6 +12,7 @@ from joulepace.controller.governor.reward import reward
 from joulepace.sim._engine import GOVERNORS
 from joulepace.sim.drivers import Controlled, Driver, Oracle, PolicyMaker
 from joulepace.sim.scenario import INTERVAL_S, Scenario
+from joulepace.sim.series import Moment, Series, mean_of_known, rounded, series_of
 
 SIMULATED_POLICIES = (*POLICIES, *GOVERNORS, "oracle")
 EVENT_SHARE = 0.3
@@ -115,12 +116,36 @@ def score(
 def run_seed(
     scenario: Scenario, policies: Sequence[str], seed: int, first_scored: int = 0
 ) -> dict[str, dict[str, float | None]]:
+    followed = follow_seed(scenario, policies, seed, first_scored)
+    return {policy: figures for policy, (figures, _) in followed.items()}
+
+
+def follow_seed(
+    scenario: Scenario, policies: Sequence[str], seed: int, first_scored: int = 0
+) -> dict[str, tuple[dict[str, float | None], Series]]:
     runs = {
         policy: run_policy(scenario, policy, seed)[first_scored:]
         for policy in dict.fromkeys(["performance", *policies])
     }
     full_speed, oracle = runs["performance"], runs.get("oracle")
-    return {policy: score(scenario, runs[policy], full_speed, oracle) for policy in policies}
+    return {
+        policy: (score(scenario, runs[policy], full_speed, oracle), _series(scenario, runs[policy]))
+        for policy in policies
+    }
+
+
+def _series(scenario: Scenario, records: Sequence[Record]) -> Series:
+    moments = [
+        Moment(each.latency_ms, each.target_ms, each.requests, each.energy_j / INTERVAL_S)
+        for each in records
+    ]
+    return series_of(moments, INTERVAL_S, scenario.learning)
+
+
+def typical_series(seeds: Sequence[Series]) -> Series:
+    """The first seed's, with the mean reward. Each has its own load, which a mean would blur."""
+    rewards = zip(*(each.reward for each in seeds), strict=True)
+    return dataclasses.replace(seeds[0], reward=tuple(map(rounded, map(mean_of_known, rewards))))
 
 
 def summarise(seeds: Sequence[Mapping[str, float | None]]) -> dict[str, object]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
+from joulepace.controller.governor.parameters import Learning
 from joulepace.controller.governor.traffic import Objective
 from joulepace.sim import haproxy, sites
 from joulepace.sim.children import find_program, free_port
@@ -14,6 +15,7 @@ from joulepace.sim.clients import Clients
 from joulepace.sim.load import Load
 from joulepace.sim.rig import Rig, open_rig
 from joulepace.sim.score import Energy, Score, Scorecard
+from joulepace.sim.series import Series, series_of
 from joulepace.wire.messages import LearnedState
 
 
@@ -45,6 +47,7 @@ class Outcome:
     peak_latency_ms: float | None
     mean_freq_khz: int
     learned: tuple[LearnedState, ...]
+    series: Series
 
 
 def run_testbed(
@@ -102,6 +105,7 @@ class _Replay:
             peak_latency_ms=scorecard.latency_ms_at((peak_step + 0.5) * load.step_s),
             mean_freq_khz=sum(self._freqs_khz) // len(self._freqs_khz),
             learned=learned,
+            series=series_of(scorecard.moments(plan.duration_s), plan.interval_s, Learning()),
         )
 
     async def _replay(self, policy: str) -> list[Energy]:
@@ -118,7 +122,9 @@ class _Replay:
                 # Out of step with the samples, so that the mean frequency has no bias.
                 await clients.sleep_until(min(mark_s, clients.now_s + 0.137))
                 rig.children.check()
-                self._freqs_khz += [cluster.current_khz() for cluster in rig.clusters]
+                freqs_khz = [cluster.current_khz() for cluster in rig.clusters]
+                self._freqs_khz += freqs_khz
+                self._scorecard.add_freqs(clients.now_s, freqs_khz)
                 self._progress(policy, clients.now_s)
             energies.append(await asyncio.to_thread(rig.energy))
         await task

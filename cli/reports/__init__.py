@@ -1,0 +1,1 @@
+"""HTML reports. Only `writer` and the modules that it calls need matplotlib."""

@@ -1,0 +1,83 @@
+"""Makes reports in the test's own process, and reads them as a browser would."""
+
+import base64
+import contextlib
+import html.parser
+import sqlite3
+from xml.etree import ElementTree
+
+from joulepace.cli.report import command
+from joulepace.controller.store import open_store
+
+INTERVAL = {
+    "service": "blog",
+    "policy": "model",
+    "ended_unix_s": 1.8e9,
+    "duration_s": 20.0,
+    "verdict": "valid",
+    "load": 10.0,
+    "requests": 2000,
+    "failed": 0,
+    "latency_ms": 60.0,
+    "target_ms": 80.0,
+    "asked_khz": 1_000_000,
+    "ran_khz": 1_000_000,
+    "power_w": 6.0,
+    "basis": "measured",
+    "reason": "",
+}
+
+
+class Report(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text, self.rows = set(), "", []
+        # By title: the texts in each.
+        self.pictures = {}
+        self._in_cell = False
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attrs):
+        attributes = dict(attrs)
+        self.tags.add(tag)
+        assert attributes.get("href", "#").startswith("#")
+        if "src" in attributes:
+            kind, data = attributes["src"].split(",")
+            assert kind == "data:image/svg+xml;base64"
+            svg = ElementTree.fromstring(base64.b64decode(data))
+            texts = [(each.text or "").strip() for each in svg.findall(".//{*}text")]
+            self.pictures[attributes["alt"]] = texts
+        if tag == "tr":
+            self.rows.append([])
+        self._in_cell = tag in ("td", "th")
+
+    def handle_endtag(self, tag):
+        self._in_cell = False
+
+    def handle_data(self, data):
+        self.text += data
+        if self._in_cell:
+            self.rows[-1].append(data)
+
+    def row(self, first):
+        return next(row for row in self.rows if row[0] == first)
+
+
+def report(*sources, out=None):
+    out = out or sources[0].with_name("report.html")
+    command.main([*map(str, sources), "-o", str(out)], standalone_mode=False)
+    return Report(out)
+
+
+def state_file(path, intervals):
+    """Each interval gives the columns that differ from `INTERVAL`. They follow each other."""
+    with open_store(path):
+        pass
+    rows = (
+        INTERVAL | {"ended_unix_s": INTERVAL["ended_unix_s"] + 20 * at} | each
+        for at, each in enumerate(intervals)
+    )
+    sql = f"INSERT INTO intervals ({', '.join(INTERVAL)}) VALUES (:{', :'.join(INTERVAL)})"
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.executemany(sql, rows)
+    return path
