@@ -1,8 +1,9 @@
 """Follows a program's steps, and changes its nodes' setting between them. No I/O."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from joulepace.controller.loops.energy.layout import Layout, Setting
 from joulepace.controller.loops.energy.margin import Margin
 from joulepace.controller.loops.energy.tuner import Tuner
 from joulepace.controller.loops.energy.window import Evidence, Step, Window
+from joulepace.controller.loops.one_thread import one_thread
 from joulepace.controller.loops.scheduler import Work
 from joulepace.wire.hardware import LentNode, Place, Reading
 from joulepace.wire.lending import MAX_VALUES, Lesson
@@ -24,6 +26,8 @@ MOST_STRETCH = 8
 ALARM_STEPS = 4
 # Steps that have grown or shrunk by this factor are a new problem.
 NEW_SIZE = 1.7
+# A step is not a usual one if selectors spend this share of it on trials.
+TRIAL_SHARE = 0.2
 MOST_UNSEEN_READINGS = 20_000
 
 
@@ -40,6 +44,15 @@ class Helm(Protocol):
     def rescale(self, ratio_of: Callable[[Hashable], float]) -> None: ...
 
 
+@dataclass
+class _Tally:
+    """The calls of the present step."""
+
+    iterations: int = 0
+    trial_s: float = 0.0
+    busy_s: defaultdict[Hashable, float] = field(default_factory=lambda: defaultdict(float))
+
+
 class Pilot:
     def __init__(self, goal: Goal, helm: Helm) -> None:
         # Another thread may replace the nodes, add readings with their times, and ask `freqs_khz`.
@@ -53,8 +66,8 @@ class Pilot:
         self._learned: list[Lesson] = []
         self._freqs_khz: dict[str, tuple[int, ...]] = {}
         self._tuner: Tuner | None = None
-        self._tuned_nodes: Sequence[LentNode] = ()
-        self._works: list[Work] = []
+        self._tuned_nodes: Sequence[LentNode] | None = None
+        self._tally = _Tally()
         self._began_s, self._ended_s, self._gap_s = 0.0, math.inf, 0.0
 
     def freqs_khz(self, now_s: float) -> dict[str, tuple[int, ...]]:
@@ -70,20 +83,24 @@ class Pilot:
     def begin_step(self, now_s: float) -> None:
         gap_s, self._ended_s = max(now_s - self._ended_s, 0.0), math.inf
         self._began_s, self._gap_s = now_s, min(gap_s, IDLE_S)
-        self._works.clear()
+        self._tally = _Tally()
         if gap_s > IDLE_S:
             self._helm.on_new_freqs()
 
     def on_work(self, work: Work) -> None:
-        self._works.append(work)
+        tally = self._tally
+        tally.iterations += work.n
+        tally.trial_s += work.seconds * work.is_trial
+        for worker, busy_s in work.busy_s.items():
+            tally.busy_s[worker] += busy_s
 
     def end_step(self, now_s: float) -> None:
         seconds, self._ended_s = now_s - self._began_s, now_s
         is_late = seconds > (self._goal.deadline_s or math.inf)
         self.late_steps += is_late
-        if not (iterations := sum(work.n for work in self._works)):
+        if not (iterations := self._tally.iterations):
             return
-        if self._tuner is None or self.nodes is not self._tuned_nodes:
+        if self.nodes is not self._tuned_nodes:
             self._start(iterations, now_s, unless_same=True)
         if self._tuner is None:
             return
@@ -101,11 +118,10 @@ class Pilot:
 
     def _step(self, seconds: float, iterations: int, layout: Layout) -> Step:
         busy_s, group_of = [0.0] * len(layout.groups), layout.group_of
-        for work in self._works:
-            for worker, each_s in work.busy_s.items():
-                # A caller that computes is on the fastest kind of core.
-                busy_s[group_of.get(worker, 0)] += each_s
-        is_trial = any(work.is_trial for work in self._works)
+        for worker, each_s in self._tally.busy_s.items():
+            # A caller that computes is on the fastest kind of core.
+            busy_s[group_of.get(worker, 0)] += each_s
+        is_trial = self._tally.trial_s > TRIAL_SHARE * seconds
         return Step(self._began_s, seconds, self._gap_s, iterations, busy_s, is_trial)
 
     def _is_alarming(self) -> bool:
@@ -144,7 +160,9 @@ class Pilot:
             expected_s = self._expected_s or window.evidence().step_s
             self._margin.add([*window.steps, *window.trials], expected_s)
             margin = self._margin.needed()
-        setting = tuner.choose(seen, margin, is_comparable)
+        # Threads would only fight the workers for the cores.
+        with one_thread():
+            setting = tuner.choose(seen, margin, is_comparable)
         if setting == window.setting:
             self.hopeless_s = seen.step_s if seen.step_s > (deadline_s or math.inf) else None
             self._expected_s, self._stretch = tuner.expected_s, min(2 * self._stretch, MOST_STRETCH)

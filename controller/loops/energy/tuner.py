@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Mapping
 
 import numpy as np
@@ -27,6 +28,8 @@ LEAST_SHARE = 0.5
 # The weight of one window in the expected time of a step, and the surprise that gives it all.
 LEVEL_GAIN = 0.3
 LEVEL_JUMP = 0.15
+# With many kinds of core, the pairs of them that may change together take turns.
+MOST_PAIRS = 6
 # Deviations of ln(time) that are kept in hand under a deadline.
 CAUTION = 1.5
 # The share of its first doubt that is left about what was learned at this size, and at others.
@@ -48,6 +51,8 @@ class Tuner:
         self._power = Power(layout, memory, doubt)
         self._last: Evidence | None = None
         self._stays = 0
+        free = [at for at, group in enumerate(layout.groups) if group.actions > 1]
+        self._pairs = deque(itertools.combinations(free, 2))
 
     def choose(self, seen: Evidence, margin: float, is_comparable: bool = True) -> Setting:
         """`margin` is how much longer than the mean a step may take, in ln(time).
@@ -75,11 +80,12 @@ class Tuner:
         return known and known | self._power.memory()
 
     def _candidates(self, setting: Setting) -> Settings:
-        """The setting itself, and then all that differ from it in two groups at most."""
+        """The setting itself, and then those that differ from it in one group or two."""
         groups = self.layout.groups
-        free = [at for at, group in enumerate(groups) if group.actions > 1]
         blocks = [np.array([setting])]
-        for changed in itertools.combinations(free, min(len(free), 2)) if free else ():
+        singles = [(at,) for at, group in enumerate(groups) if group.actions > 1]
+        self._pairs.rotate(MOST_PAIRS)
+        for changed in [*singles, *itertools.islice(self._pairs, MOST_PAIRS)]:
             actions = list(itertools.product(*(range(groups[at].actions) for at in changed)))
             blocks.append(np.tile(setting, (len(actions), 1)))
             blocks[-1][:, changed] = actions
