@@ -105,7 +105,7 @@ class Config:
     http: Annotated[str, address_rule("http", 9570)] | None = None
     http_hosts: tuple[HostName, ...] = ()
     # For each service. At the default interval, that is almost five weeks.
-    history_intervals: Annotated[int, whole(100, 10_000_000)] = 150_000
+    history_intervals: Annotated[int, whole(100, 2_000_000)] = 150_000
     service: tuple[ServiceConfig, ...] = ()
 
     def __post_init__(self) -> None:

@@ -34,7 +34,7 @@ _BATCH = f"""
 SELECT id, {", ".join(COLUMNS)} FROM intervals
 WHERE id > :after AND id <= :last AND (:service IS NULL OR service = :service)
     AND (:since IS NULL OR ended_unix_s >= :since)
-ORDER BY id LIMIT {BATCH_ROWS}
+ORDER BY id LIMIT :rows
 """
 
 
@@ -50,7 +50,7 @@ def write_csv(path: Path, out: TextIO, service: str | None, since_unix_s: float 
     while True:
         # Opened anew, since a controller may have started or stopped while `out` kept us waiting.
         with read_state(path) as database:
-            rows = database.execute(_BATCH, values).fetchall()
+            rows = database.execute(_BATCH, {**values, "rows": BATCH_ROWS}).fetchall()
         if not rows:
             return
         writer.writerows([_utc(row[1]), *map(_cell, row[1:])] for row in rows)
@@ -78,5 +78,5 @@ def _cell(value: object) -> object:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     if value is None or isinstance(value, int | float):
         return value
-    text = as_text(value)
+    text = value if isinstance(value, str) and value.isprintable() else as_text(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

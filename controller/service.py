@@ -160,8 +160,14 @@ class Service:
 
     def detail(self) -> ServiceDetail:
         load = self._history.last.load if self._history.last else None
-        heat_map = self._cycle.policy.heat_map(load) if self._cycle else None
-        return ServiceDetail(self.config.interval_s, self.config.signal, self._tally, heat_map)
+        policy = self._cycle.policy if self._cycle else None
+        return ServiceDetail(
+            self.config.interval_s,
+            self.config.signal,
+            self._tally,
+            heat_map=policy.heat_map(load) if policy else None,
+            is_fast=bool(policy and policy.is_fast),
+        )
 
     def _wanted_khz(self) -> list[int]:
         return sorted({round(mhz * 1000) for mhz in self.config.freqs_mhz or ()})

@@ -35,6 +35,8 @@ class ServiceDetail:
     signal: LoadSignal
     tally: Tally
     heat_map: HeatMap | None
+    # Whether its policy decides at every sample, so that an interval has no one frequency.
+    is_fast: bool
 
 
 @dataclass(frozen=True)

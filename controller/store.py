@@ -119,6 +119,8 @@ class Store:
     def __init__(self, database: sqlite3.Connection, path: Path) -> None:
         self._database = database
         self._path = path
+        # Services are pruned in the order of their names, and this is the last one done.
+        self._pruned_service = ""
 
     def load_policy(self, key: TableKey, policy: Policy) -> None:
         if policy.table:
@@ -188,19 +190,17 @@ class Store:
             table.mark_stored()
 
     def prune(self, keep: int) -> bool:
-        """Delete a batch of the intervals beyond each service's newest `keep`. True if more remain.
+        """One step in deleting all but each service's newest `keep` intervals. False at the end.
 
         By count and not by age, so that a wrong clock cannot wipe the history.
         """
-        left = PRUNE_BATCH
         with self._transaction():
-            sql = "SELECT DISTINCT service FROM intervals"
-            for (service,) in self._database.execute(sql).fetchall():
-                values = {"service": service, "keep": keep, "most": left}
-                left -= self._database.execute(_PRUNE, values).rowcount
-                if not left:
-                    break
-        return not left
+            sql = "SELECT min(service) FROM intervals WHERE service > ?"
+            (service,) = self._database.execute(sql, (self._pruned_service,)).fetchone()
+            values = {"service": service, "keep": keep, "most": PRUNE_BATCH}
+            if service is None or self._database.execute(_PRUNE, values).rowcount < PRUNE_BATCH:
+                self._pruned_service = service or ""
+        return service is not None
 
     def count_intervals(
         self, service: str, policy: str, target_ms: float, watching: bool

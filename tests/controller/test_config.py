@@ -151,3 +151,19 @@ def test_the_command_exits_with_2_and_one_message(tmp_path, content, message):
     assert done.stdout == ""
     assert done.stderr.startswith("Error: c.toml: ")
     assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('http = "9570"', "http: .* a host and a port"),
+        ('http = "localhost:5570"', "http: `listen` has this address"),
+        ('http_hosts = ["pace"]', "http_hosts: it needs `http`"),
+        ('http = "*:9570"\nhttp_hosts = ["pace:9570"]', "without a port"),
+        ("history_intervals = 0", "history_intervals: .* from 100 to"),
+    ],
+)
+def test_bad_monitoring_settings_are_explained(path, text, message):
+    path.write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config(path)

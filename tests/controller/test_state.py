@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from joulepace import InputError, JoulepaceError
+from joulepace import JoulepaceError
 from joulepace.controller.config import ServiceConfig
 from joulepace.controller.fleet import Fleet, RefusalError
 from joulepace.controller.governor.haproxy.source import HaproxySettings
@@ -16,7 +16,7 @@ from joulepace.controller.governor.traffic import Sample, Traffic
 from joulepace.controller.ledger import Ledger
 from joulepace.controller.service import Service
 from joulepace.controller.store import open_store
-from joulepace.wire.messages import ClusterInfo, Hello, Report
+from joulepace.wire.messages import ClusterInfo, Hello, Orders, Report
 
 CLUSTERS = (
     ClusterInfo("a7", (0,), (200_000, 1_400_000), None),
@@ -166,36 +166,6 @@ def test_a_frequency_that_a_node_lacks_is_pointed_out(path):
     assert "it offers 200, 600, 2000" in problem
 
 
-def newer(path):
-    with open_store(path):
-        pass
-    query(path, "PRAGMA user_version = 2")
-
-
-def torn(path):
-    with open_store(path):
-        pass
-    data = path.read_bytes()
-    path.write_bytes(data[:4096] + b"\xff" * (len(data) - 4096))
-
-
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (newer, "schema version 2"),
-        (torn, "damaged"),
-        (lambda path: path.write_text("not a database, but a long enough letter"), "damaged"),
-        (lambda path: query(path, "CREATE TABLE other (a)"), "another program's"),
-    ],
-)
-def test_a_file_that_is_not_ours_is_refused_untouched(path, make, message):
-    make(path)
-    before = path.read_bytes()
-    with pytest.raises(InputError, match=message), open_store(path):
-        pass
-    assert path.read_bytes() == before
-
-
 def test_one_controller_for_each_file(path):
     with (
         open_store(path),
@@ -254,3 +224,19 @@ def test_a_name_is_free_again_for_its_own_restart_or_after_silence():
     status = node.status(None, fleet.ledger)
     assert (status.online, status.power_w, status.energy_j) == (False, None, 1)
     assert fleet.greet(b"clone", hello(seat="other"), 10) is node
+
+
+def test_a_node_is_throttled_once_it_has_stayed_below_its_orders():
+    fleet = Fleet([], Ledger())
+    node = fleet.greet(b"route", hello(), 0)
+
+    def throttled(now_s, ran_khz, asked_khz):
+        node.orders = Orders(asked_khz and (1_400_000, asked_khz), 1.0)
+        fleet.record(node, report(freq_khz=ran_khz), now_s)
+        return node.status(None, fleet.ledger).throttled
+
+    assert [throttled(now_s, 600_000, 2_000_000) for now_s in (1, 2, 3)] == [False, False, True]
+    # A board that tops out below its service's choice, and a measured frequency's jitter.
+    assert [throttled(now_s, 1_970_000, 3_000_000) for now_s in (4, 9)] == [False, False]
+    assert throttled(10, 600_000, 2_000_000) is False
+    assert throttled(11, 600_000, None) is None

@@ -98,6 +98,9 @@ class ModelPolicy(Policy):
         if self._knows_capacity():
             edges = np.linspace(0, estimate.top_rps_per_core(), SHOWN_LOADS + 1).tolist()
         columns = [column(*each) for each in itertools.pairwise(edges)]
+        # One column in which nothing keeps up says it for all that follow.
+        while len(columns) > 1 and columns[-2].values[-1] is None and not columns[-1].is_present:
+            columns.pop()
         return HeatMap("latency_ms", "requests", self.task.freqs_khz, columns)
 
     def memory(self) -> dict[str, Any]:

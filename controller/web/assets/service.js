@@ -71,8 +71,9 @@ export class ServiceCard {
       },
       load: { title: "Load", unit: LOAD_UNITS[detail.signal], value: "load" },
       frequency: {
-        title: "Frequency", unit: "MHz", note: "dashed: asked for",
-        value: "ran_mhz", wanted: "asked_mhz", missing: "No frequency reading",
+        title: "Frequency", unit: "MHz", value: "ran_mhz", missing: "No frequency reading",
+        // An interval keeps only its last order, which for a fast policy would look like throttling.
+        ...(detail.is_fast ? { note: "what ran most in each interval" } : { note: "dashed: asked for", wanted: "asked_mhz" }),
       },
       power: { title: "Power", unit: "W", note: bases.join(" and "), value: "power_w", missing: "No power reading" },
     };
