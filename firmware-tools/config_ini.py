@@ -109,7 +109,7 @@ class ConfigIni:
             if problem := self._problem(key, line.value) if key in KEYS else None:
                 yield f"line {line.index + 1}: {problem}"
             elif key not in KEYS and (hint := suggest(key, KEYS)):
-                yield f"line {line.index + 1}: {key!r} is not a known key{hint}"
+                yield f"line {line.index + 1}: {key!r:.200} is not a known key{hint}"
 
     def set(self, key: str, value: str, allow_new: bool = False) -> None:
         """Change the line that is in force, or add one to `[generic]`."""
@@ -159,7 +159,7 @@ class ConfigIni:
             rule = Rule(" or ".join(["empty", *names]), ["", *names].__contains__)
         if rule.holds(value):
             return None
-        return f"{key}: {value!r} is not valid; it must be {rule.expects}"
+        return f"{key}: {value!r:.200} is not valid; it must be {rule.expects}"
 
     def _in_force(self) -> dict[str, _Line]:
         lines = list(self._parse())

@@ -128,9 +128,9 @@ def _count(row: _Row) -> float:
     return float(text)
 
 
-def _time_s(text: str, day_first: bool) -> float | None:
+def _time_s(text: str, day_first: bool, may_be_compact: bool = True) -> float | None:
     """A time without a zone is taken as UTC, where no hour is ever skipped or repeated."""
-    if _NUMBER.fullmatch(text) and not _COMPACT_DATE.fullmatch(text):
+    if _NUMBER.fullmatch(text) and not (may_be_compact and _COMPACT_DATE.fullmatch(text)):
         value = float(text)
         while _MOST_SECONDS <= abs(value) < math.inf:
             value /= 1000
@@ -151,11 +151,13 @@ def _time_s(text: str, day_first: bool) -> float | None:
 
 def _times_s(rows: Sequence[_Row]) -> list[float]:
     """10/07 and 07/10 are told apart by which reading keeps the rows together."""
+    # A count of seconds may pass for 2001010100 in one row, and hardly in all.
+    is_compact = all(_COMPACT_DATE.fullmatch(row.time) for row in rows if row.time.isdecimal())
     readings = []
     for day_first in (False, True):
         times_s = []
         for row in rows:
-            if (time_s := _time_s(row.time, day_first)) is None:
+            if (time_s := _time_s(row.time, day_first, is_compact)) is None:
                 raise _TraceError(
                     f"line {row.line}: {row.time[:40]!r} is not a time; write 1995-07-13T06:00:00"
                 )

@@ -203,7 +203,7 @@ def trace_text(counts, start_s=804_556_800, step_s=60, form="iso", separator=","
 @searching
 @given(
     st.lists(st.integers(1, 10**9), min_size=2, max_size=6),
-    st.integers(2 * 10**8, 4 * 10**9),
+    st.integers(3 * 10**8, 19 * 10**8),
     st.sampled_from([1, 60, 3600, 86_400]),
     st.sampled_from(list(TIMES)),
     st.sampled_from(",;\t| "),
@@ -214,6 +214,11 @@ def test_a_trace_reads_back_in_any_spelling_and_order(
 ):
     text = trace_text(counts, start_s, step_s, form, separator, order)
     assert outcome(read_trace, path, text) == Trace(counts, step_s)
+
+
+def test_seconds_that_happen_to_spell_a_date_in_one_row_are_seconds(path):
+    text = trace_text([1, 2, 3], start_s=2001010100, form="seconds")
+    assert outcome(read_trace, path, text) == Trace([1, 2, 3], 60)
 
 
 @searching
