@@ -92,7 +92,14 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def _quoted_line(text: str, error: Exception) -> str:
     match = re.search(r"\(at line (\d+), column \d+\)$", str(error))
-    return ": " + repr(text.split("\n")[int(match[1]) - 1][:100]) if match else ""
+    if not match:
+        return ""
+    line = text.split("\n")[int(match[1]) - 1][:100]
+    # As from a web page or a word processor, and all but invisible in an editor.
+    is_pasted = re.search("[\xa0\u2018\u2019\u201c\u201d]", line)
+    return f": {line!r}" + (
+        "; type its spaces and quotes again, as plain ones" if is_pasted else ""
+    )
 
 
 def load_record(path: Path, cls: type[T], version: int, max_bytes: int = MAX_SETTINGS_BYTES) -> T:

@@ -123,10 +123,11 @@ def test_a_wrong_value_or_byte_in_settings_is_refused_clearly(path, load, tables
         ("[a" + ' . \'a\'."\\""' * 2000 + "]", "a key may have up to 32 parts"),
         ("a = " + "[" * 5000, "nested too deeply"),
         ("format = 0x" + "f" * 5000, "so long a number"),
+        ("format =\xa01", "type its spaces and quotes again"),
     ],
-    ids=["newer", "large", "dotted", "quoted", "nested", "digits"],
+    ids=["newer", "large", "dotted", "quoted", "nested", "digits", "pasted"],
 )
-def test_settings_past_a_limit(path, load, tables, text, reason):
+def test_a_refusal_names_its_cause(path, load, tables, text, reason):
     assert reason in str(outcome(load, path, text))
 
 

@@ -8,14 +8,16 @@ import msgpack
 import pytest
 import zmq
 
-from joulepace import JoulepaceError
+from joulepace import JoulepaceError, Pool
 from joulepace.wire import keys
 from joulepace.wire.client import ask_status
 from joulepace.wire.codec import encode
+from joulepace.wire.lending import Borrow
 from joulepace.wire.messages import ClusterInfo, Hello, Orders, Refused, Report, StatusQuery
+from joulepace.wire.runs import Discard
 from joulepace.wire.sockets import Connection
 
-from support.processes import JOULEPACE, eventually, run, run_json
+from support.processes import JOULEPACE, WORKERS, eventually, run, run_json
 
 HELLO = Hello("a", "seat", "run", "board", None, (ClusterInfo("c", (0,), (600_000,), None),))
 
@@ -111,7 +113,7 @@ def secured(launcher, tmp_path):
     """A controller with keys. Returns the identities that it has issued, and its own."""
     folder = tmp_path / "keys"
     identities = {"controller": keys.create_controller_key(folder)}
-    for name, role in [("a", "agent"), ("wall", "viewer")]:
+    for name, role in [("a", "agent"), ("wall", "viewer"), ("me", "client")]:
         identities[name] = keys.issue(folder, name, role, tmp_path / f"{name}-keys")
     launcher.controller('keys = "keys"')
     launcher.status(identities["controller"])
@@ -119,8 +121,12 @@ def secured(launcher, tmp_path):
 
 
 def test_keys_work_end_to_end_and_can_be_revoked(secured, launcher, tmp_path):
-    launcher.agent("a", "--keys", tmp_path / "a-keys")
+    launcher.agent("a", "--keys", tmp_path / "a-keys", *WORKERS, 1)
     launcher.node("a", identity=secured["wall"])
+    with Pool.connect(launcher.address, keys=tmp_path / "me-keys", isolate=True) as pool:
+        assert pool.map(abs, [-1]) == [1]
+        run("keys", "revoke", tmp_path / "keys", "me")
+        launcher.node("a", lambda node: not node.workers_lent, identity=secured["wall"])
     shown = run_json("status", "--controller", launcher.address, "--keys", tmp_path / "wall-keys")
     assert shown["nodes"][0]["online"]
     run("keys", "revoke", tmp_path / "keys", "a")
@@ -141,6 +147,8 @@ def test_a_peer_without_a_valid_key_gets_nothing(secured, launcher):
     [
         ("a", dataclasses.replace(HELLO, name="b"), "cannot be used under the name b"),
         ("a", StatusQuery(), "is an agent's key"),
+        ("a", Borrow(None), "running loops takes a client's key"),
+        ("wall", Discard("0123abcd", b""), "running loops takes a client's key"),
         ("wall", dataclasses.replace(HELLO, name="wall"), "only an agent's may join"),
     ],
 )
