@@ -35,6 +35,7 @@ cdef extern from "kernels.h" nogil:
         void (*fit_line)(const Line *, ptrdiff_t, ptrdiff_t, const double *, double *) nogil
         bint (*fit_plane)(const Plane *, ptrdiff_t, ptrdiff_t, double *) nogil
 
+    const Kernels *avx512_kernels()
     const Kernels *avx_kernels()
     const Kernels *pair_kernels()
     const Kernels *scalar_kernels()
@@ -46,20 +47,21 @@ cdef enum:
     LINE_SLICE = 1 << 24
 
 cdef object empty = np.empty
-cdef const Kernels *KERNELS[3]
-KERNELS[0], KERNELS[1], KERNELS[2] = avx_kernels(), pair_kernels(), scalar_kernels()
+cdef const Kernels *KERNELS[4]
+KERNELS[0], KERNELS[1] = avx512_kernels(), avx_kernels()
+KERNELS[2], KERNELS[3] = pair_kernels(), scalar_kernels()
 cdef const Kernels *chosen = NULL
 
 
 def instruction_sets():
     """Those that this processor can run, the widest first."""
-    return [KERNELS[index].name.decode() for index in range(3) if KERNELS[index] != NULL]
+    return [KERNELS[index].name.decode() for index in range(4) if KERNELS[index] != NULL]
 
 
 def use(name):
     """Compute with another instruction set in this process, to compare them."""
     global chosen
-    for index in range(3):
+    for index in range(4):
         if KERNELS[index] != NULL and KERNELS[index].name.decode() == name:
             chosen = KERNELS[index]
             return

@@ -35,6 +35,7 @@ struct kernels {
 };
 
 /* Each gives NULL on a processor that cannot run it. */
-const struct kernels *avx_kernels(void), *pair_kernels(void), *scalar_kernels(void);
+const struct kernels *avx512_kernels(void), *avx_kernels(void);
+const struct kernels *pair_kernels(void), *scalar_kernels(void);
 
 #endif

@@ -77,8 +77,9 @@ def test_fits_in_the_plane_agree_with_numpy(size, fields):
 
 
 def test_the_widest_vectors_of_this_processor_are_offered():
-    has_avx = "avx" in Path("/proc/cpuinfo").read_text().split()
-    vectors = {"x86_64": ["avx", "sse2"] if has_avx else ["sse2"], "aarch64": ["neon"]}
+    flags = Path("/proc/cpuinfo").read_text().split()
+    on_x86 = [name for name in ("avx512f", "avx", "sse2") if name in flags]
+    vectors = {"x86_64": on_x86, "aarch64": ["neon"]}
     assert [*vectors.get(platform.machine(), []), "scalar"] == SETS
     with pytest.raises(ValueError, match=r"must be one of .*scalar"):
         _mwls.use("mmx")
