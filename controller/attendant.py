@@ -49,6 +49,8 @@ class Attendant:
         self._states: dict[str, ServerState] | None = None
         # Nodes that turned out, just before their drain, to be no longer ours to take.
         self._spared: deque[str] = deque()
+        # Whether the balancer may yet obey a command that it has not answered.
+        self._is_in_doubt = False
         self._working = threading.Lock()
 
     @property
@@ -61,7 +63,10 @@ class Attendant:
                 return
             try:
                 self._obey_all()
-                self._states = self._read()
+                states = self._read()
+                # A balancer that thaws may answer this before that command, and we would forget
+                # a node that is about to be drained.
+                self._states, self._is_in_doubt = None if self._is_in_doubt else states, False
             except SourceError as error:
                 self._problems["read"] = str(error)
 
@@ -176,6 +181,7 @@ class Attendant:
                     self._servers.set(self._server_of(command.node), command.verb)
                     self._problems["command"] = None
             except (SourceError, OSError) as error:
+                self._is_in_doubt = True
                 self._problems["command"] = f"cannot {command.verb} {command.node}: {error}"
         for command, process in list(self._programs):
             if process.poll() is not None:

@@ -96,7 +96,8 @@ class Parker:
         self._recalled = set(self.phases)
         # A board that an earlier run has woken is overdue, if it is not up by now.
         self._since_s = {node: -math.inf for node, phase in self.phases.items() if phase in _WOKEN}
-        self._needed_s: float | None = None
+        # When all serving nodes were last needed, or might have been, and when we last knew.
+        self._needed_s = self._planned_s = -math.inf
         self._idle_w: float | None = None
 
     def is_parked(self, node: str) -> bool:
@@ -161,7 +162,12 @@ class Parker:
         settings = self._settings
         if policy is None or not settings.enabled:
             self._recalled |= set(self.phases)
+            self._needed_s = now_s
             return None
+        # Time in which we were frozen, or could not reach the balancer, is not known to be calm.
+        if now_s - self._planned_s > 2 * self._interval_s:
+            self._needed_s = now_s
+        self._planned_s = now_s
         # A board that is overdue may never boot, so it no longer stands in for one.
         count = len(serving) + sum(
             self._age(node, now_s) < BOOT_INTERVALS for node in self._recalled
@@ -178,7 +184,7 @@ class Parker:
             and present_w is not None
             and self._is_cheaper(policy, count - 1, settings.headroom * HYSTERESIS, present_w)
         )
-        if not can_spare or self._needed_s is None:
+        if not can_spare:
             self._needed_s = now_s
         if now_s - self._needed_s < CALM_INTERVALS * self._interval_s:
             return None

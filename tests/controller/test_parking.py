@@ -4,7 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from joulepace.controller import attendant
+from joulepace.controller.config import ServiceConfig
+from joulepace.controller.governor.haproxy.source import HaproxySettings
 from joulepace.controller.governor.parking import Parker, ParkingSettings, ServerState
+from joulepace.controller.governor.traffic import SourceError
+from joulepace.controller.store import open_store
 
 NODES = ["a", "b", "c"]
 IDLING = ParkingSettings(headroom=1.25)
@@ -58,6 +63,10 @@ class Bench:
             )
         return self.done
 
+    def wait(self, intervals):
+        self._now_s += 20 * intervals
+        return self._now_s
+
     def all_serve(self):
         return self.online == set(NODES) and all(
             each.admin == "ready" for each in self.servers.values()
@@ -68,6 +77,14 @@ def test_nodes_go_one_at_a_time_and_never_the_last():
     bench = Bench(IDLING)
     assert [bench.run(each) for each in (2.5, 1, 3, 30)] == [[], ["drain c"], ["drain b"], []]
     assert [bench.parker.is_parked(node) for node in NODES] == [False, True, True]
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_an_outage_does_not_count_as_calm(is_frozen):
+    bench = Bench(IDLING)
+    bench.run(2.5)
+    bench.wait(3) if is_frozen else bench.run(1, trusted=False)
+    assert [bench.run(each) for each in (2.5, 1)] == [[], ["drain c"]]
 
 
 def test_they_return_as_soon_as_they_are_needed():
@@ -168,6 +185,39 @@ def test_a_board_that_does_not_boot_is_replaced_and_woken_again():
     assert wakes == ["wake c", "wake b", "wake c"]
 
 
+class ThawingBalancer:
+    """It leaves a drain unanswered, and obeys it after the next question."""
+
+    def __init__(self, bench):
+        self._bench, self._late = bench, []
+
+    def set(self, server, verb):
+        self._late.append((verb, server))
+        raise SourceError("did not answer")
+
+    def read(self):
+        states = dict(self._bench.servers)
+        self._bench.obey(self._late)
+        self._late = []
+        return states
+
+
+def test_a_drain_that_is_obeyed_late_is_not_forgotten(tmp_path, monkeypatch):
+    bench = Bench(IDLING)
+    monkeypatch.setattr(attendant, "Servers", lambda *_: ThawingBalancer(bench))
+    haproxy = HaproxySettings("socket", "web", "nodes")
+    config = ServiceConfig(
+        name="blog", target_ms=80, nodes=tuple(NODES), haproxy=haproxy, parking=IDLING
+    )
+    with open_store(tmp_path / "state.db") as store:
+        parking = attendant.Attendant(config, store)
+        for now_s in range(0, 80, 2):
+            parking.work()
+            parking.on_sample(bench, dict.fromkeys(NODES, 1.0), now_s)
+        assert bench.done == ["drain c"]
+        assert [each.node for each in store.load_parked()] == ["c"]
+
+
 @given(
     settings=st.sampled_from([IDLING, SWITCHING]),
     loads=st.lists(st.tuples(st.floats(0, 3), st.integers(1, 45)), max_size=6),
@@ -182,7 +232,7 @@ def test_however_it_ends_every_node_comes_back(settings, loads, ending):
         bench.obey(bench.parker.undo(bench.servers))
     else:
         if ending == "kill before the commands":
-            bench.parker.on_sample(bench, bench.servers, dict.fromkeys(bench.online), 1e6)
+            bench.parker.on_sample(bench, bench.servers, dict.fromkeys(bench.online), bench.wait(2))
         if ending != "dead source":
             bench.parker = Parker(settings, NODES, 20.0, bench.parker.phases)
         bench.run(4, trusted=False)
