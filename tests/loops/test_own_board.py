@@ -1,9 +1,11 @@
 """A local pool on a board of ordinary files."""
 
+import os
 import pickle
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -83,6 +85,17 @@ def test_the_board_is_restored_if_the_program_dies_or_freezes(tree, launcher, ho
     eventually(lambda: (limits_khz(tree), tree.governors()) == before, 2 * SILENCE_S)
     program.kill()
     eventually(lambda: not any(map(is_alive, children)))
+
+
+def test_the_board_is_restored_if_the_companion_is_killed(tree, launcher):
+    before = limits_khz(tree), tree.governors()
+    program = launcher.spawn(sys.executable, "-P", "-c", PROGRAM, tree.root)
+    eventually(lambda: (limits_khz(tree), tree.governors()) != before)
+    for pid in children_of(program.pid):
+        if "companion" in Path(f"/proc/{pid}/cmdline").read_text():
+            os.kill(pid, signal.SIGKILL)
+    eventually(lambda: (limits_khz(tree), tree.governors()) == before)
+    assert program.poll() is None
 
 
 def test_a_board_that_an_agent_holds_is_not_steered(tree, caplog):
