@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from collections import defaultdict
 from typing import Annotated, Any
 
 import click
@@ -13,6 +14,7 @@ from joulepace.cli.reports.formats import heading
 from joulepace.controller.governor.traffic import Objective, Statistic
 from joulepace.controller.loops.pool import Pool
 from joulepace.sim.scenario import INTERVAL_S, Event, Parking, Scenario
+from joulepace.sim.series import Series
 from joulepace.sim.simulation import SIMULATED_POLICIES, follow_seed, summarise, typical_series
 from joulepace.sim.trace import Trace
 from joulepace.sim.workloads import WORKLOADS
@@ -111,11 +113,7 @@ def command(
         guard=guard,
     )
     policies = list(dict.fromkeys(policies))
-    runs = _run(scenario, policies, range(first_seed, first_seed + seeds))
-    results = []
-    for policy in policies:
-        figures, series = zip(*(run[policy] for run in runs), strict=True)
-        results.append({"policy": policy, **summarise(figures), "series": typical_series(series)})
+    results = _run(scenario, policies, range(first_seed, first_seed + seeds))
     if as_json:
         setting = {
             "workload": workload,
@@ -137,13 +135,24 @@ def command(
 
 def _run(scenario: Scenario, policies: list[str], seeds: range) -> list[dict[str, Any]]:
     workers = min(len(seeds), len(os.sched_getaffinity(0)))
-    runs = []
+    follow = functools.partial(follow_seed, scenario, policies)
+    scores, rewards = defaultdict(list), defaultdict(list)
+    first: dict[str, Series] = {}
     with Pool(workers) as pool, progress_bar() as bar:
         for at in bar.track(range(0, len(seeds), workers), description="Simulating"):
-            runs += pool.map(
-                functools.partial(follow_seed, scenario, policies), seeds[at : at + workers]
-            )
-    return runs
+            for run in pool.map(follow, seeds[at : at + workers]):
+                for policy, (score, series) in run.items():
+                    scores[policy].append(score)
+                    rewards[policy].append(series.reward)
+                    first.setdefault(policy, series)
+    return [
+        {
+            "policy": each,
+            **summarise(scores[each]),
+            "series": typical_series(first[each], rewards[each]),
+        }
+        for each in policies
+    ]
 
 
 def _show(scenario: Scenario, seeds: int, results: list[dict[str, Any]]) -> None:

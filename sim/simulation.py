@@ -142,10 +142,10 @@ def _series(scenario: Scenario, records: Sequence[Record]) -> Series:
     return series_of(moments, INTERVAL_S, scenario.learning)
 
 
-def typical_series(seeds: Sequence[Series]) -> Series:
-    """The first seed's, with the mean reward. Each has its own load, which a mean would blur."""
-    rewards = zip(*(each.reward for each in seeds), strict=True)
-    return dataclasses.replace(seeds[0], reward=tuple(map(rounded, map(mean_of_known, rewards))))
+def typical_series(first: Series, rewards: Sequence[Sequence[float | None]]) -> Series:
+    """One seed's, with the mean reward of all. Each has its own load, which a mean would blur."""
+    means = map(mean_of_known, zip(*rewards, strict=True))
+    return dataclasses.replace(first, reward=tuple(map(rounded, means)))
 
 
 def summarise(seeds: Sequence[Mapping[str, float | None]]) -> dict[str, object]:

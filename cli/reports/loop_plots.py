@@ -125,7 +125,7 @@ def costs(points: Sequence[Cost], caption: str) -> Picture:
     for point in points:
         loops[point.loop].append(point)
     names = list(loops)[:MAX_COST_PANELS]
-    columns = min(len(names), 3)
+    columns = 2 if len(names) in (1, 2, 4) else 3
     rows = -(-len(names) // columns)
     all_axes = drawing.panels(2.7 * rows, rows, columns)
     for axes in all_axes[len(names) :]:

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from joulepace.wire.schema import as_text
 
+# A cell of up to so many characters stays on one line.
+SHORT_CELL = 20
+
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
@@ -28,8 +31,10 @@ img { max-width: 100%; height: auto }
 figcaption, footer { color: #52606d; font-size: .87rem }
 footer { margin-top: 3rem }
 div { overflow-x: auto; margin: 1rem 0 }
+table { font-size: .93rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 th, td { padding: .25rem .9rem .25rem 0; text-align: left; border-bottom: 1px solid #e4e7eb }
+td:not(.long) { white-space: nowrap }
 th { font-size: .87rem; color: #52606d; vertical-align: bottom }
 </style>
 <h1>joulepace report</h1>
@@ -86,7 +91,12 @@ def _html(at: int, block: Block) -> str:
 
 
 def _row(tag: str, cells: Iterable[object]) -> str:
-    return f"<tr>{''.join(_tag(tag, cell) for cell in cells)}</tr>"
+    return f"<tr>{''.join(_cell(tag, str(cell)) for cell in cells)}</tr>"
+
+
+def _cell(tag: str, text: str) -> str:
+    opening = f"{tag} class=long" if len(text) > SHORT_CELL else tag
+    return f"<{opening}>{_escaped(text)}</{tag}>"
 
 
 def _tag(tag: str, text: object) -> str:

@@ -1,6 +1,7 @@
 """Policies side by side: energy, QoS and cumulative reward, and then the course of each."""
 
 import datetime
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -107,6 +108,10 @@ def course(entrants: Sequence[Entrant], caption: str, is_dated: bool = False) ->
     latest_s = max((at or 0.0 for each in entrants for at in each.series.time_s), default=0.0)
     size, unit = (86400.0, "") if is_dated else unit_for(latest_s, SECONDS)
     top_ms = 2 * max((ms or 0.0 for each in entrants for ms in each.series.target_ms), default=0.0)
+    # Probes may go off the top, but a policy that always misses must not.
+    for each in entrants:
+        if known_ms := [ms for ms in each.series.latency_ms if ms]:
+            top_ms = max(top_ms, 1.5 * statistics.median(known_ms))
     for each in entrants:
         times, shade = column(each.series.time_s) / size, shades[each.policy]
         for axes, (name, (_, scale)) in zip(rows, shown.items(), strict=True):
@@ -126,7 +131,7 @@ def course(entrants: Sequence[Entrant], caption: str, is_dated: bool = False) ->
         rows[-1].xaxis.set_major_formatter(dates.ConciseDateFormatter(ticks, datetime.UTC))
     rows[-1].set_xlabel("Time (UTC)" if is_dated else f"Running time ({unit})")
     drawing.legend(rows[0], shades)
-    marks = "The dashed line is the target. A cross marks a miss, at the top if it is far above."
+    marks = "The dashed line is the target. A cross marks the worst miss of a point."
     return drawing.picture(rows[0], "Latency and load over time", f"{caption} {marks}")
 
 

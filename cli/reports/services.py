@@ -62,7 +62,7 @@ def _service(service: Service, name: str) -> Iterator[Block]:
     yield _baseline(service, stretches)
     axis = f"Power is {basis}" if basis else ""
     if service.matches:
-        axis += f"\nSavings are estimated against “{service.baseline}”"
+        axis += f"; % is estimated,\nagainst “{service.baseline}” at the same request rate"
     yield overview(
         entrants,
         "Mean power",

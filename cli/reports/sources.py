@@ -122,10 +122,11 @@ def _why_not_json(text: str, error: Exception) -> str:
 
 
 def _check_version(name: object, found: object, version: int) -> None:
+    if not isinstance(found, int | float) or not found >= 1:
+        raise InputError(f"{name}: damaged, or not written by joulepace; {_EXPECTED}")
     if found != version:
         raise InputError(
-            f"{name}: has format {found!r:.30} and this joulepace reads {version}; "
-            "upgrade joulepace"
+            f"{name}: has format {found:g} and this joulepace reads {version}; upgrade joulepace"
         )
 
 

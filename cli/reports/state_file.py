@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import sqlite3
+import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ WATCHED = "watch-only"
 BASELINES = ("performance", WATCHED)
 # Power is compared between so many equal ranges of the request rate.
 RATE_BINS = 20
+DAY_S = 86_400
 
 _POLICY = f"CASE WHEN asked_khz IS NULL THEN '{WATCHED}' ELSE policy END"
 # `governor.reward` with the default parameters. A call into Python for each row is too slow.
@@ -126,7 +128,7 @@ def summarise_state(path: Path) -> State:
 
 
 def _service(database: sqlite3.Connection, name: str, count: int) -> Service:
-    points, edges, size = [], [-(1 << 63)], math.ceil(count / MAX_POINTS)
+    points, edges, size = [], [-(1 << 63)], _point_size(database, name, count)
     while rows := database.execute(_STRETCHES, (name, edges[-1], size)).fetchall():
         point = [parse(Stretch, dict(row)) for row in rows]
         points.append(sorted(point, key=lambda each: each.last_id))
@@ -145,6 +147,17 @@ def _service(database: sqlite3.Connection, name: str, count: int) -> Service:
             bins[policy, basis, at].seconds += seconds
             bins[policy, basis, at].energy_j += energy_j
     return Service(str(name), points, baseline, _matches(bins, baseline))
+
+
+def _point_size(database: sqlite3.Connection, name: str, count: int) -> int:
+    """In intervals. Long ones are whole days, or the daily cycle would show as a false wave."""
+    size = math.ceil(count / MAX_POINTS)
+    sql = "SELECT duration_s FROM intervals WHERE service = ? ORDER BY id DESC LIMIT 101"
+    interval_s = statistics.median(each for (each,) in database.execute(sql, (name,)))
+    if not (0.001 < interval_s < DAY_S and size * interval_s > DAY_S / 4):
+        return size
+    a_day: int = round(DAY_S / round(interval_s, 1 if interval_s > 1 else 3))
+    return math.ceil(size / a_day) * a_day
 
 
 def _matches(bins: dict[tuple[str, str, int], Match], baseline: str) -> dict[str, Match]:

@@ -28,15 +28,18 @@ def section(wave: Wave, name: str) -> Iterator[Block]:
         f"{counted(wave.particles, 'particle')}, {counted(wave.steps, 'step')} to "
         f"t = {packet.time:g}: {'; '.join(figures)}. Units are atomic."
     )
-    *paths, density = drawing.panels(3.3 if packet.y is None else 4.2, 1, 1 + bool(packet.paths_x))
-    (_line_density if packet.y is None else _plane_density)(density, packet)
+    is_plane = packet.y is not None
+    *paths, density = drawing.panels(
+        4.2 if is_plane else 3.3, 1, 1 + bool(packet.paths_x), sharex=is_plane, sharey=is_plane
+    )
+    (_plane_density if is_plane else _line_density)(density, packet)
     density.set_title(f"{_DENSITY} at t = {packet.time:g}")
     caption = "No trajectories were kept; for them, run with --trajectory-every STEPS."
     if paths:
-        (_line_paths if packet.y is None else _plane_paths)(paths[0], packet)
+        (_plane_paths if is_plane else _line_paths)(paths[0], packet)
         paths[0].set_title("Trajectories")
         caption = f"The paths of {len(packet.paths_x)} of the particles"
-        caption += "." if packet.y is None else ", each with a dot at its end."
+        caption += ", each with a dot at its end." if is_plane else "."
     title = "Trajectories and density" if paths else "Density"
     yield drawing.picture(density, title, caption)
 
@@ -59,7 +62,7 @@ def _plane_paths(axes: Any, packet: Packet) -> None:
     x, y = np.transpose(packet.paths_x), np.transpose(packet.paths_y)
     axes.plot(x, y, color=PALETTE[0], linewidth=0.7)
     axes.plot(x[-1:].T, y[-1:].T, ".", color=PALETTE[0])
-    axes.set(xlabel="x", ylabel="y")
+    axes.set(xlabel="x", ylabel="y", aspect="equal")
 
 
 def _plane_density(axes: Any, packet: Packet) -> None:
@@ -69,5 +72,7 @@ def _plane_density(axes: Any, packet: Packet) -> None:
         shading = axes.tricontourf(packet.x, packet.y, packet.density, levels=12, cmap="viridis")
     if shading is None:
         shading = axes.scatter(packet.x, packet.y, c=packet.density, s=8, cmap="viridis")
-    axes.figure.colorbar(shading, ax=axes)
-    axes.set(xlabel="x", ylabel="y")
+    axes.figure.colorbar(shading, ax=axes, shrink=0.75)
+    axes.use_sticky_edges = False
+    axes.autoscale()
+    axes.set(xlabel="x", ylabel="y", aspect="equal")

@@ -8,6 +8,7 @@ from joulepace.cli.reports import formats, lessons, loops, page, services, trial
 from joulepace.cli.reports.drawing import our_style
 from joulepace.cli.reports.sources import Source
 from joulepace.cli.reports.state_file import State
+from joulepace.wire.errors import JoulepaceError
 from joulepace.wire.files import replace_file
 
 
@@ -16,7 +17,10 @@ def write_report(sources: Sequence[Source], path: Path) -> None:
         blocks = list(_blocks(sources))
     names = ", ".join(each.name for each in sources)
     text = page.render(blocks, f"By joulepace {importlib.metadata.version('joulepace')}: {names}")
-    replace_file(path.resolve(), lambda file: file.write(text.encode()))
+    try:
+        replace_file(path.resolve(), lambda file: file.write(text.encode()))
+    except OSError as error:
+        raise JoulepaceError(f"{path}: cannot be written: {error.strerror}") from None
 
 
 def _blocks(sources: Sequence[Source]) -> Iterator[page.Block]:

@@ -21,7 +21,7 @@ MAX_LANES = 64
 KEPT_TIMELINES = 24
 TOLD_TIMELINES = 3
 
-# A chunk: its worker's seat, when it ended in the call, its seconds in the body, and its size.
+# A chunk: its worker's seat, when its result came, its seconds in the body, and its size.
 Span = tuple[int, float, float, int]
 # The calls so far, their seconds, and their count by technique.
 _Mark = tuple[int, float, dict[str, int]]
@@ -143,12 +143,19 @@ class Recorder:
 
 
 def _lane(label: Hashable, spans: list[Span], joined: int) -> Lane:
-    starts_s = [round(max(0.0, each[1] - each[2]), 7) for each in spans[::joined]]
-    lasts = [spans[min(at + joined, len(spans)) - 1] for at in range(0, len(spans), joined)]
+    starts_s, ends_s, start_s = [], [], math.inf
+    # Results may be read together, but a chunk had ended when its worker began the next.
+    for _, heard_s, computing_s, _ in reversed(spans):
+        ends_s.append(min(heard_s, start_s))
+        start_s = max(0.0, ends_s[-1] - computing_s)
+        starts_s.append(start_s)
+    starts_s.reverse()
+    ends_s.reverse()
+    firsts = range(0, len(spans), joined)
     return Lane(
         _name(label),
-        tuple(starts_s),
-        tuple([round(each[1], 7) for each in lasts]),
+        tuple([round(starts_s[at], 7) for at in firsts]),
+        tuple([round(ends_s[min(at + joined, len(spans)) - 1], 7) for at in firsts]),
         sum(map(itemgetter(3), spans)),
         sum(map(itemgetter(2), spans)),
     )

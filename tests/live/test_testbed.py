@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 
@@ -12,6 +13,7 @@ from support.processes import (
     run,
     run_json,
 )
+from support.reports import report
 
 
 def test_isit_tql_meets_the_target_on_less_energy():
@@ -50,6 +52,11 @@ def test_open_arrivals_from_a_trace_show_the_backlog(tmp_path):
     # 13, 133 and 133 requests a second are due, and one node at 600 MHz serves 61.
     assert result["requests"] == pytest.approx(280, rel=0.2)
     assert result["last_third"]["latency_ms"] > 1000
+    assert result["series"]["freq_khz"][-1] == 600_000
+    (tmp_path / "run.json").write_text(json.dumps(shown))
+    page = report(tmp_path / "run.json")
+    assert page.row("performance")[2] == f"{result['qsr']:.1%}"
+    assert len(page.pictures) == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
