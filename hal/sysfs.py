@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 # No attribute needs more digits, and these fit 64 bits.
-_WHOLE = re.compile(r"-?[0-9]{1,18}")
+_NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
 class HardwareError(OSError):
@@ -48,12 +48,12 @@ def read_text(path: Path) -> str | None:
 
 def read_int(path: Path) -> int | None:
     """None also for `<unknown>`, `<unsupported>` and a file caught while it is being written."""
-    return whole(read_text(path) or "")
+    return _number(read_text(path) or "")
 
 
 def read_ints(path: Path) -> list[int]:
     """Its words that are numbers, 0 or more."""
-    numbers = map(whole, (read_text(path) or "").split())
+    numbers = map(_number, (read_text(path) or "").split())
     return [each for each in numbers if each is not None and each >= 0]
 
 
@@ -62,9 +62,9 @@ def read_positive(path: Path) -> int | None:
     return value if value and value > 0 else None
 
 
-def whole(text: str) -> int | None:
+def _number(text: str) -> int | None:
     """As the kernel prints one. `int` would also take underscores, other scripts and any size."""
-    return int(text) if _WHOLE.fullmatch(text) else None
+    return int(text) if _NUMBER.fullmatch(text) else None
 
 
 def write(path: Path, value: object) -> None:

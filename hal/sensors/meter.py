@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from joulepace.hal.rails import Cell, Feed, Found, Rail
-from joulepace.hal.sensors.smartpower import Decoder, Reading
+from joulepace.hal.sensors.smartpower import ChannelWatts, Decoder
 from joulepace.hal.spec import SELF, BoardSpec, MeterSpec
 from joulepace.hal.sysfs import HardwareError, Problem
 
@@ -37,7 +37,7 @@ class Meter(Feed):
         self._decoder = Decoder(spec.model)
         self._retry_s = FIRST_RETRY_S
         self._open_due_s = self._heard_s = self._noise_s = -math.inf
-        self._reading: Reading | None = None
+        self._reading: ChannelWatts | None = None
         self._set_pace(SLOWEST_S)
 
     def refresh(self, now_s: float) -> None:
@@ -99,7 +99,7 @@ class Meter(Feed):
         for cell in self.cells.values():
             cell.period_s = max(pace_s, self.period_s)
 
-    def _dead_channel(self, reading: Reading) -> Problem | None:
+    def _dead_channel(self, reading: ChannelWatts) -> Problem | None:
         for channel in self.cells:
             if not reading[channel]:
                 what = f"channel {channel} of {self._spec.port} is off, or feeds nothing"

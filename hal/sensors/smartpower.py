@@ -5,8 +5,8 @@ import operator
 import re
 from collections.abc import Callable
 
-# The watts of each channel.
-Reading = tuple[float, ...]
+# One figure for each channel.
+ChannelWatts = tuple[float, ...]
 
 # The longest true line has 82.
 MAX_LINE_BYTES = 256
@@ -22,12 +22,12 @@ _THREE = re.compile(
 )
 
 
-def parse_2(line: bytes) -> Reading | None:
+def parse_2(line: bytes) -> ChannelWatts | None:
     match = _TWO.fullmatch(line)
     return (float(match[1]),) if match else None
 
 
-def parse_3(line: bytes) -> Reading | None:
+def parse_3(line: bytes) -> ChannelWatts | None:
     if not (match := _THREE.fullmatch(line)):
         return None
     body, first_mw, first_on, second_mw, second_on, negated_sum, parity = match.groups()
@@ -39,7 +39,7 @@ def parse_3(line: bytes) -> Reading | None:
     return int(first_mw) * int(first_on) / 1000, int(second_mw) * int(second_on) / 1000
 
 
-PARSERS: dict[str, Callable[[bytes], Reading | None]] = {
+PARSERS: dict[str, Callable[[bytes], ChannelWatts | None]] = {
     "smartpower2": parse_2,
     "smartpower3": parse_3,
 }
@@ -52,7 +52,7 @@ class Decoder:
         self._parse = PARSERS[model]
         self._rest = b""
 
-    def feed(self, data: bytes) -> list[Reading]:
+    def feed(self, data: bytes) -> list[ChannelWatts]:
         *lines, rest = (self._rest + data).split(b"\n")
         # What is kept of an overlong line is still too long to parse.
         self._rest = rest[: MAX_LINE_BYTES + 1]
