@@ -55,6 +55,7 @@ def test_another_version_is_named():
         encode(Orders(None, 1.0)),
         changed(REPORT, v=True),
         changed(REPORT, energy_j=float("nan")),
+        changed(REPORT, temperature_c=float("inf")),
         changed(REPORT, energy_j=-1),
         changed(REPORT, energy_j=1e308),
         changed(REPORT, problems=["\x1b[2J"]),
