@@ -28,6 +28,8 @@ MAX_FRAME_BYTES = 64 << 20
 BATCH = 200
 # And of those from one connection, whose every question may take long to answer.
 TURNS = 8
+# A batch also ends once it holds this much.
+BATCH_BYTES = 1 << 18
 # What one sender may have a listener decode. A small message counts as LEAST_BYTES.
 BYTES_PER_S = 2 << 20
 LEAST_BYTES = 2 << 10
@@ -174,7 +176,7 @@ class Listener(Router):
                     yield envelope
                 turns[route] = turns.get(route, 0) + 1
                 decoded_bytes += len(data)
-                if turns[route] == TURNS or decoded_bytes >= self._max_bytes:
+                if turns[route] == TURNS or decoded_bytes >= BATCH_BYTES:
                     return
 
     def send(self, route: bytes, message: Message) -> bool:

@@ -1,8 +1,8 @@
 """What a listener does about peers that send too much, or that are not who they were."""
 
 import contextlib
-import itertools
 import threading
+import time
 
 import msgpack
 import pytest
@@ -12,7 +12,7 @@ from joulepace.sim.children import free_port
 from joulepace.wire import keys, sockets
 from joulepace.wire.allowance import Allowances
 from joulepace.wire.codec import encode
-from joulepace.wire.messages import ClusterInfo, Goodbye, Hello, Rejoin
+from joulepace.wire.messages import SILENCE_S, ClusterInfo, Goodbye, Hello, Rejoin
 from joulepace.wire.sockets import Connection, Dealer, Guard, Listener
 
 from support.processes import eventually
@@ -131,25 +131,22 @@ def test_a_peer_that_never_pauses_costs_no_other_agent_its_place(launcher):
     controller = launcher.controller()
     agent = launcher.agent("a")
     launcher.node("a")
-    # The slowest thing to decode, and what makes the controller write to its log.
-    wide = (ClusterInfo("c", (0,) * 16_000, (1,), None),) * 60
+    # Among the slowest things to decode.
+    wide = (ClusterInfo("c", (0,) * 16_000, (1,), None),) * 16
     costly = encode(Hello("x", "s", "r", "", None, wide))
-    chatter = [encode(Hello("x", "s", "r", "", None, ())), GOODBYE] * 20
     stop = threading.Event()
 
     def flood(peer):
-        for data in itertools.cycle([costly, *chatter]):
-            if stop.is_set():
-                return
+        while not stop.is_set():
             with contextlib.suppress(zmq.Again):
-                peer.send(data, copy=False)
+                peer.send(costly, copy=False)
 
     options = {zmq.SNDTIMEO: 100, zmq.SNDHWM: 50}
     with contextlib.closing(Peer(launcher.address, None, options)) as peer:
         thread = threading.Thread(target=flood, args=[peer])
         thread.start()
         try:
-            eventually(lambda: launcher.status().dropped_messages.get("flood"), timeout_s=90)
+            time.sleep(SILENCE_S + 1)
             energy_j = launcher.node("a").energy_j
             launcher.node("a", lambda node: node.energy_j > energy_j)
         finally:

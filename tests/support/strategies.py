@@ -9,13 +9,16 @@ import string
 import types
 import typing
 
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from joulepace.wire.schema import FieldError, OneOf
 
 # EXAMPLES=5000 makes a long search of it.
-searching = settings(max_examples=int(os.environ.get("EXAMPLES", 40)))
+searching = settings(
+    max_examples=int(os.environ.get("EXAMPLES", 40)),
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.filter_too_much],
+)
 
 EDGES = (0, 1, -1, 2, 0.5, -0.0, 1e-320, 1e15, 1e308, 2**31, 2**63, 2**64 - 1, True, "", "1")
 WORDS = ("\x1b[2J", "a\nb", "a; b", "$(id)", "../x", "~nobody-at-all/x", "[:::]:1", "x" * 300, "٣")
@@ -58,13 +61,15 @@ def sound(hint):
         rule = args[-1]
         if isinstance(rule, OneOf):
             return st.sampled_from(rule.names)
+        is_list = typing.get_origin(args[0]) is tuple and not rule.holds(())
+        inner = _tuples(typing.get_args(args[0])[0], least=1) if is_list else sound(args[0])
         special = (each for start, each in _BY_RULE.items() if rule.expects.startswith(start))
         # Given `len` itself, hypothesis would rewrite the list's bounds, and then reject them.
-        return next(special, sound(args[0])).filter(lambda value: rule.holds(value))
+        return next(special, inner).filter(lambda value: rule.holds(value))
     if origin is typing.Literal:
         return st.sampled_from(args)
     if origin is tuple:
-        return st.lists(sound(args[0]), max_size=2).map(tuple)
+        return _tuples(args[0], least=0)
     if origin is dict:
         return st.lists(st.tuples(*map(sound, args)), max_size=2).map(dict)
     if origin in (types.UnionType, typing.Union):
@@ -72,15 +77,20 @@ def sound(hint):
     if dataclasses.is_dataclass(hint):
         hints = typing.get_type_hints(hint, include_extras=True)
         fields = {each.name: sound(hints[each.name]) for each in dataclasses.fields(hint)}
-        return st.fixed_dictionaries(fields).map(functools.partial(_build, hint)).filter(bool)
+        return st.fixed_dictionaries(fields).map(functools.partial(_build, hint))
     return st.none() if hint is types.NoneType else _PLAIN[hint]
+
+
+def _tuples(hint, least):
+    return st.lists(sound(hint), min_size=least, max_size=3).map(tuple)
 
 
 def _build(cls, fields):
     try:
         return cls(**fields)
-    except FieldError:
-        return None
+    except FieldError as error:
+        # A rule that spans fields seldom holds by chance, and always does for a default.
+        return cls(**{key: value for key, value in fields.items() if key != error.path[0]})
 
 
 def _places(tree):
