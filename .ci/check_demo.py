@@ -20,3 +20,6 @@ for learner in learners:
     assert qsr >= 0.75
     assert share <= 0.9
 assert [len(loop["techniques"]) > 1 for loop in qtm["loops"]] == [True] * 3
+page = Path(shown["report"]).read_text()
+for picture in ("cumulative reward by policy", "Trajectories and density", "Chunks of divergence"):
+    assert picture in page

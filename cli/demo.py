@@ -1,41 +1,66 @@
 """`joulepace demo`."""
 
+import dataclasses
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
 import click
 
 from joulepace import qtm
-from joulepace.cli import options
+from joulepace.cli import options, report
 from joulepace.cli.display import learned_table, progress_bar, say, scores_table
 from joulepace.cli.qtm_summary import show, summary
+from joulepace.cli.reports.formats import heading
+from joulepace.cli.reports.output import check_output
+from joulepace.cli.reports.sources import from_json
 from joulepace.controller.loops.energy.goal import Goal
 from joulepace.controller.loops.pool import Pool
 from joulepace.sim import demo
 
 QTM_WORKERS = 2
-QTM_STEPS = 1500
+QTM_PARTICLES = 1501
+QTM_STEPS = 2500
+REPORT = "joulepace-demo.html"
 
 
 @click.command("demo")
+@click.option(
+    "-o", "--out", type=report.OUTPUT, metavar="FILE.html", help=f"The report. Default: {REPORT}."
+)
 @options.as_json
-def command(as_json: bool) -> None:
+def command(out: Path | None, as_json: bool) -> None:
     """Show both jobs on mock boards, in about a minute."""
+    out = out or Path("." if os.access(".", os.W_OK) else tempfile.mkdtemp(), REPORT)
+    check_output(out)
     click.echo(f"Starting a controller and {demo.NODES} agents on mock Odroid XU3s.", err=True)
     with progress_bar() as bar:
         task = bar.add_task("Governing", total=demo.DURATION_S)
         governed = demo.run_governing(lambda seconds: bar.advance(task, seconds))
     if not as_json:
         _show(governed)
-    with Pool(QTM_WORKERS) as pool:
-        told = summary(qtm.run(pool=pool, steps=QTM_STEPS), Goal())
-    if as_json:
-        governing = {
-            "basis": "modelled",
-            "target_ms": demo.OBJECTIVE.target_ms,
-            "results": governed,
-        }
-        options.print_json({"govern": governing, "qtm": told})
-    else:
+    told = {
+        **heading("demo"),
+        "govern": {"basis": "modelled", "target_ms": demo.OBJECTIVE.target_ms, "results": governed},
+        "qtm": (scheduled := _run_qtm(QTM_WORKERS)),
+        "qtm_serial": _run_qtm(1),
+        "report": str(out.absolute()),
+    }
+    if not as_json:
         say(f"2. Schedule: a wave packet on {QTM_WORKERS} workers, with a learner for each loop.\n")
-        show(told)
+        show(scheduled)
+    report.write([from_json(json.dumps(told, default=dataclasses.asdict), "the demo")], out)
+    options.print_json(told) if as_json else say(f"Plots of all this are in {told['report']}")
+
+
+def _run_qtm(workers: int) -> dict[str, Any]:
+    with Pool(workers) as pool:
+        result = qtm.run(
+            pool=pool, particles=QTM_PARTICLES, steps=QTM_STEPS, trajectory_every=QTM_STEPS // 50
+        )
+    return summary(result, Goal(), pool)
 
 
 def _show(governed: list[demo.Governed]) -> None:

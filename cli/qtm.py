@@ -83,7 +83,7 @@ _TAKES = {
     "--trajectory-every",
     type=options.Checked(TrajectoryEvery, click.INT),
     metavar="STEPS",
-    help="Put the positions at every so many steps into --out.",
+    help="Put the positions at every so many steps into --out, and a few into --json.",
 )
 @click.option(
     "--checkpoint",
@@ -132,7 +132,7 @@ def command(context: click.Context, /, as_json: bool, **given: Any) -> None:
             gone = held.discard()
         options.print_json(gone) if as_json else say(f"Discarded run {gone.id}.")
     else:
-        told = _collect(given) if way == "collect" else _run(given)
+        told = _collect(given) if way == "collect" else _run(given, as_json)
         options.print_json(told) if as_json else show(told)
 
 
@@ -153,12 +153,14 @@ def _way(context: click.Context) -> str | None:
     return way
 
 
-def _run(given: dict[str, Any]) -> dict[str, Any]:
+def _run(given: dict[str, Any], as_json: bool) -> dict[str, Any]:
     # First, so that of all the ranks only one goes on to complain.
     pool = Pool.mpi() if given["mpi"] else None
     out = given["out"]
-    if given["trajectory_every"] and not (out or given["checkpoint"]):
-        raise InputError("--trajectory-every: nothing would keep them; add --out FILE.npz")
+    if given["trajectory_every"] and not (out or as_json or given["checkpoint"]):
+        raise InputError(
+            "--trajectory-every: nothing would keep them; add --out FILE.npz or --json"
+        )
     _check_out(given)
     Schedule.parse(given["schedule"])
     goal = _goal(given)
@@ -176,7 +178,7 @@ def _run(given: dict[str, Any]) -> dict[str, Any]:
         raise JoulepaceError(f"{error}. {out} holds the run to step {error.result.steps}") from None
     if out:
         result.save(out)
-    return summary(result, goal)
+    return summary(result, goal, pool)
 
 
 class _StepBar:

@@ -32,6 +32,7 @@ class Job:
         self._folder = folder
         self._endpoint, self._keys = endpoint, keys
         self._order = load_record(folder / runs.ORDER_FILE, Order, runs.FORMAT)
+        self._pool: Pool
         self._steps_done = 0
         self._report_due_s = 0.0
 
@@ -45,7 +46,7 @@ class Job:
             self._steps_done = result.steps
             result.save(self._folder / runs.RESULT_FILE)
             goal = Goal.checked(self._order.objective, self._order.deadline_s)
-            text = json.dumps(summary(result, goal)).encode()
+            text = json.dumps(summary(result, goal, self._pool)).encode()
             replace_file(self._folder / runs.SUMMARY_FILE, lambda file: file.write(text))
         except (JoulepaceError, OSError, MemoryError) as error:
             problem = as_text(error) or "out of memory"
@@ -72,10 +73,10 @@ class Job:
             workers=order.workers,
             objective=order.objective,
             deadline_s=order.deadline_s,
-        ) as pool:
+        ) as self._pool:
             return run(
                 case,
-                pool=pool,
+                pool=self._pool,
                 schedule=order.schedule,
                 particles=order.particles,
                 steps=order.steps,

@@ -3,8 +3,11 @@
 import dataclasses
 from typing import Any
 
-from joulepace.cli.display import figure, say, table
+from joulepace.cli.display import figure, say, table, technique_shares
+from joulepace.cli.reports.formats import heading
+from joulepace.cli.reports.packet import thin
 from joulepace.controller.loops.energy.goal import Goal
+from joulepace.controller.loops.pool import Pool, recorded_loops
 from joulepace.qtm.result import Result
 
 _FIGURES = (
@@ -13,13 +16,19 @@ _FIGURES = (
 )
 
 
-def summary(result: Result, goal: Goal) -> dict[str, Any]:
+def summary(result: Result, goal: Goal, pool: Pool) -> dict[str, Any]:
+    """The pool has run this case alone."""
+    packet = thin(
+        result.time, result.x, result.density, result.trajectories, result.trajectory_times
+    )
     return {
+        **heading("qtm"),
         "particles": len(result.x),
         **{name: getattr(result, name) for name in _FIGURES},
         **goal._asdict(),
         "nodes": [dataclasses.asdict(each) for each in result.nodes],
-        "loops": [dataclasses.asdict(each) for each in result.loops],
+        **recorded_loops(pool),
+        "packet": vars(packet),
     }
 
 
@@ -44,18 +53,13 @@ def show(told: dict[str, Any]) -> None:
                 f"{loop['seconds']:.2f}",
                 figure(loop["energy_j"], ".1f"),
                 f"{loop['imbalance']:.0%}",
-                _shares(loop),
+                technique_shares(loop["techniques"], loop["calls"]),
             ]
             for loop in told["loops"]
         ),
     )
     if len(told["nodes"]) > 1:
         _nodes_table(told)
-
-
-def _shares(loop: dict[str, Any]) -> str:
-    ranked = sorted(loop["techniques"].items(), key=lambda pair: -pair[1])
-    return ", ".join(f"{name} {calls / loop['calls']:.0%}" for name, calls in ranked[:3])
 
 
 def _nodes_table(told: dict[str, Any]) -> None:

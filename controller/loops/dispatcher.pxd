@@ -26,7 +26,7 @@ cdef class Hand:
 cdef class Outcome:
     cdef Chunk chunk
     cdef Py_ssize_t seat
-    cdef double overhead_s
+    cdef double overhead_s, ended_s
     cdef object times_s
 
     cdef object timing(self)

@@ -1,6 +1,7 @@
 from collections.abc import Iterable, Sequence
 
 from joulepace.controller.loops.cutter import Chunk, Cutter
+from joulepace.controller.loops.recorder import Span
 from joulepace.controller.loops.techniques.base import Timing
 
 # The id of the process that dispatches, where it also computes.
@@ -36,6 +37,9 @@ class Dispatcher:
     ) -> None: ...
     def imbalance(self) -> float:
         """1 - mean / latest, over the times at which the workers finished."""
+
+    def spans(self) -> list[Span]:
+        """The chunks that counted, in the order of their results."""
 
     def running(self) -> dict[int, Chunk]:
         """By worker. Once the call is done, these are copies that came second."""

@@ -83,6 +83,12 @@ cdef class Dispatcher:
     def timings(self):
         return [(<Outcome>each).timing() for each in self._outcomes]
 
+    def spans(self):
+        cdef Outcome each
+        return [
+            (each.seat, each.ended_s, sum(each.times_s), each.chunk.size) for each in self._outcomes
+        ]
+
     cpdef double imbalance(self) except -1:
         cdef Hand hand
         cdef double total_s = 0, latest_s = 0
@@ -161,6 +167,7 @@ cdef class Dispatcher:
         outcome.chunk, outcome.seat, outcome.times_s = chunk, hand.seat, times_s
         # Asking early hides a chunk's cost from the worker, but the dispatcher still pays it.
         outcome.overhead_s = max(overhead_s, outlook.round_trip_s)
+        outcome.ended_s = hand.finished_s
         self._outcomes.append(outcome)
         if self.cutter.sizer is None:
             self.cutter.technique.record(outcome.timing())

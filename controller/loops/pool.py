@@ -1,10 +1,11 @@
 """`Pool`: the public face of job 2."""
 
 import contextlib
+import json
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -17,15 +18,18 @@ from joulepace.controller.loops.energy.goal import Goal
 from joulepace.controller.loops.energy.own_board import OwnBoard
 from joulepace.controller.loops.energy.steward import Steward
 from joulepace.controller.loops.energy.teams import LentTeam, LocalTeam
+from joulepace.controller.loops.journal import Journal
 from joulepace.controller.loops.limits import Limits
 from joulepace.controller.loops.loop import Body, Loop, Progress
 from joulepace.controller.loops.notebook import FileNotebook, Notebook
+from joulepace.controller.loops.recorder import FORMAT
 from joulepace.controller.loops.scheduler import Scheduler
 from joulepace.controller.loops.selectors.base import Selector
 from joulepace.controller.loops.techniques.base import Technique
 from joulepace.controller.loops.techniques.paced import Survey
 from joulepace.controller.loops.workshop import Workshop
 from joulepace.wire.errors import InputError
+from joulepace.wire.files import replace_file
 from joulepace.wire.lending import LoopName, WorkerCount
 from joulepace.wire.schema import Positive, check
 
@@ -75,7 +79,7 @@ class Pool:
         isolate = isolate or bool(board.homes)
         crew = LocalCrew(count, isolate, board.homes) if isolate or count > 1 else None
         steward = Steward(goal, LocalTeam(crew, count), time.perf_counter)
-        self._open(crew, notebook, isolate, steward, partial(board.attend, steward))
+        self._open(crew, notebook, isolate, steward, partial(board.attend, steward), state)
 
     @classmethod
     def connect(
@@ -114,7 +118,7 @@ class Pool:
         crew = join_job() or (LocalCrew(1, isolate) if isolate else None)
         notebook = None if state is None else FileNotebook(state)
         steward = _unmetered("energy is unknown under MPI; agents and Pool.connect can tell it")
-        return cls.__new__(cls)._open(crew, notebook, isolate, steward)
+        return cls.__new__(cls)._open(crew, notebook, isolate, steward, state=state)
 
     @property
     def stats(self) -> PoolStats:
@@ -123,6 +127,22 @@ class Pool:
         return PoolStats(
             steward.goal.objective, self._workshop.steps, late_steps, **vars(steward.bill())
         )
+
+    def save_stats(self, path: _Path) -> None:
+        """Write the `stats` of the pool and its loops, with their history, for `joulepace report`.
+
+        The pool may be open or closed.
+        """
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"path: {path!r} is not valid; it must be a path")
+        real = Path(os.path.realpath(path))
+        if not (real.parent.is_dir() and os.access(real.parent, os.W_OK)):
+            raise InputError(f"path: {real.parent} is not a folder that you can write to")
+        if real == self._state or (real.exists() and not real.is_file()):
+            what = "the pool's state file" if real == self._state else "no ordinary file"
+            raise InputError(f"path: {path} is {what}; choose another name")
+        told = {"format": FORMAT, "kind": "loops", **asdict(self.stats), **recorded_loops(self)}
+        replace_file(real, lambda file: file.write(json.dumps(told).encode() + b"\n"))
 
     def step(self) -> contextlib.AbstractContextManager[None]:
         """A `with` block that is one time step. Outside of any, each call of a loop is one."""
@@ -161,7 +181,9 @@ class Pool:
                     self._workshop.keeper.enrol_pilot(name, self._steward.pilot)
         self._steward.enrol(scheduler)
         name = name or str(getattr(body, "__name__", "loop"))
-        return Loop(self._workshop, body, name, scheduler, timeout_s, progress)
+        loop = Loop(self._workshop, body, name, scheduler, timeout_s, progress)
+        self._journal.enrol(name, scheduler, loop)
+        return loop
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """`[function(item) for item in items]`, in parallel."""
@@ -170,6 +192,7 @@ class Pool:
         scheduler = Scheduler(Survey(), Limits(), not self._isolate, Random(), copies=False)
         self._steward.enrol(scheduler)
         loop = Loop(self._workshop, partial(_apply, function), "map", scheduler, items=listed)
+        self._journal.enrol("map", scheduler, loop)
         return list(loop(len(listed)))
 
     def constant(self, value: T) -> T:
@@ -200,7 +223,10 @@ class Pool:
         isolate: bool,
         steward: Steward,
         attend: Callable[[contextlib.ExitStack], None] | None = None,
+        state: _Path | None = None,
     ) -> Self:
+        self._journal = Journal()
+        self._state = None if state is None else Path(os.path.realpath(state))
         self._isolate, self._steward = isolate, steward
         self._workshop = Workshop(crew, notebook)
         self._workshop.pilot = steward.pilot
@@ -214,6 +240,12 @@ class Pool:
             self._workshop.close()
             raise
         return self
+
+
+def recorded_loops(pool: Pool) -> dict[str, Any]:
+    """For our own commands, which print it. Programs have `Pool.save_stats`."""
+    with pool._workshop.lock:
+        return pool._journal.told()
 
 
 class _Step:

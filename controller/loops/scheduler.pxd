@@ -4,6 +4,7 @@ cimport cython
 
 from joulepace.controller.loops.cutter cimport Cutter
 from joulepace.controller.loops.dispatcher cimport Dispatcher
+from joulepace.controller.loops.recorder cimport Recorder
 from joulepace.controller.loops.stint cimport Stint
 
 @cython.final
@@ -19,6 +20,7 @@ cdef class Scheduler:
     cdef long long _n, _workers, _chunks
     cdef double _imbalances
     cdef Stint _stint
+    cdef readonly Recorder recorder
 
     cpdef choose(self, long long n, team)
     cpdef Dispatcher dispatcher(self, technique, workers, double now_s)

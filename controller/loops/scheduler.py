@@ -12,6 +12,7 @@ from joulepace.controller.loops.cutter import Cutter
 from joulepace.controller.loops.dispatcher import Dispatcher, Outlook
 from joulepace.controller.loops.energy.bill import Bill
 from joulepace.controller.loops.limits import Limits
+from joulepace.controller.loops.recorder import Recorder
 from joulepace.controller.loops.schedule import Schedule
 from joulepace.controller.loops.selectors import SELECTORS
 from joulepace.controller.loops.selectors.auto import Auto
@@ -96,6 +97,7 @@ class Scheduler:
         self._counts: defaultdict[str, int] = defaultdict(int)
         self._imbalances = 0.0
         self._chunks = 0
+        self.recorder = Recorder()
         # In the calls that have ended, and when the present one began, if there is one.
         self.seconds = self.since_s = 0.0
         self.bill: Callable[[], Bill] = Bill
@@ -138,6 +140,8 @@ class Scheduler:
         chunks, imbalance = dispatcher.cutter.issued, dispatcher.imbalance()
         self._count(self._pending, seconds, chunks)
         self._imbalances += imbalance
+        if self.recorder.add(self._pending, self._n, self._workers, seconds):
+            self.recorder.add_chunks(self._team, dispatcher.spans(), seconds)
         if self.on_work is not None:
             self._tell_of_work(dispatcher, seconds)
         assert self._stint is not None
@@ -153,6 +157,7 @@ class Scheduler:
     def on_serial(self, n: int, seconds: float, chunks: int, was_chosen: bool = True) -> None:
         """It has run in the caller: by the selector's choice, or because there was none."""
         self._count(SERIAL, seconds, chunks)
+        self.recorder.add(SERIAL, n, self._workers if was_chosen else 1, seconds)
         if self.on_work is not None:
             self.on_work(Work(n, seconds, {"caller": seconds}, self._is_trying()))
         if was_chosen and self._stint is not None and self._stint.add(seconds / self._n, seconds):
