@@ -136,7 +136,7 @@ def row(pool: joulepace.Pool, case: Case, goal: Goal, best: Choice, seeds: range
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--iteration-ms", type=float, nargs="+", default=[1.0])
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--first-seed", type=int, default=2000, help="tuning used those up to 1000")
     given = parser.parse_args()
     seeds = range(given.first_seed, given.first_seed + given.seeds)

@@ -12,6 +12,7 @@ cdef class Scheduler:
     cdef readonly object limits
     cdef public object recalled, bill, on_work
     cdef public double since_s
+    cdef public bint has_deadline
     cdef readonly double seconds
     cdef readonly bint may_use_caller, learns
     cdef object _rng, _selector, _schedule, _outlook, _costs, _team, _technique

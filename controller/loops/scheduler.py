@@ -73,6 +73,7 @@ class Scheduler:
         self.limits = limits
         self.recalled: Sequence[Lesson] = ()
         self.may_use_caller = may_use_caller
+        self.has_deadline = False
         self._rng = rng
         self._selector: Selector | None = None
         if isinstance(schedule, Selector | Technique):
@@ -223,7 +224,7 @@ class Scheduler:
             name = self._schedule.name
             learner: Learner
             if name == "auto":
-                learner = Auto(self.may_use_caller, is_surveyed=self._costs is not None)
+                learner = Auto(self.may_use_caller, self._costs is not None, self.has_deadline)
             else:
                 given = self._schedule.given
                 learner = TdSelector(THESIS_TECHNIQUES, self._rng, name == "sarsa", **given)

@@ -23,8 +23,7 @@ _WORKSHOPS: "weakref.WeakSet[Workshop]" = weakref.WeakSet()
 class StepListener(Protocol):
     def begin_step(self, now_s: float) -> None: ...
 
-    def end_step(self, now_s: float) -> None:
-        """Not called for a step that fails."""
+    def end_step(self, now_s: float, is_whole: bool) -> None: ...
 
 
 class Workshop:
@@ -88,10 +87,10 @@ class Workshop:
 
     def end_step(self, is_whole: bool) -> None:
         self._depth -= 1
-        if is_whole and not self._depth:
-            self.steps += 1
+        if not self._depth:
+            self.steps += is_whole
             if self.pilot is not None and not self.refusal:
-                self.pilot.end_step(clock.now_s())
+                self.pilot.end_step(clock.now_s(), is_whole)
 
     def close(self) -> None:
         self.refusal = self.refusal or "the pool is closed; call the loop inside its `with` block"

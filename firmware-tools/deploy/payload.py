@@ -24,6 +24,8 @@ C_PARTS = {
 }
 COMPILED_SOURCES = (".pyx", ".pxd", ".c", ".h")
 
+# The only one that an agent itself needs. Most of the others need NumPy.
+_SAMPLER = "joulepace/agent/_sampler.pyx"
 _HERE = Path(__file__).parent
 _PACKAGE = _HERE.parent.parent
 
@@ -46,11 +48,12 @@ class Payload:
     def stems(self, has_workers: bool) -> list[str]:
         """The compiled modules that a host needs, without their endings."""
         # The module of a loop's body may import any of the public interface.
-        parts = ("agent", "hal", "wire", *(["controller", "qtm"] if has_workers else []))
+        parts = ("agent", "wire", "controller", "qtm")
         return [
             name.removesuffix(".pyx")
             for name in sorted(self.sources)
-            if name.endswith(".pyx") and name.split("/")[1] in parts
+            if name == _SAMPLER
+            or (has_workers and name.endswith(".pyx") and name.split("/")[1] in parts)
         ]
 
     def ready_made(self, name: str, libc: str) -> bytes | None:

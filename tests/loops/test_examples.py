@@ -12,7 +12,7 @@ GRAVITY = [sys.executable, REPOSITORY / "examples/gravity.py"]
 
 
 def energies(output):
-    return [float(each) for each in re.findall(r"energy (\S+)", output)]
+    return [float(each) for each in re.findall(r"energy (-?\d\S*)", output)]
 
 
 def test_gravity_keeps_its_energy_alike_on_every_kind_of_pool(launcher):

@@ -162,3 +162,14 @@ def test_a_wrong_objective_is_refused(options, message):
     for make in (joulepace.Pool, joulepace.Pool.connect):
         with pytest.raises(joulepace.InputError, match=message):
             make(**options)
+
+
+def test_under_a_deadline_auto_keeps_a_reserve():
+    def reserved_share(goal):
+        # Undisturbed workers make the techniques without a reserve a little faster.
+        rack = Rack(Cluster([1.0] * 16, COSTS), 7, goal, "auto")
+        run(rack, Program(np.full(2048, 1e-4)), 300)
+        used = rack.loop.scheduler.stats("").techniques
+        return (used.get("paced-50", 0) + used.get("paced-30", 0)) / 300
+
+    assert reserved_share(Goal()) < 0.5 < 0.8 < reserved_share(Goal("deadline", 0.025))

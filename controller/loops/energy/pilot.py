@@ -94,8 +94,10 @@ class Pilot:
         for worker, busy_s in work.busy_s.items():
             tally.busy_s[worker] += busy_s
 
-    def end_step(self, now_s: float) -> None:
+    def end_step(self, now_s: float, is_whole: bool = True) -> None:
         seconds, self._ended_s = now_s - self._began_s, now_s
+        if not is_whole:
+            return
         is_late = seconds > (self._goal.deadline_s or math.inf)
         self.late_steps += is_late
         if not (iterations := self._tally.iterations):

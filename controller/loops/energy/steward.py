@@ -76,6 +76,7 @@ class Steward:
             self._loops.add(account)
             self._meter.open(account, self._clock())
         scheduler.bill = partial(self.bill, account)
+        scheduler.has_deadline = self.goal.deadline_s is not None
         if self.pilot:
             scheduler.on_work = self.pilot.on_work
 

@@ -20,6 +20,9 @@ CHOICES = (SERIAL, *LADDER)
 FIRST_FAVOURITE = "paced-50"
 # With less work than this for each worker, a second chunk costs more than it balances, as a rule.
 BRIEF_S, BRIEF_FAVOURITE = 0.0005, "paced-100"
+# Under a deadline, the rare slow call counts. These keep little in reserve for a worker that is
+# held up, so they must then win by this much, in ln(time).
+HANDICAPS = {"static": 0.15, "paced-100": 0.15, "paced-80": 0.08}
 # The share of the loop's time that the trials of one loser may waste: as a rule, and after a drift.
 TRIAL_SHARE = 0.002
 DRIFT_SHARE = 0.005
@@ -49,7 +52,10 @@ class _Rival:
 
 
 class Auto(Learner):
-    def __init__(self, may_be_serial: bool, is_surveyed: bool = False) -> None:
+    def __init__(
+        self, may_be_serial: bool, is_surveyed: bool = False, has_deadline: bool = False
+    ) -> None:
+        self._handicaps = {name: HANDICAPS.get(name, 0.0) * has_deadline for name in CHOICES}
         self._rivals = {name: _Rival() for name in CHOICES if may_be_serial or name != SERIAL}
         self._favourite = FIRST_FAVOURITE
         del self._rivals[self._favourite]
@@ -87,7 +93,7 @@ class Auto(Learner):
         if name != SERIAL:
             self._parallel.append(run)
         if name in self._rivals:
-            self._judge(name, cost - median(self._recent), run)
+            self._judge(name, cost - median(self._recent) + self._handicap(name), run)
         elif name == self._favourite:
             self._follow(cost)
             # In the middle of a change, a trial would have nothing to be compared with.
@@ -95,11 +101,16 @@ class Auto(Learner):
                 self._next = self._rival_to_try(run) or name
 
     def memory(self) -> dict[str, float]:
-        gaps = {name: median(each.gaps) for name, each in self._rivals.items() if each.gaps}
+        gaps = {
+            name: median(each.gaps) - self._handicap(name)
+            for name, each in self._rivals.items()
+            if each.gaps
+        }
         level = {"level": median(self._recent)} if self._recent else {}
         return {**gaps, self._favourite: 0.0, **level} if gaps else {}
 
     def recall(self, memory: Mapping[str, float], is_borrowed: bool) -> None:
+        memory = {key: value + self._handicaps.get(key, 0.0) for key, value in memory.items()}
         self._rivals[self._favourite] = _Rival()
         # Running alone can be very slow at another size, so that has to be earned afresh.
         known = [name for name in self._rivals if name in memory]
@@ -116,6 +127,9 @@ class Auto(Learner):
     def _noise(self) -> float:
         """Of one gap. From the changes between calls, whose median ignores spikes and trends."""
         return 1.3 * median(self._changes) if len(self._changes) > 2 else 0.05
+
+    def _handicap(self, name: str) -> float:
+        return self._handicaps[name] - self._handicaps[self._favourite]
 
     def _begin_brief(self) -> None:
         if self._favourite == FIRST_FAVOURITE and not any(r.gaps for r in self._rivals.values()):
@@ -182,7 +196,7 @@ class Auto(Learner):
         noise = max(self._noise, (max(self._recent) - min(self._recent)) / 3)
         needed = LEAD + 4.5 * noise * (trials**-0.5 - TRIALS_KEPT**-0.5)
         if gap < -needed:
-            self._crown(name, gap, level)
+            self._crown(name, gap, level - self._handicap(name))
             self._put_off(self._rivals[list(self._rivals)[-1]], run.seconds)
         else:
             waking_s = max(0.0, run.spent_s - run.calls * run.seconds) if run.calls > 1 else 0.0
