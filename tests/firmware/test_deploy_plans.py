@@ -18,6 +18,7 @@ from joulepace.firmware_tools.deploy.inventory import Host, Inventory, load_inve
 from joulepace.firmware_tools.deploy.layout import Layout
 from joulepace.firmware_tools.deploy.plan import plan_install, plan_uninstall, wanted_files
 from joulepace.firmware_tools.deploy.ssh import HostError
+from joulepace.firmware_tools.deploy.start import COMMANDS
 from joulepace.firmware_tools.deploy.steps import Facts, HostKey
 from joulepace.wire import keys
 from joulepace.wire.client import ask_status
@@ -239,3 +240,10 @@ def test_the_manual(tmp_path):
     ]
     fields = {field.name for table in (Inventory, Host) for field in dataclasses.fields(table)}
     assert {name for name in fields if not re.search(rf"`\[*{name}\]*`", page)} == set()
+
+
+def test_a_host_without_workers_needs_no_numpy():
+    modules = [stem.replace("/", ".") for stem in PAYLOAD.stems(False)]
+    modules += [f"joulepace.cli.{name}" for name in ("main", *COMMANDS)]
+    code = f"import sys; sys.modules['numpy'] = None; import {', '.join(modules)}"
+    assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0
