@@ -58,7 +58,8 @@ def overview(
         totals = column((0, *each.series.intervals)), column((0, *each.series.reward))
         known = np.isfinite(totals[1])
         rewards.plot(totals[0][known], totals[1][known], color=shade)
-    rows, limits = range(len(entrants)), (len(entrants) - 0.4, -0.6)
+    margin = 0.6 + max(0, 3 - len(entrants)) / 2
+    rows, limits = range(len(entrants)), (len(entrants) - 1 + margin, -margin)
     usage.set_yticks(rows, [label(each.policy) for each in entrants])
     usage.set(title=f"{title} ({unit})", xlabel=baseline, ylim=limits)
     usage.set_xlim(0, 1.55 * largest / size or 1)

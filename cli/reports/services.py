@@ -67,8 +67,8 @@ def _service(service: Service, name: str) -> Iterator[Block]:
         entrants,
         "Mean power",
         axis,
-        "The policies ran at different times, and so under different loads. QSR counts the "
-        "intervals that had a latency. The reward has the paper's default parameters.",
+        "The policies ran at different times, and so under different loads. " * (len(rows) > 1)
+        + "QSR counts the intervals that had a latency. The reward has the default parameters.",
         in_watts=True,
     )
     headings = ["Policy", "Intervals", "Time", "Energy", "Mean power", "Estimated saving"]

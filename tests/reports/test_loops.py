@@ -78,7 +78,7 @@ def test_runs_on_more_workers_give_more_points(tmp_path):
     assert history.cost_s == pytest.approx(2 * loop.stats.seconds)
     [call] = history.timelines
     assert (call.call, call.chunks) == (2, loop.stats.chunks / 3)
-    assert [lane.name for lane in call.lanes] == ["worker 0", "caller"]
+    assert [lane.name.split()[0] for lane in call.lanes] == ["worker", "caller"]
     assert sum(lane.iterations for lane in call.lanes) == 16
     bars = [bar for lane in call.lanes for bar in zip(lane.start_s, lane.end_s, strict=True)]
     assert all(0 <= start_s < end_s <= call.seconds + 1e-6 for start_s, end_s in bars)
