@@ -2,20 +2,17 @@
 
 import dataclasses
 import os
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import joulepace
 from joulepace.qtm import planar
 from joulepace.qtm.packets import Gaussian, Packet, Scale, Signed
 from joulepace.qtm.potentials import Free, Potential, Sech2
-from joulepace.wire.files import MAX_SETTINGS_BYTES, load_toml, read_text
+from joulepace.wire.files import TOML_FORMAT, TomlFormat, blaming, read_toml
 from joulepace.wire.schema import FieldError, Rule, check, parse, whole
 
-FORMAT = 1
 # With fewer, one stencil covers most of a 2-D packet.
 MIN_PLANE_PARTICLES = 200
 # Keys of a 2-D case for which one number can only mean the same on both axes.
@@ -37,9 +34,7 @@ Spans = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class _Common:
-    format: Annotated[
-        int, Rule(f"{FORMAT} for this release of joulepace", lambda value: value == FORMAT)
-    ] = FORMAT
+    format: TomlFormat = TOML_FORMAT
     # A label for the user's own benefit.
     name: str | None = None
     mass: Scale
@@ -102,7 +97,8 @@ def load_case(
     if source is None:
         case = DEFAULT_CASE
     elif isinstance(source, str | os.PathLike):
-        case = _read(Path(source))
+        with blaming(Path(source)):
+            case = _parse(read_toml(Path(source)))
     else:
         case = _parse(source)
     return dataclasses.replace(
@@ -110,21 +106,6 @@ def load_case(
         particles=case.particles if particles is None else check("particles", Particles, particles),
         steps=case.steps if steps is None else check("steps", Steps, steps),
     )
-
-
-def _read(path: Path) -> Case:
-    text = read_text(path, MAX_SETTINGS_BYTES)
-    try:
-        data = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        if path.is_file():
-            # It fails likewise, and quotes the line. A pipe cannot be read again.
-            return load_toml(path, LineCase)
-        raise joulepace.InputError(f"{path}: not valid TOML: {error}") from None
-    try:
-        return _parse(data)
-    except FieldError as error:
-        raise joulepace.InputError(f"{path}: {error}") from None
 
 
 def _parse(data: Mapping[str, Any]) -> Case:

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import fractions
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -44,47 +45,61 @@ _KINDS: tuple[_Kind, ...] = (
 )
 _CODES = {kind[0]: code for code, kind in enumerate(_KINDS)}
 _PLAIN_ARRAY = 127
+# Of those types within one another. Each level takes msgpack about 40 kB of the C stack, so a few
+# hundred would crash the reader before Python noticed.
+MAX_DEPTH = 50
 
 
 def pack(value: object) -> list[Any]:
     frames: list[Any] = []
 
-    def dump(value: object) -> bytes:
+    def dump(value: object, depth: int) -> bytes:
+        if depth > MAX_DEPTH:
+            raise InputError(
+                f"a value with over {MAX_DEPTH} levels of tuples or sets cannot come back from "
+                "another machine; flatten it"
+            )
         data: bytes = msgpack.packb(
-            value, default=extend, strict_types=True, unicode_errors="surrogatepass"
+            value,
+            default=functools.partial(extend, depth + 1),
+            strict_types=True,
+            unicode_errors="surrogatepass",
         )
         return data
 
-    def extend(value: Any) -> Any:
+    def extend(depth: int, value: Any) -> Any:
         if type(value) is np.ndarray and not value.dtype.hasobject:
             content: Any = value.ravel().view(np.uint8).data if value.nbytes else b""
             if value.nbytes >= OWN_FRAME_BYTES:
                 frames.append(content)
                 content = len(frames)
             descr = np.lib.format.dtype_to_descr(value.dtype)
-            return msgpack.ExtType(_PLAIN_ARRAY, dump([descr, list(value.shape), content]))
+            return msgpack.ExtType(_PLAIN_ARRAY, dump([descr, list(value.shape), content], depth))
         code = _CODES.get(np.generic if isinstance(value, np.generic) else type(value))
         if code is None:
             raise InputError(
                 f"a value of type {type(value).__name__} cannot come back from another machine; "
                 "return arrays, numbers and text, or lists, tuples, sets and dicts of them"
             )
-        return msgpack.ExtType(code, dump(_KINDS[code][1](value)))
+        return msgpack.ExtType(code, dump(_KINDS[code][1](value), depth))
 
-    head = dump(value)
+    head = dump(value, 0)
     return [head, *frames]
 
 
 def unpack(frames: Frames) -> Any:
-    def load(data: bytes) -> Any:
+    def load(data: bytes, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise ValueError("nested too deeply")
+        hook = functools.partial(rebuild, depth + 1)
         return msgpack.unpackb(
-            data, ext_hook=rebuild, strict_map_key=False, unicode_errors="surrogatepass"
+            data, ext_hook=hook, strict_map_key=False, unicode_errors="surrogatepass"
         )
 
-    def rebuild(code: int, data: bytes) -> Any:
+    def rebuild(depth: int, code: int, data: bytes) -> Any:
         if code != _PLAIN_ARRAY:
-            return _KINDS[code][2](load(data))
-        descr, shape, content = load(data)
+            return _KINDS[code][2](load(data, depth))
+        descr, shape, content = load(data, depth)
         dtype = np.lib.format.descr_to_dtype(descr)
         buffer = bytearray(content) if isinstance(content, bytes) else frames[content]
         if not dtype.itemsize:
@@ -93,6 +108,6 @@ def unpack(frames: Frames) -> Any:
         return np.frombuffer(buffer, dtype).reshape(shape)
 
     try:
-        return load(frames[0])
+        return load(frames[0], 0)
     except Exception as error:
         raise MessageError(f"a worker's result cannot be read ({error!r:.200})") from None

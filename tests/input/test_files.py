@@ -19,11 +19,13 @@ from joulepace.controller.config import load_config
 from joulepace.controller.loops import notebook
 from joulepace.firmware_tools.config_ini import ConfigIni
 from joulepace.firmware_tools.deploy.inventory import load_inventory
+from joulepace.qtm.case import load_case
 from joulepace.sim.trace import Trace, read_trace
 from joulepace.wire import files, keys, runs
 from joulepace.wire.lending import Lesson
 
 from support import DATA, REPOSITORY
+from support.qtm_reference import PLANE_CASES, REFERENCES
 from support.strategies import altered, as_toml, damaged, is_clear, searching, sound
 
 
@@ -64,6 +66,7 @@ BOARD = {
 }
 SETTINGS = {
     "configuration": (load_config, [CONFIG]),
+    "case": (load_case, [*(each["case"] for each in REFERENCES), *PLANE_CASES.values()]),
     "board": (load_board, [BOARD]),
     "inventory": (load_inventory, [INVENTORY]),
 }

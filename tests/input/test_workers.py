@@ -4,14 +4,22 @@ import contextlib
 import dataclasses
 import pickle
 
+import msgpack
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from joulepace import InputError
 from joulepace.agent import failures
 from joulepace.sim.children import free_port
 from joulepace.wire import data, keys
 from joulepace.wire.chunk_sockets import DispatcherSocket, WorkerSocket
+from joulepace.wire.codec import MessageError
 from joulepace.wire.loop_messages import Ready
 from joulepace.wire.sockets import Guard
 
 from support.processes import eventually
+from support.strategies import searching
 
 DISPATCHER = keys.new_identity("dispatcher", "controller")
 WORKER = keys.new_identity("worker", "client", DISPATCHER)
@@ -46,3 +54,32 @@ def test_a_pickle_in_an_exception_from_another_machine_is_not_opened(tmp_path):
     told["pickles"] = [[pickle.dumps(Trap(tmp_path / "sprung"))]] * 2
     assert type(failures.rebuild(data.pack(told), is_local=False)) is KeyError
     assert not (tmp_path / "sprung").exists()
+
+
+results = st.recursive(
+    st.none() | st.integers() | st.text() | st.fractions() | st.dates() | st.binary(),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.frozensets(st.integers()),
+    max_leaves=6,
+)
+
+
+@searching
+@given(results, st.data())
+def test_a_result_comes_back_as_it_was_and_no_part_of_one_passes_for_it(result, choices):
+    [frame] = data.pack(result)
+    assert data.unpack([frame]) == result
+    with pytest.raises(MessageError):
+        data.unpack([frame[: choices.draw(st.integers(0, len(frame) - 1))]])
+
+
+def test_deep_nesting_is_refused_on_both_sides():
+    value, frame = None, msgpack.packb([])
+    for _ in range(data.MAX_DEPTH):
+        value = (value,)
+    assert data.unpack(data.pack(value)) == value
+    with pytest.raises(InputError, match="flatten it"):
+        data.pack((value,))
+    for _ in range(2000):
+        frame = msgpack.packb([msgpack.ExtType(0, frame)])
+    with pytest.raises(MessageError, match="nested too deeply"):
+        data.unpack([frame])
