@@ -4,6 +4,11 @@ CYTHON := $(shell find -L src -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py $(CYTHON) $(wildcard $(CYTHON:.pxd=.py)) $(wildcard qtm/kernels/*)
 
 ARM := build/arm
+# More than there are cores, since most tests wait for other processes.
+TEST_JOBS ?= 5
+
+# The tests start hundreds of processes, and each would compile our modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench demo test test-arm arm-wheel lint clean
 
@@ -11,7 +16,7 @@ demo: .venv/installed
 	$(BIN)/joulepace demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest -n $(TEST_JOBS) --dist loadfile $(PYTEST_ARGS)
 
 # Needs: apt-get install qemu-user-static gcc-arm-linux-gnueabihf libc6-dev-armhf-cross
 test-arm: arm-wheel
