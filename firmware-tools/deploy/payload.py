@@ -24,8 +24,8 @@ C_PARTS = {
 }
 COMPILED_SOURCES = (".pyx", ".pxd", ".c", ".h")
 
-# The only one that an agent itself needs. Most of the others need NumPy.
-_SAMPLER = "joulepace/agent/_sampler.pyx"
+# All that an agent itself needs. Most of the others need NumPy.
+_AGENT_MODULES = ("joulepace/agent/_sampler.pyx", "joulepace/wire/chunk_messages.pyx")
 _HERE = Path(__file__).parent
 _PACKAGE = _HERE.parent.parent
 
@@ -52,7 +52,7 @@ class Payload:
         return [
             name.removesuffix(".pyx")
             for name in sorted(self.sources)
-            if name == _SAMPLER
+            if name in _AGENT_MODULES
             or (has_workers and name.endswith(".pyx") and name.split("/")[1] in parts)
         ]
 

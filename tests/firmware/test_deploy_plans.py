@@ -242,8 +242,9 @@ def test_the_manual(tmp_path):
     assert {name for name in fields if not re.search(rf"`\[*{name}\]*`", page)} == set()
 
 
-def test_a_host_without_workers_needs_no_numpy():
+def test_a_host_without_workers_needs_neither_numpy_nor_the_workers_modules():
     modules = [stem.replace("/", ".") for stem in PAYLOAD.stems(False)]
     modules += [f"joulepace.cli.{name}" for name in ("main", *COMMANDS)]
-    code = f"import sys; sys.modules['numpy'] = None; import {', '.join(modules)}"
+    absent = {"numpy", *(stem.replace("/", ".") for stem in PAYLOAD.stems(True))} - set(modules)
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {', '.join(modules)}"
     assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0

@@ -80,9 +80,9 @@ def test_qtm_slows_down_under_a_deadline_with_the_same_result(rack, tmp_path):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-def test_every_board_is_restored_when_the_program_is_killed_or_frozen(rack, how):
+def test_every_board_is_restored_when_the_program_is_killed_or_frozen(rack, launcher, how):
     words = ["--controller", rack.address, "--deadline", 1, "--particles", 301, "--steps", 10**6]
-    program = rack.spawn(*JOULEPACE, "qtm", *words)
+    program = launcher.spawn(*JOULEPACE, "qtm", *words)
     for name in "ab":
         rack.node(name, is_slow)
     assert program.poll() is None

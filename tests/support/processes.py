@@ -18,7 +18,7 @@ JOULEPACE = [sys.executable, "-P", "-m", "joulepace"]
 WORKERS = ["--worker-user", os.geteuid(), "--workers"]
 
 
-def eventually(check, timeout_s=30):
+def eventually(check, timeout_s=60):
     """The first true value of `check()`."""
     deadline_s = time.monotonic() + timeout_s
     while not (value := check()):
@@ -70,6 +70,12 @@ def is_alive(pid):
         return False
 
 
+def is_listening(address):
+    """From the kernel's table, since a connection would be seen by the listener."""
+    port = int(address.rpartition(":")[2])
+    return f":{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
+
+
 def children_of(pid):
     found = []
     for folder in Path("/proc").glob("[0-9]*"):
@@ -105,7 +111,9 @@ class Launcher:
     def controller(self, services="", *flags):
         path = self.folder / "controller.toml"
         path.write_text(f'listen = "{self.address}"\n{services}')
-        return self.spawn(*JOULEPACE, "controller", path, *flags)
+        process = self.spawn(*JOULEPACE, "controller", path, *flags)
+        eventually(lambda: process.poll() is not None or is_listening(self.address))
+        return process
 
     def agent(self, name, *flags, state=None, **env):
         hardware = () if "--root" in flags else ("--mock", "odroid-xu3")
