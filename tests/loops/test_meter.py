@@ -55,6 +55,17 @@ def test_time_without_readings_is_left_out_and_named():
     assert meter.bill(whole, 10.1 + LATE_S).energy_j == 8.0
 
 
+def test_a_total_that_was_shown_never_falls():
+    meter, whole, _ = metering(node("a"))
+    meter.on_reading(Reading("a", 4.0, 1.0), 1.0)
+    assert meter.bill(whole, 3.0).energy_j == 12.0
+    assert meter.bill(whole, 1.1 + LATE_S).energy_j == 12.0
+    meter.on_reading(Reading("a", 1.0, 3.0), 4.0)
+    assert meter.bill(whole, 4.0).energy_j == 12.0
+    meter.on_reading(Reading("a", 6.0, 1.0), 5.0)
+    assert meter.bill(whole, 5.0).energy_j == 13.0
+
+
 def test_a_node_is_paid_for_only_while_it_is_lent():
     meter, whole, _ = metering(node("a"))
     meter.on_reading(Reading("a", 3.0, 1.0), 1.0)

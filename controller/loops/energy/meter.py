@@ -27,6 +27,8 @@ class _Line:
     energy_j: float = 0.0
     covered_s: float = 0.0
     gap_s: float = 0.0
+    # The most that a bill has shown. It counts on the last reading, and the next may be lower.
+    shown_j: float = 0.0
 
     def charge(self, seconds: float, power_w: float | None) -> None:
         self.charged_s += seconds
@@ -100,8 +102,9 @@ class Meter:
             source, line = self._sources[name], _Line(**vars(booked))
             if source.is_present:
                 line.charge(_owed_s(account, line, now_s), source.power_w(now_s))
-            is_known = source.basis and (line.covered_s or not line.gap_s)
-            nodes.append(NodeEnergy(name, line.energy_j if is_known else None, source.basis))
+            is_known = source.basis and (line.covered_s or line.shown_j or not line.gap_s)
+            booked.shown_j = max(booked.shown_j, line.energy_j)
+            nodes.append(NodeEnergy(name, booked.shown_j if is_known else None, source.basis))
             if problem := _problem(source, line):
                 problems.append(f"{name}: {problem}")
         known_j = [each.energy_j for each in nodes if each.energy_j is not None]
