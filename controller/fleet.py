@@ -108,7 +108,7 @@ class Node:
                 "service": service,
                 "board": self.hello.board if self.hello else None,
                 "basis": basis,
-                "energy_j": ledger.total_j(self.name, basis),
+                "energy_j": ledger.saved_j(self.name, basis),
                 "asked_khz": self.orders.freqs_khz if self.orders else None,
                 "workers": self.hello.workers if self.hello and self.route else 0,
                 "workers_lent": sum(each.workers for each in loans or ()),

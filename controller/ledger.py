@@ -56,8 +56,12 @@ class Ledger:
         # Exactly rounded: a restart changes the order, and Prometheus takes any fall for a reset.
         return math.fsum(each.energy_j for each in runs if each.basis == basis) or None
 
+    def saved_j(self, node: str, basis: Basis | None) -> float | None:
+        """As of the last save. So it does not fall even if we are killed."""
+        return self._saved_j.get((node, basis)) if basis else None
+
     def saved_totals_j(self) -> dict[tuple[str, Basis], float]:
-        """By node and basis, as of the last save. So these do not fall even if we are killed."""
+        """By node and basis."""
         return dict(self._saved_j)
 
     def unsaved(self) -> list[Entry]:

@@ -28,6 +28,7 @@ class Site:
         self.fleet.record(self.fleet.nodes[name], report, self.now_s)
 
     def status(self, name):
+        self.fleet.ledger.mark_saved()
         return self.fleet.nodes[name].status(None, self.fleet.ledger)
 
 

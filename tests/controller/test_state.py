@@ -179,7 +179,7 @@ def test_energy_never_falls_and_never_counts_twice(path):
     def book(fleet, run, energy_j, basis="measured"):
         node = fleet.greet(b"route", hello(run=run, basis=basis), 0)
         fleet.record(node, report(energy_j), 0)
-        return node.status(None, fleet.ledger).energy_j
+        return fleet.ledger.total_j(node.name, basis)
 
     fleet = Fleet([], Ledger())
     assert [book(fleet, "first", each) for each in (None, 10, 8, 15)] == [None, 10, 10, 15]
@@ -191,6 +191,9 @@ def test_energy_never_falls_and_never_counts_twice(path):
         store.save_ledger(fleet.ledger)
         assert book(Fleet([], store.load_ledger()), "second", 5) == 21
         away = Fleet(["n"], store.load_ledger())
+        assert away.nodes["n"].status(None, away.ledger).energy_j == 19
+        # What a full disk has not taken would be lost in a crash, so it is not shown.
+        assert book(away, "second", 5) == 21
         assert away.nodes["n"].status(None, away.ledger).energy_j == 19
 
 
@@ -221,6 +224,7 @@ def test_a_name_is_free_again_for_its_own_restart_or_after_silence():
     node = fleet.greet(b"two", hello(run="again"), 1)
     fleet.record(node, report(), 2)
     assert (fleet.find(b"one"), fleet.expire(7), fleet.expire(9)) == (None, [], [node])
+    fleet.ledger.mark_saved()
     status = node.status(None, fleet.ledger)
     assert (status.online, status.power_w, status.energy_j) == (False, None, 1)
     assert fleet.greet(b"clone", hello(seat="other"), 10) is node
