@@ -2,10 +2,12 @@
 
 import contextlib
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from joulepace.controller.governor.haproxy import stats_socket
 from joulepace.controller.governor.haproxy.source import HaproxySettings, HaproxySource
 from joulepace.controller.governor.log_listener import LogListener
 from joulepace.controller.governor.traffic import Objective, SourceError, Traffic
@@ -137,3 +139,11 @@ def test_a_frozen_or_dead_haproxy_is_an_error(site, open_source):
     site.haproxy.wait()
     with pytest.raises(SourceError, match="cannot be reached"):
         source.poll()
+
+
+def test_a_command_that_gets_no_answer_is_broken_off_and_not_left_on_its_way():
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        with pytest.raises(SourceError, match="did not answer"):
+            stats_socket.ask(f"tcp://127.0.0.1:{deaf.getsockname()[1]}", "show info", 0.05)
+        with deaf.accept()[0] as link, pytest.raises(ConnectionResetError):
+            link.makefile().read()

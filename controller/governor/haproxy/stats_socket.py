@@ -1,6 +1,7 @@
 """One command over HAProxy's stats socket."""
 
 import socket
+import struct
 import time
 
 from joulepace.controller.governor.traffic import SourceError
@@ -40,7 +41,10 @@ def ask(address: str, command: str, timeout_s: float) -> str:
 
 def _connect(address: str, timeout_s: float) -> socket.socket:
     if remote := host_port(address, "tcp"):
-        return socket.create_connection((remote.host, remote.port), timeout_s)
+        link = socket.create_connection((remote.host, remote.port), timeout_s)
+        # Or after a partition the kernel would still deliver a drain that we have given up on.
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        return link
     link = socket.socket(socket.AF_UNIX)
     try:
         link.settimeout(timeout_s)
