@@ -10,13 +10,17 @@ TEST_JOBS ?= 5
 # The tests start hundreds of processes, and each would compile our modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo test test-arm arm-wheel lint clean
+.PHONY: bench chaos demo test test-arm arm-wheel lint clean
 
 demo: .venv/installed
 	$(BIN)/joulepace demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n $(TEST_JOBS) --dist loadfile $(PYTEST_ARGS)
+
+# FAULTS and SEED may be given. Needs: apt-get install faketime haproxy iproute2
+chaos: .venv/installed-dev
+	PYTHONPATH=tests $(BIN)/python -P -m chaos $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
 
 # Needs: apt-get install qemu-user-static gcc-arm-linux-gnueabihf libc6-dev-armhf-cross
 test-arm: arm-wheel

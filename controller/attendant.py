@@ -98,7 +98,7 @@ class Attendant:
 
     def _put_back(self) -> None:
         if wait_s := min(self.parker.shutdown_left_s(time.monotonic()), SHUTDOWN_S):
-            log.info("%s: waiting %.0f s for a board to shut down, to wake it", self._name, wait_s)
+            log.info("%s: waiting %.1f s for a board to shut down, to wake it", self._name, wait_s)
             time.sleep(wait_s)
         # A board can be woken without HAProxy.
         self._commands.extend(self.parker.undo(self._read_or_nothing()))

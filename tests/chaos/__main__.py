@@ -1,0 +1,73 @@
+"""`make chaos`. It moves into namespaces of its own, so that it can touch nothing else."""
+
+import os
+import random
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import click
+
+from joulepace.wire.errors import JoulepaceError
+
+from chaos import plan
+from chaos.invariants import ViolationError
+from chaos.rack import Rack
+from chaos.run import Run
+
+# The shell is the first process there: it reaps orphans, and when it ends the kernel ends all.
+_UNSHARE = "unshare --mount --net --pid --fork --mount-proc --kill-child"
+_INIT = ("sh", "-c", '"$@"; exit $?', "sh")
+
+
+@click.command()
+@click.option("--faults", type=click.IntRange(1), default=500, show_default=True)
+@click.option("--seed", type=int, help="Default: a random one.")
+@click.option("--inside", is_flag=True, hidden=True)
+def main(faults, seed, inside):
+    """Strike real processes with random faults, and check that the invariants hold."""
+    seed = random.randrange(10**6) if seed is None else seed
+    if not inside:
+        words = [*_UNSHARE.split(), *["--map-root-user"] * (os.geteuid() != 0), *_INIT]
+        words += [sys.executable, "-P", "-m", "chaos", f"--faults={faults}", f"--seed={seed}"]
+        paths = [str(Path(each).resolve()) for each in os.environ["PYTHONPATH"].split(os.pathsep)]
+        os.execvpe(words[0], [*words, "--inside"], os.environ | {"PYTHONPATH": ":".join(paths)})
+    if os.getppid() != 1 or os.getpid() != 2:
+        raise click.UsageError("--inside is the suite's own")
+    logs = Path(tempfile.mkdtemp(prefix="joulepace-chaos-"))
+    print(f"{faults} faults from seed {seed}, with logs in {logs}", file=sys.stderr)
+    try:
+        rack = Rack(logs)
+    except JoulepaceError as error:
+        raise click.ClickException(str(error)) from None
+    started_s = time.monotonic()
+    with (logs / "faults.log").open("w") as journal:
+        run = Run(rack, journal)
+        try:
+            run.play(plan.rounds(seed, faults))
+        except ViolationError as error:
+            run.note(f"BROKEN {error}")
+            print(f"Lasting then: {', '.join(map(str, rack.faults)) or 'no fault'}")
+            print(f"The logs are in {logs}. To replay: make chaos SEED={seed} FAULTS={faults}")
+            sys.exit(1)
+    _summarise(run, seed, time.monotonic() - started_s)
+    shutil.rmtree(logs)
+
+
+def _summarise(run, seed, seconds):
+    cpu_s = sum(os.times()[:4])
+    print(
+        f"Every invariant held over {run.struck.total()} faults from seed {seed}, up to "
+        f"{run.most_at_once} at once, in {seconds:.0f} s and {cpu_s:.0f} s of CPU."
+    )
+    print("  " + ", ".join(f"{kind} {count}" for kind, count in sorted(run.struck.items())))
+    for invariant in run.invariants:
+        for what, count in sorted(invariant.counts.items()):
+            print(f"  {invariant.name}: {count} {what}")
+        for what, longest_s in sorted(invariant.longest_s.items()):
+            print(f"  {invariant.name}: at most {longest_s:.1f} s {what}")
+
+
+main()

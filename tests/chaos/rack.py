@@ -1,0 +1,130 @@
+"""Everything that the faults strike. It lives in the suite's own namespaces, and ends with them."""
+
+import ctypes
+import json
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+from joulepace.sim.children import find_program
+from joulepace.wire import keys
+from joulepace.wire.errors import JoulepaceError
+
+from chaos import web
+from chaos.boards import MockBoard, TreeBoard
+from chaos.host import Host, mount_tmpfs
+from chaos.plan import AGENTS, BORROWERS, LENT, PROGRAMS, SERVICES, TREES
+from support.network import Network
+from support.processes import JOULEPACE, WORKERS
+
+FOLDER = Path("/run/rack")
+# The first host that is added gets it.
+CONTROLLER_ADDRESS = "10.77.0.2"
+ENDPOINT = f"tcp://{CONTROLLER_ADDRESS}:5570"
+HTTP_PORT = 9570
+CLONE_NEWNET = 0x40000000
+
+
+def _faketime():
+    for library in Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"):
+        return library
+    raise JoulepaceError("faketime is not installed; run `apt-get install faketime`")
+
+
+class Rack:
+    def __init__(self, logs):
+        haproxy, faketime = find_program("haproxy", "haproxy"), _faketime()
+        find_program("ip", "iproute2")
+        mount_tmpfs(FOLDER.parent, 64 << 20)
+        # A killed process leaves libfaketime's files there.
+        mount_tmpfs(Path("/dev/shm"), 64 << 20)
+        self.switches = FOLDER / "off"
+        self.switches.mkdir(parents=True)
+        self.network = Network()
+        # The faults that last just now.
+        self.faults = []
+        self.hosts = {"haproxy": Host("haproxy", FOLDER / "haproxy", logs)}
+        for name in ("controller", *AGENTS, *PROGRAMS):
+            self.network.add_host(name)
+            self.hosts[name] = Host(name, FOLDER / name, logs, self.network.on(name), faketime)
+        self._join_hub()
+        self.controller, self.haproxy = self.hosts["controller"], self.hosts["haproxy"]
+        self.state_file = self.controller.disk / "state.db"
+        self.identity = keys.create_controller_key(self.controller.folder / "keys")
+        self._equip_hosts()
+        self._configure_controller()
+        (self.haproxy.folder / "cfg").write_text(web.haproxy_configuration(CONTROLLER_ADDRESS))
+        self.haproxy.command = [haproxy, "-db", "-f", "cfg"]
+
+    def start(self):
+        web.start(self.switches)
+        for host in self.boarded():
+            threading.Thread(target=_keep_alive, args=(host.board,), daemon=True).start()
+        for host in self.hosts.values():
+            host.start()
+
+    def boarded(self):
+        return [host for host in self.hosts.values() if host.board]
+
+    def suffers(self, host, *kinds):
+        return any(fault.host == host and fault.kind in kinds for fault in self.faults)
+
+    def cuts(self, *names):
+        """What keeps these hosts from taking part."""
+        causes = {(name, "halted") for name in names if not self.hosts[name].is_running}
+        return causes | {(name, "cut off") for name in names if self.suffers(name, "partition")}
+
+    def powered_off(self):
+        return {path.name for path in self.switches.iterdir()}
+
+    def _join_hub(self):
+        with Path(f"/run/netns/{self.network.on('hub')[-1]}").open() as hub:
+            if ctypes.CDLL(None, use_errno=True).setns(hub.fileno(), CLONE_NEWNET):
+                raise OSError(os.strerror(ctypes.get_errno()))
+
+    def _equip_hosts(self):
+        for name in (*AGENTS, "local"):
+            host = self.hosts[name]
+            root, pins_limits = host.folder / "root", name in LENT
+            host.board = TreeBoard(root, pins_limits) if name in TREES else MockBoard(host.disk)
+        for name in (*AGENTS, *BORROWERS):
+            role = "agent" if name in AGENTS else "client"
+            keys.issue(self.controller.folder / "keys", name, role, FOLDER / name / "keys")
+        for name in AGENTS:
+            host = self.hosts[name]
+            host.command = [*JOULEPACE, "agent", "--controller", ENDPOINT, "--keys", "keys"]
+            host.command += ["--state-dir", host.disk, *host.board.options]
+            host.command += [*WORKERS, 1] if name in LENT else []
+        for name in PROGRAMS:
+            self.hosts[name].command = [sys.executable, "-P", "-m", "chaos.program", name, ENDPOINT]
+
+    def _configure_controller(self):
+        text = f'listen = "{ENDPOINT}"\nkeys = "keys"\nstate = "{self.state_file}"\n'
+        text += f'http = "{CONTROLLER_ADDRESS}:{HTTP_PORT}"\n'
+        for service, nodes in SERVICES.items():
+            text += f"""
+[[service]]
+name = "{service}"
+target_ms = 500
+interval_s = 1
+nodes = {json.dumps([*nodes, f"{web.SPARE}-{service}"])}
+[service.haproxy]
+socket = "tcp://{web.ADDRESS}:{web.STATS_PORT}"
+frontend = "{service}-in"
+backend = "{service}"
+log = "udp://{CONTROLLER_ADDRESS}:{web.LOG_PORT}"
+[service.parking]
+"""
+            if service == "powered":
+                text += f'power_off = ["touch", "{self.switches}/{{node}}"]\n'
+                text += f'wake = ["rm", "-f", "{self.switches}/{{node}}"]\n'
+        (self.controller.folder / "controller.toml").write_text(text)
+        self.controller.command = [*JOULEPACE, "controller", "controller.toml"]
+
+
+def _keep_alive(board):
+    while True:
+        time.sleep(0.1)
+        board.live(0.1)

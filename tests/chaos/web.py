@@ -1,0 +1,102 @@
+"""The governed sites: HAProxy's configuration, the servers behind it and the users before it."""
+
+import contextlib
+import csv
+import http.client
+import http.server
+import socket
+import threading
+import time
+
+from chaos.plan import GOVERNED, SERVICES
+from support.network import Network
+
+ADDRESS = Network.HUB_ADDRESS
+STATS_PORT, LOG_PORT = 9999, 5514
+SITE_PORTS = {name: 8000 + index for index, name in enumerate(SERVICES)}
+SERVER_PORTS = {name: 8100 + index for index, name in enumerate(GOVERNED)}
+# A server that the operator keeps in maintenance.
+SPARE = "spare"
+THINK_S = 0.04
+
+
+def haproxy_configuration(controller_address):
+    text = f"""\
+global
+  nbthread 1
+  maxconn 200
+  hard-stop-after 5s
+  stats socket ipv4@{ADDRESS}:{STATS_PORT} level admin
+  log {controller_address}:{LOG_PORT} local0
+defaults
+  mode http
+  log global
+  option httplog
+  timeout connect 2s
+  timeout client 30s
+  timeout server 5s
+"""
+    for service, nodes in SERVICES.items():
+        text += f"frontend {service}-in\n  bind {ADDRESS}:{SITE_PORTS[service]}\n"
+        text += f"  default_backend {service}\nbackend {service}\n  option httpchk\n"
+        text += "  timeout check 5s\n"
+        for node in nodes:
+            text += f"  server {node} {ADDRESS}:{SERVER_PORTS[node]} check inter 500\n"
+        text += f"  server {SPARE}-{service} {ADDRESS}:1 check disabled\n"
+    return text
+
+
+def servers_out():
+    """Those in drain or maintenance. None if HAProxy does not answer."""
+    try:
+        with socket.create_connection((ADDRESS, STATS_PORT), 0.5) as link:
+            link.sendall(b"show servers state\n")
+            lines = link.makefile().read().partition("# ")[2].splitlines()
+    except OSError:
+        return None
+    rows = list(csv.DictReader(lines, delimiter=" "))
+    if len(rows) < len(GOVERNED) + len(SERVICES):
+        return None
+    # The bits of a forced maintenance and of a forced drain.
+    return {row["srv_name"] for row in rows if int(row["srv_admin_state"]) & 0x09}
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        self.send_response(503 if self.server.switch.exists() else 200)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    def do_OPTIONS(self):
+        self.do_GET()
+
+    def log_message(self, *words):
+        pass
+
+
+class _Server(http.server.ThreadingHTTPServer):
+    def handle_error(self, request, client_address):
+        """A killed HAProxy resets its connections."""
+
+
+def _be_user(port):
+    link = http.client.HTTPConnection(ADDRESS, port, timeout=2)
+    while True:
+        time.sleep(THINK_S)
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            link.request("GET", "/")
+            link.getresponse().read()
+            continue
+        link.close()
+
+
+def start(switches):
+    """A node is powered off while `switches` has a file of its name."""
+    for node, port in SERVER_PORTS.items():
+        server = _Server((ADDRESS, port), _Handler)
+        server.switch = switches / node
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+    for port in SITE_PORTS.values():
+        threading.Thread(target=_be_user, args=(port,), daemon=True).start()
