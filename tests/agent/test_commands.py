@@ -24,6 +24,7 @@ from support.meter import line_3
 from support.processes import JOULEPACE, eventually, run, run_json
 from support.sysfs import Tree, add_vendor_sensors, add_zone, put
 from support.unprivileged import NOBODY, as_nobody
+from support.watchdog import watchdog_of
 
 # It loads first, since that user may not be able to read this checkout.
 AS_NOBODY = f"""
@@ -222,8 +223,10 @@ def test_an_unprivileged_agent_steers_and_its_stop_step_restores(launcher, open_
         envelope = eventually(lambda: next(listener.receive(0.1), None))
         listener.send(envelope.route, Orders((1_400_000, 600_000), 1.0))
         eventually(lambda: tree.read(4, "scaling_setspeed") == "600000")
+        os.kill(watchdog_of(agent), signal.SIGKILL)
         agent.kill()
         agent.wait()
+        assert tree.governors() == ["userspace", "userspace"]
     finally:
         listener.close()
     assert launcher.spawn(*as_user, "restore", *flags).wait(20) == 0

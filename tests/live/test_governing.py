@@ -4,12 +4,12 @@ import contextlib
 import os
 import signal
 import sqlite3
-from pathlib import Path
 
 import pytest
 
 from support.processes import eventually, is_alive, run, run_json
 from support.sysfs import Tree, put
+from support.watchdog import watchdog_of
 
 OWN = ["ondemand", "ondemand"]
 OURS = ["userspace", "userspace"]
@@ -42,16 +42,6 @@ def test_a_stopped_agent_restores(held, launcher, tree, number):
     assert held[0].wait(20) == 0
     assert tree.governors() == OWN
     assert launcher.node("xu3", lambda node: not node.online).power_w is None
-
-
-def watchdog_of(agent):
-    """It is a fork, and not a child."""
-    command = Path(f"/proc/{agent.pid}/cmdline").read_bytes()
-    for folder in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if (folder / "cmdline").read_bytes() == command and int(folder.name) != agent.pid:
-                return int(folder.name)
-    raise AssertionError("it has no watchdog")
 
 
 def test_a_killed_agents_watchdog_restores_and_ends(held, launcher, tree):
