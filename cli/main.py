@@ -57,6 +57,9 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 def main() -> None:
     start_logging()
+    if sys.argv[1:2] == ["controller"]:
+        # To it a hang-up means a reload. One that comes while it starts waits until it is ready.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     # So that every way of being asked to stop cleans up as Ctrl-C does.
     for number in heeded_stop_signals():
         signal.signal(number, _interrupt)

@@ -65,6 +65,7 @@ class Controller:
         self._bell = stack.enter_context(contextlib.closing(Bell()))
         self._bell.catch_stop_signals()
         signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_reload_wanted", True))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
         self._store: Store = stack.enter_context(open_store(Path(config.state)))
         self._hatch = Hatch(self._bell.ring, time.monotonic)
         if config.http:

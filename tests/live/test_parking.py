@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -101,6 +102,18 @@ def test_a_socket_without_the_right_to_park_is_pointed_out(start, launcher):
     controller()
     launcher.service(lambda service: any("level admin" in each for each in service.problems))
     assert states(site) == dict.fromkeys(NODES, "ready")
+
+
+def test_a_reload_during_the_start_does_not_end_the_controller(launcher):
+    def catches_hang_ups():
+        status = Path(f"/proc/{controller.pid}/status").read_text()
+        return int(status.partition("SigCgt:")[2].split()[0], 16) & 1 << (signal.SIGHUP - 1)
+
+    controller = launcher.controller()
+    eventually(catches_hang_ups)
+    controller.send_signal(signal.SIGHUP)
+    eventually(lambda: "reloaded" in controller.output() or controller.poll() is not None)
+    assert controller.poll() is None
 
 
 def test_a_reload_changes_the_target_and_a_bad_one_changes_nothing(launcher, site):
