@@ -37,7 +37,9 @@ class _Watchdog:
         if not (child := os.fork()):
             _detach(reader, lambda: _watch(reader, Lease(clusters, originals), lock))
         os.close(reader)
-        os.waitpid(child, 0)
+        # Whoever started us may have left SIGCHLD ignored.
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(child, 0)
 
     def renew(self) -> None:
         try:
