@@ -149,7 +149,7 @@ class Loans:
         endpoint = f"tcp://{HostPort(offer.host or self._controller_host, offer.port)}"
         mock = self._mock_seats[slot.home.kind or 0] if self._mock_seats else None
         try:
-            greeting = Ready(self._node, index, slot.token)
+            greeting = Ready(self._node, index, slot.token, seal=offer.seal)
             slot.process = WorkerProcess(
                 invitation=encode(Invitation(endpoint, self._identity(offer), greeting, mock)),
                 user=self._user,

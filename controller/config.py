@@ -16,16 +16,14 @@ from joulepace.controller.governor.prometheus import PrometheusSettings
 from joulepace.controller.governor.traffic import Objective, Statistic
 from joulepace.controller.governor.window import LoadSignal
 from joulepace.wire.address import address_rule, host_port
-from joulepace.wire.files import load_toml
+from joulepace.wire.files import TOML_FORMAT, FilePath, TomlFormat, load_toml
 from joulepace.wire.schema import FieldError, Name, OneOf, Rule, Share, between, whole
 
-FORMAT = 1
 RELOADABLE = ("target_ms", "failure_budget", "policy", "guard", "load", "freqs_mhz", "learning")
 
 Mhz = Annotated[
     float, Rule("a frequency in MHz, from 50 to 10000", lambda value: 50 <= value <= 10_000)
 ]
-FilePath = Annotated[str, Rule("a path in quotes", lambda text: text and text.isprintable())]
 TargetMs = Annotated[float, between(1, 600_000)]
 IntervalS = Annotated[float, between(0.05, 86_400)]
 HostName = Annotated[
@@ -96,9 +94,7 @@ class ServiceConfig:
 
 @dataclass(frozen=True)
 class Config:
-    format: Annotated[
-        int, Rule(f"{FORMAT} for this release of joulepace", lambda value: value == FORMAT)
-    ] = FORMAT
+    format: TomlFormat = TOML_FORMAT
     listen: Annotated[str, address_rule("tcp", 5570)] = "tcp://127.0.0.1:5570"
     state: FilePath = "state.db"
     keys: FilePath | None = None

@@ -82,7 +82,7 @@ class Lender:
 
     def loans_for(self, node: str) -> tuple[Loan, ...]:
         return tuple(
-            Loan(each.offer, each.shares[node], each.wish.dismissed)
+            Loan(each.offer.for_node(node), each.shares[node], each.wish.dismissed)
             for each in self._borrowers.values()
             if each.shares[node]
         )

@@ -1,7 +1,8 @@
 """How a program borrows workers through the controller, and what it leaves there. Data only."""
 
+import hmac
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from joulepace.wire.codec import Message
@@ -55,6 +56,12 @@ class Offer:
     # sides then derive theirs from the user's private key.
     worker_public: Z85 | None = None
     worker_secret: Z85 | None = field(default=None, repr=False)
+    # All agents get the same key pair, so this is what shows whose a worker is. The program's own
+    # goes no further than the controller, and an agent gets that of `for_node`.
+    seal: bytes = field(default=b"", repr=False)
+
+    def for_node(self, node: str) -> "Offer":
+        return replace(self, seal=hmac.digest(self.seal, node.encode(), "sha256"))
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ class Ready(Message):
     # Names this process to its agent.
     token: Name = "none"
     python: Text = PYTHON
+    # From its agent's offer.
+    seal: bytes = b""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import pickle
+from unittest import mock
 
 import msgpack
 import pytest
@@ -11,11 +12,17 @@ from hypothesis import strategies as st
 
 from joulepace import InputError
 from joulepace.agent import failures
+from joulepace.controller.fleet import Node
+from joulepace.controller.lender import Lender
+from joulepace.controller.loops.crews.cluster import ClusterCrew
 from joulepace.sim.children import free_port
 from joulepace.wire import data, keys
+from joulepace.wire.address import HostPort
 from joulepace.wire.chunk_sockets import DispatcherSocket, WorkerSocket
 from joulepace.wire.codec import MessageError
+from joulepace.wire.lending import Borrow
 from joulepace.wire.loop_messages import Ready
+from joulepace.wire.messages import Hello
 from joulepace.wire.sockets import Guard
 
 from support.processes import eventually
@@ -39,6 +46,26 @@ def test_the_workers_key_does_not_make_a_dispatcher():
     assert is_greeted(DISPATCHER, eventually)
     impostor = dataclasses.replace(DISPATCHER, secret=WORKER.secret)
     assert not is_greeted(impostor, lambda look: any(look() for _ in range(10)))
+
+
+def test_an_agent_cannot_send_a_worker_under_anothers_name():
+    borrower = mock.Mock()
+    with contextlib.ExitStack() as stack:
+        crew = ClusterCrew(borrower, None, HostPort("127.0.0.1", 0), None)
+        stack.callback(crew.close)
+        lender = Lender("127.0.0.1")
+        lender.on_borrow(b"program", Borrow(*borrower.offer.call_args.args), 0.0)
+        lender.share([Node("a", Hello("a", "s", "r", "", None, (), workers=1))])
+        offer = lender.loans_for("a")[0].offer
+        pair = offer.worker_public, offer.worker_secret
+        identity = keys.Identity("worker", "client", *pair, offer.dispatcher_key)
+        end = WorkerSocket(f"tcp://127.0.0.1:{offer.port}", identity)
+        stack.callback(end.close)
+        for seal in (b"", offer.seal, offer.for_node("b").seal):
+            end.send(Ready("b", seal=seal))
+        end.send(Ready("a", seal=offer.seal))
+        eventually(lambda: crew.events(0.05))
+        assert [each.label for each in crew.members.values()] == [("a", 0)]
 
 
 class Trap:

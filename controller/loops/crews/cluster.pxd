@@ -8,7 +8,7 @@ from joulepace.wire.packets cimport Parcel
 
 cdef class ClusterCrew(Crew):
     cdef readonly object borrower
-    cdef object _user_key, _bind, _host, _lent, _warned, _listener, _port
+    cdef object _user_key, _bind, _host, _lent, _warned, _listener, _port, _offer
     cdef list _pending
     cdef dict _contacts, _by_route, _by_token
     cdef double _heard_s, _pinged_s

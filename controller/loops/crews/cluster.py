@@ -1,5 +1,6 @@
 """Workers that a controller lends from its agents. They connect straight to this program."""
 
+import hmac
 import logging
 import os
 import socket
@@ -170,8 +171,11 @@ class ClusterCrew(Crew):
         self._by_token: dict[str, int | None] = {}
         self._pending.clear()
         self._is_new = True
-        secrets = (None, None) if self._user_key else (worker.public, worker.secret)
-        self.borrower.offer(Offer(id, self._host, self._port, dispatcher.public, *secrets))
+        public, secret = (None, None) if self._user_key else (worker.public, worker.secret)
+        self._offer = Offer(
+            id, self._host, self._port, dispatcher.public, public, secret, os.urandom(32)
+        )
+        self.borrower.offer(self._offer)
 
     def _wait_for_first(self) -> None:
         """For all that were lent if they come soon, or the first call would go to one of them."""
@@ -196,6 +200,8 @@ class ClusterCrew(Crew):
         if not isinstance(message, Ready):
             if worker is not None:
                 self._pending.append(Heard(worker, message, payload))
+        elif not hmac.compare_digest(message.seal, self._offer.for_node(message.node).seal):
+            self._listener.drop("unauthorised", f"a worker poses as one of {message.node}")
         elif message.token not in self._by_token and worker is None:
             self._greet(route, message)
 
