@@ -7,6 +7,7 @@ from statistics import fmean
 
 from joulepace.controller.governor.window import NodeView
 from joulepace.controller.ledger import Entry, Ledger
+from joulepace.wire.allowance import Allowances
 from joulepace.wire.hardware import settling_s
 from joulepace.wire.messages import (
     HEARTBEAT_S,
@@ -20,6 +21,9 @@ from joulepace.wire.messages import (
 )
 
 MAX_NODES = 10_000
+# For each node, since every start of its agent stays in the ledger.
+STARTS_AT_ONCE = 100
+STARTS_PER_S = 0.1
 # Reports kept for a control cycle that is slow to look, or for none.
 MAX_UNSEEN = 10
 # On x86 a frequency is a measurement, which wanders by this share when nothing has changed.
@@ -123,6 +127,7 @@ class Fleet:
         self.nodes = {name: Node(name) for name in expected}
         self.ledger = ledger
         self._by_route: dict[bytes, Node] = {}
+        self._starts = Allowances(STARTS_PER_S, STARTS_AT_ONCE)
 
     def greet(self, route: bytes, hello: Hello, now_s: float) -> Node:
         node = self.nodes.get(hello.name)
@@ -133,6 +138,9 @@ class Fleet:
             raise RefusalError(
                 f"another agent named {hello.name} is online; give each board its own --name"
             )
+        is_start = not node.hello or node.hello.run != hello.run
+        if is_start and not self._starts.spend(node.name, 1, now_s):
+            raise RefusalError(f"{hello.name} keeps starting anew, and must wait; see its log")
         for earlier in (node, self._by_route.get(route)):
             if earlier:
                 self.part(earlier)

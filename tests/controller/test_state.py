@@ -230,6 +230,16 @@ def test_a_name_is_free_again_for_its_own_restart_or_after_silence():
     assert fleet.greet(b"clone", hello(seat="other"), 10) is node
 
 
+def test_an_agent_that_keeps_starting_cannot_swell_the_ledger():
+    fleet = Fleet([], Ledger())
+    for run in range(100):
+        fleet.greet(b"route", hello(run=f"r{run}"), 0)
+    with pytest.raises(RefusalError, match="keeps starting anew"):
+        fleet.greet(b"route", hello(run="more"), 1)
+    assert fleet.greet(b"route", hello(run="r99"), 1).hello.run == "r99"
+    assert fleet.greet(b"route", hello(run="more"), 11).hello.run == "more"
+
+
 def test_a_node_is_throttled_once_it_has_stayed_below_its_orders():
     fleet = Fleet([], Ledger())
     node = fleet.greet(b"route", hello(), 0)
