@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from deployment import JOULEPACE, Deployment, deployed
-from usage import cpu_s, heading, resident_mb, spread
+from usage import cpu_s, forks_of, heading, private_mb, resident_mb, spread
 
 from joulepace import board_configs
 from joulepace.hal import linux
@@ -73,6 +73,7 @@ def agent(seconds: int) -> None:
         words = ["--controller", site.address, "--keys", *site.key_folders, "--root", tree.root]
         agent_pid = site.children.start("agent", [*JOULEPACE, "agent", *words, "--state-dir", "."])
         site.wait_until_leased()
+        [watchdog_pid] = forks_of(agent_pid)
         with exporter(site, tree.root) as (exporter_pid, scrape):
 
             def run(span_s: int) -> dict[str, tuple[float, float, float]]:
@@ -80,10 +81,17 @@ def agent(seconds: int) -> None:
                     time.sleep(1 - time.monotonic() % 1)
                     tree.run(1, busy_share=0.5)
                     scrape()
-                pids = {"agent": agent_pid, f"`{EXPORTER}`": exporter_pid}
                 return {
-                    name: (time.monotonic(), cpu_s(pid), resident_mb(pid))
-                    for name, pid in pids.items()
+                    "agent and watchdog": (
+                        time.monotonic(),
+                        cpu_s(agent_pid) + cpu_s(watchdog_pid),
+                        resident_mb(agent_pid) + private_mb(watchdog_pid),
+                    ),
+                    f"`{EXPORTER}`": (
+                        time.monotonic(),
+                        cpu_s(exporter_pid),
+                        resident_mb(exporter_pid),
+                    ),
                 }
 
             marks = [run(WARM_UP_S), *(run(stretch_s) for _ in range(STRETCHES))]

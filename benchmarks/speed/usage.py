@@ -1,5 +1,6 @@
 """What a process has used. CPU time, unlike wall time, leaves out the turns of other programs."""
 
+import contextlib
 import statistics
 import time
 from collections.abc import Sequence
@@ -13,8 +14,27 @@ def cpu_s(pid: int) -> float:
 
 def resident_mb(pid: int) -> float:
     """Shared libraries count in full."""
+    return _memory_mb(pid, "Rss:")
+
+
+def private_mb(pid: int) -> float:
+    """What a forked process adds to its parent's."""
+    return _memory_mb(pid, "Private_")
+
+
+def forks_of(pid: int) -> list[int]:
+    """The other processes with its command line."""
+    words, found = Path(f"/proc/{pid}/cmdline").read_bytes(), []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if int(folder.name) != pid and (folder / "cmdline").read_bytes() == words:
+                found.append(int(folder.name))
+    return found
+
+
+def _memory_mb(pid: int, prefix: str) -> float:
     lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("Rss:")) * 1024 / 1e6
+    return sum(int(line.split()[1]) for line in lines if line.startswith(prefix)) * 1024 / 1e6
 
 
 def spread(values: Sequence[float], form: str) -> str:
