@@ -38,7 +38,7 @@ mwls.extra_compile_args = [*COMPILE_ARGS, "-fno-math-errno", "-fno-tree-vectoriz
 
 setup(
     package_dir={"": "src"},
-    packages=PACKAGES,
+    packages=[*PACKAGES, "joulepace.qtm.kernels"],
     options={"build_ext": {"parallel": min(4, os.cpu_count() or 1)}},
     package_data={"": ["*.pyi", "*.pyx", "*.pxd", "py.typed", "*.toml"]},
     ext_modules=cythonize(

@@ -134,6 +134,7 @@ cdef double read_number(File *file, bint may_be_negative, double now_s) noexcept
 
 
 cdef double monotonic_s() noexcept nogil:
+    """Not from `wire.clock`, so that a board without workers has one module less to compile."""
     cdef timespec now
     clock_gettime(CLOCK_MONOTONIC, &now)
     return now.tv_sec + 1e-9 * now.tv_nsec

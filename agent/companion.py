@@ -4,6 +4,7 @@ It is a process of its own, so that the board is restored however the pool's pro
 """
 
 import contextlib
+import dataclasses
 import logging
 import os
 import select
@@ -77,7 +78,7 @@ def _serve(link: socket.socket, root: Path, workers: int, steers: bool) -> None:
                 refusal = as_text(f"{error}, or use Pool.connect")
         telemetry = Telemetry(board)
         stack.enter_context(telemetry.sampling())
-        link.send(encode(LentNodes((LentNode(**{**vars(node), "refusal": refusal}),))))
+        link.send(encode(LentNodes((dataclasses.replace(node, refusal=refusal),))))
         started_s = reported_s = ordered_s = time.monotonic()
         report_s, is_warm, fds = WARM_UP_STEP_S, False, [link.fileno(), bell.fileno()]
         # A child that the program has forked keeps the socket open.
@@ -93,8 +94,10 @@ def _serve(link: socket.socket, root: Path, workers: int, steers: bool) -> None:
                 orders, ordered_s = decode(packet, [Orders]), now_s
                 assert isinstance(orders, Orders)
                 report_s = orders.report_s
-                if lease:
-                    lease.hold(orders.freqs_khz) if orders.freqs_khz else lease.release()
+                if lease and orders.freqs_khz:
+                    lease.hold(orders.freqs_khz)
+                elif lease:
+                    lease.release()
                 continue
             report = telemetry.report(bool(lease and lease.held), lease.problems if lease else ())
             reading, reported_s = report.reading(NAME, now_s - reported_s), now_s

@@ -52,7 +52,10 @@ def command(out: Path | None, as_json: bool) -> None:
         say(f"2. Schedule: a wave packet on {QTM_WORKERS} workers, with a learner for each loop.\n")
         show(scheduled)
     report.write([from_json(json.dumps(told, default=dataclasses.asdict), "the demo")], out)
-    options.print_json(told) if as_json else say(f"Plots of all this are in {told['report']}")
+    if as_json:
+        options.print_json(told)
+    else:
+        say(f"Plots of all this are in {told['report']}")
 
 
 def _run_qtm(workers: int) -> dict[str, Any]:

@@ -41,8 +41,29 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in COMMANDS:
             ctx.fail(f"no command is named {cmd_name!r}{suggest(cmd_name, COMMANDS)}")
-        command: click.Command = importlib.import_module(f"joulepace.cli.{cmd_name}").command
+        try:
+            command: click.Command = importlib.import_module(f"joulepace.cli.{cmd_name}").command
+        except ModuleNotFoundError as error:
+            return _unavailable(cmd_name, error.name)
         return command
+
+
+def _unavailable(name: str, module: str | None) -> click.Command:
+    """A deployed board has only what its agent needs."""
+
+    def refuse(words: tuple[str, ...]) -> None:
+        raise JoulepaceError(
+            f"{name} needs the Python module {module}, which this machine lacks; "
+            "run it where joulepace was installed with pip"
+        )
+
+    return click.Command(
+        name,
+        callback=refuse,
+        params=[click.Argument(["words"], nargs=-1)],
+        help=f"Not on this machine, which lacks {module}.",
+        context_settings={"ignore_unknown_options": True},
+    )
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -14,6 +14,7 @@ from rich.progress import Progress
 from joulepace.cli import options
 from joulepace.cli.display import progress_bar, say
 from joulepace.cli.qtm_summary import show, summary
+from joulepace.cli.reports.sources import from_json
 from joulepace.controller.loops.energy.goal import Goal
 from joulepace.controller.loops.pool import Pool
 from joulepace.controller.loops.schedule import Schedule
@@ -130,10 +131,13 @@ def command(context: click.Context, /, as_json: bool, **given: Any) -> None:
     elif way == "discard":
         with _held(given, given["discard"]) as held:
             gone = held.discard()
-        options.print_json(gone) if as_json else say(f"Discarded run {gone.id}.")
+        if as_json:
+            options.print_json(gone)
+        else:
+            say(f"Discarded run {gone.id}.")
     else:
         told = _collect(given) if way == "collect" else _run(given, as_json)
-        options.print_json(told) if as_json else show(told)
+        (options.print_json if as_json else show)(told)
 
 
 def _way(context: click.Context) -> str | None:
@@ -239,6 +243,12 @@ def _collect(given: dict[str, Any]) -> dict[str, Any]:
             f". {out} holds the run to step {news.run.steps_done}" if out and news.summary else ""
         )
         raise JoulepaceError(f"run {news.run.id} failed: {news.run.problem}{kept}")
+    try:
+        from_json(news.summary, "its summary")
+    except InputError as error:
+        advice = f"{out} holds its result" if out else "--out FILE.npz fetches its result"
+        problem = str(error).partition(";")[0]
+        raise JoulepaceError(f"run {news.run.id}: {problem}; {advice}") from None
     told: dict[str, Any] = json.loads(news.summary)
     return told
 

@@ -140,7 +140,8 @@ def _news(run: _Run, offset: int | None) -> RunNews:
     if not (run.progress.is_final and summary.exists()):
         return RunNews(run.status())
     if offset is None:
-        return RunNews(run.status(), summary.read_text())
+        # The client judges it, and can still fetch the result if this is damaged.
+        return RunNews(run.status(), summary.read_text(errors="replace"))
     with (run.folder / runs.RESULT_FILE).open("rb") as file:
         file.seek(offset)
         return RunNews(run.status(), piece=file.read(runs.PIECE_BYTES))

@@ -56,19 +56,14 @@ def test_qtm_takes_only_file_handling_from_outside_the_public_interface():
     assert private == {"joulepace.wire.files", "joulepace.wire.schema"}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "joulepace.agent._sampler",
-        "joulepace.qtm._mwls",
-        "joulepace.sim._engine",
-        "joulepace.sim._governors",
-    ],
-)
-def test_compiled_modules_load_and_have_stubs(name):
-    module = importlib.import_module(name)
-    assert isinstance(module.__loader__, importlib.machinery.ExtensionFileLoader)
-    assert Path(module.__file__).with_name(name.rpartition(".")[2] + ".pyi").exists()
+def test_compiled_modules_load_and_have_stubs():
+    sources = [path for part in MAY_IMPORT for path in (PACKAGE / part).rglob("*.pyx")]
+    assert sources
+    for path in sources:
+        name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        loader = importlib.import_module(name).__loader__
+        assert isinstance(loader, importlib.machinery.ExtensionFileLoader)
+        assert path.with_suffix(".pyi").exists()
 
 
 def test_the_public_interface():
@@ -92,3 +87,18 @@ def test_importing_the_package_loads_nothing_else():
         "import sys, joulepace; print(*(m for m in sys.modules if 'joulepace' in m or m == 'zmq'))"
     )
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "joulepace\n"
+
+
+def test_a_board_with_only_what_its_agent_needs_has_help_and_says_what_it_lacks():
+    def without_numpy(*words):
+        code = "import sys; sys.modules['numpy'] = None; import joulepace.cli.main as m; m.main()"
+        command = [sys.executable, "-P", "-c", code, *words]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    listed = without_numpy("--help")
+    assert listed.returncode == 0
+    assert re.search(r"doctor +Show what this machine offers", listed.stdout)
+    assert re.search(r"qtm +Not on this machine, which lacks numpy", listed.stdout)
+    refused = without_numpy("qtm", "--steps", "3")
+    assert refused.returncode == 1
+    assert "qtm needs the Python module numpy" in refused.stderr

@@ -6,6 +6,7 @@ is only its negated size there, and its bytes follow in whatever way suits the t
 
 cimport cython
 from libc.stdint cimport int64_t
+from posix.unistd cimport close
 
 from joulepace.wire.chunk_messages cimport Request, Result, Work
 from joulepace.wire.words cimport Reader, Writer
@@ -15,7 +16,6 @@ import os
 from joulepace.wire import frames as framing
 from joulepace.wire.codec import MessageError, decode, encode
 from joulepace.wire.loop_messages import Ready
-from joulepace.wire.rings import Descriptor
 
 cdef enum:
     # The last stands for every other message, which is a block in the usual encoding.
@@ -31,6 +31,18 @@ cdef double LONGEST_S = 1e12
 cdef inline bint is_large(Py_ssize_t size, long long size_so_far) noexcept:
     # Many small frames must not make a large packet either.
     return size >= OWN_FRAME_BYTES or (size_so_far > 4 * OWN_FRAME_BYTES and size > 0)
+
+
+cdef class Descriptor:
+    """Closed when dropped. A finalizer in Python would swallow a Ctrl-C that landed in it."""
+
+    cdef readonly int number
+
+    def __cinit__(self, int number):
+        self.number = number
+
+    def __dealloc__(self):
+        close(self.number)
 
 
 @cython.final

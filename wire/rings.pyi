@@ -26,10 +26,3 @@ class Inboxes:
 
     def doze(self, asleep: bool) -> bool:
         """Tell the writers whether to wake us. Returns whether it is safe to sleep."""
-
-class Descriptor:
-    """Closed when dropped. A finalizer in Python would swallow a Ctrl-C that landed in it."""
-
-    number: int
-
-    def __init__(self, number: int) -> None: ...

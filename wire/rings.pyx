@@ -13,7 +13,6 @@ from cpython.exc cimport PyErr_SetFromErrno
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uint32_t
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
-from posix.unistd cimport close
 
 from joulepace.wire.clock cimport now_s
 
@@ -182,13 +181,3 @@ cdef class Inboxes:
         for at in range(self._count):
             swap(self._rings[at].asleep, asleep)
         return not self._any_has_mail()
-
-
-cdef class Descriptor:
-    cdef readonly int number
-
-    def __cinit__(self, int number):
-        self.number = number
-
-    def __dealloc__(self):
-        close(self.number)

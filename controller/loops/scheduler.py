@@ -49,8 +49,8 @@ class LoopStats(Bill):
     last_technique: str | None = None
 
 
-class Work(NamedTuple):
-    """One call."""
+class Effort(NamedTuple):
+    """What one call took."""
 
     n: int
     seconds: float
@@ -103,7 +103,7 @@ class Scheduler:
         self.seconds = self.since_s = 0.0
         self.bill: Callable[[], Bill] = Bill
         # If set, it is told of the work of each call.
-        self.on_work: Callable[[Work], object] | None = None
+        self.on_work: Callable[[Effort], object] | None = None
 
     def stats(self, name: str) -> LoopStats:
         calls = sum(self._counts.values())
@@ -160,7 +160,7 @@ class Scheduler:
         self._count(SERIAL, seconds, chunks)
         self.recorder.add(SERIAL, n, self._workers if was_chosen else 1, seconds)
         if self.on_work is not None:
-            self.on_work(Work(n, seconds, {"caller": seconds}, self._is_trying()))
+            self.on_work(Effort(n, seconds, {"caller": seconds}, self._is_trying()))
         if was_chosen and self._stint is not None and self._stint.add(seconds / self._n, seconds):
             self._learn(seconds, chunks, 0.0, 0.0)
 
@@ -185,7 +185,7 @@ class Scheduler:
         for timing in dispatcher.timings:
             busy_s[self._team[timing.worker]] += timing.computing_s
         assert self.on_work
-        self.on_work(Work(self._n, seconds, busy_s, self._is_trying()))
+        self.on_work(Effort(self._n, seconds, busy_s, self._is_trying()))
 
     def _count(self, technique: str, seconds: float, chunks: int) -> None:
         self._chosen = technique

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from joulepace.controller.loops.energy.goal import Goal
 from joulepace.controller.loops.energy.pilot import Pilot
-from joulepace.controller.loops.scheduler import Work
+from joulepace.controller.loops.scheduler import Effort
 from joulepace.wire.hardware import CoreKind, Hardware, LentNode, Reading
 
 
@@ -46,7 +46,7 @@ class Plant:
             power_w[name] += share**3 / 3**rank
         seconds = work_s / sum(speeds.values())
         self.now_s += seconds + 0.1
-        self.pilot.on_work(Work(100, seconds, dict.fromkeys(speeds, seconds), False))
+        self.pilot.on_work(Effort(100, seconds, dict.fromkeys(speeds, seconds), False))
         for name, node in self._nodes.items():
             reading = Reading(name, node.basis and 0.5 + power_w[name], seconds + 0.1, leased=True)
             self.pilot.readings.append((reading, self.now_s))

@@ -78,6 +78,22 @@ def test_a_run_stored_in_format_1_is_taken_up(launcher, tmp_path):
     assert (told["particles"], told["steps"]) == (101, 7)
 
 
+def test_a_damaged_summary_costs_neither_the_result_nor_the_controller(launcher, tmp_path):
+    shutil.copytree(DATA / "runs_format_1", tmp_path / "state.db.runs")
+    launcher.controller()
+    launcher.agent("a", *WORKERS, 1)
+    collect = ["qtm", "--controller", launcher.address, "--collect", "0123abcd"]
+    run(*collect)
+    summary, out = tmp_path / "state.db.runs/0123abcd/summary.json", tmp_path / "out.npz"
+    for damaged in (summary.read_bytes()[:100], b"\xff\xfe{", b"[]"):
+        summary.write_bytes(damaged)
+        out.unlink(missing_ok=True)
+        message = run(*collect, "--out", out, status=1).stderr
+        assert "run 0123abcd: its summary: " in message
+        assert f"{out} holds its result" in message
+        assert np.load(out)["steps"] == 7
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -14,7 +14,7 @@ from joulepace.controller.loops.energy.margin import Margin
 from joulepace.controller.loops.energy.tuner import Tuner
 from joulepace.controller.loops.energy.window import Evidence, Step, Window
 from joulepace.controller.loops.one_thread import one_thread
-from joulepace.controller.loops.scheduler import Work
+from joulepace.controller.loops.scheduler import Effort
 from joulepace.wire.hardware import LentNode, Place, Reading
 from joulepace.wire.lending import MAX_VALUES, Lesson
 
@@ -87,7 +87,7 @@ class Pilot:
         if gap_s > IDLE_S:
             self._helm.on_new_freqs()
 
-    def on_work(self, work: Work) -> None:
+    def on_work(self, work: Effort) -> None:
         tally = self._tally
         tally.iterations += work.n
         tally.trial_s += work.seconds * work.is_trial

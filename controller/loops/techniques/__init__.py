@@ -1,4 +1,4 @@
-"""The table of techniques. docs/loops.md gives their formulas."""
+"""The table of techniques. docs/schedules.md gives their formulas."""
 
 from collections.abc import Callable
 
