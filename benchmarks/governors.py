@@ -1,4 +1,4 @@
-"""Compares the policies in simulation, and prints the tables of docs/policies.md.
+"""Compares the policies in simulation, and prints the tables of docs/simulation.md and policies.md.
 
     python benchmarks/governors.py TRACES [--seeds 20] [--first-seed 1000] [--only WORD]
 

@@ -140,17 +140,18 @@ def sine(start: int, stop: int, x: Any) -> Any:
 
 
 def never_slower() -> None:
-    print("\n| `auto` on sines of | Direct, µs | Loop, µs | Allowed, µs | Most used |")
+    """A loop is allowed 5% and 5 µs more than the direct call of the same round."""
+    print("\n| `auto` on sines of | Direct, µs | Loop, µs | Over the allowed | Most used |")
     print("|---" * 5 + "|")
     with joulepace.Pool(2) as pool:
         for n in (1, 100, 1000, 3000, 10_000, 30_000, 100_000, 1_000_000):
             x, loop = np.linspace(0, 1, n), pool.loop(sine)
             calls = {"direct": partial(sine, 0, n, x), "loop": partial(loop, n, x)}
-            direct, ours = (
-                1e6 * statistics.median(each) for each in interleaved(turns_of(calls)).values()
-            )
+            seconds = interleaved(turns_of(calls)).values()
+            direct, ours = (1e6 * statistics.median(each) for each in seconds)
+            share = statistics.median(b / (1.05 * a + 5e-6) for a, b in zip(*seconds, strict=True))
             used = max(loop.stats.techniques, key=loop.stats.techniques.__getitem__)
-            print(f"| {n:,} | {direct:,.1f} | {ours:,.1f} | {1.05 * direct + 5:,.1f} | `{used}` |")
+            print(f"| {n:,} | {direct:,.1f} | {ours:,.1f} | {share:.2f} | `{used}` |")
 
 
 def memory_mb(pids: set[int]) -> float:
