@@ -1,9 +1,9 @@
 """Where an agent keeps its state, and the lock that gives a machine's clocks one master."""
 
 import contextlib
-import hashlib
 import os
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -56,4 +56,5 @@ def _taken_over(path: Path, when_taken: str) -> Iterator[None]:
 
 
 def digest(value: object) -> str:
-    return hashlib.blake2s(repr(value).encode(), digest_size=8).hexdigest()
+    """Not from `hashlib`, whose OpenSSL would add an eighth to an agent's memory."""
+    return f"{zlib.crc32(repr(value).encode()):08x}"

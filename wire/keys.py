@@ -68,6 +68,13 @@ def new_identity(name: str, role: Role, controller: Identity | None = None) -> I
     return Identity(name, role, public, secret, controller.public if controller else public)
 
 
+def sign(secret: bytes, text: str) -> bytes:
+    # It loads OpenSSL, which an agent can do without.
+    import hmac
+
+    return hmac.digest(secret, text.encode(), "sha256")
+
+
 def load_secret(path: Path, cls: type[T]) -> T:
     if path.stat().st_mode & 0o077:
         raise InputError(f"{path} can be read by other users; run: chmod 600 {_quoted(path)}")

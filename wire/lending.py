@@ -1,13 +1,12 @@
 """How a program borrows workers through the controller, and what it leaves there. Data only."""
 
-import hmac
 import re
 from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from joulepace.wire.codec import Message
 from joulepace.wire.hardware import Freqs, LentNode, Reading
-from joulepace.wire.keys import Z85
+from joulepace.wire.keys import Z85, sign
 from joulepace.wire.schema import Name, Rule, Text, between, whole
 
 # For each loop.
@@ -61,7 +60,7 @@ class Offer:
     seal: bytes = field(default=b"", repr=False)
 
     def for_node(self, node: str) -> "Offer":
-        return replace(self, seal=hmac.digest(self.seal, node.encode(), "sha256"))
+        return replace(self, seal=sign(self.seal, node))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The private key that stands in where a controller has no keys: running code always takes one."""
 
 import contextlib
-import hmac
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ import zmq
 from zmq.utils import z85
 
 from joulepace.wire.files import save_record
-from joulepace.wire.keys import FORMAT, Z85, Identity, load_secret
+from joulepace.wire.keys import FORMAT, Z85, Identity, load_secret, sign
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class UserKey:
         self._secret = load_secret(path, _Record).secret.encode()
 
     def sign(self, text: str) -> bytes:
-        return hmac.digest(self._secret, text.encode(), "sha256")
+        return sign(self._secret, text)
 
     def identities(self, offer_id: str) -> tuple[Identity, Identity]:
         """Of the dispatcher and of the workers, for one offer."""

@@ -28,7 +28,7 @@ def test_an_agent_imports_nothing_heavy(launcher):
     launcher.node("a")
     modules = set(re.findall(r"^import '([\w.]+)'", agent.output(), re.MULTILINE))
     assert {"joulepace.agent._sampler", "zmq"} <= modules
-    heavy = ("numpy", "rich", "matplotlib", "cloudpickle", "sqlite3", "asyncio")
+    heavy = ("numpy", "rich", "matplotlib", "cloudpickle", "sqlite3", "asyncio", "_hashlib")
     ours = ("joulepace.controller", "joulepace.sim", "joulepace.qtm")
     assert [name for name in modules if name.startswith(heavy + ours)] == []
 
