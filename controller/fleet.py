@@ -161,7 +161,7 @@ class Fleet:
         seen = report if node.is_settled(report, now_s) else replace(report, power_w=None)
         node.unseen = [*node.unseen[-MAX_UNSEEN:], seen]
         # An agent reports as soon as it has obeyed, so that report covers the time before.
-        if report.leased and node.report and _has_moved(node.report, report):
+        if report.leased and _may_have_moved(node.report, report):
             node.unseen, node.changed_s = [], now_s
         node.report, node.heard_s = report, now_s
         node.slow_since_s = min(node.slow_since_s, now_s) if node.is_slow(report) else math.inf
@@ -227,10 +227,13 @@ class Fleet:
         return replace(report, problems=problems)
 
 
-def _has_moved(before: Report, after: Report) -> bool:
-    """By the mean, since one core of a server may differ from one report to the next."""
+def _may_have_moved(before: Report | None, after: Report) -> bool:
+    # Until its lease began, the board's own governor ran it at any frequency.
+    if not (before and before.leased):
+        return True
     if before.freqs_khz == after.freqs_khz:
         return False
+    # By the mean, since one core of a server may differ from one report to the next.
     old_khz, new_khz = (
         fmean([khz for khz in report.freqs_khz if khz] or [0]) for report in (before, after)
     )

@@ -90,6 +90,8 @@ def test_a_silent_host_is_a_gap(site):
 
 def test_a_slow_sensor_is_not_believed_until_it_has_refreshed_twice(site):
     powers_w = []
+    site.now_s = 0
+    site.report("host", own_j=1, freq_khz=2_000_000, refresh_s=0.25)
     for site.now_s, freq_khz in [(1, 2_000_000), *((1 + n / 5, 600_000) for n in (1, 2, 3, 4))]:
         site.report("host", own_j=1, freq_khz=freq_khz, refresh_s=0.25)
         powers_w.append(site.fleet.nodes["host"].take_view(serving=True).power_w)

@@ -12,6 +12,7 @@ import pytest
 from joulepace.controller.governor import guard
 from joulepace.controller.governor.cycle import Cycle
 from joulepace.controller.governor.feedback import Bands, Gains, Pegasus, Pid
+from joulepace.controller.governor.model.curves import Curves
 from joulepace.controller.governor.model.policy import ModelPolicy
 from joulepace.controller.governor.policy import Step, Task
 from joulepace.controller.governor.traffic import Objective, Sample, Traffic
@@ -225,3 +226,12 @@ def test_a_sample_without_utilisation_is_not_learned_as_an_idle_one():
             Step(sample, 2, [NodeView("a", 10**6, True, None, busy, 4)], Traffic(), 9, 20)
         )
         assert (policy.memory() == before) is (busy is None)
+
+
+def test_power_is_not_learned_from_a_node_under_its_own_governor():
+    steered = NodeView("a", 600_000, True, 3.0, 0.5, 4)
+    free = NodeView("b", 600_000, False, 9.0, 0.5, 4)
+    alone, mixed = Curves(), Curves()
+    alone.learn_power([steered], 2_000_000)
+    mixed.learn_power([steered, free], 2_000_000)
+    assert mixed.memory() == alone.memory() != Curves().memory()

@@ -35,8 +35,8 @@ def hello(seat="seat", run="run", basis="measured"):
     return Hello("n", seat, run, "board", basis, CLUSTERS)
 
 
-def report(energy_j=1.0, freq_khz=600_000):
-    return Report(2.0, energy_j, 0.0, (), (1_400_000, freq_khz), (0.0, 0.1), 50.0, True, ())
+def report(energy_j=1.0, freq_khz=600_000, leased=True):
+    return Report(2.0, energy_j, 0.0, (), (1_400_000, freq_khz), (0.0, 0.1), 50.0, leased, ())
 
 
 @pytest.fixture
@@ -206,14 +206,22 @@ def test_a_damaged_row_leaves_the_boards_alone(path):
         assert "Q-table cannot be read" in bench.service.status().problems[0]
 
 
-def test_power_from_before_a_change_of_frequency_is_not_credited_to_the_new_one():
+@pytest.mark.parametrize(
+    "before",
+    [[report(freq_khz=2_000_000)] * 2, [report(leased=False)] * 2, []],
+    ids=["another frequency", "its own governor", "just joined"],
+)
+def test_power_from_before_a_change_of_frequency_is_not_credited_to_the_new_one(before):
     fleet = Fleet([], Ledger())
     node = fleet.greet(b"route", hello(), 0)
+    for now_s, each in zip((0.1, 0.5), before, strict=False):
+        fleet.record(node, each, now_s)
+    assert not before or node.take_view(serving=True).power_w == 2
     powers_w = []
-    for now_s, freq_khz in [(1.0, 2_000_000), (1.05, 600_000), (1.1, 600_000), (1.3, 600_000)]:
-        fleet.record(node, report(freq_khz=freq_khz), now_s)
+    for now_s in (1.05, 1.1, 1.3):
+        fleet.record(node, report(), now_s)
         powers_w.append(node.take_view(serving=True).power_w)
-    assert powers_w == [2, None, None, 2]
+    assert powers_w == [None, None, 2]
 
 
 def test_a_name_is_free_again_for_its_own_restart_or_after_silence():

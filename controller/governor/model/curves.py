@@ -79,7 +79,8 @@ class Curves:
     def learn_power(self, nodes: Sequence[NodeView], top_khz: int) -> None:
         readings = defaultdict(list)
         for node in nodes:
-            if node.power_w and node.freq_khz and node.utilisation is not None:
+            # Under its own governor, a node's mean power is not that of the frequency last seen.
+            if node.leased and node.power_w and node.freq_khz and node.utilisation is not None:
                 readings[node.board].append(
                     (node.freq_khz / top_khz, node.utilisation, node.power_w)
                 )
