@@ -26,6 +26,7 @@ class Choice(NamedTuple):
     spec: BoardSpec
 
 
+@functools.cache
 def names() -> tuple[str, ...]:
     return tuple(sorted(path.stem for path in _FOLDER.glob("*.toml")))
 
