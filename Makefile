@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CYTHON := $(shell find -L src -name '*.pyx' -o -name '*.pxd')
-BUILD_INPUTS := pyproject.toml setup.py $(CYTHON) $(wildcard $(CYTHON:.pxd=.py)) $(wildcard qtm/kernels/*)
+BUILD_INPUTS := pyproject.toml setup.py $(CYTHON) $(wildcard src/joulepace/qtm/kernels/*)
 
 ARM := build/arm
 # More than there are cores, since most tests wait for other processes.

@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-import Cython
 from Cython.Build import cythonize
 from setuptools import Extension, find_packages, setup
 
@@ -17,15 +16,6 @@ extensions = [
     for package in PACKAGES
     for source in sorted(Path("src", *package.split(".")).glob("*.pyx"))
 ]
-
-# A Python module with a .pxd beside it is on the path of every chunk. It runs uncompiled too.
-if int(Cython.__version__.partition(".")[0]) >= 3:
-    extensions += [
-        Extension(f"{package}.{types.stem}", [str(source)], extra_compile_args=["-O1", "-g0"])
-        for package in PACKAGES
-        for types in sorted(Path("src", *package.split(".")).glob("*.pxd"))
-        if (source := types.with_suffix(".py")).exists()
-    ]
 
 # QTM's fits are in C, which can state vectors and instruction sets.
 KERNELS = Path("src/joulepace/qtm/kernels")

@@ -10,27 +10,33 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from joulepace.agent.describe import describe_clusters, describe_hardware, top_speed
-from joulepace.agent.homes import Home
-from joulepace.agent.loans import Loans
-from joulepace.agent.originals import Originals
-from joulepace.agent.places import default_state_dir, digest, is_real, sole_steerer, sole_user
+from joulepace.agent.saved_settings import SavedSettings
 from joulepace.agent.session import ACCEPTED, Session
+from joulepace.agent.state_dir import (
+    cpufreq_lock,
+    default_state_dir,
+    digest,
+    is_real,
+    state_dir_lock,
+)
 from joulepace.agent.telemetry import Telemetry
+from joulepace.agent.topology import describe_clusters, describe_hardware, top_speed
 from joulepace.agent.watchdog import watched_lease
+from joulepace.agent.worker_supervisor import WorkerSupervisor
+from joulepace.common.address import host_port
+from joulepace.common.errors import JoulepaceError
+from joulepace.common.process import Waker
 from joulepace.hal import linux
 from joulepace.hal.board import Board
 from joulepace.hal.mock import REGISTERS_FILE, open_mock_board
 from joulepace.hal.spec import BoardSpec
-from joulepace.wire.address import host_port
+from joulepace.wire.agent_messages import Goodbye, Hello
 from joulepace.wire.codec import MessageError
-from joulepace.wire.errors import JoulepaceError
-from joulepace.wire.hardware import Hardware
 from joulepace.wire.keys import Identity
-from joulepace.wire.loop_messages import MockSeat
-from joulepace.wire.messages import Goodbye, Hello
-from joulepace.wire.process import Bell
+from joulepace.wire.node_info import Hardware
 from joulepace.wire.sockets import Connection
+from joulepace.worker.affinity import Affinity
+from joulepace.worker.messages import MockCoreSpec
 
 log = logging.getLogger(__name__)
 
@@ -56,17 +62,17 @@ def run_agent(settings: AgentSettings) -> None:
     )
     state_dir.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
-        bell = stack.enter_context(contextlib.closing(Bell()))
-        bell.catch_stop_signals()
-        stack.enter_context(sole_user(state_dir))
+        waker = stack.enter_context(contextlib.closing(Waker()))
+        waker.catch_stop_signals()
+        stack.enter_context(state_dir_lock(state_dir))
         board = _open_board(settings, state_dir)
         if settings.mock:
             # A mock board keeps its setting over a reboot.
-            originals = Originals(state_dir / "mock-lease.json", boot_id=None)
-            lock = functools.partial(sole_user, state_dir)
+            originals = SavedSettings(state_dir / "mock-lease.json", boot_id=None)
+            lock = functools.partial(state_dir_lock, state_dir)
         else:
-            originals = Originals.of_machine(settings.root, state_dir)
-            lock = functools.partial(sole_steerer, settings.root)
+            originals = SavedSettings.of_machine(settings.root, state_dir)
+            lock = functools.partial(cpufreq_lock, settings.root)
             if board.clusters:
                 stack.enter_context(lock())
         lease = stack.enter_context(watched_lease(board.clusters, originals, lock))
@@ -96,9 +102,9 @@ def run_agent(settings: AgentSettings) -> None:
             registers = stack.enter_context((state_dir / REGISTERS_FILE).open("r+b"))
             seats = _mock_seats(board, settings.spec, hardware, registers.fileno())
         loans = stack.enter_context(contextlib.closing(_open_loans(settings, homes, seats)))
-        signal.signal(signal.SIGCHLD, lambda *_: bell.ring())
+        signal.signal(signal.SIGCHLD, lambda *_: waker.wake())
         try:
-            _serve(Session(hello, link, lease, telemetry, loans, time.monotonic()), link, bell)
+            _serve(Session(hello, link, lease, telemetry, loans, time.monotonic()), link, waker)
         finally:
             lease.release()
         link.send(telemetry.report(lease.held, lease.problems))
@@ -124,27 +130,31 @@ def _open_board(settings: AgentSettings, state_dir: Path) -> Board:
     return board
 
 
-def _mock_seats(board: Board, spec: BoardSpec, hardware: Hardware, fd: int) -> list[MockSeat]:
+def _mock_seats(board: Board, spec: BoardSpec, hardware: Hardware, fd: int) -> list[MockCoreSpec]:
     speeds = [top_speed(each, spec) for each in board.clusters]
     return [
-        MockSeat(fd, kind.clusters[0], kind.freqs_khz, speeds[kind.clusters[0]] / max(speeds))
+        MockCoreSpec(fd, kind.clusters[0], kind.freqs_khz, speeds[kind.clusters[0]] / max(speeds))
         for kind in hardware.kinds
     ]
 
 
-def _open_loans(settings: AgentSettings, homes: list[Home], seats: list[MockSeat]) -> Loans:
+def _open_loans(
+    settings: AgentSettings, homes: list[Affinity], seats: list[MockCoreSpec]
+) -> WorkerSupervisor:
     controller = host_port(settings.endpoint, "tcp")
     assert controller
     has_keys = settings.identity is not None
-    return Loans(homes, settings.name, controller.host, has_keys, settings.worker_user, seats)
+    return WorkerSupervisor(
+        homes, settings.name, controller.host, has_keys, settings.worker_user, seats
+    )
 
 
-def _serve(session: Session, link: Connection, bell: Bell) -> None:
-    while not bell.stopping:
+def _serve(session: Session, link: Connection, waker: Waker) -> None:
+    while not waker.stopping:
         due_s = session.on_time(time.monotonic())
         try:
-            if envelope := link.receive(due_s - time.monotonic(), [bell.fileno()]):
+            if envelope := link.receive(due_s - time.monotonic(), [waker.fileno()]):
                 session.on_message(envelope.message, time.monotonic())
         except MessageError as error:
             session.complain(f"dropped a message from the controller: {error}")
-        bell.silence()
+        waker.clear()

@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
-from joulepace.agent.originals import Originals, Settings
+from joulepace.agent.saved_settings import SavedSettings, Settings
 from joulepace.hal.board import Cluster
 from joulepace.hal.sysfs import HardwareError
 
@@ -19,7 +19,7 @@ class Lease:
     def __init__(
         self,
         clusters: Sequence[Cluster],
-        originals: Originals,
+        originals: SavedSettings,
         on_renewal: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_renewal` comes before any write, and may raise `HardwareError` as a warning."""

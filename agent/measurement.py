@@ -12,11 +12,11 @@ from typing import Literal
 
 from joulepace import board_configs
 from joulepace.agent.sampling import Span, Totals, feeding, new_sampler, read_totals, sampling
+from joulepace.common.errors import InputError
 from joulepace.hal import linux
 from joulepace.hal.board import Board
 from joulepace.hal.rails import CounterFile, Rail
 from joulepace.hal.sysfs import Problem
-from joulepace.wire.errors import InputError
 
 # A span of fewer refreshes says more about the time before it than about itself.
 MIN_REFRESHES = 3

@@ -4,10 +4,10 @@ import dataclasses
 import logging
 
 from joulepace.agent.lease import Lease
-from joulepace.agent.loans import Loans
 from joulepace.agent.telemetry import Telemetry
+from joulepace.agent.worker_supervisor import WorkerSupervisor
+from joulepace.wire.agent_messages import HEARTBEAT_S, SILENCE_S, Hello, Orders, Refused, Rejoin
 from joulepace.wire.codec import Message
-from joulepace.wire.messages import HEARTBEAT_S, SILENCE_S, Hello, Orders, Refused, Rejoin
 from joulepace.wire.sockets import Connection
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ class Session:
         link: Connection,
         lease: Lease,
         telemetry: Telemetry,
-        loans: Loans,
+        loans: WorkerSupervisor,
         now_s: float,
     ) -> None:
         self._hello = hello

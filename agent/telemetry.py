@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from joulepace.agent.sampling import MAX_STEP_S, Totals, feeding, new_sampler, read_totals, sampling
+from joulepace.common.schema import as_text
 from joulepace.hal.board import Board, utilisation
 from joulepace.hal.rails import Rail
-from joulepace.wire.messages import MeterReport, RailReport, Report
-from joulepace.wire.schema import as_text
+from joulepace.wire.agent_messages import MeterReport, RailReport, Report
 
 
 class _Reading(NamedTuple):

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from joulepace.agent.lease import Lease
-from joulepace.agent.originals import Originals
+from joulepace.agent.saved_settings import SavedSettings
+from joulepace.common.errors import JoulepaceError
+from joulepace.common.process import STOP_SIGNALS
 from joulepace.hal.board import Cluster
 from joulepace.hal.sysfs import HardwareError
-from joulepace.wire.errors import JoulepaceError
-from joulepace.wire.messages import HEARTBEAT_S, SILENCE_S
-from joulepace.wire.process import STOP_SIGNALS
+from joulepace.wire.agent_messages import HEARTBEAT_S, SILENCE_S
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class _Watchdog:
     `lock` is what makes an agent the board's only master.
     """
 
-    def __init__(self, clusters: Sequence[Cluster], originals: Originals, lock: Lock) -> None:
+    def __init__(self, clusters: Sequence[Cluster], originals: SavedSettings, lock: Lock) -> None:
         reader, self._writer = os.pipe()
         os.set_blocking(self._writer, False)
         if not (child := os.fork()):
@@ -59,7 +59,9 @@ class _Watchdog:
 
 
 @contextlib.contextmanager
-def watched_lease(clusters: Sequence[Cluster], originals: Originals, lock: Lock) -> Iterator[Lease]:
+def watched_lease(
+    clusters: Sequence[Cluster], originals: SavedSettings, lock: Lock
+) -> Iterator[Lease]:
     """With a predecessor's leftovers put back, and released at the end. Hold `lock` around it."""
     with contextlib.closing(_Watchdog(clusters, originals, lock)) as watchdog:
         lease = Lease(clusters, originals, watchdog.renew)

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import joulepace
-from joulepace.controller.governor.traffic import Objective
-from joulepace.sim.scenario import INTERVAL_S, Scenario
-from joulepace.sim.simulation import run_seed, summarise
+from joulepace.controller.governor.traffic import LatencyTarget
+from joulepace.sim.service.scenario import INTERVAL_S, Scenario
+from joulepace.sim.service.simulation import run_seed, summarise
+from joulepace.sim.service.workloads import WORKLOADS
 from joulepace.sim.trace import read_trace
-from joulepace.sim.workloads import WORKLOADS
 
 INTERVALS = 180
 RIVALS = ["pid", "pegasus", "isit-tql"]
@@ -40,7 +40,7 @@ STEADY, HARD, PARKED = Goal(0.95, 0.995, 1.0), Goal(0.9, 0.98), Goal(qsr=0.99, b
 
 
 def scenario(workload, shape, statistic="mean", **changes):
-    objective = Objective(WORKLOADS[workload].target_ms, statistic)
+    objective = LatencyTarget(WORKLOADS[workload].target_ms, statistic)
     intervals = INTERVALS
     if not isinstance(shape, str):
         intervals = int(len(shape.counts) * shape.step_s / INTERVAL_S)

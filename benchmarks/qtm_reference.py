@@ -17,7 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-from joulepace.qtm import adaptive, line
+from joulepace.qtm import adaptive
+from joulepace.qtm import space_1d as line
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 

@@ -9,15 +9,15 @@ import itertools
 from statistics import fmean
 
 import joulepace
-from joulepace.controller.governor.feedback import Bands, Gains, Pegasus, Pid
-from joulepace.controller.governor.traffic import Objective
-from joulepace.sim.scenario import Scenario
-from joulepace.sim.simulation import run_policy, score
-from joulepace.sim.workloads import WORKLOADS
+from joulepace.controller.governor.policies.feedback import Bands, Gains, Pegasus, Pid
+from joulepace.controller.governor.traffic import LatencyTarget
+from joulepace.sim.service.scenario import Scenario
+from joulepace.sim.service.simulation import run_policy, score
+from joulepace.sim.service.workloads import WORKLOADS
 
 SEEDS = range(2)
 CASES = [
-    Scenario(workload, Objective(workload.target_ms), shape, intervals=180)
+    Scenario(workload, LatencyTarget(workload.target_ms), shape, intervals=180)
     for workload in WORKLOADS.values()
     for shape in ("gradual", "sudden")
 ]

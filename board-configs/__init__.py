@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from joulepace.board_configs.checks import check_board, check_meters
+from joulepace.common.errors import InputError
+from joulepace.common.files import blaming, named_path, read_toml
+from joulepace.common.schema import FieldError, as_text, parse, suggest
 from joulepace.hal import linux
 from joulepace.hal.spec import SELF, BoardSpec, MeterSpec
-from joulepace.wire.errors import InputError
-from joulepace.wire.files import blaming, named_path, read_toml
-from joulepace.wire.schema import FieldError, as_text, parse, suggest
 
 _FOLDER = Path(__file__).parent
 # What a board is recognised by is its own.

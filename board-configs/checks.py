@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated
 
+from joulepace.common.address import host_port
+from joulepace.common.schema import FieldError, Name, Rule, between, check, parse, whole
 from joulepace.hal.power_model import BASE_RAIL
-from joulepace.hal.sensors.meter import NETWORK
+from joulepace.hal.sensors.smartpower_meter import NETWORK
 from joulepace.hal.spec import I2C_ADDRESSES, SELF, BoardSpec, ClusterSpec, MeterSpec, SensorSpec
-from joulepace.wire.address import host_port
-from joulepace.wire.schema import FieldError, Name, Rule, between, check, parse, whole
 
 BAUDS = (9600, 19200, 38400, 57600, 115200, 230400, 460800, 500000, 576000, 921600)
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
-from joulepace.controller.governor.haproxy.source import HaproxySettings
-from joulepace.controller.governor.nginx import NginxSettings
-from joulepace.controller.governor.parameters import Learning
+from joulepace.common.address import address_rule, host_port
+from joulepace.common.files import TOML_FORMAT, FilePath, TomlFormat, load_toml
+from joulepace.common.schema import FieldError, Name, OneOf, Rule, Share, between, whole
+from joulepace.controller.governor.interval import LoadSignal
 from joulepace.controller.governor.parking import ParkingSettings
 from joulepace.controller.governor.policies import POLICIES
-from joulepace.controller.governor.prometheus import PrometheusSettings
-from joulepace.controller.governor.traffic import Objective, Statistic
-from joulepace.controller.governor.window import LoadSignal
-from joulepace.wire.address import address_rule, host_port
-from joulepace.wire.files import TOML_FORMAT, FilePath, TomlFormat, load_toml
-from joulepace.wire.schema import FieldError, Name, OneOf, Rule, Share, between, whole
+from joulepace.controller.governor.policies.parameters import LearningSettings
+from joulepace.controller.governor.traffic import LatencyTarget, Statistic
+from joulepace.controller.sources.haproxy.source import HaproxySettings
+from joulepace.controller.sources.nginx import NginxSettings
+from joulepace.controller.sources.prometheus import PrometheusSettings
 
 RELOADABLE = ("target_ms", "failure_budget", "policy", "guard", "load", "freqs_mhz", "learning")
 
@@ -41,7 +41,7 @@ class ServiceConfig:
     name: Name
     target_ms: TargetMs
     statistic: Statistic = "mean"
-    failure_budget: Share = Objective.failure_budget
+    failure_budget: Share = LatencyTarget.failure_budget
     policy: PolicyName = "model"
     guard: bool = False
     interval_s: IntervalS = 20.0
@@ -54,7 +54,7 @@ class ServiceConfig:
         ]
         | None
     ) = None
-    learning: Learning = field(default_factory=Learning)
+    learning: LearningSettings = field(default_factory=LearningSettings)
     haproxy: HaproxySettings | None = None
     nginx: NginxSettings | None = None
     prometheus: PrometheusSettings | None = None
@@ -88,8 +88,8 @@ class ServiceConfig:
         return self.load or ("requests" if self.prometheus else "connections")
 
     @property
-    def objective(self) -> Objective:
-        return Objective(self.target_ms, self.statistic, self.failure_budget)
+    def objective(self) -> LatencyTarget:
+        return LatencyTarget(self.target_ms, self.statistic, self.failure_budget)
 
 
 @dataclass(frozen=True)

@@ -9,26 +9,27 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from random import Random
 
-from joulepace.controller.claims import Claims
+from joulepace.common.address import HostPort, host_port
+from joulepace.common.errors import InputError
+from joulepace.common.process import Waker
+from joulepace.controller.arbiter import Claims
 from joulepace.controller.config import Config, needs_restart
-from joulepace.controller.desk import Desk
 from joulepace.controller.fleet import MAX_NODES, Fleet
 from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL
-from joulepace.controller.governor.poller import Poller
-from joulepace.controller.hub import ACCEPTED, MAX_MESSAGE_BYTES, Hub
-from joulepace.controller.lender import Lender
-from joulepace.controller.runs import Runs
+from joulepace.controller.jobs import JobQueue
+from joulepace.controller.pool_service import PoolService
+from joulepace.controller.router import ACCEPTED, MAX_MESSAGE_BYTES, Router
 from joulepace.controller.service import Service
 from joulepace.controller.snapshot import Snapshot
+from joulepace.controller.snapshot_requests import SnapshotRequests
 from joulepace.controller.sources import Sources
-from joulepace.controller.store import Store, StoreError, open_store
-from joulepace.controller.web.hatch import Hatch
-from joulepace.wire.address import HostPort, host_port
-from joulepace.wire.errors import InputError
+from joulepace.controller.sources.poller import Poller
+from joulepace.controller.store.database import Store, StoreError, open_store
+from joulepace.controller.worker_allocator import WorkerAllocator
+from joulepace.wire.agent_messages import Report
 from joulepace.wire.keys import Keyring
-from joulepace.wire.messages import Report, StatusQuery
-from joulepace.wire.process import Bell
-from joulepace.wire.sockets import BATCH, Guard, Listener, poll
+from joulepace.wire.sockets import BATCH, Authenticator, Listener, poll
+from joulepace.wire.status import StatusQuery
 
 log = logging.getLogger(__name__)
 
@@ -62,15 +63,15 @@ class Controller:
         self._prune_due_s = 0.0
         # False while the state file fails, since each try may then wait for its lock.
         self._is_saving = True
-        self._bell = stack.enter_context(contextlib.closing(Bell()))
-        self._bell.catch_stop_signals()
+        self._waker = stack.enter_context(contextlib.closing(Waker()))
+        self._waker.catch_stop_signals()
         signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_reload_wanted", True))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
         self._store: Store = stack.enter_context(open_store(Path(config.state)))
-        self._hatch = Hatch(self._bell.ring, time.monotonic)
+        self._hatch = SnapshotRequests(self._waker.wake, time.monotonic)
         if config.http:
             # Its libraries take time and memory that a controller without a page can spare.
-            from joulepace.controller.web.site import serve_site
+            from joulepace.controller.web.app import serve_site
 
             stack.enter_context(serve_site(config, self._hatch))
         expected = [name for service in config.service for name in service.nodes]
@@ -82,25 +83,25 @@ class Controller:
             service = Service(each, nodes, self._store, Random(), watch_only)
             period_s = each.interval_s / SAMPLES_PER_INTERVAL
             self._pollers[service] = Poller(
-                self._sources.open(each), period_s, service.work, self._bell.ring
+                self._sources.open(each), period_s, service.work, self._waker.wake
             )
-        guard = Guard(keyring.identity, keyring.find) if keyring else None
+        guard = Authenticator(keyring.identity, keyring.find) if keyring else None
         self._listener = Listener(endpoint, ACCEPTED, guard, MAX_MESSAGE_BYTES)
         stack.callback(self._listener.close)
         address = host_port(endpoint, "tcp")
         assert address
         own = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
-        runs = Runs(
+        runs = JobQueue(
             Path(f"{config.state}.runs"), f"tcp://{HostPort(own, address.port)}", config.keys
         )
         stack.callback(runs.close)
-        lender = Lender(address.host)
+        lender = WorkerAllocator(address.host)
         governed = {name: each.name for each in config.service for name in each.nodes}
         claims = Claims(lender, governed, watch_only)
-        desk = Desk(
+        desk = PoolService(
             self._listener, self._fleet, self._store, runs, lender, claims, time.monotonic()
         )
-        self._hub = Hub(self._listener, self._fleet, list(self._pollers), desk)
+        self._hub = Router(self._listener, self._fleet, list(self._pollers), desk)
         attended = {each.name for each in config.service if each.haproxy and not watch_only}
         for left in self._store.load_parked():
             if left.service not in attended:
@@ -116,15 +117,15 @@ class Controller:
 
     def run(self, read_config: Callable[[], Config]) -> None:
         logs = self._sources.listeners.values()
-        wake_fds = [self._bell.fileno(), *(each.fileno() for each in logs)]
+        wake_fds = [self._waker.fileno(), *(each.fileno() for each in logs)]
         gathered_s = tick_due_s = housekeeping_due_s = 0.0
-        while not self._bell.stopping:
+        while not self._waker.stopping:
             if (now_s := time.monotonic()) < gathered_s:
                 poll(wake_fds, gathered_s - now_s)
             elif self._take_messages(tick_due_s - now_s, wake_fds):
                 gather_s = min(GATHER_S_PER_NODE * len(self._fleet.nodes), MAX_GATHER_S)
                 gathered_s = time.monotonic() + gather_s
-            self._bell.silence()
+            self._waker.clear()
             if 0 < sum(each.drain() for each in logs) < FEW_LINES:
                 time.sleep(LOG_GATHER_S)
             if self._reload_wanted:

@@ -5,20 +5,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from joulepace.controller.governor.window import NodeView
-from joulepace.controller.ledger import Entry, Ledger
-from joulepace.wire.allowance import Allowances
-from joulepace.wire.hardware import settling_s
-from joulepace.wire.messages import (
+from joulepace.common.rate_limit import TokenBuckets
+from joulepace.controller.energy_ledger import EnergyLedger, LedgerEntry
+from joulepace.controller.governor.interval import NodeView
+from joulepace.wire.agent_messages import (
     HEARTBEAT_S,
     SILENCE_S,
     ClusterInfo,
     Hello,
-    NodeStatus,
     Orders,
     RailReport,
     Report,
 )
+from joulepace.wire.node_info import settling_s
+from joulepace.wire.status import NodeStatus
 
 MAX_NODES = 10_000
 # For each node, since every start of its agent stays in the ledger.
@@ -99,7 +99,7 @@ class Node:
             serving,
         )
 
-    def status(self, service: str | None, ledger: Ledger) -> NodeStatus:
+    def status(self, service: str | None, ledger: EnergyLedger) -> NodeStatus:
         basis = self.hello.basis if self.hello else ledger.last_basis(self.name)
         loans = self.orders.loans if self.orders else None
         readings = vars(self.report) if self.report else {}
@@ -123,11 +123,11 @@ class Node:
 
 
 class Fleet:
-    def __init__(self, expected: Iterable[str], ledger: Ledger) -> None:
+    def __init__(self, expected: Iterable[str], ledger: EnergyLedger) -> None:
         self.nodes = {name: Node(name) for name in expected}
         self.ledger = ledger
         self._by_route: dict[bytes, Node] = {}
-        self._starts = Allowances(STARTS_PER_S, STARTS_AT_ONCE)
+        self._starts = TokenBuckets(STARTS_PER_S, STARTS_AT_ONCE)
 
     def greet(self, route: bytes, hello: Hello, now_s: float) -> Node:
         node = self.nodes.get(hello.name)
@@ -166,7 +166,9 @@ class Fleet:
         node.report, node.heard_s = report, now_s
         node.slow_since_s = min(node.slow_since_s, now_s) if node.is_slow(report) else math.inf
         if node.hello and node.hello.basis and report.energy_j is not None:
-            self.ledger.book(Entry(node.name, node.hello.run, node.hello.basis, report.energy_j))
+            self.ledger.book(
+                LedgerEntry(node.name, node.hello.run, node.hello.basis, report.energy_j)
+            )
 
     def part(self, node: Node) -> None:
         """Take a node offline. Its last readings go too: they say nothing about now."""

@@ -2,7 +2,7 @@
 
 import logging
 
-from joulepace.wire.schema import as_text
+from joulepace.common.schema import as_text
 
 log = logging.getLogger(__name__)
 

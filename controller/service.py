@@ -4,18 +4,19 @@ import logging
 from collections.abc import Sequence
 from random import Random
 
-from joulepace.controller.attendant import Attendant
 from joulepace.controller.config import ServiceConfig
 from joulepace.controller.fleet import Node
-from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL, Cycle, Interval
+from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL, ControlCycle, Interval
 from joulepace.controller.governor.policies import POLICIES
-from joulepace.controller.governor.policy import Task
+from joulepace.controller.governor.policies.base import PolicyConfig
 from joulepace.controller.governor.traffic import Sample
-from joulepace.controller.history import History
+from joulepace.controller.parking_executor import ParkingExecutor
 from joulepace.controller.problems import Problems
-from joulepace.controller.snapshot import ServiceDetail, Tally
-from joulepace.controller.store import Store, StoreError
-from joulepace.wire.messages import HEARTBEAT_S, Orders, ServiceStatus
+from joulepace.controller.snapshot import ServiceDetail, ServiceTotals
+from joulepace.controller.store.database import Store, StoreError
+from joulepace.controller.store.service_history import ServiceHistory
+from joulepace.wire.agent_messages import HEARTBEAT_S, Orders
+from joulepace.wire.status import ServiceStatus
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +46,13 @@ class Service:
         self._problems = Problems(config.name)
         self.note = self._problems.note
         # None until the frequencies are known, which may take a node's greeting.
-        self._cycle: Cycle | None = None
-        self._history = History(config, store, watch_only)
-        self._attendant = Attendant(config, store) if config.haproxy and not watch_only else None
+        self._cycle: ControlCycle | None = None
+        self._history = ServiceHistory(config, store, watch_only)
+        self._attendant = (
+            ParkingExecutor(config, store) if config.haproxy and not watch_only else None
+        )
         self._misses_at_top = 0
-        self._tally = Tally()
+        self._tally = ServiceTotals()
         # What each node that has joined lets a policy choose from.
         self._actions_khz: dict[str, frozenset[int]] = {}
         self._survey(nodes)
@@ -72,7 +75,7 @@ class Service:
         if config == self.config:
             return
         try:
-            self._history = History(config, self._store, self._watch_only)
+            self._history = ServiceHistory(config, self._store, self._watch_only)
         except StoreError as error:
             self.note("reload", f"not reloaded: {error}")
             return
@@ -189,7 +192,9 @@ class Service:
         config, cycle, self._cycle = self.config, self._cycle, None
         if not freqs_khz:
             return
-        task = Task(config.objective, freqs_khz, config.learning, config.signal, config.guard)
+        task = PolicyConfig(
+            config.objective, freqs_khz, config.learning, config.signal, config.guard
+        )
         policy = POLICIES[config.policy](task, self._rng)
         try:
             self._history.restore(policy)
@@ -197,10 +202,10 @@ class Service:
             self.give_up(f"not governed, as its Q-table cannot be read: {error}")
             return
         self.note("the policy", None)
-        self._cycle = cycle or Cycle(policy, config.interval_s, self._watch_only)
+        self._cycle = cycle or ControlCycle(policy, config.interval_s, self._watch_only)
         self._cycle.replace_policy(policy)
 
-    def _record(self, cycle: Cycle, interval: Interval, unix_s: float) -> None:
+    def _record(self, cycle: ControlCycle, interval: Interval, unix_s: float) -> None:
         self._tally = self._tally.after(interval)
         self.note("the traffic", _ADVICE.get(interval.verdict))
         self._watch_for_a_hopeless_target(interval, cycle.policy.task.freqs_khz[-1])

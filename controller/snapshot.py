@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from joulepace.controller.governor.cycle import Interval
-from joulepace.controller.governor.heat_map import HeatMap
-from joulepace.controller.governor.window import LoadSignal
-from joulepace.wire.hardware import Basis
-from joulepace.wire.messages import Status
+from joulepace.controller.governor.interval import LoadSignal
+from joulepace.controller.governor.policies.heat_map import HeatMap
+from joulepace.wire.node_info import Basis
+from joulepace.wire.status import Status
 
 
 @dataclass(frozen=True)
-class Tally:
+class ServiceTotals:
     """Since the controller started. Intervals count as met or missed if they had a latency."""
 
     met: int = 0
@@ -19,9 +19,9 @@ class Tally:
     requests: int = 0
     failed: int = 0
 
-    def after(self, interval: Interval) -> "Tally":
+    def after(self, interval: Interval) -> "ServiceTotals":
         latency_ms = interval.latency_ms
-        return Tally(
+        return ServiceTotals(
             self.met + (latency_ms is not None and latency_ms <= interval.target_ms),
             self.missed + (latency_ms is not None and latency_ms > interval.target_ms),
             self.requests + interval.requests,
@@ -33,7 +33,7 @@ class Tally:
 class ServiceDetail:
     interval_s: float
     signal: LoadSignal
-    tally: Tally
+    tally: ServiceTotals
     heat_map: HeatMap | None
     # Whether its policy decides at every sample, so that an interval has no one frequency.
     is_fast: bool

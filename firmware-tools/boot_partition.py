@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from joulepace.common.errors import InputError
+from joulepace.common.files import replace_file
 from joulepace.firmware_tools.config_ini import ConfigIni
-from joulepace.wire.errors import InputError
-from joulepace.wire.files import replace_file
 
 BOOT_SCRIPT_MAGIC = b"odroidxu-uboot-config"
 MAX_BYTES = 1 << 16

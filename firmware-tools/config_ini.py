@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from joulepace.wire.errors import InputError
-from joulepace.wire.schema import Rule, suggest
+from joulepace.common.errors import InputError
+from joulepace.common.schema import Rule, suggest
 
 GENERIC = "generic"
 PROFILE = "overlay_profile"

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import serial
 
+from joulepace.common.errors import InputError
 from joulepace.firmware_tools.boot_watch import BootWatch
-from joulepace.wire.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from joulepace.common.errors import InputError, JoulepaceError
 from joulepace.hal.spec import CHIPS
-from joulepace.wire.errors import InputError, JoulepaceError
 
 # The Exynos 5422's two header buses. A path merges into any tree; a label needs one with symbols.
 BUSES = {"i2c_1": "/soc/i2c@12c70000", "hsi2c_5": "/soc/i2c@12cb0000"}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from joulepace.hal import cpufreq, sysfs, thermal
 from joulepace.hal.cpufreq import CpufreqCluster
-from joulepace.hal.limits import MAX
+from joulepace.hal.cpufreq_limits import MAX
 from joulepace.hal.sensors import devices, pmic
 from joulepace.hal.spec import CHIPS, BoardSpec
 from joulepace.hal.sysfs import HardwareError, Problem

@@ -13,7 +13,7 @@ from typing import Literal
 
 from joulepace.hal import sysfs, thermal
 from joulepace.hal.board import Amend, round_up
-from joulepace.hal.limits import MAX, MIN, Limits
+from joulepace.hal.cpufreq_limits import MAX, MIN, CpufreqLimits
 from joulepace.hal.sysfs import HardwareError, Problem
 
 CPU_FOLDER = "sys/devices/system/cpu"
@@ -38,7 +38,7 @@ class CpufreqCluster:
         self.folder = folder
         self.driver = sysfs.read_text(folder / "scaling_driver")
         self._root = root
-        self._limits = Limits(folder, max(self.freqs_khz, default=0))
+        self._limits = CpufreqLimits(folder, max(self.freqs_khz, default=0))
         self._clock_files = ["scaling_cur_freq", "cpuinfo_cur_freq"]
         # That one asks the hardware, but only root may read it.
         if firmware_clock or self.driver in _FIRMWARE_DRIVERS:

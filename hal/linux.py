@@ -13,7 +13,7 @@ from joulepace.hal.cpu_time import read_cpu_times
 from joulepace.hal.cpufreq import CpufreqCluster
 from joulepace.hal.power_model import ModelledRails
 from joulepace.hal.sensors.access import denial
-from joulepace.hal.sensors.survey import survey
+from joulepace.hal.sensors.discovery import survey
 from joulepace.hal.spec import BoardSpec
 from joulepace.hal.sysfs import Problem
 

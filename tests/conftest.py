@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from joulepace.controller.loops.energy import own_board
+from joulepace.pool.energy import local_agent as own_board
 
 from support.meter import FakeMeter
 from support.processes import Launcher

@@ -13,16 +13,16 @@ import pytest
 
 import joulepace
 from joulepace.controller.config import Config, ServiceConfig, load_config
-from joulepace.controller.governor.haproxy.source import HaproxySettings
-from joulepace.controller.governor.nginx import NginxSettings
-from joulepace.controller.governor.parameters import Learning
 from joulepace.controller.governor.parking import ParkingSettings
-from joulepace.controller.governor.prometheus import PrometheusSettings
-from joulepace.controller.governor.traffic import Objective
+from joulepace.controller.governor.policies.parameters import LearningSettings
+from joulepace.controller.governor.traffic import LatencyTarget
+from joulepace.controller.sources.haproxy.source import HaproxySettings
+from joulepace.controller.sources.nginx import NginxSettings
+from joulepace.controller.sources.prometheus import PrometheusSettings
 from joulepace.qtm.case import DEFAULT_CASE, load_case
-from joulepace.sim.scenario import Scenario
-from joulepace.sim.simulation import run_policy
-from joulepace.sim.workloads import WORKLOADS
+from joulepace.sim.service.scenario import Scenario
+from joulepace.sim.service.simulation import run_policy
+from joulepace.sim.service.workloads import WORKLOADS
 
 from support import REPOSITORY
 
@@ -73,7 +73,7 @@ def test_the_case_shown_is_the_built_in_one(tmp_path):
         NginxSettings,
         PrometheusSettings,
         ParkingSettings,
-        Learning,
+        LearningSettings,
     ],
 )
 def test_every_key_is_documented(table):
@@ -101,7 +101,7 @@ def test_the_interface_is_listed_with_its_arguments():
 def test_the_policy_to_copy_saves_energy():
     names = {}
     exec(example("docs/contributing.md", "python"), names)
-    scenario = Scenario(WORKLOADS["wordpress"], Objective(80.0), "gradual", intervals=20)
+    scenario = Scenario(WORKLOADS["wordpress"], LatencyTarget(80.0), "gradual", intervals=20)
     own, full = (
         sum(record.energy_j for record in run_policy(scenario, policy, 0))
         for policy in (names["Creep"], "performance")

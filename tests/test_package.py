@@ -53,7 +53,7 @@ def test_imports_run_one_way(part):
 
 def test_qtm_takes_only_file_handling_from_outside_the_public_interface():
     private = {".".join(name.split(".")[:3]) for name in imported_by("qtm") if ".wire." in name}
-    assert private == {"joulepace.wire.files", "joulepace.wire.schema"}
+    assert private == {"joulepace.common.files", "joulepace.common.schema"}
 
 
 def test_compiled_modules_load_and_have_stubs():

@@ -11,10 +11,10 @@ from simulated import COSTS
 
 import joulepace
 from joulepace.cli.display import say, table
-from joulepace.controller.loops.energy.goal import Goal
-from joulepace.controller.loops.techniques import TECHNIQUES
-from joulepace.sim.energy_rack import Fixed, Program, Rack
-from joulepace.sim.loop_cluster import Cluster
+from joulepace.pool.energy.objective import Objective
+from joulepace.pool.scheduling.techniques import TECHNIQUES
+from joulepace.sim.loops.cluster import SimulatedCluster
+from joulepace.sim.loops.energy_rack import Fixed, Program, Rack
 
 STEPS, N = 2000, 1024
 # The deadline over the fastest step, and the share of the steps that must meet it.
@@ -52,15 +52,15 @@ class Result(NamedTuple):
         return self.energy_j * (self.seconds if objective == "edp" else 1)
 
 
-def cluster() -> Cluster:
+def cluster() -> SimulatedCluster:
     rng = Random("rack")
     speeds = [rng.uniform(0.95, 1.05) for _ in range(32)]
-    return Cluster(speeds, COSTS, speed_noise=0.05, delay_noise=0.3, disturbed_share=0.1)
+    return SimulatedCluster(speeds, COSTS, speed_noise=0.05, delay_noise=0.3, disturbed_share=0.1)
 
 
 def play(
     case: Case,
-    goal: Goal,
+    goal: Objective,
     choice: Choice,
     seed: int,
     steps: int = STEPS,
@@ -81,17 +81,17 @@ def play(
 def glance(case: Case, choice: Choice) -> tuple[float, float, float]:
     """The seconds and joules of a step once the technique has settled, and the idle power."""
     steps, skip = (40, 25) if choice[0] == "auto" else (6, 3)
-    result = play(case, Goal(), choice, 1, steps, skip)
-    return result.seconds, result.energy_j, Rack(cluster(), 1, Goal(), *choice).idle(1.0)
+    result = play(case, Objective(), choice, 1, steps, skip)
+    return result.seconds, result.energy_j, Rack(cluster(), 1, Objective(), *choice).idle(1.0)
 
 
-def search(pool: joulepace.Pool, case: Case) -> dict[str, tuple[Goal, Choice, Result]]:
+def search(pool: joulepace.Pool, case: Case) -> dict[str, tuple[Objective, Choice, Result]]:
     """For each objective, the best of all techniques at all frequencies."""
     settings = itertools.starmap(Fixed, itertools.product(BIG_KHZ, LITTLE_KHZ))
     choices = list(itertools.product([*TECHNIQUES, "auto"], settings))
     seconds, energy_j, idle_w = np.array(pool.map(lambda each: glance(case, each), choices)).T
 
-    def finalists(goal: Goal, scores: np.ndarray) -> list[tuple[Choice, Result]]:
+    def finalists(goal: Objective, scores: np.ndarray) -> list[tuple[Choice, Result]]:
         found: list[tuple[Choice, Result]] = []
         ranked = (choices[at] for at in scores.argsort())
         while len(found) < FINALISTS and (batch := list(itertools.islice(ranked, FINALISTS))):
@@ -101,11 +101,11 @@ def search(pool: joulepace.Pool, case: Case) -> dict[str, tuple[Goal, Choice, Re
             ]
         return found
 
-    deadline_s = SLACK * min(result.seconds for _, result in finalists(Goal(), seconds))
+    deadline_s = SLACK * min(result.seconds for _, result in finalists(Objective(), seconds))
     period_j = np.where(seconds < deadline_s, energy_j + idle_w * (deadline_s - seconds), np.inf)
     best = {}
     for objective, scores in zip(OBJECTIVES, (energy_j, energy_j * seconds, period_j), strict=True):
-        goal = Goal.checked(objective, deadline_s if objective == "deadline" else None)
+        goal = Objective.checked(objective, deadline_s if objective == "deadline" else None)
         best[objective] = (
             goal,
             *min(finalists(goal, scores), key=lambda each: each[1].cost(objective)),
@@ -113,7 +113,7 @@ def search(pool: joulepace.Pool, case: Case) -> dict[str, tuple[Goal, Choice, Re
     return best
 
 
-def row(pool: joulepace.Pool, case: Case, goal: Goal, best: Choice, seeds: range) -> list[str]:
+def row(pool: joulepace.Pool, case: Case, goal: Objective, best: Choice, seeds: range) -> list[str]:
     """Under each seed, the learner, the best choice and the baselines meet the same noise."""
     choices = [("auto", None), best, ("static", FULL_SPEED), ("auto", FULL_SPEED)]
     results = pool.map(lambda each: play(case, goal, *each), itertools.product(choices, seeds))

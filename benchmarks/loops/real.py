@@ -14,8 +14,8 @@ from simulated import play, seconds_of
 from table import SCHEDULES, show
 
 import joulepace
-from joulepace.controller.loops.techniques import TECHNIQUES
-from joulepace.sim.loop_cluster import Cluster, Costs
+from joulepace.pool.scheduling.techniques import TECHNIQUES
+from joulepace.sim.loops.cluster import Costs, SimulatedCluster
 
 SIZES = defaultdict(lambda: 1024, qtm=1501, mandelbrot=400, triangles=512)
 # The schedules take turns of this many steps, so that all meet the same moods of the machine.
@@ -82,7 +82,7 @@ def main() -> None:
         for load, make in LOADS.items():
             steps = make(SIZES[load], seed)
             totals[load] = real = measure(pool, steps, Random(seed))
-            cluster = Cluster([1.0, 1.0], calibrate(pool, steps), with_caller=True)
+            cluster = SimulatedCluster([1.0, 1.0], calibrate(pool, steps), with_caller=True)
             iterations = sum(len(call.work) for calls in steps for call in calls)
             played = play(steps, real[DIRECT] / iterations, cluster, tuple(TECHNIQUES), seed)
             errors[load] = {

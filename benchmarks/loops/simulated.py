@@ -8,7 +8,7 @@ from loads import LOADS, Steps
 from table import SCHEDULES, show
 
 import joulepace
-from joulepace.sim.loop_cluster import Cluster, Costs, SimulatedLoop, Step
+from joulepace.sim.loops.cluster import ClusterState, Costs, SimulatedCluster, SimulatedLoop
 
 # Assumed, for Python on boards with Ethernet between them.
 COSTS = Costs(
@@ -24,18 +24,22 @@ COSTS = Costs(
 SIZE, QTM_SIZE = (4096, 1e-3), (1501, 1e-4)
 
 
-def rack(workers: int, seed: int) -> Cluster:
+def rack(workers: int, seed: int) -> SimulatedCluster:
     """Boards of four little and four big cores, each of them disturbed now and then."""
     rng = Random(f"rack {seed}")
     little = min(4, workers // 2)
     speeds = [
         (0.4 if at % (2 * little) < little else 1) * rng.uniform(0.9, 1.1) for at in range(workers)
     ]
-    return Cluster(speeds, COSTS, speed_noise=0.05, delay_noise=0.3, disturbed_share=0.1)
+    return SimulatedCluster(speeds, COSTS, speed_noise=0.05, delay_noise=0.3, disturbed_share=0.1)
 
 
 def play(
-    steps: Steps, iteration_s: float, cluster: Cluster, schedules: tuple[str, ...], seed: int
+    steps: Steps,
+    iteration_s: float,
+    cluster: SimulatedCluster,
+    schedules: tuple[str, ...],
+    seed: int,
 ) -> dict[str, list[SimulatedLoop]]:
     unit_s = iteration_s / fmean(call.work.mean() for calls in steps for call in calls)
     loops = {
@@ -43,7 +47,7 @@ def play(
         for name in schedules
     }
     for number, calls in enumerate(steps):
-        step = Step(cluster, seed, number)
+        step = ClusterState(cluster, seed, number)
         for each in loops.values():
             for loop, call in zip(each, calls, strict=True):
                 loop.run(step, call.work * unit_s)

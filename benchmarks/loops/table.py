@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean, geometric_mean
 
-from joulepace.controller.loops.selectors import SELECTORS
-from joulepace.controller.loops.techniques import TECHNIQUES
+from joulepace.pool.scheduling.selectors import SELECTORS
+from joulepace.pool.scheduling.techniques import TECHNIQUES
 
 SCHEDULES = (*TECHNIQUES, *SELECTORS)
 # The two groups that Dhandayuthapani's thesis compares its selectors with.

@@ -11,7 +11,7 @@ from simulated import QTM_SIZE, play, rack, seconds_of
 from table import ADAPTIVE, NON_ADAPTIVE, gain
 
 import joulepace
-from joulepace.controller.loops.techniques import THESIS_TECHNIQUES
+from joulepace.pool.scheduling.techniques import THESIS_TECHNIQUES
 
 SEEDS = range(2000, 2003)
 LEARNERS = ("q-learning", "sarsa")

@@ -13,7 +13,7 @@ from usage import cpu_s, forks_of, heading, private_mb, resident_mb, spread
 
 from joulepace import board_configs
 from joulepace.hal import linux
-from joulepace.sim.children import find_program, free_port
+from joulepace.sim.testbed.processes import find_program, free_port
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.sysfs import RAILS_UW, Tree, put

@@ -8,16 +8,16 @@ from random import Random
 from rounds import interleaved
 from usage import heading, spread
 
-from joulepace.controller.governor.parameters import Learning
+from joulepace.controller.governor.interval import NodeView
 from joulepace.controller.governor.policies import POLICIES
-from joulepace.controller.governor.policy import Outcome, Step, Task
-from joulepace.controller.governor.traffic import Objective, Sample, Traffic
-from joulepace.controller.governor.window import NodeView
+from joulepace.controller.governor.policies.base import IntervalOutcome, Observation, PolicyConfig
+from joulepace.controller.governor.policies.parameters import LearningSettings
+from joulepace.controller.governor.traffic import LatencyTarget, Sample, Traffic
 
 STATES = 1000
 FREQS_KHZ = range(600_000, 2_000_001, 200_000)
 # Each number of users is a state of its own.
-TASK = Task(Objective(80.0), FREQS_KHZ, Learning(bin_growth=0.0))
+TASK = PolicyConfig(LatencyTarget(80.0), FREQS_KHZ, LearningSettings(bin_growth=0.0))
 NODES, CORES = 4, 4
 SAMPLE_S, THINK_S = 2.0, 2.0
 # Of a request, at the top frequency.
@@ -47,7 +47,7 @@ class Governed:
         self._turn += 1
         step = self._step(users, FREQS_KHZ[decision.action])
         latency_ms = TASK.objective.latency_ms(step.so_far)
-        outcome = Outcome(users, decision, decision.action, latency_ms, next_users)
+        outcome = IntervalOutcome(users, decision, decision.action, latency_ms, next_users)
         started_s = time.thread_time()
         policy.observe(step)
         policy.learn(outcome)
@@ -57,7 +57,7 @@ class Governed:
     def decide_in_a_row(self) -> float:
         return statistics.fmean(self.decide() for _ in range(WARM_DECISIONS))
 
-    def _step(self, users: int, freq_khz: int) -> Step:
+    def _step(self, users: int, freq_khz: int) -> Observation:
         speed = freq_khz / FREQS_KHZ[-1]
         requests = round(users / THINK_S * SAMPLE_S)
         busy = min(requests / SAMPLE_S * WORK_S / speed / (NODES * CORES), 0.99)
@@ -70,7 +70,7 @@ class Governed:
             NodeView(f"node-{at}", freq_khz, True, power_w, busy, CORES) for at in range(NODES)
         ]
         sample = Sample(users, round(busy * NODES * CORES), requests, traffic)
-        return Step(sample, SAMPLE_S, nodes, traffic, 0.0, 10 * SAMPLE_S)
+        return Observation(sample, SAMPLE_S, nodes, traffic, 0.0, 10 * SAMPLE_S)
 
 
 def decisions() -> None:

@@ -8,11 +8,12 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from joulepace.sim.children import Children, find_program, free_port
+from joulepace.common.errors import JoulepaceError
+from joulepace.sim.testbed.processes import ChildProcesses, find_program, free_port
 from joulepace.wire import keys
+from joulepace.wire.agent_messages import HEARTBEAT_S
 from joulepace.wire.client import ask_status
-from joulepace.wire.errors import JoulepaceError
-from joulepace.wire.messages import HEARTBEAT_S, Status
+from joulepace.wire.status import Status
 
 JOULEPACE = (sys.executable, "-m", "joulepace")
 BACKEND = "nodes"
@@ -22,7 +23,7 @@ class Deployment:
     """Each node has a key folder of its own name. The service has no traffic."""
 
     def __init__(
-        self, folder: Path, children: Children, key_folders: Sequence[Path], settings: str
+        self, folder: Path, children: ChildProcesses, key_folders: Sequence[Path], settings: str
     ) -> None:
         self.folder, self.children, self.key_folders = folder, children, key_folders
         nodes = [each.name for each in key_folders]
@@ -73,7 +74,7 @@ def deployed(nodes: int, settings: str = "") -> Iterator[Deployment]:
         tempfile.TemporaryDirectory() as folder,
         # A disk takes many seconds to sync and remove a thousand folders.
         tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory,
-        contextlib.closing(Children(Path(folder))) as children,
+        contextlib.closing(ChildProcesses(Path(folder))) as children,
     ):
         key_folders = [Path(in_memory, f"node-{at}") for at in range(nodes)]
         yield Deployment(Path(folder), children, key_folders, settings)

@@ -10,7 +10,8 @@ from collections.abc import Callable
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from joulepace.qtm import _mwls, line
+from joulepace.qtm import _mwls
+from joulepace.qtm import space_1d as line
 
 PARTICLES = 1001
 ROUNDS = 31

@@ -20,7 +20,7 @@ from bodies import N, X, empty, ranges, uneven
 from rounds import TURN_S, fastest, interleaved, show, turns_of
 
 import joulepace
-from joulepace.sim.children import free_port
+from joulepace.sim.testbed.processes import free_port
 
 Call = Callable[[], object]
 FORK = multiprocessing.get_context("fork")

@@ -13,9 +13,7 @@ from pathlib import Path
 import zmq
 
 from joulepace.agent.session import ACCEPTED
-from joulepace.wire.codec import decode, encode
-from joulepace.wire.keys import load_identity
-from joulepace.wire.messages import (
+from joulepace.wire.agent_messages import (
     HEARTBEAT_S,
     SILENCE_S,
     ClusterInfo,
@@ -24,6 +22,8 @@ from joulepace.wire.messages import (
     RailReport,
     Report,
 )
+from joulepace.wire.codec import decode, encode
+from joulepace.wire.keys import load_identity
 
 RAILS_W = {"a15": 1.5, "a7": 0.25, "gpu": 0.1, "mem": 0.05}
 FREQS_KHZ = tuple(range(200_000, 2_000_001, 100_000))

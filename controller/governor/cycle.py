@@ -8,9 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from joulepace.controller.governor.policy import Decision, Outcome, Policy, Step
-from joulepace.controller.governor.traffic import FAILED_TARGETS, Objective, Sample, Traffic
-from joulepace.controller.governor.window import NodeView, Window
+from joulepace.controller.governor.interval import IntervalAccumulator, NodeView
+from joulepace.controller.governor.policies.base import (
+    Decision,
+    IntervalOutcome,
+    Observation,
+    Policy,
+)
+from joulepace.controller.governor.traffic import FAILED_TARGETS, LatencyTarget, Sample, Traffic
 
 SAMPLES_PER_INTERVAL = 10
 # The most that rounding adds to estimated requests' summed time: 512 ms for each of three averages.
@@ -44,24 +49,24 @@ def dead_after_s(interval_s: float) -> float:
     return max(interval_s / 2, 1.0)
 
 
-class Cycle:
+class ControlCycle:
     def __init__(self, policy: Policy, interval_s: float, watch_only: bool = False) -> None:
         self.policy = policy
         # None until the source has been heard, and again while it is dead.
         self.decision: Decision | None = None
         self._interval_s = interval_s
         self._watch_only = watch_only
-        self._window: Window | None = None
+        self._window: IntervalAccumulator | None = None
         self._heard_s = self._changed_s = -math.inf
         self._load = 0.0
         self._resting = self._alarmed = False
         # A failing interval, until the next one tells whether its frequency was to blame.
-        self._suspect: Outcome | None = None
+        self._suspect: IntervalOutcome | None = None
         # What this interval's first decision did, if the guard has broken it off.
-        self._rescued: Outcome | None = None
+        self._rescued: IntervalOutcome | None = None
 
     @property
-    def _objective(self) -> Objective:
+    def _objective(self) -> LatencyTarget:
         return self.policy.task.objective
 
     @property
@@ -103,7 +108,9 @@ class Cycle:
         lagging = now_s - self._changed_s <= sample.lag_s
         window.add(sample, nodes, now_s, lagging)
         serving = [node for node in nodes if node.serving]
-        step = Step(sample, span_s, serving, window.traffic, self._left_s(window), self._interval_s)
+        step = Observation(
+            sample, span_s, serving, window.traffic, self._left_s(window), self._interval_s
+        )
         usable = span_s > 0 and not (sample.broken or self._watch_only)
         if usable and not lagging:
             self.policy.observe(step)
@@ -123,15 +130,17 @@ class Cycle:
         return interval
 
     def _open_window(self, now_s: float) -> None:
-        self._window = Window(now_s, self.policy.task.signal)
+        self._window = IntervalAccumulator(now_s, self.policy.task.signal)
         self._rescued = None
 
-    def _left_s(self, window: Window) -> float:
+    def _left_s(self, window: IntervalAccumulator) -> float:
         """Intervals end on multiples of their length, so that others can tell where they lie."""
         due_s = math.ceil(window.start_s / self._interval_s + 0.5) * self._interval_s
         return due_s - window.end_s
 
-    def _adjust(self, window: Window, step: Step, decision: Decision, lagging: bool) -> None:
+    def _adjust(
+        self, window: IntervalAccumulator, step: Observation, decision: Decision, lagging: bool
+    ) -> None:
         self.decision = self.policy.adjust(step, decision)
         if lagging and self.decision.action < decision.action:
             self.decision = decision
@@ -142,11 +151,11 @@ class Cycle:
                 for each in (window.traffic, step.sample.traffic)
             )
             ran_action = self._nearest_action(window.ran_khz)
-            self._rescued = Outcome(
+            self._rescued = IntervalOutcome(
                 self._load, decision, ran_action, latency_ms, window.load or 0.0
             )
 
-    def _verdict(self, window: Window, sample: Sample) -> Verdict | None:
+    def _verdict(self, window: IntervalAccumulator, sample: Sample) -> Verdict | None:
         """None while the interval goes on."""
         traffic = window.traffic
         if self._resting and (traffic.requests or sample.arrivals):
@@ -180,7 +189,7 @@ class Cycle:
         least_total_ms = traffic.estimated_ms - ESTIMATE_ERROR_MS
         return least_total_ms <= self._objective.target_ms * traffic.estimated
 
-    def _close(self, window: Window, decision: Decision, verdict: Verdict) -> Interval:
+    def _close(self, window: IntervalAccumulator, decision: Decision, verdict: Verdict) -> Interval:
         interval = Interval(
             duration_s=window.duration_s,
             verdict=verdict,
@@ -206,7 +215,7 @@ class Cycle:
             self._decide(window, explore=verdict == "valid")
         return interval
 
-    def _latency_ms(self, window: Window, verdict: Verdict) -> float | None:
+    def _latency_ms(self, window: IntervalAccumulator, verdict: Verdict) -> float | None:
         if window.traffic.estimated and verdict in ("waking", "reload", "too-few"):
             # After a reload, or from a handful of requests, an estimate would mislead.
             return None
@@ -215,7 +224,7 @@ class Cycle:
             return FAILED_TARGETS * self._objective.target_ms
         return self._objective.latency_ms(window.traffic)
 
-    def _teach(self, interval: Interval, decision: Decision, window: Window) -> None:
+    def _teach(self, interval: Interval, decision: Decision, window: IntervalAccumulator) -> None:
         """Failures that full speed does not cure are an outage. Learning from one would rule out
         each frequency in turn, and they would stay ruled out after it.
         """
@@ -226,7 +235,7 @@ class Cycle:
         latency_ms = (
             self._objective.latency_ms(window.after_lag or Traffic()) or interval.latency_ms
         )
-        whole = Outcome(self._load, decision, ran_action, latency_ms, interval.load)
+        whole = IntervalOutcome(self._load, decision, ran_action, latency_ms, interval.load)
         outcome = self._rescued or whole
         if interval.verdict == "valid":
             if suspect:
@@ -235,7 +244,7 @@ class Cycle:
         elif interval.verdict == "failing" and outcome.decision.action != self.policy.task.top:
             self._suspect = outcome
 
-    def _decide(self, window: Window, explore: bool) -> None:
+    def _decide(self, window: IntervalAccumulator, explore: bool) -> None:
         if window.load is not None:
             self._load = window.load
         self._resting = False

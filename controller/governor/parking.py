@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple
 
-from joulepace.controller.governor.policy import Policy
-from joulepace.wire.schema import FieldError, Name, Rule, between, whole
+from joulepace.common.schema import FieldError, Name, Rule, between, whole
+from joulepace.controller.governor.policies.base import Policy
 
 Phase = Literal["draining", "idle", "stopping", "off", "waking", "booting", "returning"]
 Admin = Literal["ready", "drain", "maint", "absent"]

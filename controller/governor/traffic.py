@@ -85,7 +85,7 @@ class SourceError(Exception):
 
 
 @dataclass(frozen=True)
-class Objective:
+class LatencyTarget:
     target_ms: float
     statistic: Statistic = "mean"
     # With a larger share of failed requests, an interval misses, however fast the rest were.

@@ -9,8 +9,8 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
 from joulepace.controller.snapshot import ServiceDetail, Snapshot
-from joulepace.wire.messages import NodeStatus, ServiceStatus
-from joulepace.wire.runs import State
+from joulepace.wire.job_messages import JobState
+from joulepace.wire.status import NodeStatus, ServiceStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -75,7 +75,7 @@ def render(snapshot: Snapshot) -> bytes:
     for reason, count in status.dropped_messages.items():
         samples.add("dropped_messages_total", count, reason=reason)
     runs = Counter(run.state for run in status.runs)
-    for state in typing.get_args(State):
+    for state in typing.get_args(JobState):
         samples.add("runs", runs[state], state=state)
     for (name, basis), energy_j in sorted(snapshot.saved_energy_j.items()):
         samples.add("energy_joules_total", energy_j, node=name, basis=basis)

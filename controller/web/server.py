@@ -14,8 +14,8 @@ from http import HTTPStatus
 
 import h11
 
-from joulepace.wire.address import HostPort
-from joulepace.wire.errors import JoulepaceError
+from joulepace.common.address import HostPort
+from joulepace.common.errors import JoulepaceError
 
 MAX_CONNECTIONS = 100
 ACCEPT_GAP_S = 0.01

@@ -1,7 +1,7 @@
 """What the agent's user may touch, as rules for sysusers, tmpfiles and udev."""
 
 from joulepace.firmware_tools.deploy.inventory import Host
-from joulepace.firmware_tools.deploy.layout import TMPFILES, USER, WORKER_USER
+from joulepace.firmware_tools.deploy.paths import TMPFILES, USER, WORKER_USER
 
 TMPFILES_COMMAND = ("/bin/systemd-tmpfiles", "--create")
 

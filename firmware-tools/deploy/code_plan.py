@@ -2,9 +2,14 @@
 
 from collections.abc import Iterable
 
-from joulepace.firmware_tools.deploy import layout
-from joulepace.firmware_tools.deploy.layout import Layout
-from joulepace.firmware_tools.deploy.payload import C_PARTS, COMPILE_ARGS, COMPILED_SOURCES, Payload
+from joulepace.firmware_tools.deploy import paths as layout
+from joulepace.firmware_tools.deploy.paths import Layout
+from joulepace.firmware_tools.deploy.payload import (
+    C_PARTS,
+    COMPILE_ARGS,
+    COMPILED_SOURCES,
+    CodeBundle,
+)
 from joulepace.firmware_tools.deploy.ssh import HostError
 from joulepace.firmware_tools.deploy.start import COMMANDS
 from joulepace.firmware_tools.deploy.steps import Facts, Step, remove, run
@@ -26,7 +31,7 @@ _IMPORT = "import sys; sys.path.insert(0, sys.argv[1]); list(map(__import__, sys
 
 
 class CodePlan:
-    def __init__(self, place: Layout, payload: Payload, facts: Facts) -> None:
+    def __init__(self, place: Layout, payload: CodeBundle, facts: Facts) -> None:
         self._place, self._payload, self._facts = place, payload, facts
         self._stems = payload.stems(bool(place.host.workers))
         self._next = place.at(layout.NEXT_CODE)
@@ -75,7 +80,7 @@ class CodePlan:
         modules = [stem.replace("/", ".") for stem in self._stems]
         modules += [f"joulepace.cli.{name}" for name in ("main", *COMMANDS)]
         if self._place.host.workers:
-            modules += ["joulepace.agent.worker", "joulepace.qtm.runner"]
+            modules += ["joulepace.worker.__main__", "joulepace.qtm.runner"]
         python = self._place.host.interpreter
         return [
             Step(f"copy joulepace {self._payload.version}", "unpack", dict(unpack)),

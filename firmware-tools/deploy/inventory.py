@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Annotated
 
 from joulepace import board_configs
-from joulepace.wire.address import address_rule, host_port
-from joulepace.wire.errors import InputError
-from joulepace.wire.files import TOML_FORMAT, FilePath, TomlFormat, load_toml, named_path
-from joulepace.wire.schema import FieldError, Name, OneOf, Rule, Text
+from joulepace.common.address import address_rule, host_port
+from joulepace.common.errors import InputError
+from joulepace.common.files import TOML_FORMAT, FilePath, TomlFormat, load_toml, named_path
+from joulepace.common.schema import FieldError, Name, OneOf, Rule, Text
 
 DEBIAN_PYTHON = "/usr/bin/python3"
 

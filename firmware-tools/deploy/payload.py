@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from joulepace.wire.errors import InputError
+from joulepace.common.errors import InputError
 
 # The same as in setup.py: results must not depend on who compiled the code.
 COMPILE_ARGS = ("-O3", "-ffp-contract=off", "-g0")
@@ -25,13 +25,13 @@ C_PARTS = {
 COMPILED_SOURCES = (".pyx", ".pxd", ".c", ".h")
 
 # All that an agent itself needs. Most of the others need NumPy.
-_AGENT_MODULES = ("joulepace/agent/_sampler.pyx", "joulepace/wire/chunk_messages.pyx")
+_AGENT_MODULES = ("joulepace/agent/_sampler.pyx", "joulepace/worker/chunk_messages.pyx")
 _HERE = Path(__file__).parent
 _PACKAGE = _HERE.parent.parent
 
 
 @dataclass(frozen=True)
-class Payload:
+class CodeBundle:
     """Files are keyed by their path in the code's folder."""
 
     version: str
@@ -48,7 +48,7 @@ class Payload:
     def stems(self, has_workers: bool) -> list[str]:
         """The compiled modules that a host needs, without their endings."""
         # The module of a loop's body may import any of the public interface.
-        parts = ("agent", "wire", "controller", "qtm")
+        parts = ("agent", "worker", "pool", "qtm")
         return [
             name.removesuffix(".pyx")
             for name in sorted(self.sources)
@@ -72,7 +72,7 @@ def _numbers(version: str) -> list[int]:
     return [int(each) for each in re.findall("[0-9]+", version)]
 
 
-def gather(wheels: Iterable[Path] = (), use_own_modules: bool = True) -> Payload:
+def gather(wheels: Iterable[Path] = (), use_own_modules: bool = True) -> CodeBundle:
     version = importlib.metadata.version("joulepace")
     metadata = f"Metadata-Version: 2.1\nName: joulepace\nVersion: {version}\n"
     sources = {
@@ -95,7 +95,7 @@ def gather(wheels: Iterable[Path] = (), use_own_modules: bool = True) -> Payload
     wheel_modules: dict[str, bytes] = {}
     for wheel in wheels:
         wheel_modules |= _modules_of(wheel, sources)
-    return Payload(version, sources, own_modules, platform.libc_ver()[1], wheel_modules)
+    return CodeBundle(version, sources, own_modules, platform.libc_ver()[1], wheel_modules)
 
 
 def _modules_of(wheel: Path, sources: Mapping[str, bytes]) -> dict[str, bytes]:

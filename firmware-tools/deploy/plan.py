@@ -4,11 +4,13 @@ import json
 import shlex
 from dataclasses import dataclass
 
-from joulepace.firmware_tools.deploy import access, layout, units
+from joulepace.firmware_tools.deploy import access
+from joulepace.firmware_tools.deploy import paths as layout
+from joulepace.firmware_tools.deploy import systemd_units as units
+from joulepace.firmware_tools.deploy.agent_service import service_of
 from joulepace.firmware_tools.deploy.code_plan import CodePlan
-from joulepace.firmware_tools.deploy.layout import Layout
-from joulepace.firmware_tools.deploy.payload import Payload
-from joulepace.firmware_tools.deploy.service import service_of
+from joulepace.firmware_tools.deploy.paths import Layout
+from joulepace.firmware_tools.deploy.payload import CodeBundle
 from joulepace.firmware_tools.deploy.ssh import HostError
 from joulepace.firmware_tools.deploy.steps import Facts, Step, remove
 
@@ -76,7 +78,7 @@ def wanted_files(place: Layout, facts: Facts, board_text: str | None) -> dict[st
 
 
 def plan_install(
-    place: Layout, payload: Payload, facts: Facts, board_text: str | None, trusted: str | None
+    place: Layout, payload: CodeBundle, facts: Facts, board_text: str | None, trusted: str | None
 ) -> Plan:
     """`trusted` is the controller's public key if the host is to make a key, and else None."""
     _check_host(place, facts)

@@ -10,22 +10,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from joulepace.firmware_tools.deploy import layout
+from joulepace.common.errors import JoulepaceError
+from joulepace.common.files import MAX_SETTINGS_BYTES, read_text
+from joulepace.common.schema import as_text, parse
+from joulepace.firmware_tools.deploy import paths as layout
+from joulepace.firmware_tools.deploy.agent_service import service_of
 from joulepace.firmware_tools.deploy.code_plan import ALL_NEEDS
 from joulepace.firmware_tools.deploy.enrolment import needs_key
 from joulepace.firmware_tools.deploy.inventory import Host, Inventory
-from joulepace.firmware_tools.deploy.layout import Layout
-from joulepace.firmware_tools.deploy.payload import Payload
+from joulepace.firmware_tools.deploy.paths import Layout
+from joulepace.firmware_tools.deploy.payload import CodeBundle
 from joulepace.firmware_tools.deploy.plan import FILES, Plan, plan_install, plan_uninstall
-from joulepace.firmware_tools.deploy.service import service_of
 from joulepace.firmware_tools.deploy.ssh import HostError, Session
 from joulepace.firmware_tools.deploy.steps import Facts, Step
 from joulepace.wire import keys
+from joulepace.wire.agent_messages import SILENCE_S
 from joulepace.wire.client import ask_status
-from joulepace.wire.errors import JoulepaceError
-from joulepace.wire.files import MAX_SETTINGS_BYTES, read_text
-from joulepace.wire.messages import SILENCE_S, NodeStatus
-from joulepace.wire.schema import as_text, parse
+from joulepace.wire.status import NodeStatus
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ KEY_UPTAKE_S = 1.3
 class Job:
     inventory: Inventory
     identity: keys.Identity
-    payload: Payload
+    payload: CodeBundle
     # Where this machine reaches the controller. None: do not confirm.
     endpoint: str | None
     wait_s: float

@@ -9,9 +9,9 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from joulepace.common.errors import JoulepaceError
 from joulepace.firmware_tools.deploy import remote
 from joulepace.firmware_tools.deploy.inventory import Host
-from joulepace.wire.errors import JoulepaceError
 
 CONNECT_S = 120
 # Installing a compiler on a slow card takes many minutes.

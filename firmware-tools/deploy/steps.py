@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Annotated
 
+from joulepace.common.schema import Name, Rule
 from joulepace.wire.keys import Z85
-from joulepace.wire.schema import Name, Rule
 
 # What a host says about itself ends up in file names and in a unit.
 PlainPath = Annotated[str, Rule("a plain path", re.compile(r"[\w./-]+", re.ASCII).fullmatch)]

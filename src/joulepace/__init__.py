@@ -10,20 +10,28 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from joulepace import qtm as qtm
     from joulepace.agent.measurement import measure
-    from joulepace.controller.loops.pool import Pool
-    from joulepace.controller.loops.selectors.base import Selector
-    from joulepace.controller.loops.techniques.base import Technique
-    from joulepace.wire.errors import InputError, JoulepaceError, WorkerError
+    from joulepace.common.errors import InputError, JoulepaceError, WorkerError
+    from joulepace.pool.pool import Pool
+    from joulepace.pool.scheduling.selectors.base import Selector
+    from joulepace.pool.scheduling.techniques.base import Technique
 
-__all__ = ["InputError", "JoulepaceError", "Pool", "Selector", "Technique", "WorkerError", "measure"]
+__all__ = [
+    "InputError",
+    "JoulepaceError",
+    "Pool",
+    "Selector",
+    "Technique",
+    "WorkerError",
+    "measure",
+]
 
 _HOMES = {
-    "InputError": "joulepace.wire.errors",
-    "JoulepaceError": "joulepace.wire.errors",
-    "Pool": "joulepace.controller.loops.pool",
-    "Selector": "joulepace.controller.loops.selectors.base",
-    "Technique": "joulepace.controller.loops.techniques.base",
-    "WorkerError": "joulepace.wire.errors",
+    "InputError": "joulepace.common.errors",
+    "JoulepaceError": "joulepace.common.errors",
+    "Pool": "joulepace.pool.pool",
+    "Selector": "joulepace.pool.scheduling.selectors.base",
+    "Technique": "joulepace.pool.scheduling.techniques.base",
+    "WorkerError": "joulepace.common.errors",
     "measure": "joulepace.agent.measurement",
 }
 

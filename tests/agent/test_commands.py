@@ -12,12 +12,12 @@ import pytest
 
 import joulepace
 from joulepace import board_configs
-from joulepace.agent.diagnosis import diagnose
+from joulepace.agent.doctor import diagnose
 from joulepace.agent.lease import Lease
-from joulepace.agent.originals import Originals
-from joulepace.agent.places import sole_steerer
+from joulepace.agent.saved_settings import SavedSettings
+from joulepace.agent.state_dir import cpufreq_lock
 from joulepace.hal import cpufreq
-from joulepace.wire.messages import Hello, Orders, Report
+from joulepace.wire.agent_messages import Hello, Orders, Report
 from joulepace.wire.sockets import Listener
 
 from support.meter import line_3
@@ -193,14 +193,14 @@ def test_a_shut_sensor_stops_the_commands_at_the_start_and_never_a_block(launche
 
 
 def kill_an_agent(tree, state):
-    lease = Lease(cpufreq.find_clusters(tree.root), Originals.of_machine(tree.root, state))
+    lease = Lease(cpufreq.find_clusters(tree.root), SavedSettings.of_machine(tree.root, state))
     lease.hold((1_400_000, 600_000))
 
 
 def test_restore_needs_no_state_folder_and_leaves_a_live_agent_alone(tree, tmp_path):
     kill_an_agent(tree, tmp_path)
     words = ("restore", "--root", tree.root, "--state-dir", tmp_path / "none")
-    with sole_steerer(tree.root):
+    with cpufreq_lock(tree.root):
         assert "another agent is steering" in run(*words, status=1).stderr
     put(tree.policy(4) / "related_cpus", "")
     assert "cpu4 is not restored" in run(*words, status=1).stderr

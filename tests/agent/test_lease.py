@@ -3,14 +3,14 @@ import json
 import pytest
 
 from joulepace import InputError, board_configs
-from joulepace.agent.describe import describe_clusters
 from joulepace.agent.lease import Lease
-from joulepace.agent.loans import Loans
-from joulepace.agent.originals import Originals
+from joulepace.agent.saved_settings import SavedSettings
 from joulepace.agent.session import Session
 from joulepace.agent.telemetry import Telemetry
+from joulepace.agent.topology import describe_clusters
+from joulepace.agent.worker_supervisor import WorkerSupervisor
 from joulepace.hal import cpufreq, linux
-from joulepace.wire.messages import Hello, Orders, Refused, Rejoin, Report
+from joulepace.wire.agent_messages import Hello, Orders, Refused, Rejoin, Report
 
 from support.sysfs import Tree, put
 
@@ -28,7 +28,7 @@ def path(tmp_path):
 
 
 def start(tree, path, boot_id="first"):
-    lease = Lease(cpufreq.find_clusters(tree.root), Originals(path, boot_id))
+    lease = Lease(cpufreq.find_clusters(tree.root), SavedSettings(path, boot_id))
     lease.recover()
     return lease
 
@@ -131,7 +131,7 @@ def session(tree, path, link):
     spec = board_configs.load("odroid-xu3")
     board = linux.open_board(tree.root, spec)
     hello = Hello("n", "seat", "run", board.name, board.basis, describe_clusters(board, spec))
-    loans = Loans([], "n", "127.0.0.1", has_keys=False, user=None)
+    loans = WorkerSupervisor([], "n", "127.0.0.1", has_keys=False, user=None)
     session = Session(hello, link, start(tree, path), Telemetry(board), loans, now_s=0.0)
     session.on_time(0.0)
     session.on_message(Orders(SLOW, 1.0), 0.5)

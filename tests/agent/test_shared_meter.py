@@ -2,9 +2,9 @@
 
 import pytest
 
+from joulepace.controller.energy_ledger import EnergyLedger
 from joulepace.controller.fleet import Fleet
-from joulepace.controller.ledger import Ledger
-from joulepace.wire.messages import ClusterInfo, Hello, MeterReport, Report
+from joulepace.wire.agent_messages import ClusterInfo, Hello, MeterReport, Report
 
 from support.meter import line_3
 from support.sysfs import Tree
@@ -14,7 +14,7 @@ CLUSTERS = (ClusterInfo("big", (0,), (600_000, 2_000_000), (600_000, 2_000_000))
 
 class Site:
     def __init__(self, ledger=None):
-        self.fleet = Fleet([], ledger or Ledger())
+        self.fleet = Fleet([], ledger or EnergyLedger())
         self.now_s = 0.0
 
     def join(self, name, run="1", metered_by=None):
@@ -57,7 +57,7 @@ def test_only_what_the_meter_counts_from_now_on_is_added_to_a_boards_own(site):
 def test_restarts_never_count_twice_and_the_controllers_loses_nothing(site):
     for counter_j in (10, 30):
         site.report("host", a=counter_j)
-    site = Site(Ledger(site.fleet.ledger.unsaved()))
+    site = Site(EnergyLedger(site.fleet.ledger.unsaved()))
     site.join("host")
     site.join("a", metered_by="host")
     site.report("host", a=50)

@@ -12,15 +12,15 @@ import numpy as np
 import pytest
 
 import joulepace
-from joulepace.controller.loops import pool as pool_module
+from joulepace.common.schema import parse
 from joulepace.firmware_tools.deploy import payload
 from joulepace.firmware_tools.deploy.code_plan import CodePlan
 from joulepace.firmware_tools.deploy.inventory import DEBIAN_PYTHON, Host
-from joulepace.firmware_tools.deploy.layout import Layout
+from joulepace.firmware_tools.deploy.paths import Layout
 from joulepace.firmware_tools.deploy.remote import Actions
 from joulepace.firmware_tools.deploy.steps import Facts
+from joulepace.pool import pool as pool_module
 from joulepace.wire import keys
-from joulepace.wire.schema import parse
 
 from support.fleet import Fleet
 from support.processes import JOULEPACE, eventually, run_json

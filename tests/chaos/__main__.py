@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from joulepace.wire.errors import JoulepaceError
+from joulepace.common.errors import JoulepaceError
 
 from chaos import plan
 from chaos.invariants import ViolationError

@@ -54,7 +54,7 @@ def _killed(pids):
 
 
 def _worker(host, fault):
-    workers = host.processes("joulepace.agent.worker")
+    workers = host.processes("joulepace.worker")
     return [fault.pick(workers).pid] if workers else []
 
 

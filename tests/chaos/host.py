@@ -113,7 +113,7 @@ class Host:
         return sorted(each for each in found if each and module in each.command)
 
     def companions(self):
-        found = self.processes("joulepace.agent.companion")
+        found = self.processes("joulepace.agent.local")
         return [each for each in found if each.parent == self.process.pid]
 
     def set_clock(self, offset):

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import joulepace
-from joulepace.controller.loops.energy import own_board
+from joulepace.pool.energy import local_agent as own_board
 
 PAUSE_S = 0.15
 # A pool is closed after this many steps, so that faults also meet opening and closing.

@@ -8,9 +8,9 @@ import threading
 import time
 from pathlib import Path
 
-from joulepace.sim.children import find_program
+from joulepace.common.errors import JoulepaceError
+from joulepace.sim.testbed.processes import find_program
 from joulepace.wire import keys
-from joulepace.wire.errors import JoulepaceError
 
 from chaos import web
 from chaos.boards import MockBoard, TreeBoard

@@ -10,9 +10,9 @@ import time
 from collections import Counter, deque
 from typing import NamedTuple
 
+from joulepace.common.errors import JoulepaceError
 from joulepace.wire.client import ask_status
-from joulepace.wire.errors import JoulepaceError
-from joulepace.wire.messages import Status
+from joulepace.wire.status import Status
 
 from chaos import faults, web
 from chaos.invariants import require

@@ -8,7 +8,7 @@ import pytest
 
 from joulepace import board_configs
 from joulepace.agent.lease import Lease
-from joulepace.agent.originals import Originals
+from joulepace.agent.saved_settings import SavedSettings
 from joulepace.hal import cpufreq, linux
 from joulepace.hal.sysfs import HardwareError
 
@@ -31,7 +31,9 @@ def big(tree):
 
 
 def lease_of(root, state=None):
-    lease = Lease(cpufreq.find_clusters(root), Originals((state or root) / "lease.json", "boot"))
+    lease = Lease(
+        cpufreq.find_clusters(root), SavedSettings((state or root) / "lease.json", "boot")
+    )
     lease.recover()
     return lease
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from joulepace import board_configs
-from joulepace.agent.describe import describe_clusters
+from joulepace.agent.topology import describe_clusters
 from joulepace.hal import linux
 from joulepace.hal.board import CpuTime
 from joulepace.hal.cpu_time import read_cpu_times

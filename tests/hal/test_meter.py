@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from joulepace import board_configs
 from joulepace.agent.telemetry import Telemetry
 from joulepace.hal import linux
-from joulepace.hal.sensors.meter import Meter
 from joulepace.hal.sensors.smartpower import Decoder
+from joulepace.hal.sensors.smartpower_meter import SmartPowerMeter
 from joulepace.hal.spec import MeterSpec
 
 from support.meter import line_3
@@ -45,7 +45,7 @@ class Reader:
     """The driver, on a clock of the test's own."""
 
     def __init__(self, port, model="smartpower3", **keys):
-        self.feed = Meter(MeterSpec(model, str(port), **keys))
+        self.feed = SmartPowerMeter(MeterSpec(model, str(port), **keys))
         self.now_s = 0.0
         self.after(0)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import joulepace
-from joulepace.wire.address import host_port
+from joulepace.common.address import host_port
 
 from support.processes import JOULEPACE, WORKERS, children_of, eventually
 

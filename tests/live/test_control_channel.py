@@ -10,12 +10,13 @@ import zmq
 
 from joulepace import JoulepaceError, Pool
 from joulepace.wire import keys
+from joulepace.wire.agent_messages import ClusterInfo, Hello, Orders, Refused, Report
 from joulepace.wire.client import ask_status
 from joulepace.wire.codec import encode
-from joulepace.wire.lending import Borrow
-from joulepace.wire.messages import ClusterInfo, Hello, Orders, Refused, Report, StatusQuery
-from joulepace.wire.runs import Discard
+from joulepace.wire.job_messages import Discard
+from joulepace.wire.pool_messages import Borrow
 from joulepace.wire.sockets import Connection
+from joulepace.wire.status import StatusQuery
 
 from support.processes import JOULEPACE, WORKERS, eventually, run, run_json
 

@@ -7,17 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from joulepace.controller.governor.haproxy import stats_socket
-from joulepace.controller.governor.haproxy.source import HaproxySettings, HaproxySource
-from joulepace.controller.governor.log_listener import LogListener
-from joulepace.controller.governor.traffic import Objective, SourceError, Traffic
+from joulepace.common.address import HostPort
+from joulepace.controller.governor.traffic import LatencyTarget, SourceError, Traffic
 from joulepace.controller.sources import parse_log_line
-from joulepace.wire.address import HostPort
+from joulepace.controller.sources.haproxy import stats_socket
+from joulepace.controller.sources.haproxy.source import HaproxySettings, HaproxySource
+from joulepace.controller.sources.log_listener import LogListener
 
 from support.processes import eventually
 from support.site import UNLOGGED_STATUS
 
-MEAN = Objective(80.0)
+MEAN = LatencyTarget(80.0)
 
 
 @pytest.fixture

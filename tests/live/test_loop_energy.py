@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import joulepace
-from joulepace.wire.messages import SILENCE_S
+from joulepace.wire.agent_messages import SILENCE_S
 
 from support.processes import JOULEPACE, WORKERS, Launcher, eventually, run, run_json
 

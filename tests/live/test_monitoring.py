@@ -6,8 +6,8 @@ import os
 import socket
 import sqlite3
 
-from joulepace.controller.store import open_store
-from joulepace.sim.children import free_port
+from joulepace.controller.store.database import open_store
+from joulepace.sim.testbed.processes import free_port
 
 from support.processes import JOULEPACE, eventually, run
 from support.web import Scene, get, samples

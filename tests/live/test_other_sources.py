@@ -7,14 +7,13 @@ import time
 
 import pytest
 
-from joulepace.controller.governor import http_get
-from joulepace.controller.governor.log_listener import LogListener
-from joulepace.controller.governor.nginx import NginxSettings, NginxSource
-from joulepace.controller.governor.prometheus import PrometheusSettings, PrometheusSource
+from joulepace.common.address import host_port
 from joulepace.controller.governor.traffic import SourceError, Traffic
-from joulepace.controller.sources import parse_log_line
-from joulepace.sim.children import free_port
-from joulepace.wire.address import host_port
+from joulepace.controller.sources import http_get, parse_log_line
+from joulepace.controller.sources.log_listener import LogListener
+from joulepace.controller.sources.nginx import NginxSettings, NginxSource
+from joulepace.controller.sources.prometheus import PrometheusSettings, PrometheusSource
+from joulepace.sim.testbed.processes import free_port
 
 from support.processes import eventually, program_or_skip
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from joulepace.controller.governor.haproxy.servers import Servers
-from joulepace.sim.rig import big_cluster
+from joulepace.controller.sources.haproxy.servers import Servers
+from joulepace.sim.testbed.mock_fleet import big_cluster
 
 from support.processes import eventually
 

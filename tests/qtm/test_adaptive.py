@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import joulepace
-from joulepace.qtm import adaptive, line
+from joulepace.qtm import adaptive
+from joulepace.qtm import space_1d as line
 
 from support.qtm_reference import REFERENCES, errors
 

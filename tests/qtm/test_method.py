@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import joulepace
-from joulepace.controller.loops.selectors import SELECTORS
-from joulepace.controller.loops.techniques import TECHNIQUES
+from joulepace.pool.scheduling.selectors import SELECTORS
+from joulepace.pool.scheduling.techniques import TECHNIQUES
 
 from support.qtm_reference import PLANE_CASES, REFERENCES, errors
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import joulepace
-from joulepace.qtm import lattice, plane
+from joulepace.qtm import lattice
+from joulepace.qtm import space_2d as plane
 
 from support.processes import run_json
 from support.qtm_reference import (

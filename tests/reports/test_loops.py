@@ -9,9 +9,10 @@ import tracemalloc
 import pytest
 
 import joulepace
-from joulepace.cli.reports.sources import read_source
-from joulepace.controller.loops import journal, recorder
-from joulepace.controller.loops.recorder import Recorder
+from joulepace.pool import history as recorder
+from joulepace.pool import stats as journal
+from joulepace.pool.history import HistoryRecorder
+from joulepace.reports.inputs import read_source
 
 from support import REPOSITORY
 from support.processes import run
@@ -27,7 +28,7 @@ def nap(start, stop):
 
 
 def test_a_long_run_is_recorded_in_little_memory():
-    kept = Recorder()
+    kept = HistoryRecorder()
     tracemalloc.start()
     sampled = [
         call
@@ -47,7 +48,7 @@ def test_a_long_run_is_recorded_in_little_memory():
 
 
 def test_many_chunks_are_joined_into_few_bars():
-    kept = Recorder()
+    kept = HistoryRecorder()
     kept.add("ss", 30_001, 2, 3.0)
     spans = [(0, at / 10_000, 0.00005, 1) for at in range(1, 30_001)] + [(1, 2.0, 0.5, 1)]
     kept.add_chunks([("xu4", 0), "caller"], spans, 3.0)
@@ -58,7 +59,7 @@ def test_many_chunks_are_joined_into_few_bars():
 
 
 def test_chunks_whose_results_came_together_do_not_overlap():
-    kept = Recorder()
+    kept = HistoryRecorder()
     kept.add("ss", 2, 1, 4.0)
     kept.add_chunks([0], [(0, 4.0, 1.0, 1), (0, 4.0, 2.0, 1)], 4.0)
     [lane] = kept.history().timelines[0].lanes

@@ -5,13 +5,13 @@ from itertools import accumulate
 
 import pytest
 
-from joulepace.cli.reports.state_file import summarise_state
-from joulepace.controller.governor.parameters import Learning
-from joulepace.controller.governor.reward import reward
-from joulepace.controller.ledger import Entry, Ledger
-from joulepace.controller.store import open_store
+from joulepace.controller.energy_ledger import EnergyLedger, LedgerEntry
+from joulepace.controller.governor.policies.parameters import LearningSettings
+from joulepace.controller.governor.policies.reward import reward
+from joulepace.controller.store.database import open_store
+from joulepace.learning.profiles import LoopProfile
+from joulepace.reports.state_file import summarise_state
 from joulepace.sim.series import MAX_POINTS, Moment, series_of
-from joulepace.wire.lending import Lesson
 
 from support.processes import run
 from support.reports import report, state_file
@@ -35,7 +35,7 @@ def test_a_simulation_shows_the_figures_that_it_printed(tmp_path):
 def test_a_long_series_is_short_and_keeps_its_worst_miss():
     latencies_ms = [None, 70.0] * 5000
     latencies_ms[4001] = 400.0
-    series = series_of([Moment(ms, 80, 40, 5.0) for ms in latencies_ms], 20, Learning())
+    series = series_of([Moment(ms, 80, 40, 5.0) for ms in latencies_ms], 20, LearningSettings())
     assert len(series.intervals) <= MAX_POINTS
     assert (series.intervals[-1], series.time_s[-1]) == (10_000, 200_000)
     assert series.reward[-1] == pytest.approx(4999 * 0.1 - 40)
@@ -76,7 +76,7 @@ def test_the_stored_reward_is_the_learners(tmp_path):
     latencies_ms = [0, 30, 71, 73, 80, 80.5, 500]
     path = state_file(tmp_path / "state.db", [{"latency_ms": ms} for ms in latencies_ms])
     found = [point[0].reward for point in summarise_state(path).services[0].points]
-    assert found == pytest.approx([reward(ms, 80, Learning()) for ms in latencies_ms])
+    assert found == pytest.approx([reward(ms, 80, LearningSettings()) for ms in latencies_ms])
 
 
 def test_a_long_history_gives_a_small_report_whatever_the_clock_did(tmp_path):
@@ -95,10 +95,10 @@ def test_a_state_file_is_read_while_in_use_and_left_as_it_is(tmp_path):
     assert "Time (UTC)" in report(path, out=tmp_path / "idle.html").pictures[COURSE]
     assert {each: each.read_bytes() for each in folder.iterdir()} == before
     with open_store(path) as store:
-        ledger = Ledger()
-        ledger.book(Entry("xu4-1", "run", "measured", 5000))
+        ledger = EnergyLedger()
+        ledger.book(LedgerEntry("xu4-1", "run", "measured", 5000))
         store.save_ledger(ledger)
-        store.save_lessons("kick", [Lesson("auto", 1024, 4, {"ss": 0.0, "static": 0.405})])
+        store.save_profiles("kick", [LoopProfile("auto", 1024, 4, {"ss": 0.0, "static": 0.405})])
         shown = report(path, out=tmp_path / "live.html")
     assert shown.row("xu4-1") == ["xu4-1", "5 kJ", "measured"]
     assert shown.row("kick")[4:] == ["ss", "-", "static +50% time"]

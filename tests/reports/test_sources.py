@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import joulepace
-from joulepace.cli.reports.sources import read_source
+from joulepace.reports.inputs import read_source
 
 from support import REPOSITORY
 from support.processes import JOULEPACE

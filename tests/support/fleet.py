@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from joulepace.firmware_tools.deploy.inventory import DEBIAN_PYTHON
-from joulepace.sim.children import free_port
+from joulepace.sim.testbed.processes import free_port
 from joulepace.wire import keys
 
 from support.processes import JOULEPACE, eventually, program_or_skip

@@ -5,15 +5,15 @@ import itertools
 from collections import deque
 from random import Random
 
-from joulepace.controller.governor.cycle import Cycle
-from joulepace.controller.governor.policy import Task
-from joulepace.controller.governor.traffic import Objective, Sample, Traffic
-from joulepace.controller.governor.window import NodeView
+from joulepace.controller.governor.cycle import ControlCycle
+from joulepace.controller.governor.interval import NodeView
+from joulepace.controller.governor.policies.base import PolicyConfig
+from joulepace.controller.governor.traffic import LatencyTarget, Sample, Traffic
 from joulepace.sim.load import SHAPES, STEPS_PER_INTERVAL, Load
 from joulepace.sim.score import Energy, Scorecard
 
 FREQS_KHZ = list(range(600_000, 2_000_001, 200_000))
-OBJECTIVE = Objective(300.0)
+OBJECTIVE = LatencyTarget(300.0)
 INTERVAL_S, SAMPLE_S, TICK_S = 5.0, 0.5, 0.01
 REQUEST_S, THINK_S = 0.029, 1.0
 
@@ -25,7 +25,7 @@ def run(make_policy, seed, keep_alive, unknown_share=0.0, intervals=120):
     load = Load.scaled(
         counts, 0.8 / REQUEST_S, INTERVAL_S / STEPS_PER_INTERVAL, THINK_S + REQUEST_S
     )
-    cycle = Cycle(make_policy(Task(OBJECTIVE, FREQS_KHZ)), INTERVAL_S)
+    cycle = ControlCycle(make_policy(PolicyConfig(OBJECTIVE, FREQS_KHZ)), INTERVAL_S)
     scorecard = Scorecard(OBJECTIVE, INTERVAL_S)
     thinking, queue, freqs_khz = [], deque(), []
     for sample in range(round(intervals * INTERVAL_S / SAMPLE_S)):

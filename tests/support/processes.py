@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from joulepace.sim.children import find_program, free_port
+from joulepace.common.errors import JoulepaceError
+from joulepace.sim.testbed.processes import find_program, free_port
 from joulepace.wire.client import ask_status
-from joulepace.wire.errors import JoulepaceError
 
 JOULEPACE = [sys.executable, "-P", "-m", "joulepace"]
 # For an agent, followed by their number.

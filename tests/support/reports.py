@@ -7,7 +7,7 @@ import sqlite3
 from xml.etree import ElementTree
 
 from joulepace.cli.report import command
-from joulepace.controller.store import open_store
+from joulepace.controller.store.database import open_store
 
 INTERVAL = {
     "service": "blog",

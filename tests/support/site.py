@@ -7,9 +7,9 @@ import socket
 import threading
 import time
 
-from joulepace.controller.governor.haproxy import stats_socket
 from joulepace.controller.governor.traffic import SourceError
-from joulepace.sim.children import free_port
+from joulepace.controller.sources.haproxy import stats_socket
+from joulepace.sim.testbed.processes import free_port
 
 from support.processes import eventually, program_or_skip
 

@@ -12,7 +12,7 @@ import typing
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from joulepace.wire.schema import FieldError, OneOf
+from joulepace.common.schema import FieldError, OneOf
 
 # EXAMPLES=5000 makes a long search of it.
 searching = settings(

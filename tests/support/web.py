@@ -13,14 +13,15 @@ from selenium import webdriver
 
 from joulepace.controller.config import Config, ServiceConfig
 from joulepace.controller.fleet import Fleet
-from joulepace.controller.governor.haproxy.source import HaproxySettings
 from joulepace.controller.governor.traffic import Sample, Traffic
 from joulepace.controller.service import Service
 from joulepace.controller.snapshot import Snapshot
-from joulepace.controller.web.hatch import Hatch
-from joulepace.controller.web.site import serve_site
-from joulepace.sim.children import free_port
-from joulepace.wire.messages import ClusterInfo, Hello, Report, Status
+from joulepace.controller.snapshot_requests import SnapshotRequests
+from joulepace.controller.sources.haproxy.source import HaproxySettings
+from joulepace.controller.web.app import serve_site
+from joulepace.sim.testbed.processes import free_port
+from joulepace.wire.agent_messages import ClusterInfo, Hello, Report
+from joulepace.wire.status import Status
 
 from support.processes import program_or_skip
 
@@ -128,7 +129,7 @@ class Stage:
         self.clock_s = 0.0
         self.is_stalled = False
         self._wake, self._stop = threading.Event(), threading.Event()
-        self._hatch = Hatch(self._wake.set, lambda: self.clock_s)
+        self._hatch = SnapshotRequests(self._wake.set, lambda: self.clock_s)
         configs = tuple(each.config for each in services)
         config = Config(state=str(state), http=f"127.0.0.1:{self.port}", service=configs, **keys)
         self._site = serve_site(config, self._hatch)

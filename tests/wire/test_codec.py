@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from joulepace import InputError
-from joulepace.controller.hub import ACCEPTED
-from joulepace.wire.address import control_endpoint
+from joulepace.common.address import control_endpoint
+from joulepace.controller.router import ACCEPTED
+from joulepace.wire.agent_messages import ClusterInfo, Hello, Orders, RailReport, Report
 from joulepace.wire.codec import MessageError, VersionError, decode, encode
-from joulepace.wire.messages import ClusterInfo, Hello, Orders, RailReport, Report
 
 HELLO = Hello("n", "s", "r", "board", None, (ClusterInfo("big", (4,), (600_000,), None),))
 REPORT = Report(1.5, 3.0, 0.0, (RailReport("a15", None, 3.0),), (None,), (0.5,), 50.0, True, ())

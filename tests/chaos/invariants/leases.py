@@ -42,7 +42,7 @@ class Leases(Invariant):
         rack, name = self.rack, host.name
         if name == "local":
             companions = host.companions()
-            is_dead = not host.processes("joulepace.agent.companion") or (
+            is_dead = not host.processes("joulepace.agent.local") or (
                 host.is_alive and not companions and not rack.suffers(name, "freeze-companion")
             )
             silent = rack.cuts(name)

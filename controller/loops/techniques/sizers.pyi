@@ -1,6 +1,0 @@
-from joulepace.controller.loops.techniques.base import Turn
-
-class Sizer:
-    def size(self, turn: Turn) -> int: ...
-
-class EqualShares(Sizer): ...

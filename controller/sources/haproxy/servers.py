@@ -1,0 +1,86 @@
+"""Reads and sets the state of a backend's servers, for parking."""
+
+import csv
+
+from joulepace.common.schema import Name, check
+from joulepace.controller.governor.parking import ServerState
+from joulepace.controller.governor.traffic import SourceError
+from joulepace.controller.sources.haproxy import stats_socket
+
+# Bits and values of `show servers state`, from HAProxy's management guide.
+_DRAIN_BITS = 0x08 | 0x10
+_MAINT_BITS = 0x01 | 0x02 | 0x20 | 0x40
+_RUNNING = 2
+_CHECK_CONFIGURED = 0x02
+
+_SETTINGS = {
+    "drain": ["state drain"],
+    "maint": ["state maint"],
+    "ready": ["state ready"],
+    # Out of maintenance a server counts as up, so it is marked down before it may get requests.
+    "ready-when-up": ["state drain", "health down", "state ready"],
+}
+
+
+class Servers:
+    """Every name is checked, so that none can hold a second command."""
+
+    def __init__(self, socket: str, backend: str, timeout_s: float) -> None:
+        self._socket = socket
+        self._backend = check("backend", Name, backend)
+        self._timeout_s = timeout_s
+
+    def read(self) -> dict[str, ServerState]:
+        # The states come first: a server that was drained then has no more requests than are read.
+        states = self._table(f"show servers state {self._backend}", " ")
+        counts = self._table(f"show stat {self._backend} 4 -1", ",")
+        try:
+            requests = {row["svname"]: _count(row, "scur") + _count(row, "qcur") for row in counts}
+            return {row["srv_name"]: _state(row, requests[row["srv_name"]]) for row in states}
+        except (KeyError, TypeError, ValueError) as error:
+            raise SourceError(f"HAProxy's list of servers cannot be read ({error!r:.80})") from None
+
+    def set(self, server: str, verb: str) -> None:
+        check("server", Name, server)
+        command = ";".join(
+            f"set server {self._backend}/{server} {each}" for each in _SETTINGS[verb]
+        )
+        if answer := self._ask(command).strip():
+            raise SourceError(
+                f"HAProxy answered {answer[:80]!r} to `{command}`; "
+                "parking needs `level admin` on its stats socket"
+            )
+
+    def _ask(self, command: str) -> str:
+        try:
+            return stats_socket.ask(self._socket, command, self._timeout_s)
+        except SourceError as error:
+            raise SourceError(f"HAProxy at {self._socket} {error}") from None
+
+    def _table(self, command: str, separator: str) -> list[dict[str, str]]:
+        answer = self._ask(command)
+        _, found, table = answer.partition("# ")
+        if not found:
+            raise SourceError(f"HAProxy answered {answer.strip()[:80]!r} to `{command}`")
+        try:
+            return list(csv.DictReader(table.splitlines(), delimiter=separator))
+        except csv.Error as error:
+            raise SourceError(f"HAProxy's answer to `{command}` cannot be read: {error}") from None
+
+
+def _count(row: dict[str, str], column: str) -> int:
+    """A negative one could make a busy server seem drained."""
+    if (count := int(row[column])) < 0:
+        raise ValueError(f"{column} is {count}")
+    return count
+
+
+def _state(row: dict[str, str], requests: int) -> ServerState:
+    bits = int(row["srv_admin_state"])
+    return ServerState(
+        "maint" if bits & _MAINT_BITS else "drain" if bits & _DRAIN_BITS else "ready",
+        # With a weight of zero, it serves as little as if it were down.
+        int(row["srv_op_state"]) == _RUNNING and int(row["srv_uweight"]) > 0,
+        requests,
+        bool(int(row["srv_check_state"]) & _CHECK_CONFIGURED),
+    )

@@ -1,0 +1,120 @@
+"""Reads the answer to `show info;show stat`, and undoes the lag of its averages."""
+
+import csv
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from joulepace.common.schema import as_text, suggest
+from joulepace.controller.governor.traffic import SourceError
+
+Timer = Literal["rtime", "ttime"]
+
+# Each answered request has the weight 1/512 in HAProxy's averages, in every release from 1.8.
+AVERAGE_SAMPLES = 512
+
+
+@dataclass(frozen=True)
+class StatsReading:
+    # Changes at a reload.
+    pid: str
+    uptime_s: int
+    # From 2.2, an average is a true mean until it has AVERAGE_SAMPLES. Before, it climbs from 0.
+    true_start: bool
+    connections: int
+    in_flight: int
+    begun: int
+    finished: int
+    failed: int
+    average_ms: int
+    client_aborts: int = 0
+    client_errors: int = 0
+
+    def follows(self, before: "StatsReading") -> bool:
+        """False after a reload, a restart or `clear counters all`."""
+        return (
+            self.pid == before.pid
+            and self.uptime_s >= before.uptime_s
+            and self.begun >= before.begun
+            and self.finished >= before.finished
+            and self.failed >= before.failed
+        )
+
+    def failed_since(self, before: "StatsReading") -> int:
+        """Includes clients that gave up waiting, which are in no average.
+
+        HAProxy counts each as an abort and a 4xx. One that leaves in mid-answer is only an abort.
+        """
+        aborts = self.client_aborts - before.client_aborts
+        gave_up = max(0, min(aborts, self.client_errors - before.client_errors))
+        return self.failed - before.failed + gave_up
+
+
+def parse_snapshot(
+    answer: str, frontend: str, backend: str, timer: Timer = "rtime"
+) -> StatsReading:
+    head, found, table = ("\n" + answer).partition("\n# ")
+    if not found:
+        raise SourceError(f"answered {answer.strip()[:80]!r}; is this HAProxy's stats socket?")
+    info = dict(re.findall(r"^(\w+): (.*)$", head, re.MULTILINE))
+    try:
+        # By name, since the columns differ between releases.
+        lines = csv.DictReader(table.splitlines())
+        rows = {(row.get("pxname") or "", row.get("svname") or ""): row for row in lines}
+    except csv.Error as error:
+        raise SourceError(f"sent statistics that cannot be read: {error}") from None
+    front, back = _row(rows, frontend, "FRONTEND"), _row(rows, backend, "BACKEND")
+    if back.get("mode") == "tcp":
+        raise SourceError(f"has backend {backend} in TCP mode, without timers; use `mode http`")
+    timers = ("ttime",) if timer == "ttime" else ("qtime", "ctime", "rtime")
+    version = re.match(r"(\d{1,3})\.(\d{1,3})", info.get("Version", ""))
+    return StatsReading(
+        pid=info.get("Pid", ""),
+        uptime_s=_whole(info.get("Uptime_sec")) or 0,
+        true_start=not version or (int(version[1]), int(version[2])) >= (2, 2),
+        connections=_number(front, "scur"),
+        in_flight=_number(back, "scur"),
+        begun=_number(back, "stot"),
+        finished=_number(back, "req_tot"),
+        # These overlap: a timeout is both an error and a 504.
+        failed=max(_number(back, "hrsp_5xx"), _number(back, "eresp") + _number(back, "econ")),
+        average_ms=sum(_number(back, name) for name in timers),
+        client_aborts=_whole(back.get("cli_abrt")) or 0,
+        client_errors=_whole(back.get("hrsp_4xx")) or 0,
+    )
+
+
+def _row(rows: dict[tuple[str, str], dict[str, str]], name: str, kind: str) -> dict[str, str]:
+    if (name, kind) not in rows:
+        names = [proxy for proxy, each in rows if each == kind]
+        hint, listed = suggest(name, names), as_text(", ".join(names)[:500])
+        raise SourceError(f"has no {kind.lower()} named {name}{as_text(hint)}; it has {listed}")
+    return rows[name, kind]
+
+
+def _whole(text: str | None) -> int | None:
+    return int(text) if text and re.fullmatch(r"[0-9]{1,20}", text) else None
+
+
+def _number(row: dict[str, str], column: str) -> int:
+    """An empty field means "unknown", never zero."""
+    value = _whole(row.get(column))
+    if value is None:
+        raise SourceError(f"gives no {column} for {row['pxname']}; is that proxy in `mode http`?")
+    return value
+
+
+def mean_between_ms(before: StatsReading, after: StatsReading) -> float:
+    """The mean time of the requests that ended between two snapshots. There must be some.
+
+    The new average is a blend of the old one and of that mean, so solve for the mean. HAProxy
+    rounds to whole milliseconds, so a single result may be far off, even negative. Summed over
+    consecutive snapshots, each weighted by its requests, those errors cancel but for the two ends.
+    """
+    decay = 1 - 1 / AVERAGE_SAMPLES
+    if after.true_start:
+        old, new = (min(each.finished, AVERAGE_SAMPLES) for each in (before, after))
+        kept = old / new * decay ** (after.finished - before.finished - (new - old))
+    else:
+        kept = decay ** (after.finished - before.finished)
+    return (after.average_ms - kept * before.average_ms) / (1 - kept)

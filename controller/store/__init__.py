@@ -1,0 +1,1 @@
+"""The controller's SQLite state file. All SQL lives in this package."""

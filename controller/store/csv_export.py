@@ -1,0 +1,82 @@
+"""The stored intervals as CSV."""
+
+import contextlib
+import csv
+import sqlite3
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TextIO
+
+from joulepace.common.errors import InputError
+from joulepace.common.schema import as_text, suggest
+from joulepace.controller.store.database import read_state
+
+COLUMNS = (
+    "ended_unix_s",
+    "service",
+    "policy",
+    "duration_s",
+    "verdict",
+    "load",
+    "requests",
+    "failed",
+    "latency_ms",
+    "target_ms",
+    "asked_khz",
+    "ran_khz",
+    "power_w",
+    "basis",
+    "reason",
+)
+# Each is read by itself: while a reader holds on, the controller's log can only grow.
+BATCH_ROWS = 1000
+_BATCH = f"""
+SELECT id, {", ".join(COLUMNS)} FROM intervals
+WHERE id > :after AND id <= :last AND (:service IS NULL OR service = :service)
+    AND (:since IS NULL OR ended_unix_s >= :since)
+ORDER BY id LIMIT :rows
+"""
+
+
+def write_csv(path: Path, out: TextIO, service: str | None, since_unix_s: float | None) -> None:
+    """In the order in which they were stored, up to the newest at the start."""
+    with read_state(path) as database:
+        if service is not None:
+            _check_service(database, path, service)
+        (last,) = database.execute("SELECT max(id) FROM intervals").fetchone()
+    values = {"after": -1, "last": last, "service": service, "since": since_unix_s}
+    writer = csv.writer(out, lineterminator="\n")
+    writer.writerow(["ended_utc", *COLUMNS])
+    while True:
+        # Opened anew, since a controller may have started or stopped while `out` kept us waiting.
+        with read_state(path) as database:
+            rows = database.execute(_BATCH, {**values, "rows": BATCH_ROWS}).fetchall()
+        if not rows:
+            return
+        writer.writerows([_utc(row[1]), *map(_cell, row[1:])] for row in rows)
+        values["after"] = rows[-1][0]
+
+
+def _check_service(database: sqlite3.Connection, path: Path, service: str) -> None:
+    sql = "SELECT DISTINCT service FROM intervals"
+    names = [as_text(name) for (name,) in database.execute(sql)]
+    if service not in names:
+        raise InputError(
+            f"{path} has no interval of {service!r}{suggest(service, names)}; "
+            f"its services are: {', '.join(names) or 'none yet'}"
+        )
+
+
+def _utc(unix_s: float) -> str | None:
+    with contextlib.suppress(OverflowError, OSError, TypeError, ValueError):
+        stamp = datetime.fromtimestamp(unix_s, UTC).isoformat(timespec="milliseconds")
+        return stamp.replace("+00:00", "Z")
+    return None
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    if value is None or isinstance(value, int | float):
+        return value
+    text = value if isinstance(value, str) and value.isprintable() else as_text(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,78 @@
+"""`joulepace controller`."""
+
+import dataclasses
+from pathlib import Path
+
+import click
+
+from joulepace.cli import options
+from joulepace.common.address import control_endpoint, host_port
+from joulepace.common.errors import InputError
+from joulepace.controller.config import Config, ServiceConfig, load_config
+from joulepace.controller.daemon import run_controller
+from joulepace.controller.store.database import check_path
+from joulepace.wire.keys import Keyring
+
+
+@click.command("controller")
+@click.argument("path", metavar="CONFIG", type=click.Path(path_type=Path))
+@click.option("--check", is_flag=True, help="Show the settings as understood, and start nothing.")
+@click.option("--watch-only", is_flag=True, help="Set no frequency and learn nothing.")
+@options.keys
+@options.insecure
+@options.as_json
+def command(
+    path: Path, check: bool, watch_only: bool, keys: Path | None, insecure: bool, as_json: bool
+) -> None:
+    """Run the central process, which governs the services in CONFIG. SIGHUP reloads it."""
+    if as_json and not check:
+        raise InputError("--json goes with --check; for a running controller use `status --json`")
+
+    def read_config() -> Config:
+        config = load_config(path)
+        return dataclasses.replace(config, keys=str(keys.absolute())) if keys else config
+
+    config = read_config()
+    try:
+        endpoint = control_endpoint(config.listen, has_keys=bool(config.keys), insecure=insecure)
+    except InputError as error:
+        raise InputError(f"{path}: listen: {error}") from None
+    check_path(Path(config.state))
+    keyring = Keyring(Path(config.keys)) if config.keys else None
+    if not check:
+        run_controller(config, read_config, endpoint, keyring, watch_only)
+    elif as_json:
+        options.print_json(config)
+    else:
+        _show(path, config)
+
+
+def _show(path: Path, config: Config) -> None:
+    keys = f"the keys in {config.keys}" if config.keys else "no keys"
+    click.echo(f"{path} is valid. The controller listens on {config.listen} with {keys}.")
+    click.echo(f"State: {config.state}, with {config.history_intervals} intervals of each service")
+    if page := config.http and host_port(config.http, "http"):
+        reach = "this machine only" if page.is_loopback else "anyone who can reach that address"
+        click.echo(f"Status page and metrics: http://{page}/, for {reach}")
+    for each in config.service:
+        freqs = ", ".join(f"{mhz:g}" for mhz in each.freqs_mhz or ()) or "the boards' default"
+        click.echo(
+            f"\n{each.name}: {each.statistic} latency up to {each.target_ms:g} ms\n"
+            f"  policy   {each.policy}, every {each.interval_s:g} s, by {each.signal}\n"
+            f"  nodes    {', '.join(each.nodes)}\n"
+            f"  MHz      {freqs}\n"
+            f"  latency  from {_source(each)}"
+        )
+        if each.parking and each.parking.enabled:
+            how = "powers them off" if each.parking.power_off else "idles them"
+            click.echo(f"  parking  {how}, and keeps at least {each.parking.min_nodes}")
+
+
+def _source(service: ServiceConfig) -> str:
+    if haproxy := service.haproxy:
+        times = haproxy.log or f"its {haproxy.timer}"
+        return f"HAProxy at {haproxy.socket} ({haproxy.frontend}, {haproxy.backend}), by {times}"
+    if service.nginx:
+        return f"nginx at {service.nginx.status}, by {service.nginx.log}"
+    assert service.prometheus
+    return f"Prometheus at {service.prometheus.url}"

@@ -1,0 +1,82 @@
+"""`joulepace demo`."""
+
+import dataclasses
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from joulepace import qtm
+from joulepace.cli import options, report
+from joulepace.cli.display import learned_table, progress_bar, say, scores_table
+from joulepace.cli.qtm.summary import show, summary
+from joulepace.pool.energy.objective import Objective
+from joulepace.pool.pool import Pool
+from joulepace.reports.formats import heading
+from joulepace.reports.inputs import from_json
+from joulepace.reports.output import check_output
+from joulepace.sim.testbed import demo
+
+QTM_WORKERS = 2
+QTM_PARTICLES = 1501
+QTM_STEPS = 2500
+REPORT = "joulepace-demo.html"
+
+
+@click.command("demo")
+@click.option(
+    "-o", "--out", type=report.OUTPUT, metavar="FILE.html", help=f"The report. Default: {REPORT}."
+)
+@options.as_json
+def command(out: Path | None, as_json: bool) -> None:
+    """Show both jobs on mock boards, in about a minute."""
+    out = out or Path("." if os.access(".", os.W_OK) else tempfile.mkdtemp(), REPORT)
+    check_output(out)
+    click.echo(f"Starting a controller and {demo.NODES} agents on mock Odroid XU3s.", err=True)
+    with progress_bar() as bar:
+        task = bar.add_task("Governing", total=demo.DURATION_S)
+        governed = demo.run_governing(lambda seconds: bar.advance(task, seconds))
+    if not as_json:
+        _show(governed)
+    told = {
+        **heading("demo"),
+        "govern": {"basis": "modelled", "target_ms": demo.OBJECTIVE.target_ms, "results": governed},
+        "qtm": (scheduled := _run_qtm(QTM_WORKERS)),
+        "qtm_serial": _run_qtm(1),
+        "report": str(out.absolute()),
+    }
+    if not as_json:
+        say(f"2. Schedule: a wave packet on {QTM_WORKERS} workers, with a learner for each loop.\n")
+        show(scheduled)
+    report.write([from_json(json.dumps(told, default=dataclasses.asdict), "the demo")], out)
+    if as_json:
+        options.print_json(told)
+    else:
+        say(f"Plots of all this are in {told['report']}")
+
+
+def _run_qtm(workers: int) -> dict[str, Any]:
+    with Pool(workers) as pool:
+        result = qtm.run(
+            pool=pool, particles=QTM_PARTICLES, steps=QTM_STEPS, trajectory_every=QTM_STEPS // 50
+        )
+    return summary(result, Objective(), pool)
+
+
+def _show(governed: list[demo.Governed]) -> None:
+    say(f"\n1. Govern: hold a simulated site's mean latency under {demo.OBJECTIVE.target_ms:g} ms.")
+    say(f'   A "day" of load takes {demo.DAY_S:g} s. Energy is modelled, not measured.\n')
+    full_speed, *learners = governed
+    [full] = full_speed.days
+    days = [
+        (f"{each.policy}, day {number}", day, full)
+        for each in learners
+        for number, day in enumerate(each.days, 1)
+    ]
+    scores_table([("full speed", full, None), *days], demo.OBJECTIVE.statistic)
+    for each in learners:
+        say(f"What {each.policy} learned:")
+        learned_table(state for state in each.learned if state.freq_khz)

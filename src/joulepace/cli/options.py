@@ -1,0 +1,52 @@
+"""Options that several commands share."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from joulepace.common.schema import FieldError, check
+
+CONTROLLER = "tcp://127.0.0.1:5570"
+FOLDER = click.Path(file_okay=False, path_type=Path)
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+controller = click.option(
+    "--controller",
+    "address",
+    metavar="ADDR",
+    default=CONTROLLER,
+    show_default=True,
+    help="The controller's address.",
+)
+keys = click.option("--keys", type=FOLDER, metavar="DIR", help="A folder from `joulepace keys`.")
+insecure = click.option("--insecure", is_flag=True, help="Do without keys off loopback.")
+
+
+# Generic only in recent releases of click.
+class Checked(click.ParamType):  # type: ignore[type-arg]
+    """Holds an option to the same rule as the configuration key or argument behind it."""
+
+    def __init__(self, hint: Any, base: Any = click.STRING, listed: bool = False):
+        self.name = base.name
+        self._hint = hint
+        self._base = base
+        self._listed = listed
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        words = [word.strip() for word in value.split(",")] if self._listed else [value]
+        try:
+            values = [check("", self._hint, self._base.convert(each, param, ctx)) for each in words]
+        except FieldError as error:
+            self.fail(error.problem, param, ctx)
+        return values if self._listed else values[0]
+
+
+def print_json(value: object) -> None:
+    text = json.dumps(value, default=dataclasses.asdict, indent=2, allow_nan=False)
+    # A list of numbers takes one line. No string holds a line break, so none can match.
+    numbers = r"\[\n((?: *(?:[-+.e0-9]+|null),?\n)+) *\]"
+    click.echo(re.sub(numbers, lambda found: f"[{' '.join(found[1].split())}]", text))

@@ -1,0 +1,191 @@
+"""`joulepace simulate`."""
+
+import functools
+import math
+import os
+from collections import defaultdict
+from typing import Annotated, Any
+
+import click
+
+from joulepace.cli import load_options, options
+from joulepace.cli.display import energy, figure, progress_bar, say, table
+from joulepace.common.errors import InputError
+from joulepace.common.schema import OneOf, between, whole
+from joulepace.controller.governor.traffic import LatencyTarget, Statistic
+from joulepace.pool.pool import Pool
+from joulepace.reports.formats import heading
+from joulepace.sim.series import Series
+from joulepace.sim.service.scenario import INTERVAL_S, Event, Parking, Scenario
+from joulepace.sim.service.simulation import (
+    SIMULATED_POLICIES,
+    follow_seed,
+    summarise,
+    typical_series,
+)
+from joulepace.sim.service.workloads import WORKLOADS
+from joulepace.sim.trace import Trace
+
+DEFAULT_INTERVALS = 180
+MAX_INTERVALS = 1_000_000
+
+
+def _count(low: int, high: int) -> options.Checked:
+    return options.Checked(Annotated[int, whole(low, high)], click.INT)
+
+
+@click.command("simulate", context_settings={"show_default": True})
+@click.option(
+    "--workload",
+    type=options.Checked(Annotated[str, OneOf(tuple(WORKLOADS))]),
+    default="wordpress",
+    help="Or mobilenet.",
+)
+@load_options.load
+@click.option(
+    "--policy",
+    "policies",
+    type=options.Checked(Annotated[str, OneOf(SIMULATED_POLICIES)], listed=True),
+    metavar="A,B",
+    default="performance,ondemand,isit-tql,model,oracle",
+    help=f"Any of {', '.join(SIMULATED_POLICIES)}.",
+)
+@click.option("--seeds", type=_count(1, 1000), default=3, help="Runs of each policy.")
+@click.option("--seed", "first_seed", type=_count(0, 2**31), default=0, help="The first seed.")
+@click.option(
+    "--intervals",
+    type=_count(1, MAX_INTERVALS),
+    help=f"Of 20 s each. Default: {DEFAULT_INTERVALS}, or the whole trace.",
+)
+@click.option(
+    "--target-ms",
+    type=options.Checked(Annotated[float, between(1, 10_000)], click.FLOAT),
+    help="Default: the workload's.",
+)
+@click.option("--statistic", type=options.Checked(Statistic), default="mean", help="Or p50 to p99.")
+@click.option("--nodes", type=_count(1, 256), default=4)
+@click.option("--users", type=_count(1, 1_000_000), help="Spread the peak over this many users.")
+@click.option(
+    "--event", type=options.Checked(Event), help="Halfway: deploy, node-loss or target-cut."
+)
+@click.option("--parking", type=options.Checked(Parking), help="For model: idle or power-off.")
+@click.option("--guard", is_flag=True, help="Give the Q-learners the guard.")
+@options.as_json
+def command(
+    workload: str,
+    load: str,
+    start: str | None,
+    end: str | None,
+    peak: float,
+    arrivals: str,
+    policies: list[str],
+    seeds: int,
+    first_seed: int,
+    intervals: int | None,
+    target_ms: float | None,
+    statistic: Statistic,
+    nodes: int,
+    users: int | None,
+    event: Event | None,
+    parking: Parking | None,
+    guard: bool,
+    as_json: bool,
+) -> None:
+    """Compare policies on a simulated cluster, request by request."""
+    if users and arrivals == "open":
+        raise InputError("--users goes with closed arrivals")
+    if event == "node-loss" and nodes < 2:
+        raise InputError("--event node-loss needs at least two nodes")
+    if parking and "model" not in policies:
+        raise InputError("--parking goes with --policy model")
+    shape = load_options.shape(load, start, end)
+    if isinstance(shape, Trace):
+        whole_trace = math.ceil(len(shape.counts) * shape.step_s / INTERVAL_S - 1e-6)
+        intervals = min(intervals or whole_trace, whole_trace)
+        if intervals > MAX_INTERVALS:
+            raise InputError(f"{load} lasts {intervals} intervals; narrow it with --from and --to")
+    scenario = Scenario(
+        WORKLOADS[workload],
+        LatencyTarget(target_ms or WORKLOADS[workload].target_ms, statistic),
+        shape,
+        intervals or DEFAULT_INTERVALS,
+        nodes=nodes,
+        open_loop=arrivals == "open",
+        peak=peak,
+        users=users,
+        event=event,
+        parking=parking,
+        guard=guard,
+    )
+    policies = list(dict.fromkeys(policies))
+    results = _run(scenario, policies, range(first_seed, first_seed + seeds))
+    if as_json:
+        setting = {
+            "workload": workload,
+            "load": load,
+            "seed": first_seed,
+            "intervals": scenario.intervals,
+            "seeds": seeds,
+            "nodes": nodes,
+            "event": event,
+            "parking": parking,
+            **vars(scenario.objective),
+        }
+        options.print_json(
+            {**heading("simulate"), "basis": "modelled", **setting, "results": results}
+        )
+    else:
+        _show(scenario, seeds, results)
+
+
+def _run(scenario: Scenario, policies: list[str], seeds: range) -> list[dict[str, Any]]:
+    workers = min(len(seeds), len(os.sched_getaffinity(0)))
+    follow = functools.partial(follow_seed, scenario, policies)
+    scores, rewards = defaultdict(list), defaultdict(list)
+    first: dict[str, Series] = {}
+    with Pool(workers) as pool, progress_bar() as bar:
+        for at in bar.track(range(0, len(seeds), workers), description="Simulating"):
+            for run in pool.map(follow, seeds[at : at + workers]):
+                for policy, (score, series) in run.items():
+                    scores[policy].append(score)
+                    rewards[policy].append(series.reward)
+                    first.setdefault(policy, series)
+    return [
+        {
+            "policy": each,
+            **summarise(scores[each]),
+            "series": typical_series(first[each], rewards[each]),
+        }
+        for each in policies
+    ]
+
+
+def _show(scenario: Scenario, seeds: int, results: list[dict[str, Any]]) -> None:
+    def share(result: dict[str, Any], name: str) -> str:
+        half_width = result["ci95"][name]
+        return figure(result[name], ".1%") + (
+            "" if half_width is None else f" ±{100 * half_width:.1f}"
+        )
+
+    objective = scenario.objective
+    say(
+        f"Simulated: {scenario.intervals} intervals, "
+        f"{objective.statistic} latency up to {objective.target_ms:g} ms."
+    )
+    say(f"Means of {seeds} seeds, with 95% intervals. Energy is modelled, for whole boards.\n")
+    table(
+        ["Policy", "Energy", "Saving", "QSR", "PNQ", "PNR", "Reward", "Switches"],
+        (
+            [
+                each["policy"],
+                energy(each["energy_j"], None),
+                share(each, "saving"),
+                share(each, "qsr"),
+                figure(each["pnq"], ".4f"),
+                figure(each["pnr"], ".1e"),
+                figure(each["reward"], ".1f"),
+                figure(each["switches"]),
+            ]
+            for each in results
+        ),
+    )

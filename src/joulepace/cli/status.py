@@ -1,0 +1,85 @@
+"""`joulepace status`."""
+
+from pathlib import Path
+
+import click
+
+from joulepace.cli import options
+from joulepace.cli.display import figure, learned_table, mhz, say, table
+from joulepace.common.address import control_endpoint
+from joulepace.wire.client import ask_status
+from joulepace.wire.keys import load_identity
+from joulepace.wire.status import NodeStatus, ServiceStatus
+
+
+@click.command("status")
+@options.controller
+@click.option("--learned", is_flag=True, help="Also show the best frequency for each load.")
+@options.keys
+@options.insecure
+@options.as_json
+def command(address: str, learned: bool, keys: Path | None, insecure: bool, as_json: bool) -> None:
+    """Show a controller's nodes, services and submitted runs."""
+    endpoint = control_endpoint(address, has_keys=bool(keys), insecure=insecure)
+    status = ask_status(endpoint, load_identity(keys) if keys else None)
+    if as_json:
+        options.print_json(status)
+        return
+    if status.nodes:
+        headings = ["Node", "State", "MHz", "Busy", "Temp", "Power", "Energy", "Basis", "Workers"]
+        table(headings, map(_node_row, status.nodes))
+    else:
+        say("No agent has joined yet.")
+    for service in status.services:
+        _show_service(service)
+        if learned and service.learned:
+            learned_table(service.learned)
+    if status.runs:
+        table(
+            ["Run", "State", "Particles", "Steps"],
+            ([r.id, r.state, r.particles, f"{r.steps_done} of {r.steps}"] for r in status.runs),
+        )
+    for run in status.runs:
+        if run.problem:
+            say(f"! run {run.id}: {run.problem}")
+    owners: list[NodeStatus | ServiceStatus] = [*status.nodes, *status.services]
+    for owner in owners:
+        for problem in owner.problems:
+            say(f"! {owner.name}: {problem}")
+    for problem in status.problems:
+        say(f"! {problem}")
+    if counts := status.dropped_messages:
+        say("! dropped messages: " + ", ".join(f"{count} {why}" for why, count in counts.items()))
+
+
+def _node_row(node: NodeStatus) -> list[str]:
+    gap = f" ({node.gap_s:.0f} s missing)" if node.gap_s and node.gap_s >= 1 else ""
+    state = "governed" if node.leased else "online" if node.online else "offline"
+    return [
+        node.name,
+        "throttled" if node.throttled else state,
+        _per_cluster([mhz(each) for each in node.freqs_khz]),
+        _per_cluster([figure(each, ".0%") for each in node.utilisation]),
+        figure(node.temperature_c, unit=" C"),
+        figure(node.power_w, ".2f", " W"),
+        figure(node.energy_j, unit=" J") + gap,
+        node.basis or "-",
+        f"{node.workers_lent} of {node.workers} lent" if node.workers else "-",
+    ]
+
+
+def _per_cluster(cells: list[str]) -> str:
+    """A server can have a cluster for every CPU."""
+    return "/".join(cells[:3]) + ("/..." if len(cells) > 3 else "") or "-"
+
+
+def _show_service(service: ServiceStatus) -> None:
+    at = f" at {mhz(service.freq_khz)} MHz" if service.freq_khz else ""
+    say(f"{service.name} ({service.policy}): {service.mode}{at}: {service.reason}")
+    latency = figure(service.latency_ms, unit=" ms")
+    traffic = f"{figure(service.requests)} requests, load {figure(service.load)}"
+    say(f"  last interval: {service.statistic} {latency} of {service.target_ms:g} ms, {traffic}")
+    for node, phase in service.parked.items():
+        say(f"  parked: {node} ({phase})")
+    qsr = figure(service.qsr, ".1%")
+    say(f"  {service.intervals} intervals; target met in {qsr} of the busy ones\n")

@@ -1,0 +1,173 @@
+"""`joulepace testbed`."""
+
+from pathlib import Path
+from random import Random
+from typing import Annotated, Any, Literal, NamedTuple
+
+import click
+
+from joulepace.cli import load_options, options
+from joulepace.cli.display import figure, mhz, progress_bar, say, scores_table
+from joulepace.common.errors import InputError
+from joulepace.common.schema import between, whole
+from joulepace.controller.config import IntervalS, Mhz, PolicyName, TargetMs
+from joulepace.controller.governor.traffic import LatencyTarget, Statistic
+from joulepace.reports.formats import heading
+from joulepace.sim.load import SHAPES, STEPS_PER_INTERVAL
+from joulepace.sim.testbed.run import TestbedPlan, TestbedResult, run_testbed
+from joulepace.sim.trace import Trace
+
+
+class _Defaults(NamedTuple):
+    target_ms: float
+    interval_s: float
+    seconds: float
+    think_s: float
+    nodes: int
+
+
+_MODELLED = _Defaults(target_ms=80, interval_s=0.5, seconds=90, think_s=0.25, nodes=4)
+# One real core serves few requests, so an interval must be longer, and a queue costs more.
+_REAL = _Defaults(target_ms=300, interval_s=5, seconds=600, think_s=1.0, nodes=1)
+
+
+def _number(hint: Any) -> options.Checked:
+    return options.Checked(hint, click.FLOAT)
+
+
+@click.command("testbed", context_settings={"show_default": True})
+@click.option(
+    "--workload",
+    type=options.Checked(Literal["modelled", "wordpress", "inference"]),
+    default="modelled",
+    help="Or, as root, the real wordpress or inference.",
+)
+@click.option(
+    "--onnx",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="The model for --workload inference.",
+)
+@load_options.load
+@click.option(
+    "--seconds",
+    type=_number(Annotated[float, between(1, 604_800)]),
+    help="Compress the load into this long, for each policy. Default: 90, or 600 if real.",
+)
+@click.option(
+    "--policy",
+    "policies",
+    type=options.Checked(PolicyName, listed=True),
+    metavar="A,B",
+    default="performance,isit-tql,model",
+    help="Each runs in turn, on the same load.",
+)
+@click.option("--target-ms", type=_number(TargetMs), help="Default: 80, or 300 if real.")
+@click.option("--statistic", type=options.Checked(Statistic), default="mean", help="Or p50 to p99.")
+@click.option(
+    "--interval", "interval_s", type=_number(IntervalS), help="Default: 0.5 s, or 5 if real."
+)
+@click.option(
+    "--freqs-mhz",
+    type=options.Checked(Mhz, click.FLOAT, listed=True),
+    metavar="A,B",
+    help="The frequencies to choose from.",
+)
+@click.option(
+    "--source",
+    type=click.Choice(["log", "stats"], case_sensitive=False),
+    default="log",
+    help="Where the controller gets its latency.",
+)
+@click.option(
+    "--nodes",
+    type=options.Checked(Annotated[int, whole(1, 16)], click.INT),
+    help="Default: 4. A real workload has one.",
+)
+@click.option("--seed", default=0, help="For the load and the sizes of requests.")
+@options.as_json
+def command(
+    workload: str,
+    onnx: Path | None,
+    load: str,
+    start: str | None,
+    end: str | None,
+    peak: float,
+    arrivals: str,
+    seconds: float | None,
+    policies: list[str],
+    target_ms: float | None,
+    statistic: Statistic,
+    interval_s: float | None,
+    freqs_mhz: list[float] | None,
+    source: str,
+    nodes: int | None,
+    seed: int,
+    as_json: bool,
+) -> None:
+    """Govern mock boards behind a real HAProxy, all on this machine."""
+    defaults = _MODELLED if workload == "modelled" else _REAL
+    seconds, interval_s = seconds or defaults.seconds, interval_s or defaults.interval_s
+    if source == "stats" and statistic != "mean":
+        raise InputError(f"--statistic {statistic} needs --source log")
+    if seconds < 3 * interval_s:
+        raise InputError(f"--seconds must be at least three times --interval ({interval_s:g})")
+    if (workload == "inference") != bool(onnx):
+        raise InputError("--workload inference and --onnx FILE go together")
+    if defaults is _REAL and nodes not in (None, 1):
+        raise InputError("a real workload runs on one node; leave out --nodes")
+    shape = load_options.shape(load, start, end)
+    steps = round(seconds / interval_s) * STEPS_PER_INTERVAL
+    plan = TestbedPlan(
+        workload=workload,
+        onnx_path=onnx,
+        shape=shape.counts if isinstance(shape, Trace) else SHAPES[shape](steps, Random(seed)),
+        peak=peak,
+        duration_s=seconds,
+        think_s=defaults.think_s,
+        objective=LatencyTarget(target_ms or defaults.target_ms, statistic),
+        interval_s=interval_s,
+        nodes=nodes or defaults.nodes,
+        open_loop=arrivals == "open",
+        use_log=source == "log",
+        freqs_mhz=freqs_mhz,
+        seed=seed,
+    )
+    outcomes = _run(plan, list(dict.fromkeys(policies)))
+    if as_json:
+        results = [{**vars(each), **vars(each.whole)} for each in outcomes]
+        for result in results:
+            del result["whole"]
+        setting = {"workload": workload, "load": load, "seconds": seconds, "nodes": plan.nodes}
+        setting |= vars(plan.objective)
+        options.print_json(
+            {**heading("testbed"), "basis": "modelled", **setting, "results": results}
+        )
+    else:
+        _show(plan, outcomes)
+
+
+def _run(plan: TestbedPlan, policies: list[str]) -> list[TestbedResult]:
+    click.echo(f"Running {', '.join(policies)}, for {plan.duration_s:g} s each.", err=True)
+    with progress_bar() as bar:
+        tasks = {policy: bar.add_task(policy, total=plan.duration_s) for policy in policies}
+        return run_testbed(
+            plan, policies, lambda name, done_s: bar.update(tasks[name], completed=done_s)
+        )
+
+
+def _show(plan: TestbedPlan, outcomes: list[TestbedResult]) -> None:
+    objective = plan.objective
+    full = next((each for each in outcomes if each.policy == "performance"), None)
+    say(f"Target: {objective.statistic} latency up to {objective.target_ms:g} ms, at the clients.")
+    say("Energy is modelled, not measured. Percentages are against `performance`.")
+    for title, part in (("Whole run", "whole"), ("Last third", "last_third")):
+        say(f"\n{title}")
+        baseline = getattr(full, part, None)
+        rows = (
+            (each.policy, getattr(each, part), None if each is full else baseline)
+            for each in outcomes
+        )
+        scores_table(rows, objective.statistic)
+    for each in outcomes:
+        peak = figure(each.peak_latency_ms, unit=" ms")
+        say(f"{each.policy}: {mhz(each.mean_freq_khz)} MHz on average, {peak} at the peak load")

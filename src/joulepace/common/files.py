@@ -1,0 +1,144 @@
+"""Reads the files that users type, and reads and writes the small versioned ones that we keep."""
+
+import codecs
+import contextlib
+import dataclasses
+import errno
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Annotated, Any, TypeVar
+
+from joulepace.common.errors import InputError
+from joulepace.common.schema import FieldError, Rule, check, parse, whole
+
+T = TypeVar("T")
+
+MAX_SETTINGS_BYTES = 1 << 20
+# tomllib's time and memory grow with the square of a dotted key's parts.
+MAX_KEY_PARTS = 32
+_LONG_KEY = re.compile(
+    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){%d}""" % MAX_KEY_PARTS  # noqa: UP031
+)
+
+# The optional `format` key of every TOML file.
+TOML_FORMAT = 1
+TomlFormat = Annotated[
+    int, Rule(f"{TOML_FORMAT}; a higher one takes a newer joulepace", lambda n: n == TOML_FORMAT)
+]
+FilePath = Annotated[str, Rule("a path in quotes", lambda text: text and text.isprintable())]
+_Version = Annotated[int, whole(1, 1 << 30)]
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """The text of a file as any common editor saves it, with plain newlines."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(data) > max_bytes:
+        raise InputError(f"{path}: larger than the limit of {max_bytes >> 20} MiB")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path}: not a text file; save it as UTF-8 text")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def named_path(text: str) -> Path:
+    """With `~` expanded. An unknown user's stays as it is, as in a shell."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Name the file in an error about one of its keys."""
+    try:
+        yield
+    except FieldError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def load_toml(path: Path, cls: type[T]) -> T:
+    """Read a TOML file into the dataclass `cls`. An error names the file and the key."""
+    with blaming(path):
+        return parse(cls, read_toml(path))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_SETTINGS_BYTES)
+    if match := _LONG_KEY.search(text):
+        line = text.count("\n", 0, match.start()) + 1
+        raise InputError(f"{path}: line {line}: a key may have up to {MAX_KEY_PARTS} parts")
+    try:
+        data = tomllib.loads(text)
+    except RecursionError:
+        raise InputError(f"{path}: not valid TOML: nested too deeply") from None
+    except ValueError as error:
+        problem = f"{error!s:.200}{_quoted_line(text, error)}"
+        raise InputError(f"{path}: not valid TOML: {problem}") from None
+    # First, or a newer file would be blamed for its new keys.
+    with blaming(path):
+        check("format", TomlFormat, data.get("format", TOML_FORMAT))
+    return data
+
+
+def _quoted_line(text: str, error: Exception) -> str:
+    match = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+    if not match:
+        return ""
+    line = text.split("\n")[int(match[1]) - 1][:100]
+    # As from a web page or a word processor, and all but invisible in an editor.
+    is_pasted = re.search("[\xa0\u2018\u2019\u201c\u201d]", line)
+    return f": {line!r}" + (
+        "; type its spaces and quotes again, as plain ones" if is_pasted else ""
+    )
+
+
+def load_record(path: Path, cls: type[T], version: int, max_bytes: int = MAX_SETTINGS_BYTES) -> T:
+    """Read what `save_record` wrote. A damaged or newer file is refused and left as it is."""
+    text = read_text(path, max_bytes)
+    try:
+        data = json.loads(text)
+        found = check("format", _Version, data.pop("format"))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise InputError(f"{path}: damaged, or not written by joulepace") from None
+    if found != version:
+        raise InputError(
+            f"{path}: has format {found} and this joulepace reads {version}; upgrade joulepace"
+        )
+    with blaming(path):
+        return parse(cls, data)
+
+
+def save_record(path: Path, record: Any, version: int, max_bytes: int = MAX_SETTINGS_BYTES) -> None:
+    """Write a dataclass as JSON that only its owner can read, unless that could not be loaded."""
+    text = json.dumps({"format": version, **dataclasses.asdict(record)}, indent=2) + "\n"
+    if len(text) > max_bytes:
+        raise OSError(errno.EFBIG, f"it would exceed the limit of {max_bytes >> 20} MiB", str(path))
+    replace_file(path, lambda file: file.write(text.encode()), mode=0o600)
+
+
+def replace_file(path: Path, write: Callable[[IO[bytes]], object], mode: int = 0o666) -> None:
+    """Write `path` so that a crash or a power cut leaves either the old file or the new one."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)

@@ -1,0 +1,33 @@
+"""The bounds that a user puts on the size of chunks."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from joulepace.common.errors import InputError
+from joulepace.common.schema import Rule, check
+
+_Size = Annotated[int, Rule("a whole number, 1 or more", lambda value: value >= 1)]
+
+
+@dataclass(frozen=True)
+class ChunkLimits:
+    min_chunk: int | Literal["expert"] = 1
+    max_chunk: int | None = None
+
+    @classmethod
+    def checked(cls, min_chunk: int | str | None, max_chunk: int | None) -> "ChunkLimits":
+        most = None if max_chunk is None else check("max_chunk", _Size, max_chunk)
+        if isinstance(min_chunk, str):
+            return cls(check("min_chunk", Literal["expert"], min_chunk), most)
+        least = 1 if min_chunk is None else check("min_chunk", _Size, min_chunk)
+        if most and most < least:
+            raise InputError(f"max_chunk ({most}) must not be below min_chunk ({least})")
+        return cls(least, most)
+
+    def least(self, n: int, workers: int) -> int:
+        """The expert chunk lies a golden section of the way along N/2P, N/4P, ..., 1."""
+        if self.min_chunk != "expert":
+            return self.min_chunk
+        halvings = math.floor(0.618 * math.log2(max(n // workers, 1))) + 1
+        return max(1, n // (workers << halvings))

@@ -1,0 +1,6 @@
+from joulepace.pool.scheduling.techniques.base import Turn
+
+class Sizer:
+    def size(self, turn: Turn) -> int: ...
+
+class EqualShares(Sizer): ...

@@ -1,0 +1,1 @@
+"""Decides what each worker must be sent for a call, so that nothing is sent twice."""

@@ -1,0 +1,1 @@
+"""Parallel loops on a cluster in simulated time, for comparing schedules."""

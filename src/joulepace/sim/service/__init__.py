@@ -1,0 +1,1 @@
+"""A web service on a cluster of boards in simulated time, for comparing policies."""

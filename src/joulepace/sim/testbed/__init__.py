@@ -1,0 +1,1 @@
+"""A live controller, agents and HAProxy on loopback, with mock boards."""

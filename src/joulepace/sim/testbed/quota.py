@@ -1,0 +1,80 @@
+"""Stands in for frequency on real programs: a cgroup of our own gets f / f_max of one core.
+
+Unlike a slower clock, a quota also slows the waits for memory.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from joulepace.common.errors import JoulepaceError
+from joulepace.hal import sysfs
+from joulepace.hal.mock import MockCluster
+
+CGROUPS = Path("/sys/fs/cgroup")
+# With a longer period, a request that follows a pause fits in one quota and is hardly slowed.
+PERIOD_US = 10_000
+LEAST_QUOTA_US = 1000
+FOLLOW_S = 0.02
+
+
+class Quota:
+    def __init__(self, root: Path, name: str) -> None:
+        self._is_v2 = (root / "cgroup.controllers").exists()
+        # In version 1, limiting and counting may be two trees or one.
+        trees = [root] if self._is_v2 else [root / "cpu", root / "cpuacct"]
+        self.folders = list(dict.fromkeys(tree.resolve() / name for tree in trees))
+
+    def add(self, pid: int) -> None:
+        for folder in self.folders:
+            sysfs.write(folder / "cgroup.procs", pid)
+
+    def limit(self, share: float) -> None:
+        quota_us = max(LEAST_QUOTA_US, round(share * PERIOD_US))
+        if self._is_v2:
+            sysfs.write(self.folders[0] / "cpu.max", f"{quota_us} {PERIOD_US}")
+        else:
+            sysfs.write(self.folders[0] / "cpu.cfs_period_us", PERIOD_US)
+            sysfs.write(self.folders[0] / "cpu.cfs_quota_us", quota_us)
+
+    def used_s(self) -> float:
+        if self._is_v2:
+            words = (sysfs.read_text(self.folders[0] / "cpu.stat") or "").split()
+            return int(words[words.index("usage_usec") + 1]) / 1e6
+        return (sysfs.read_int(self.folders[-1] / "cpuacct.usage") or 0) / 1e9
+
+
+@contextlib.contextmanager
+def open_quota(cluster: MockCluster) -> Iterator[Quota]:
+    """A quota that follows the cluster's frequency, and loads it. End its processes inside."""
+    quota = Quota(CGROUPS, f"joulepace-{os.getpid()}")
+    stop = threading.Event()
+    with contextlib.ExitStack() as stack:
+        try:
+            for folder in quota.folders:
+                folder.mkdir()
+                stack.callback(folder.rmdir)
+            quota.limit(1.0)
+        except OSError as error:
+            raise JoulepaceError(
+                f"cannot make a cgroup ({error}); real workloads need root, and the cpu controller"
+            ) from None
+        thread = threading.Thread(target=_follow, args=(quota, cluster, stop), daemon=True)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(stop.set)
+        yield quota
+
+
+def _follow(quota: Quota, cluster: MockCluster, stop: threading.Event) -> None:
+    share, used_s = 1.0, quota.used_s()
+    while not stop.wait(FOLLOW_S):
+        before_s, used_s = used_s, quota.used_s()
+        # One real core stands for the whole cluster.
+        busy_s = (used_s - before_s) / share
+        cluster.add_work(busy_s * len(cluster.cpus))
+        if (wanted := cluster.current_khz() / cluster.freqs_khz[-1]) != share:
+            share = wanted
+            quota.limit(share)

@@ -1,0 +1,259 @@
+"""CURVE keys on disk.
+
+A key folder holds `key.json`: one key pair, and the public key of its controller. The
+controller's folder also holds `authorised/NAME.json` for each peer that may connect, and
+`revoked/NAME.json` for each whose key was revoked and not replaced.
+"""
+
+import contextlib
+import logging
+import os
+import shlex
+import stat
+import struct
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+import zmq
+from zmq.utils import z85
+
+from joulepace.common.errors import InputError
+from joulepace.common.files import load_record, save_record
+from joulepace.common.schema import Name, Rule, check, suggest
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+FORMAT = 1
+KEY_FILE = "key.json"
+AUTHORISED_FOLDER = "authorised"
+REVOKED_FOLDER = "revoked"
+PEER_ROLES = ("agent", "client", "viewer")
+
+Role = Literal["controller", "agent", "client", "viewer"]
+
+
+def _is_key(text: str) -> bool:
+    try:
+        return len(text) == 40 and bool(z85.decode(text.encode()))
+    except (KeyError, ValueError, struct.error):
+        return False
+
+
+Z85 = Annotated[str, Rule("a key in Z85", _is_key)]
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: Name
+    role: Role
+    public: Z85
+
+
+@dataclass(frozen=True)
+class Identity(Peer):
+    secret: Z85 = field(repr=False)
+    controller: Z85
+
+    @property
+    def peer(self) -> Peer:
+        return Peer(self.name, self.role, self.public)
+
+
+def new_identity(name: str, role: Role, controller: Identity | None = None) -> Identity:
+    """A fresh key pair, which trusts `controller`, or else itself."""
+    public, secret = (key.decode() for key in zmq.curve_keypair())
+    return Identity(name, role, public, secret, controller.public if controller else public)
+
+
+def sign(secret: bytes, text: str) -> bytes:
+    # It loads OpenSSL, which an agent can do without.
+    import hmac
+
+    return hmac.digest(secret, text.encode(), "sha256")
+
+
+def load_secret(path: Path, cls: type[T]) -> T:
+    if path.stat().st_mode & 0o077:
+        raise InputError(f"{path} can be read by other users; run: chmod 600 {_quoted(path)}")
+    _require_own(path.parent)
+    return load_record(path, cls, FORMAT)
+
+
+def load_identity(folder: Path, role: Role | None = None) -> Identity:
+    path = folder / KEY_FILE
+    if not path.exists():
+        raise InputError(
+            f"{folder} holds no {KEY_FILE}; make a controller's key with `joulepace keys init`, "
+            "and the others with `joulepace keys add`"
+        )
+    identity = load_secret(path, Identity)
+    # Or all that its owner would see is a controller that never answers.
+    if zmq.curve_public(identity.secret.encode()).decode() != identity.public:
+        raise InputError(f"{path}: damaged, as its two halves do not match; make a new key")
+    if role and identity.role != role:
+        raise InputError(f"{path} has the role {identity.role}, and this needs the role {role}")
+    return identity
+
+
+def create_controller_key(folder: Path) -> Identity:
+    identity = new_identity("controller", "controller")
+    _save_identity(folder, identity)
+    return identity
+
+
+def issue(folder: Path, name: str, role: Role, out: Path) -> Identity:
+    """Make a key folder `out` for a peer, and authorise it in the controller's `folder`."""
+    controller = load_identity(folder, "controller")
+    entry = _entry(folder, name)
+    if entry.exists():
+        raise InputError(f"{name} has a key already; run `joulepace keys revoke` first")
+    identity = new_identity(name, role, controller)
+    _save_identity(out, identity)
+    _admit(folder, identity.peer)
+    return identity
+
+
+def create_agent_key(folder: Path, name: str, controller_public: str) -> Identity:
+    """Make a key on the agent's own machine. It is of no use until it is authorised."""
+    identity = replace(new_identity(name, "agent"), controller=controller_public)
+    _save_identity(folder, identity)
+    return identity
+
+
+def authorise(folder: Path, name: str, public: str) -> None:
+    """Accept an agent's public key, in place of any that the name had."""
+    peer = Peer(name, "agent", check("its key", Z85, public))
+    # A keyring goes by the public key, so a copy of another's would take that one's place.
+    for other in (load_identity(folder, "controller"), *authorised_peers(folder)):
+        if other.public == public and other.name != name:
+            raise InputError(f"the key offered for {name} is that of {other.name}")
+    _admit(folder, peer)
+
+
+def withdraw(folder: Path, name: str) -> None:
+    """Forget a key that no longer exists. Unlike `revoke`, this holds nothing against its name."""
+    _entry(folder, name).unlink(missing_ok=True)
+
+
+def is_revoked(folder: Path, name: str) -> bool:
+    return _entry(folder, name, REVOKED_FOLDER).exists()
+
+
+def revoke(folder: Path, name: str) -> None:
+    load_identity(folder, "controller")
+    entry = _entry(folder, name)
+    if not entry.exists():
+        names = [peer.name for peer in authorised_peers(folder)]
+        raise InputError(
+            f"no key in {folder} is named {name}{suggest(name, names)}; "
+            "`joulepace keys list` shows them"
+        )
+    # Remembered, so that the next deploy does not quietly let the same machine back in.
+    _make_folder(folder, REVOKED_FOLDER)
+    entry.replace(_entry(folder, name, REVOKED_FOLDER))
+
+
+def authorised_peers(folder: Path) -> list[Peer]:
+    peers = []
+    for path in sorted((folder / AUTHORISED_FOLDER).glob("*.json")):
+        try:
+            peers.append(_load_entry(path))
+        except InputError as error:
+            # One bad file must not lock out the whole fleet.
+            log.warning("%s; that key is not accepted", error)
+    return peers
+
+
+class Keyring:
+    """The keys that a controller accepts, its own included."""
+
+    def __init__(self, folder: Path) -> None:
+        self.identity = load_identity(folder, "controller")
+        self._folder = folder
+        self._stamps: dict[str, int] | None = None
+        self._peers: dict[str, Peer] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take in the keys that were added or revoked since the last call."""
+        stamps = _stamps(self._folder / AUTHORISED_FOLDER)
+        if stamps != self._stamps:
+            self._stamps = stamps
+            peers = [*authorised_peers(self._folder), self.identity.peer]
+            self._peers = {peer.public: peer for peer in peers}
+
+    def find(self, public: str) -> Peer | None:
+        return self._peers.get(public)
+
+
+def _stamps(folder: Path) -> dict[str, int]:
+    """When each entry, or its mode, last changed. `glob` is too slow for a look every second."""
+    stamps = {}
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        stamps["."] = folder.stat().st_ctime_ns
+        for each in entries:
+            # One that is gone, or is a dead link, must not hide what happens to the others.
+            try:
+                stamps[each.name] = each.stat().st_ctime_ns
+            except OSError:
+                stamps[each.name] = 0
+    return stamps
+
+
+def _load_entry(path: Path) -> Peer:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file")
+    _require_own(path.parent, path)
+    peer = load_record(path, Peer, FORMAT)
+    # A copy under another name would outlive `revoke`.
+    if peer.name != path.stem:
+        raise InputError(f"{path} holds the key of {peer.name}, whose file is {peer.name}.json")
+    return peer
+
+
+def _require_own(*paths: Path) -> None:
+    """Whoever can write there can swap a key, or authorise one."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if path.stat().st_mode & stat.S_IWOTH:
+                raise InputError(f"{path} can be changed by anyone; run: chmod o-w {_quoted(path)}")
+
+
+def _quoted(path: Path) -> str:
+    return shlex.quote(str(path))
+
+
+def _entry(folder: Path, name: str, kind: str = AUTHORISED_FOLDER) -> Path:
+    return folder / kind / f"{check('name', Name, name)}.json"
+
+
+def _admit(folder: Path, peer: Peer) -> None:
+    entry = _entry(folder, peer.name)
+    _make_folder(folder, AUTHORISED_FOLDER)
+    save_record(entry, peer, FORMAT)
+    _share_owner(folder, entry)
+    _entry(folder, peer.name, REVOKED_FOLDER).unlink(missing_ok=True)
+
+
+def _make_folder(folder: Path, kind: str) -> None:
+    (folder / kind).mkdir(mode=0o700, exist_ok=True)
+    _share_owner(folder, folder / kind)
+
+
+def _share_owner(folder: Path, path: Path) -> None:
+    """What root adds under sudo must stay readable to a controller that is not root."""
+    if os.geteuid() == 0:
+        owner = folder.stat()
+        os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
+
+
+def _save_identity(folder: Path, identity: Identity) -> None:
+    path = folder / KEY_FILE
+    if path.exists():
+        raise InputError(f"{path} exists and a key is never overwritten; choose another folder")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _require_own(folder)
+    save_record(path, identity, FORMAT)

@@ -1,0 +1,53 @@
+"""The private key that stands in where a controller has no keys: running code always takes one."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import zmq
+from zmq.utils import z85
+
+from joulepace.common.files import save_record
+from joulepace.wire.keys import FORMAT, Z85, Identity, load_secret, sign
+
+
+@dataclass(frozen=True)
+class _Record:
+    secret: Z85
+
+
+def state_home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "joulepace"
+
+
+def key_path() -> Path:
+    return state_home() / "user-key.json"
+
+
+class UserKey:
+    """It is made when first needed, and never leaves its file: only what it derives does."""
+
+    def __init__(self) -> None:
+        path = key_path()
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft = path.with_name(f".{path.name}.{os.getpid()}")
+            save_record(draft, _Record(zmq.curve_keypair()[1].decode()), FORMAT)
+            # Of processes that start together, all use the first one's.
+            with contextlib.suppress(FileExistsError):
+                os.link(draft, path)
+            draft.unlink()
+        self._secret = load_secret(path, _Record).secret.encode()
+
+    def sign(self, text: str) -> bytes:
+        return sign(self._secret, text)
+
+    def identities(self, offer_id: str) -> tuple[Identity, Identity]:
+        """Of the dispatcher and of the workers, for one offer."""
+        secrets = [z85.encode(self.sign(f"{role} {offer_id}")) for role in ("dispatcher", "worker")]
+        dispatcher, worker = ((zmq.curve_public(each).decode(), each.decode()) for each in secrets)
+        return (
+            Identity("dispatcher", "controller", *dispatcher, dispatcher[0]),
+            Identity("worker", "client", *worker, dispatcher[0]),
+        )

@@ -1,0 +1,1 @@
+"""The transports of the chunk protocol: shared memory, TCP and MPI."""

@@ -1,0 +1,132 @@
+"""Pickles: what a dispatcher sends, and what workers on its own machine answer."""
+
+import io
+import marshal
+import pickle
+import weakref
+from collections.abc import Mapping
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from joulepace.worker.payloads.frames import OWN_FRAME_BYTES, Frames
+
+# Release 3 moved these, and its pickles must open under the release 2 of Debian's boards.
+if cloudpickle.__version__.startswith("2."):
+    for _name in ("_function_setstate", "_class_setstate"):
+        setattr(cloudpickle.cloudpickle, _name, getattr(cloudpickle.cloudpickle_fast, _name))
+
+_GENERATORS = {
+    ("numpy.random._generator", "Generator"),
+    ("numpy.random.mtrand", "RandomState"),
+    ("random", "Random"),
+}
+_SENT_CLASSES: "weakref.WeakSet[type]" = weakref.WeakSet()
+
+
+class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    """For one value. Afterwards it tells what the other side will need."""
+
+    def __init__(self, keys_by_id: Mapping[int, int] | None = None) -> None:
+        """The objects with these ids are constants, and only their keys are written."""
+        self.has_code = self.has_generator = False
+        self.keys: set[int] = set()
+        self._keys_by_id = keys_by_id or {}
+        self._head = io.BytesIO()
+        self._buffers: list[memoryview] = []
+        buffers = self._buffers
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < OWN_FRAME_BYTES:
+                return True
+            buffers.append(buffer.raw())
+            return False
+
+        super().__init__(self._head, protocol=5, buffer_callback=stays_inside)
+
+    def pack(self, value: object) -> list[Any]:
+        self.dump(value)
+        return [self._head.getvalue(), *self._buffers]
+
+    def snapshot(self, value: object) -> list[bytes]:
+        """As `pack`, in frames that no later change of the value can reach."""
+        return [bytes(frame) for frame in self.pack(value)]
+
+    def reducer_override(self, value: Any) -> object:
+        # NumPy 2 would name modules that the NumPy 1 of Debian's boards does not have.
+        if type(value) is np.ndarray and value.size and _is_plain(value.dtype):
+            order = "F" if value.flags.fnc else "C"
+            flat = value.ravel(order).view(np.uint8)  # type: ignore[arg-type]
+            return _array, (pickle.PickleBuffer(flat), value.dtype, value.shape, order)  # type: ignore[arg-type]
+        if type(value) is np.ndarray and not value.size:
+            return np.empty, (value.shape, value.dtype)
+        if isinstance(value, np.number | np.bool_):
+            return _scalar, (np.asarray(value),)
+        # Recent cloudpickle drops a function's file name, which its tracebacks need.
+        if isinstance(value, CodeType):
+            self.has_code = True
+            return marshal.loads, (marshal.dumps(value),)
+        # And it would copy classes such as recarray, whose module NumPy loads lazily.
+        if isinstance(value, type) and str(value.__module__).partition(".")[0] == "numpy":
+            return NotImplemented
+        if isinstance(value, type):
+            _SENT_CLASSES.add(value)
+        elif (type(value).__module__, type(value).__name__) in _GENERATORS:
+            self.has_generator = True
+        return super().reducer_override(value)
+
+
+class ConstantsPickler(Pickler):
+    """A class apart, since this hook is called for every object."""
+
+    def persistent_id(self, value: object) -> int | None:
+        key = self._keys_by_id.get(id(value))
+        if key is not None:
+            self.keys.add(key)
+        return key
+
+
+class _Unpickler(pickle.Unpickler):
+    constants: Mapping[int, object]
+
+    def persistent_load(self, key: int) -> object:
+        return self.constants[key]
+
+
+class _HomeUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name == "_class_setstate" and module.startswith("cloudpickle"):
+            return lambda cls, state: cls if cls in _SENT_CLASSES else found(cls, state)
+        return found
+
+
+def unpack_at_home(frames: Frames) -> Any:
+    """In the caller, where cloudpickle would overwrite a class's methods with frozen copies."""
+    return _HomeUnpickler(io.BytesIO(frames[0]), buffers=frames[1:]).load()
+
+
+def pack(value: object) -> list[Any]:
+    return Pickler().pack(value)
+
+
+def unpack(frames: Frames, constants: Mapping[int, object] | None = None) -> Any:
+    if constants is None:
+        return pickle.loads(frames[0], buffers=frames[1:])
+    unpickler = _Unpickler(io.BytesIO(frames[0]), buffers=frames[1:])
+    unpickler.constants = constants
+    return unpickler.load()
+
+
+def _is_plain(dtype: np.dtype[Any]) -> bool:
+    return dtype.itemsize > 0 and dtype.kind in "biufcmMSUV" and not dtype.hasobject
+
+
+def _array(buffer: Any, dtype: np.dtype[Any], shape: tuple[int, ...], order: Any) -> Any:
+    return np.frombuffer(buffer, dtype).reshape(shape, order=order)
+
+
+def _scalar(array: Any) -> Any:
+    return array[()]

@@ -1,0 +1,240 @@
+"""The parking rules, against a balancer and boards that obey at once."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from joulepace.controller import parking_executor as attendant
+from joulepace.controller.config import ServiceConfig
+from joulepace.controller.governor.parking import Parker, ParkingSettings, ServerState
+from joulepace.controller.governor.traffic import SourceError
+from joulepace.controller.sources.haproxy.source import HaproxySettings
+from joulepace.controller.store.database import open_store
+
+NODES = ["a", "b", "c"]
+IDLING = ParkingSettings(headroom=1.25)
+SWITCHING = ParkingSettings(headroom=1.25, power_off=("off",), wake=("on",))
+
+
+class Bench:
+    """Also the policy: each node draws 5 W, idles at 1 W, and carries one unit of load."""
+
+    def __init__(self, settings):
+        self.settings = settings
+        self.parker = Parker(settings, NODES, 20.0)
+        self.servers = dict.fromkeys(NODES, ServerState("ready", True, 0))
+        self.online = set(NODES)
+        self.boots = True
+        self.idle_w = 1.0
+        self.load = 0.1
+        self.done = []
+        self._now_s = 0.0
+
+    def cluster_power_w(self, nodes, headroom):
+        return 5.0 * nodes if nodes >= self.load * headroom else None
+
+    def idle_power_w(self):
+        return 1.0
+
+    def change(self, node, **fields):
+        self.servers[node] = self.servers[node]._replace(**fields)
+
+    def obey(self, commands):
+        for verb, node in commands:
+            self.done.append(f"{verb} {node}")
+            if verb == "power-off":
+                assert self.servers[node][::2] == ("maint", 0)
+            if verb in ("power-off", "wake"):
+                is_up = verb == "wake" and self.boots
+                (self.online.add if is_up else self.online.discard)(node)
+                self.change(node, healthy=is_up)
+            else:
+                self.change(node, admin=verb.removesuffix("-when-up"))
+
+    def run(self, intervals, trusted=True):
+        self.done = []
+        for _ in range(round(10 * intervals)):
+            self._now_s += 2
+            policy = self if trusted else None
+            self.obey(
+                self.parker.on_sample(
+                    policy, dict(self.servers), dict.fromkeys(self.online, self.idle_w), self._now_s
+                )
+            )
+        return self.done
+
+    def wait(self, intervals):
+        self._now_s += 20 * intervals
+        return self._now_s
+
+    def all_serve(self):
+        return self.online == set(NODES) and all(
+            each.admin == "ready" for each in self.servers.values()
+        )
+
+
+def test_nodes_go_one_at_a_time_and_never_the_last():
+    bench = Bench(IDLING)
+    assert [bench.run(each) for each in (2.5, 1, 3, 30)] == [[], ["drain c"], ["drain b"], []]
+    assert [bench.parker.is_parked(node) for node in NODES] == [False, True, True]
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_an_outage_does_not_count_as_calm(is_frozen):
+    bench = Bench(IDLING)
+    bench.run(2.5)
+    bench.wait(3) if is_frozen else bench.run(1, trusted=False)
+    assert [bench.run(each) for each in (2.5, 1)] == [[], ["drain c"]]
+
+
+def test_they_return_as_soon_as_they_are_needed():
+    bench = Bench(IDLING)
+    bench.run(10)
+    bench.load = 2.0
+    assert sorted(bench.run(0.3)) == ["ready b", "ready c"]
+    assert bench.parker.phases == {}
+
+
+def test_idling_that_turns_out_to_cost_more_is_given_up():
+    bench = Bench(IDLING)
+    bench.idle_w = 6.0
+    assert bench.run(30) == ["drain c", "ready c"]
+
+
+def test_a_load_on_the_edge_does_not_flap():
+    bench = Bench(IDLING)
+    for bench.load in (1.59, 1.61, 1.5) * 3:
+        assert bench.run(5) == []
+
+
+def test_no_request_is_cut():
+    bench = Bench(SWITCHING)
+    bench.load = 1.2
+    bench.change("c", requests=1)
+    assert (bench.run(10), bench.parker.is_parked("c")) == (["drain c"], False)
+    bench.change("c", requests=0)
+    assert bench.run(0.1) == ["maint c"]
+    # A sticky client slipped in just before.
+    bench.change("c", requests=1)
+    assert bench.run(5) == []
+    bench.change("c", requests=0)
+    assert bench.run(5) == ["power-off c"]
+    bench.load = 2.0
+    assert bench.run(1) == ["wake c", "ready-when-up c"]
+    assert bench.parker.phases == {}
+
+
+def test_a_server_without_health_checks_is_not_powered_off():
+    bench = Bench(SWITCHING)
+    bench.load = 1.2
+    bench.change("c", checked=False)
+    assert bench.run(10) == ["drain c"]
+
+
+@pytest.mark.parametrize("state", [{"admin": "drain"}, {"admin": "maint"}, {"healthy": False}])
+def test_a_server_that_the_operator_took_out_is_never_touched_or_counted(state):
+    bench = Bench(IDLING)
+    bench.change("c", **state)
+    assert bench.run(20) == ["drain b"]
+    bench.load = 9
+    assert bench.run(5) == ["ready b"]
+
+
+def test_a_parked_server_that_the_operator_takes_over_is_theirs():
+    bench = Bench(IDLING)
+    bench.run(4)
+    bench.change("c", admin="maint")
+    assert bench.run(1, trusted=False) == bench.parker.undo(bench.servers) == []
+
+
+def test_the_loss_of_the_last_serving_node_recalls_another():
+    bench = Bench(SWITCHING)
+    bench.run(10)
+    bench.change("a", healthy=False)
+    assert bench.run(1)[0].startswith("wake")
+
+
+def test_a_reload_does_not_send_requests_to_a_board_that_is_off():
+    bench = Bench(SWITCHING)
+    bench.run(4)
+    bench.change("c", admin="ready")
+    assert bench.run(0.1) == ["maint c"]
+
+
+def test_the_operator_can_hold_a_board_that_does_not_boot():
+    bench = Bench(SWITCHING)
+    bench.run(4)
+    bench.load, bench.boots = 2.0, False
+    bench.run(1)
+    bench.change("c", admin="maint")
+    assert (bench.run(30), bench.parker.phases) == ([], {})
+
+
+def test_a_board_left_booting_is_woken_again_at_the_next_start():
+    bench = Bench(SWITCHING)
+    bench.online.remove("c")
+    bench.parker = Parker(SWITCHING, NODES, 20.0, {"c": "booting"})
+    assert bench.run(0.1, trusted=False) == ["wake c"]
+
+
+def test_a_board_that_does_not_boot_is_replaced_and_woken_again():
+    bench = Bench(SWITCHING)
+    bench.run(10)
+    bench.load, bench.boots = 1.2, False
+    wakes = [each for each in bench.run(13) if each.startswith("wake")]
+    assert wakes == ["wake c", "wake b", "wake c"]
+
+
+class ThawingBalancer:
+    """It leaves a drain unanswered, and obeys it after the next question."""
+
+    def __init__(self, bench):
+        self._bench, self._late = bench, []
+
+    def set(self, server, verb):
+        self._late.append((verb, server))
+        raise SourceError("did not answer")
+
+    def read(self):
+        states = dict(self._bench.servers)
+        self._bench.obey(self._late)
+        self._late = []
+        return states
+
+
+def test_a_drain_that_is_obeyed_late_is_not_forgotten(tmp_path, monkeypatch):
+    bench = Bench(IDLING)
+    monkeypatch.setattr(attendant, "Servers", lambda *_: ThawingBalancer(bench))
+    haproxy = HaproxySettings("socket", "web", "nodes")
+    config = ServiceConfig(
+        name="blog", target_ms=80, nodes=tuple(NODES), haproxy=haproxy, parking=IDLING
+    )
+    with open_store(tmp_path / "state.db") as store:
+        parking = attendant.ParkingExecutor(config, store)
+        for now_s in range(0, 80, 2):
+            parking.work()
+            parking.on_sample(bench, dict.fromkeys(NODES, 1.0), now_s)
+        assert bench.done == ["drain c"]
+        assert [each.node for each in store.load_parked()] == ["c"]
+
+
+@given(
+    settings=st.sampled_from([IDLING, SWITCHING]),
+    loads=st.lists(st.tuples(st.floats(0, 3), st.integers(1, 45)), max_size=6),
+    ending=st.sampled_from(["exit", "kill", "kill before the commands", "dead source"]),
+)
+def test_however_it_ends_every_node_comes_back(settings, loads, ending):
+    bench = Bench(settings)
+    for bench.load, samples in loads:
+        bench.run(samples / 10)
+        assert any(each.admin == "ready" for each in bench.servers.values())
+    if ending == "exit":
+        bench.obey(bench.parker.undo(bench.servers))
+    else:
+        if ending == "kill before the commands":
+            bench.parker.on_sample(bench, bench.servers, dict.fromkeys(bench.online), bench.wait(2))
+        if ending != "dead source":
+            bench.parker = Parker(settings, NODES, 20.0, bench.parker.phases)
+        bench.run(4, trusted=False)
+        assert bench.parker.phases == {}
+    assert bench.all_serve()

@@ -1,0 +1,113 @@
+"""What an agent can do with the workers' key that it is given, and with what it sends back."""
+
+import contextlib
+import dataclasses
+import pickle
+from unittest import mock
+
+import msgpack
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from joulepace import InputError
+from joulepace.common.address import HostPort
+from joulepace.controller.fleet import Node
+from joulepace.controller.worker_allocator import WorkerAllocator
+from joulepace.pool.backends.cluster import ClusterBackend
+from joulepace.sim.testbed.processes import free_port
+from joulepace.wire import keys
+from joulepace.wire.agent_messages import Hello
+from joulepace.wire.codec import MessageError
+from joulepace.wire.pool_messages import Borrow
+from joulepace.wire.sockets import Authenticator
+from joulepace.worker import remote_errors as failures
+from joulepace.worker.links.tcp import DispatcherSocket, WorkerSocket
+from joulepace.worker.messages import Ready
+from joulepace.worker.payloads import safe as data
+
+from support.processes import eventually
+from support.strategies import searching
+
+DISPATCHER = keys.new_identity("dispatcher", "controller")
+WORKER = keys.new_identity("worker", "client", DISPATCHER)
+
+
+def test_the_workers_key_does_not_make_a_dispatcher():
+    def is_greeted(identity, wait):
+        endpoint = f"tcp://127.0.0.1:{free_port()}"
+        listener = DispatcherSocket(endpoint, Authenticator(identity, lambda public: WORKER.peer))
+        with (
+            contextlib.closing(listener),
+            contextlib.closing(WorkerSocket(endpoint, WORKER)) as end,
+        ):
+            end.send(Ready())
+            return bool(wait(lambda: listener.receive(0.05)))
+
+    assert is_greeted(DISPATCHER, eventually)
+    impostor = dataclasses.replace(DISPATCHER, secret=WORKER.secret)
+    assert not is_greeted(impostor, lambda look: any(look() for _ in range(10)))
+
+
+def test_an_agent_cannot_send_a_worker_under_anothers_name():
+    borrower = mock.Mock()
+    with contextlib.ExitStack() as stack:
+        crew = ClusterBackend(borrower, None, HostPort("127.0.0.1", 0), None)
+        stack.callback(crew.close)
+        lender = WorkerAllocator("127.0.0.1")
+        lender.on_borrow(b"program", Borrow(*borrower.offer.call_args.args), 0.0)
+        lender.share([Node("a", Hello("a", "s", "r", "", None, (), workers=1))])
+        offer = lender.loans_for("a")[0].offer
+        pair = offer.worker_public, offer.worker_secret
+        identity = keys.Identity("worker", "client", *pair, offer.dispatcher_key)
+        end = WorkerSocket(f"tcp://127.0.0.1:{offer.port}", identity)
+        stack.callback(end.close)
+        for seal in (b"", offer.seal, offer.for_node("b").seal):
+            end.send(Ready("b", seal=seal))
+        end.send(Ready("a", seal=offer.seal))
+        eventually(lambda: crew.events(0.05))
+        assert [each.label for each in crew.members.values()] == [("a", 0)]
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_a_pickle_in_an_exception_from_another_machine_is_not_opened(tmp_path):
+    told = data.unpack(failures.describe(KeyError("k"), is_local=False))
+    told["pickles"] = [[pickle.dumps(Trap(tmp_path / "sprung"))]] * 2
+    assert type(failures.rebuild(data.pack(told), is_local=False)) is KeyError
+    assert not (tmp_path / "sprung").exists()
+
+
+results = st.recursive(
+    st.none() | st.integers() | st.text() | st.fractions() | st.dates() | st.binary(),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.frozensets(st.integers()),
+    max_leaves=6,
+)
+
+
+@searching
+@given(results, st.data())
+def test_a_result_comes_back_as_it_was_and_no_part_of_one_passes_for_it(result, choices):
+    [frame] = data.pack(result)
+    assert data.unpack([frame]) == result
+    with pytest.raises(MessageError):
+        data.unpack([frame[: choices.draw(st.integers(0, len(frame) - 1))]])
+
+
+def test_deep_nesting_is_refused_on_both_sides():
+    value, frame = None, msgpack.packb([])
+    for _ in range(data.MAX_DEPTH):
+        value = (value,)
+    assert data.unpack(data.pack(value)) == value
+    with pytest.raises(InputError, match="flatten it"):
+        data.pack((value,))
+    for _ in range(2000):
+        frame = msgpack.packb([msgpack.ExtType(0, frame)])
+    with pytest.raises(MessageError, match="nested too deeply"):
+        data.unpack([frame])

@@ -1,0 +1,104 @@
+"""The pilot on any hardware, against a plant that is simpler than the simulated rack."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from joulepace.pool.energy.frequency_control import FrequencyController
+from joulepace.pool.energy.objective import Objective
+from joulepace.pool.scheduling.autotuner import Effort
+from joulepace.wire.node_info import CoreKind, Hardware, LentNode, Reading
+
+
+class Plant:
+    """Work goes to whoever is free, and each kind of core is half as fast as the one before."""
+
+    def __init__(self, goal, nodes, slots):
+        self.pilot, self.now_s, self.resting = FrequencyController(goal, self), 0.0, ()
+        self.pilot.nodes = nodes
+        self._nodes = {node.name: node for node in nodes}
+        self._places = [(node.name, slot) for node in nodes for slot in range(slots)]
+
+    def places(self):
+        return {place: place for place in self._places}
+
+    def on_new_freqs(self):
+        pass
+
+    def rest(self, workers):
+        self.resting = workers
+
+    def rescale(self, ratio_of):
+        assert all(0 < ratio_of(place) < 1e6 for place in self._places)
+
+    def share_of_top(self, name, rank):
+        kinds, asked = self._nodes[name].hardware.kinds, self.pilot.freqs_khz(self.now_s).get(name)
+        return asked[rank] / max(kinds[rank].freqs_khz) if asked else 1.0
+
+    def step(self, work_s):
+        self.pilot.begin_step(self.now_s)
+        speeds, power_w = {}, Counter()
+        for name, slot in set(self._places) - set(self.resting):
+            rank = (self._nodes[name].hardware.worker_kinds or [0] * 9)[slot]
+            share = self.share_of_top(name, rank)
+            speeds[name, slot] = share / 2**rank
+            power_w[name] += share**3 / 3**rank
+        seconds = work_s / sum(speeds.values())
+        self.now_s += seconds + 0.1
+        self.pilot.on_work(Effort(100, seconds, dict.fromkeys(speeds, seconds), False))
+        for name, node in self._nodes.items():
+            reading = Reading(name, node.basis and 0.5 + power_w[name], seconds + 0.1, leased=True)
+            self.pilot.readings.append((reading, self.now_s))
+        self.pilot.end_step(self.now_s - 0.1)
+        return seconds
+
+
+@st.composite
+def racks(draw):
+    slots, nodes = draw(st.integers(1, 4)), []
+    for at in range(draw(st.integers(1, 4))):
+        lists = draw(st.lists(st.lists(st.integers(1, 50), min_size=1, max_size=40), max_size=3))
+        kinds = tuple(
+            CoreKind("kind", (rank,), 2, tuple(100_000 * each for each in listed))
+            for rank, listed in enumerate(lists)
+        )
+        ranks = tuple(draw(st.integers(0, len(kinds) - 1)) for _ in range(slots)) if kinds else ()
+        refusal = draw(st.sampled_from([None, None, "no"])) if kinds else "no"
+        basis = draw(st.sampled_from(["measured", "measured", None]))
+        nodes.append(LentNode(f"n{at}", "board", basis, Hardware(kinds, ranks), refusal))
+    return nodes, slots
+
+
+@settings(max_examples=25)
+@given(racks(), st.sampled_from(["energy", "edp", "deadline"]), st.sampled_from([0.0, 1e-6, 0.5]))
+def test_it_asks_only_for_what_is_offered_and_keeps_a_deadline(rack, objective, work_s):
+    nodes, slots = rack
+    deadline_s = 2 * Plant(Objective("energy"), nodes, slots).step(work_s) + 1e-9
+    plant = Plant(
+        Objective(objective, deadline_s if objective == "deadline" else None), nodes, slots
+    )
+    for _ in range(60):
+        plant.step(work_s)
+        asked = plant.pilot.freqs_khz(plant.now_s)
+        assert set(asked) == {node.name for node in nodes if not node.refusal}
+        for node in nodes:
+            pairs = zip(asked.get(node.name, ()), node.hardware.kinds, strict=not node.refusal)
+            assert all(freq_khz in kind.freqs_khz for freq_khz, kind in pairs)
+    assert plant.pilot.late_steps <= 4
+
+
+def test_unlike_boards_get_frequencies_of_their_own():
+    def node(name, top_mhz):
+        kind = CoreKind("all", (0,), 2, tuple(range(200_000, 1000 * top_mhz + 1, 100_000)))
+        return LentNode(name, name, "measured", Hardware((kind,), (0, 0)))
+
+    plant = Plant(Objective("energy"), [node("a", 1500), node("b", 3000)], 2)
+    for _ in range(300):
+        plant.step(4.0)
+    shares = []
+    for _ in range(100):
+        plant.step(4.0)
+        shares.append([plant.share_of_top(name, 0) for name in "ab"])
+    # With 0.5 + 2 s³ watts at the speed s, joules are least at s = 0.5.
+    assert all(0.4 <= sorted(each)[50] <= 0.6 for each in zip(*shares, strict=True))

@@ -1,0 +1,177 @@
+"""The pilot, on a simulated rack."""
+
+import dataclasses
+from statistics import fmean
+
+import numpy as np
+import pytest
+
+import joulepace
+from joulepace.pool.energy.frequency_control import IDLE_S
+from joulepace.pool.energy.objective import Objective
+from joulepace.pool.scheduling.techniques.base import Timing, Turn
+from joulepace.pool.scheduling.techniques.cost_map import CostMap
+from joulepace.pool.scheduling.techniques.weighted import Awf, Wf
+from joulepace.sim.loops.cluster import Costs, SimulatedCluster
+from joulepace.sim.loops.energy_rack import Fixed, Program, Rack
+from joulepace.wire.codec import decode, encode
+from joulepace.wire.pool_messages import LentNodes, Profiles
+
+COSTS = Costs(100e-6, 20e-6, 20e-6, 150e-6, 100e-6, 50e-6, 10e-6)
+TWO_BOARDS = SimulatedCluster([1.0] * 16, COSTS, speed_noise=0.04, delay_noise=0.3)
+TOP = Fixed(2_000_000, 1_400_000)
+COMPUTING = Program(np.full(512, 0.002))
+WAITING = Program(COMPUTING.costs_s, memory_share=0.7)
+
+
+def rack_for(goal, fixed=None, schedule="auto"):
+    return Rack(TWO_BOARDS, 7, goal, schedule, fixed)
+
+
+def run(rack, program, steps):
+    """The seconds and the joules of each step."""
+    return np.array([rack.step(program) for _ in range(steps)]).T
+
+
+def freqs_khz(rack):
+    return rack.steward.freqs_khz()["xu3-0"]
+
+
+@pytest.mark.parametrize("program", [COMPUTING, WAITING], ids=["computing", "waiting"])
+@pytest.mark.parametrize("objective", ["energy", "edp"])
+def test_it_comes_near_the_best_frequency(program, objective):
+    def cost(rack, steps):
+        seconds, energy_j = run(rack, program, steps)[:, 15:].mean(axis=1)
+        return energy_j * (seconds if objective == "edp" else 1)
+
+    best = min(
+        cost(rack_for(Objective(), Fixed(1000 * mhz, TOP.little_khz)), 50)
+        for mhz in range(600, 2001, 200)
+    )
+    assert cost(rack_for(Objective(objective)), 500) < 1.04 * best
+
+
+def test_the_base_load_keeps_a_computing_loop_fast():
+    rack = rack_for(Objective("energy"))
+    run(rack, COMPUTING, 300)
+    assert freqs_khz(rack)[0] >= 1_400_000
+
+
+@pytest.mark.parametrize("schedule", ["auto", "awf", "fac2"])
+def test_a_deadline_is_met_on_less_energy_and_follows_a_growing_program(schedule):
+    goal = Objective(
+        "deadline", 1.7 * run(rack_for(Objective(), TOP), COMPUTING, 30)[0, -5:].mean()
+    )
+    rack = rack_for(goal, schedule=schedule)
+    seconds, energy_j = run(rack, COMPUTING, 400)
+    assert energy_j.mean() < 0.93 * run(rack_for(goal, TOP, schedule), COMPUTING, 50)[1].mean()
+    assert (seconds > goal.deadline_s).sum() == rack.steward.pilot.late_steps <= 8
+    slow_khz = freqs_khz(rack)[0]
+    seconds, _ = run(rack, Program(1.3 * COMPUTING.costs_s), 200)
+    assert (seconds > goal.deadline_s).sum() <= 8
+    assert freqs_khz(rack)[0] > slow_khz
+
+
+def test_little_cores_rest_if_they_hold_a_static_loop_up():
+    rack = rack_for(Objective("energy"), schedule="static")
+    run(rack, COMPUTING, 300)
+    assert rack.loop.team == [0, 1, 2, 3, 8, 9, 10, 11]
+    assert freqs_khz(rack)[1] == 200_000
+
+
+def test_a_deadline_out_of_reach_gets_full_speed_and_a_warning(caplog):
+    rack = rack_for(Objective("deadline", 0.01))
+    run(rack, COMPUTING, 200)
+    assert freqs_khz(rack) == TOP
+    assert "the deadline of 0.01 s is out of reach" in rack.steward.bill().problems[0]
+    assert caplog.text.count("out of reach") == 1
+
+
+def test_what_was_learned_at_another_size_is_borrowed():
+    def early_cost(lessons):
+        rack = rack_for(Objective("deadline", 0.25))
+        rack.steward.pilot.recalled = lessons
+        return run(rack, Program(np.full(900, 0.002), 0.7), 30)[1].mean()
+
+    teacher = rack_for(Objective("energy"))
+    run(teacher, WAITING, 300)
+    stored = decode(encode(Profiles("loop", tuple(teacher.steward.pilot.lessons()))), [Profiles])
+    assert early_cost(stored.lessons) < 0.995 * early_cost(())
+
+
+def test_the_meter_agrees_with_the_rack():
+    rack = rack_for(Objective("deadline", 0.2))
+    seconds, _ = run(rack, COMPUTING, 150)
+    # The sensors lag, so the first refresh, at full speed, counts twice.
+    assert rack.steward.bill().energy_j == pytest.approx(rack.sensed_j, rel=0.02)
+    in_loop_j = rack.loop.scheduler.stats("").energy_j
+    assert in_loop_j == pytest.approx(rack.sensed_j * seconds.sum() / rack.now_s, rel=0.05)
+
+
+def test_a_refused_node_is_left_alone_and_the_others_are_steered(caplog):
+    rack = rack_for(Objective("deadline", 0.2))
+    free, taken = rack.steward.pilot.nodes
+    rack.steward.hear(LentNodes((free, dataclasses.replace(taken, refusal="it is taken"))))
+    seconds, _ = run(rack, COMPUTING, 200)
+    assert list(rack.steward.freqs_khz()) == ["xu3-0"]
+    assert freqs_khz(rack)[0] <= 1_200_000
+    assert fmean(seconds <= 0.2) >= 0.98
+    assert "xu3-1 is not steered: it is taken" in caplog.text
+
+
+def test_boards_are_given_back_while_the_program_does_something_else():
+    rack = rack_for(Objective("energy"))
+    run(rack, WAITING, 100)
+    chosen_khz = freqs_khz(rack)
+    rack.idle(IDLE_S + 1)
+    assert rack.steward.freqs_khz() == {}
+    rack.step(WAITING)
+    assert freqs_khz(rack) == chosen_khz
+
+
+@pytest.mark.parametrize("technique", [Awf, Wf])
+def test_weights_follow_a_change_of_frequency_at_once(technique):
+    def sizes():
+        each.start()
+        return [each.size(Turn(1200, 2, worker, 1200, worker)) for worker in (0, 1)]
+
+    each = technique()
+    for worker in (0, 1):
+        each.record(Timing(worker, [(600, 1.0)], 0.0))
+    assert sizes() == [300, 300]
+    each.rescale([0.5, 1.0])
+    assert sizes() == [200, 400]
+
+
+def test_the_cost_maps_speeds_do_too():
+    costs = CostMap(100, 2)
+    costs.rescale([0.5, 1.5])
+    assert [costs.speed(0), costs.speed(1)] == [0.5, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"objective": "enrgy"}, 'did you mean "energy"'),
+        ({"objective": 3}, "it must be one of time, energy, edp, deadline"),
+        ({"objective": "deadline"}, "needs deadline_s"),
+        ({"objective": "time", "deadline_s": 1}, "leave objective out"),
+        ({"deadline_s": 0}, "deadline_s"),
+        ({"deadline_s": float("nan")}, "deadline_s"),
+    ],
+)
+def test_a_wrong_objective_is_refused(options, message):
+    for make in (joulepace.Pool, joulepace.Pool.connect):
+        with pytest.raises(joulepace.InputError, match=message):
+            make(**options)
+
+
+def test_under_a_deadline_auto_keeps_a_reserve():
+    def reserved_share(goal):
+        # Undisturbed workers make the techniques without a reserve a little faster.
+        rack = Rack(SimulatedCluster([1.0] * 16, COSTS), 7, goal, "auto")
+        run(rack, Program(np.full(2048, 1e-4)), 300)
+        used = rack.loop.scheduler.stats("").techniques
+        return (used.get("paced-50", 0) + used.get("paced-30", 0)) / 300
+
+    assert reserved_share(Objective()) < 0.5 < 0.8 < reserved_share(Objective("deadline", 0.025))

@@ -1,0 +1,120 @@
+"""`auto`, its saved learning and the simulated cluster, all in simulated time."""
+
+import dataclasses
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import joulepace
+from joulepace.learning import profiles as lessons
+from joulepace.learning.profiles import LoopProfile
+from joulepace.sim.loops.cluster import ClusterState, Costs, SimulatedCluster, SimulatedLoop
+
+from support import DATA
+
+COSTS = Costs(50e-6, 10e-6, 10e-6, 100e-6, 50e-6, 20e-6, 2e-6)
+RACK = SimulatedCluster([1, 0.4] * 4, COSTS, speed_noise=0.05, delay_noise=0.3, disturbed_share=0.1)
+TINY, FALLING = np.full(400, 1e-8), np.linspace(2e-3, 0, 400)
+
+
+def play(loop, loads, cluster=RACK, seed=0):
+    """The seconds and the technique of each call."""
+    return zip(
+        *(
+            (
+                loop.run(ClusterState(cluster, seed, at), load),
+                loop.scheduler.stats("").last_technique,
+            )
+            for at, load in enumerate(loads)
+        ),
+        strict=True,
+    )
+
+
+def total_s(schedule, loads, cluster=RACK, seed=0):
+    return sum(next(play(SimulatedLoop(cluster, schedule, seed), loads, cluster, seed)))
+
+
+def test_a_call_worked_by_hand():
+    costs = Costs(call_s=1, receive_s=2, send_s=3, delay_s=10, briefing_s=4, chunk_s=1, piece_s=0)
+    load = [np.full(2, 20.0)]
+    # The second chunk leaves at 7 and arrives at 17, takes 25 at half speed, and returns.
+    assert total_s("static", load, SimulatedCluster([1, 0.5], costs)) == 17 + 50 + 10 + 2
+    # The caller's own is done at 4 + 20 + 1, and it then waits for the other.
+    assert (
+        total_s("static", load, SimulatedCluster([1, 1], costs, with_caller=True))
+        == 14 + 25 + 10 + 2
+    )
+
+
+def test_a_thousand_workers_share_a_load():
+    cluster = dataclasses.replace(RACK, speeds=[1, 0.4] * 512)
+    ideal_s = 50_000 * 0.1 / sum(cluster.speeds)
+    assert ideal_s < total_s("auto", [np.full(50_000, 0.1)] * 4, cluster) / 4 < 1.5 * ideal_s
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_is_near_the_best_technique_with_exploration_counted(seed):
+    loads = [FALLING] * 200
+    best_s = min(total_s(name, loads, seed=seed) for name in ("static", "ss", "mfsc", "fac2", "af"))
+    assert total_s("auto", loads, seed=seed) < 1.05 * best_s
+
+
+def test_a_tiny_loop_runs_in_the_caller_until_it_grows():
+    _, chosen = play(SimulatedLoop(RACK, "auto", 0), [TINY] * 2000 + [FALLING] * 60)
+    assert Counter(chosen[:2000])["serial"] > 1950
+    assert Counter(chosen[2000:])["serial"] < 10
+
+
+def test_a_long_loop_is_not_tried_in_the_caller():
+    assert "serial" not in list(play(SimulatedLoop(RACK, "auto", 0), [FALLING] * 300))[1]
+
+
+@pytest.mark.parametrize("size", [400, 1000])
+def test_lessons_spare_a_later_run_its_search_even_at_another_size(size):
+    # Chunks are costly here, so the favourite is not the one that it starts with.
+    cluster = SimulatedCluster([1] * 8, dataclasses.replace(COSTS, chunk_s=0.02))
+    first, later, fresh = (SimulatedLoop(cluster, "auto", 0) for _ in range(3))
+    favourite = list(play(first, [FALLING] * 100, cluster))[1][-1]
+    later.scheduler.recalled = first.scheduler.lessons()
+    loads = [np.linspace(2e-3, 0, size)] * 12
+    (later_s, chosen), (fresh_s, _) = (play(each, loads, cluster) for each in (later, fresh))
+    assert chosen[1] == favourite != "paced-50"
+    assert sum(later_s) < sum(fresh_s)
+
+
+def test_nearer_lessons_weigh_more_and_far_ones_nothing():
+    known = [
+        LoopProfile("sarsa", n, 4, {"q": q}) for n, q in [(256, 0.0), (2048, 1.0), (2**20, 9.0)]
+    ]
+    values, is_borrowed = lessons.nearest(known, "sarsa", 1024, 4)
+    assert (0.5 < values["q"] < 1, is_borrowed) == (True, True)
+    assert lessons.nearest(known, "sarsa", 256, 4) == ({"q": 0.0}, False)
+    assert lessons.nearest(known, "sarsa", 256, 1024)[0] == {}
+
+
+def tour_is_made(state):
+    with joulepace.Pool(2, state=state) as pool:
+        loop = pool.loop(np.arange, name="mine", schedule="sarsa")
+        for _ in range(49):
+            loop(100)
+    return set(loop.stats.techniques.values()) == {7}
+
+
+def test_a_named_loop_resumes_from_its_file(tmp_path):
+    assert [tour_is_made(tmp_path / "loops.json") for _ in range(2)] == [True, False]
+
+
+def test_a_file_of_format_1_opens(tmp_path):
+    assert not tour_is_made(shutil.copy(DATA / "loops_format_1.json", tmp_path))
+
+
+@pytest.mark.parametrize("text", ["{", json.dumps({"format": 2, "loops": {}})])
+def test_a_damaged_or_newer_file_is_refused_and_left(tmp_path, text):
+    (tmp_path / "loops.json").write_text(text)
+    with pytest.raises(joulepace.InputError, match=r"loops\.json: (damaged|has format 2)"):
+        joulepace.Pool(2, state=tmp_path / "loops.json")
+    assert (tmp_path / "loops.json").read_text() == text
