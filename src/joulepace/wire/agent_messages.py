@@ -7,6 +7,7 @@ from joulepace.common.schema import FieldError, Name, NonNegative, Share, Text, 
 from joulepace.wire.codec import Message
 from joulepace.wire.node_info import Amount, Basis, Freqs, Hardware, Khz, Reading
 from joulepace.wire.pool_messages import Loan, LoanReport
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
 # An agent reports at least this often, and the controller answers at about the same pace.
 HEARTBEAT_S = 1.0
@@ -40,6 +41,8 @@ class Hello(Message):
     metered_by: Name | None = None
     # Only from an agent that offers workers.
     hardware: Hardware | None = None
+    # The version of the chunk protocol that its workers speak. The first release sends none.
+    chunk_protocol: int = 1
 
     def __post_init__(self) -> None:
         kinds = self.hardware.kinds if self.hardware else ()
@@ -106,6 +109,7 @@ class Orders(Message):
     report_s: Annotated[float, between(0.01, HEARTBEAT_S)]
     # None: leave the workers as they are.
     loans: tuple[Loan, ...] | None = None
+    timeouts: Timeouts = DEFAULT_TIMEOUTS
 
 
 @dataclass(frozen=True)

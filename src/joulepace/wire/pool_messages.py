@@ -9,7 +9,10 @@ from joulepace.learning.profiles import MAX_PROFILES, LoopProfile
 from joulepace.wire.codec import Message
 from joulepace.wire.keys import Z85, sign
 from joulepace.wire.node_info import Freqs, LentNode, Reading
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
+# A pool and its workers must agree in this version, since pickles between them name our modules.
+CHUNK_PROTOCOL = 2
 MAX_TOKENS = 1024
 # How often a node reports while it has a program's workers, and while that program steers it.
 LENT_REPORT_S = 0.25
@@ -82,6 +85,8 @@ class Borrow(Message):
     dismissed: Tokens = ()
     # For each node that it wants to steer, a frequency for each kind of core.
     freqs_khz: dict[Name, Freqs] = field(default_factory=dict)
+    # The version of the chunk protocol that the program speaks. The first release sends none.
+    chunk_protocol: int = 1
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,7 @@ class Lent(Message):
     deaths: tuple[Death, ...] = ()
     # Each of an agent that has been asked, and starts no worker.
     problems: tuple[Text, ...] = ()
+    timeouts: Timeouts = DEFAULT_TIMEOUTS
 
 
 @dataclass(frozen=True)

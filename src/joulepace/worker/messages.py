@@ -27,6 +27,8 @@ class Ready(Message):
     python: Text = PYTHON
     # From its agent's offer.
     seal: bytes = b""
+    # The version of the chunk protocol that it speaks. The first release sends none.
+    chunk_protocol: int = 1
 
 
 @dataclass(frozen=True)
