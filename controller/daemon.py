@@ -22,8 +22,8 @@ from joulepace.controller.router import ACCEPTED, MAX_MESSAGE_BYTES, Router
 from joulepace.controller.service import Service
 from joulepace.controller.snapshot import Snapshot
 from joulepace.controller.snapshot_requests import SnapshotRequests
-from joulepace.controller.sources import Sources
 from joulepace.controller.sources.poller import Poller
+from joulepace.controller.sources.registry import Sources
 from joulepace.controller.store.database import Store, StoreError, open_store
 from joulepace.controller.worker_allocator import WorkerAllocator
 from joulepace.wire.agent_messages import Report
