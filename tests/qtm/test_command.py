@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,12 @@ def test_the_built_in_case_is_the_eckart_barrier():
         f"mean x {expected.mean_x:.6f}, width {expected.width:.6f}"
         in run("qtm", "--steps", 50).stdout
     )
+
+
+def test_the_result_is_known_by_its_public_name():
+    result = joulepace.qtm.run(steps=1)
+    assert (type(result), type(result).__module__) == (joulepace.qtm.Result, "joulepace.qtm")
+    assert pickle.loads(pickle.dumps(result)).mean_x == result.mean_x
 
 
 def test_progress_is_reported():
