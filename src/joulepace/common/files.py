@@ -57,6 +57,12 @@ def named_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def check_writable_folder(folder: Path, option: str) -> None:
+    """Raise an `InputError` that names `option` unless we may create a file in `folder`."""
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"{option}: {folder} is not a folder that you can write to")
+
+
 @contextlib.contextmanager
 def blaming(path: Path) -> Iterator[None]:
     """Name the file in an error about one of its keys."""
