@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from joulepace.common.schema import as_text
 from joulepace.controller.fleet import Node
 from joulepace.controller.worker_allocator import WorkerAllocator
-from joulepace.wire.agent_messages import HEARTBEAT_S, Orders
+from joulepace.wire.agent_messages import Orders
 from joulepace.wire.node_info import Hardware, LentNode
 from joulepace.wire.pool_messages import LENT_REPORT_S, STEERED_REPORT_S
 
 # Many nodes report more rarely, so that together they send about this many reports a second.
 MOST_REPORTS_PER_S = 500
+MAX_REPORT_S = 1.0
 
 
 class Claims:
@@ -32,8 +33,8 @@ class Claims:
         """For a node that no service has."""
         hardware = node.hello.hardware if node.hello else None
         if not (hardware and self._lender.holders(node.name)):
-            return Orders(None, HEARTBEAT_S)
-        least_s = min(self._lender.nodes_offering / MOST_REPORTS_PER_S, HEARTBEAT_S)
+            return Orders(None, MAX_REPORT_S)
+        least_s = min(self._lender.nodes_offering / MOST_REPORTS_PER_S, MAX_REPORT_S)
         wish = self._lender.wish_for(node.name, now_s)
         if wish and len(wish) == len(hardware.kinds) and not self._refusal(node):
             return Orders(hardware.spread(wish), max(STEERED_REPORT_S, least_s))

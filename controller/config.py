@@ -18,6 +18,7 @@ from joulepace.controller.governor.traffic import LatencyTarget, Statistic
 from joulepace.controller.sources.haproxy.source import HaproxySettings
 from joulepace.controller.sources.nginx import NginxSettings
 from joulepace.controller.sources.prometheus import PrometheusSettings
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
 RELOADABLE = ("target_ms", "failure_budget", "policy", "guard", "load", "freqs_mhz", "learning")
 
@@ -102,6 +103,7 @@ class Config:
     http_hosts: tuple[HostName, ...] = ()
     # For each service. At the default interval, that is almost five weeks.
     history_intervals: Annotated[int, whole(100, 2_000_000)] = 150_000
+    timeouts: Timeouts = DEFAULT_TIMEOUTS
     service: tuple[ServiceConfig, ...] = ()
 
     def __post_init__(self) -> None:

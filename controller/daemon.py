@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 
 # The longest sleep, which bounds how late a dead source or a reload is noticed.
 TICK_S = 0.25
-HOUSEKEEPING_S = 1.0
 # Finding the intervals that are too old takes a walk along all that are not.
 PRUNE_S = 60.0
 # A report costs several times as much after a sleep, with cold caches, as right after another.
@@ -75,7 +74,7 @@ class Controller:
 
             stack.enter_context(serve_site(config, self._hatch))
         expected = [name for service in config.service for name in service.nodes]
-        self._fleet = Fleet(expected, self._store.load_ledger())
+        self._fleet = Fleet(expected, self._store.load_ledger(), config.timeouts)
         self._sources = Sources(stack)
         self._pollers: dict[Service, Poller] = {}
         for each in config.service:
@@ -95,13 +94,20 @@ class Controller:
             Path(f"{config.state}.runs"), f"tcp://{HostPort(own, address.port)}", config.keys
         )
         stack.callback(runs.close)
-        lender = WorkerAllocator(address.host)
+        lender = WorkerAllocator(address.host, config.timeouts)
         governed = {name: each.name for each in config.service for name in each.nodes}
         claims = Claims(lender, governed, watch_only)
         desk = PoolService(
-            self._listener, self._fleet, self._store, runs, lender, claims, time.monotonic()
+            self._listener,
+            self._fleet,
+            self._store,
+            runs,
+            lender,
+            claims,
+            config.timeouts,
+            time.monotonic(),
         )
-        self._hub = Router(self._listener, self._fleet, list(self._pollers), desk)
+        self._hub = Router(self._listener, self._fleet, list(self._pollers), desk, config.timeouts)
         attended = {each.name for each in config.service if each.haproxy and not watch_only}
         for left in self._store.load_parked():
             if left.service not in attended:
@@ -118,6 +124,7 @@ class Controller:
     def run(self, read_config: Callable[[], Config]) -> None:
         logs = self._sources.listeners.values()
         wake_fds = [self._waker.fileno(), *(each.fileno() for each in logs)]
+        heartbeat_s = self._config.timeouts.heartbeat_s
         gathered_s = tick_due_s = housekeeping_due_s = 0.0
         while not self._waker.stopping:
             if (now_s := time.monotonic()) < gathered_s:
@@ -133,7 +140,7 @@ class Controller:
                 self._reload(read_config)
             now_s = time.monotonic()
             if is_tick := now_s >= tick_due_s:
-                tick_due_s = now_s + TICK_S
+                tick_due_s = now_s + min(TICK_S, heartbeat_s)
             for service, poller in self._pollers.items():
                 try:
                     # Not at every message: this visits every node, and each of them sends some.
@@ -144,7 +151,7 @@ class Controller:
                     service.give_up(f"released after {error!r}; please report this bug")
             if now_s >= housekeeping_due_s:
                 self._keep_house(now_s)
-                housekeeping_due_s = now_s + HOUSEKEEPING_S
+                housekeeping_due_s = now_s + heartbeat_s
             self._hatch.attend(self._snapshot)
 
     def _take_messages(self, timeout_s: float, wake_fds: Sequence[int]) -> bool:

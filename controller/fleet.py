@@ -9,8 +9,6 @@ from joulepace.common.rate_limit import TokenBuckets
 from joulepace.controller.energy_ledger import EnergyLedger, LedgerEntry
 from joulepace.controller.governor.interval import NodeView
 from joulepace.wire.agent_messages import (
-    HEARTBEAT_S,
-    SILENCE_S,
     ClusterInfo,
     Hello,
     Orders,
@@ -19,6 +17,7 @@ from joulepace.wire.agent_messages import (
 )
 from joulepace.wire.node_info import settling_s
 from joulepace.wire.status import NodeStatus
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
 MAX_NODES = 10_000
 # For each node, since every start of its agent stays in the ledger.
@@ -28,11 +27,11 @@ STARTS_PER_S = 0.1
 MAX_UNSEEN = 10
 # On x86 a frequency is a measurement, which wanders by this share when nothing has changed.
 JITTER = 0.02
-# Another node's meter reading is too old to use after this long.
-METER_STALE_S = 2.5 * HEARTBEAT_S
+# Another node's meter reading is too old to use after this many heartbeats.
+METER_STALE_HEARTBEATS = 2.5
 # A node counts as throttled once it has run this far below its orders, for this long.
 THROTTLED_SHARE = 0.96
-THROTTLED_AFTER_S = 1.5 * HEARTBEAT_S
+THROTTLED_AFTER_S = 1.5
 _NOT_IN_STATUS = ("loans", "refresh_s", "metered")
 
 
@@ -123,7 +122,10 @@ class Node:
 
 
 class Fleet:
-    def __init__(self, expected: Iterable[str], ledger: EnergyLedger) -> None:
+    def __init__(
+        self, expected: Iterable[str], ledger: EnergyLedger, timeouts: Timeouts = DEFAULT_TIMEOUTS
+    ) -> None:
+        self._timeouts = timeouts
         self.nodes = {name: Node(name) for name in expected}
         self.ledger = ledger
         self._by_route: dict[bytes, Node] = {}
@@ -181,7 +183,8 @@ class Fleet:
         return list(self._by_route.values())
 
     def expire(self, now_s: float) -> list[Node]:
-        silent = [node for node in self.online() if now_s - node.heard_s > SILENCE_S]
+        silence_s = self._timeouts.silence_s
+        silent = [node for node in self.online() if now_s - node.heard_s > silence_s]
         for node in silent:
             self.part(node)
         return silent
@@ -189,7 +192,8 @@ class Fleet:
     def _with_meter(self, node: Node, host_name: str, report: Report, now_s: float) -> Report:
         """Give a report the power that another node's meter sees."""
         host = self.nodes.get(host_name)
-        news = host.report if host and now_s - host.heard_s <= METER_STALE_S else None
+        stale_s = METER_STALE_HEARTBEATS * self._timeouts.heartbeat_s
+        news = host.report if host and now_s - host.heard_s <= stale_s else None
         channel = (
             next((each for each in news.metered if each.node == node.name), None) if news else None
         )
@@ -209,7 +213,7 @@ class Fleet:
             gap_s=node.unmetered_s,
             rails=(*report.rails, RailReport(f"meter:{host_name}"[:64], power_w, None)),
             # The host's reports add their own delay.
-            refresh_s=channel.refresh_s + HEARTBEAT_S if channel else 0.0,
+            refresh_s=channel.refresh_s + self._timeouts.heartbeat_s if channel else 0.0,
             problems=problems,
         )
 

@@ -10,14 +10,12 @@ from joulepace.controller.jobs import JobQueue
 from joulepace.controller.store.database import Store, StoreError
 from joulepace.controller.worker_allocator import WorkerAllocator
 from joulepace.learning.profiles import merge
-from joulepace.wire.agent_messages import HEARTBEAT_S, SILENCE_S, Refused
+from joulepace.wire.agent_messages import Refused
 from joulepace.wire.codec import Message
 from joulepace.wire.job_messages import JobRequest
 from joulepace.wire.pool_messages import Borrow, Lent, LentNodes, Loan, Profiles, Readings
 from joulepace.wire.sockets import Listener
-
-# After a restart, agents keep their workers for this long, until the programs have called in again.
-GRACE_S = SILENCE_S + 3 * HEARTBEAT_S
+from joulepace.wire.timeouts import Timeouts
 
 
 class PoolService:
@@ -29,6 +27,7 @@ class PoolService:
         runs: JobQueue,
         lender: WorkerAllocator,
         claims: Claims,
+        timeouts: Timeouts,
         now_s: float,
     ) -> None:
         self.runs = runs
@@ -37,7 +36,8 @@ class PoolService:
         self._store = store
         self._lender = lender
         self.claims = claims
-        self._sure_s = now_s + GRACE_S
+        # After a restart, agents keep their workers until the programs have called in again.
+        self._sure_s = now_s + timeouts.silence_s + 3 * timeouts.heartbeat_s
         self._told: dict[bytes, Lent] = {}
         self._told_nodes: dict[bytes, LentNodes] = {}
 

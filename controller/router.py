@@ -9,7 +9,6 @@ from joulepace.controller.pool_service import PoolService
 from joulepace.controller.problems import Problems
 from joulepace.controller.service import Service
 from joulepace.wire.agent_messages import (
-    HEARTBEAT_S,
     Goodbye,
     Hello,
     Orders,
@@ -21,6 +20,7 @@ from joulepace.wire.job_messages import Collect, Discard, JobRequest, Submit
 from joulepace.wire.pool_messages import Borrow, Profiles
 from joulepace.wire.sockets import Envelope, Listener
 from joulepace.wire.status import Status, StatusQuery
+from joulepace.wire.timeouts import Timeouts
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +28,17 @@ ACCEPTED = (Report, Hello, Goodbye, StatusQuery, Borrow, Profiles, Submit, Colle
 # A greeting from a server with 1,024 cpufreq policies takes about 400 kB.
 MAX_MESSAGE_BYTES = 1 << 20
 
-_HANDS_OFF = Orders(None, HEARTBEAT_S)
-
 
 class Router:
     def __init__(
-        self, listener: Listener, fleet: Fleet, services: Sequence[Service], desk: PoolService
+        self,
+        listener: Listener,
+        fleet: Fleet,
+        services: Sequence[Service],
+        desk: PoolService,
+        timeouts: Timeouts,
     ) -> None:
+        self._timeouts = timeouts
         self._problems = Problems("controller")
         self.note = self._problems.note
         self._listener = listener
@@ -78,7 +82,9 @@ class Router:
     def release_all(self) -> None:
         for node in self._fleet.online():
             if node.route:
-                self._listener.send(node.route, _HANDS_OFF)
+                self._listener.send(
+                    node.route, Orders(None, self._timeouts.heartbeat_s, timeouts=self._timeouts)
+                )
 
     def _greet(self, route: bytes, hello: Hello, now_s: float) -> None:
         # An agent that started before us has several greetings queued.
@@ -116,9 +122,12 @@ class Router:
     def _order(self, node: Node, now_s: float) -> None:
         service = self._service_of.get(node.name)
         orders = service.orders_for(node) if service else self._desk.claims.orders_for(node, now_s)
+        heartbeat_s = self._timeouts.heartbeat_s
+        report_s = min(orders.report_s, heartbeat_s)
+        orders = dataclasses.replace(orders, report_s=report_s, timeouts=self._timeouts)
         if node.hello and node.hello.workers:
             orders = dataclasses.replace(orders, loans=self._desk.loans_for(node, now_s))
-        is_due = orders != node.orders or now_s - node.ordered_s >= HEARTBEAT_S / 2
+        is_due = orders != node.orders or now_s - node.ordered_s >= heartbeat_s / 2
         if node.route and is_due and self._listener.send(node.route, orders):
             node.orders, node.ordered_s = orders, now_s
 

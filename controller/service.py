@@ -15,7 +15,7 @@ from joulepace.controller.problems import Problems
 from joulepace.controller.snapshot import ServiceDetail, ServiceTotals
 from joulepace.controller.store.database import Store, StoreError
 from joulepace.controller.store.service_history import ServiceHistory
-from joulepace.wire.agent_messages import HEARTBEAT_S, Orders
+from joulepace.wire.agent_messages import Orders
 from joulepace.wire.status import ServiceStatus
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ class Service:
         # A report for each sample, so that the cycle sees what ran in between two decisions.
         sample_s = self.config.interval_s / SAMPLES_PER_INTERVAL
         # Two reports in a sample, so that one of them is sure to tell of its frequency.
-        report_s = min(max(sample_s / 2, 0.02), HEARTBEAT_S)
+        report_s = max(sample_s / 2, 0.02)
         freq_khz = self.freq_khz
         if freq_khz is None or not node.clusters:
             return Orders(None, report_s)

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from joulepace.controller.fleet import Node
-from joulepace.wire.agent_messages import SILENCE_S
 from joulepace.wire.pool_messages import Borrow, Lent, Loan, Offer
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
 # A program that was killed is noticed at once. This is for one that is frozen or cut off.
 LAPSE_S = 60.0
@@ -25,7 +25,8 @@ class _Borrower:
 
 
 class WorkerAllocator:
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, timeouts: Timeouts = DEFAULT_TIMEOUTS) -> None:
+        self._timeouts = timeouts
         self._host = host
         self._borrowers: dict[str, _Borrower] = {}
         self._offered: Mapping[str, int] = {}
@@ -102,7 +103,7 @@ class WorkerAllocator:
     def wish_for(self, node: str, now_s: float) -> tuple[int, ...] | None:
         """A frequency for each kind of core, if one program has the node and wants to steer it."""
         holders = [each for each in self._borrowers.values() if each.shares[node]]
-        if len(holders) != 1 or now_s - holders[0].heard_s > SILENCE_S:
+        if len(holders) != 1 or now_s - holders[0].heard_s > self._timeouts.silence_s:
             return None
         return holders[0].wish.freqs_khz.get(node)
 
@@ -110,7 +111,7 @@ class WorkerAllocator:
         offered = sum(self._offered.values())
         borrower = next((each for each in self._borrowers.values() if each.route == route), None)
         if borrower is None:
-            return Lent(0, offered, self._host)
+            return Lent(0, offered, self._host, timeouts=self._timeouts)
         reports = [
             (name, each)
             for name in borrower.shares
@@ -125,6 +126,7 @@ class WorkerAllocator:
             self._host,
             tuple(death for _, each in reports for death in each.deaths)[-MAX_DEATHS:],
             tuple(each.problem for _, each in reports if each.problem)[:10],
+            self._timeouts,
         )
 
     def _keep(self, borrowers: dict[str, _Borrower]) -> bool:

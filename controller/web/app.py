@@ -22,12 +22,9 @@ from joulepace.controller.snapshot_requests import SnapshotRequests
 from joulepace.controller.store.queries import SPANS_S, read_series
 from joulepace.controller.web import assets, metrics
 from joulepace.controller.web.server import Reply, plain, serve
-from joulepace.wire.agent_messages import SILENCE_S
 
 log = logging.getLogger(__name__)
 
-# A control loop that has not turned for this long is halfway to losing its leases.
-STALLED_S = SILENCE_S / 2
 # An answer is reused for this long, or for so many times the CPU time that it took.
 FRESH_S = 0.5
 FRESH_COSTS = 20
@@ -88,6 +85,8 @@ class _Site:
     def __init__(self, config: Config, address: HostPort, hatch: SnapshotRequests) -> None:
         self._config = config
         self._hatch = hatch
+        # A control loop that has not turned for this long is halfway to losing its leases.
+        self._stalled_s = config.timeouts.silence_s / 2
         names = ("localhost", address.host, *config.http_hosts)
         self._names = {name.lower().removesuffix(".") for name in names}
         self._has_refused = False
@@ -117,7 +116,7 @@ class _Site:
             return self._assets[path]
         if path != "/healthz" and path not in self._made:
             return plain(HTTPStatus.NOT_FOUND, "not found; there are /, /metrics and /healthz")
-        if self._hatch.unattended_s > STALLED_S:
+        if self._hatch.unattended_s > self._stalled_s:
             return _STALLED
         return plain(HTTPStatus.OK, "ok") if path == "/healthz" else await self._made[path].get()
 
@@ -130,7 +129,7 @@ class _Site:
         return match[2] in self._names
 
     def _snapshot(self) -> Snapshot:
-        return self._hatch.ask().result(STALLED_S)
+        return self._hatch.ask().result(self._stalled_s)
 
     def _metrics(self) -> Reply:
         return Reply(metrics.render(self._snapshot()), metrics.CONTENT_TYPE)

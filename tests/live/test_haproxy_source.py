@@ -9,10 +9,10 @@ import pytest
 
 from joulepace.common.address import HostPort
 from joulepace.controller.governor.traffic import LatencyTarget, SourceError, Traffic
-from joulepace.controller.sources import parse_log_line
 from joulepace.controller.sources.haproxy import stats_socket
 from joulepace.controller.sources.haproxy.source import HaproxySettings, HaproxySource
 from joulepace.controller.sources.log_listener import LogListener
+from joulepace.controller.sources.registry import parse_log_line
 
 from support.processes import eventually
 from support.site import UNLOGGED_STATUS

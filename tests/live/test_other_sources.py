@@ -9,10 +9,11 @@ import pytest
 
 from joulepace.common.address import host_port
 from joulepace.controller.governor.traffic import SourceError, Traffic
-from joulepace.controller.sources import http_get, parse_log_line
+from joulepace.controller.sources import http_get
 from joulepace.controller.sources.log_listener import LogListener
 from joulepace.controller.sources.nginx import NginxSettings, NginxSource
 from joulepace.controller.sources.prometheus import PrometheusSettings, PrometheusSource
+from joulepace.controller.sources.registry import parse_log_line
 from joulepace.sim.testbed.processes import free_port
 
 from support.processes import eventually, program_or_skip

@@ -1,5 +1,6 @@
 """Real joulepace processes, started as a user would and always cleaned up."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -12,22 +13,41 @@ import pytest
 from joulepace.common.errors import JoulepaceError
 from joulepace.sim.testbed.processes import find_program, free_port
 from joulepace.wire.client import ask_status
+from joulepace.wire.timeouts import Timeouts
 
 JOULEPACE = [sys.executable, "-P", "-m", "joulepace"]
-# For an agent, followed by their number.
+# The flags that make an agent offer workers. The number of workers follows them.
 WORKERS = ["--worker-user", os.geteuid(), "--workers"]
+# For tests that wait for a lease to lapse. The silence of ten heartbeats suits a busy machine.
+SHORT_TIMEOUTS = Timeouts(heartbeat_s=0.2, silence_s=2.0)
 
 
-def eventually(check, timeout_s=60):
-    """The first true value of `check()`."""
+def describe(function):
+    """Return where a function is defined and its source, for the message of a failure."""
+    try:
+        lines, number = inspect.getsourcelines(function)
+    except (OSError, TypeError):
+        return repr(function)
+    source = " ".join("".join(lines).split())
+    return f"{Path(inspect.getfile(function)).name}:{number}: {source[:300]}"
+
+
+def eventually(check, timeout_s=60, what=None):
+    """Call `check` until it returns a true value, and return that value.
+
+    A failure says what was waited for: `what`, or else the source of `check`.
+    """
     deadline_s = time.monotonic() + timeout_s
     while not (value := check()):
-        assert time.monotonic() < deadline_s, f"still {value!r} after {timeout_s} s"
+        assert time.monotonic() < deadline_s, (
+            f"still {value!r} after {timeout_s} s of waiting for {what or describe(check)}"
+        )
         time.sleep(0.03)
     return value
 
 
 def program_or_skip(name, package=None):
+    """Return the path of a program, or skip the test and name the package that has it."""
     try:
         return find_program(name, package or name)
     except JoulepaceError as error:
@@ -35,6 +55,7 @@ def program_or_skip(name, package=None):
 
 
 def run(*words, status=0, cwd=None, env=None):
+    """Run a joulepace command to its end, and check its exit status."""
     done = subprocess.run(
         [*JOULEPACE, *map(str, words)],
         capture_output=True,
@@ -53,7 +74,7 @@ def run_json(*words, **options):
 
 
 def mpiexec(ranks, *command):
-    """Open MPI's variables let it run as root and with more ranks than cores."""
+    """Run a command under MPI, which may run as root and with more ranks than cores."""
     env = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     env |= {"OMPI_MCA_rmaps_base_oversubscribe": "1", "OMPI_MCA_btl": "self,vader"}
     env |= {"OMPI_MCA_pml": "ob1", "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
@@ -71,7 +92,7 @@ def is_alive(pid):
 
 
 def is_listening(address):
-    """From the kernel's table, since a connection would be seen by the listener."""
+    """Look the port up in the kernel's table, since the listener would notice a connection."""
     port = int(address.rpartition(":")[2])
     return f":{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
 
@@ -89,12 +110,15 @@ def children_of(pid):
 
 
 class Launcher:
+    """Starts a controller, agents and other programs in one folder, and kills them at the end."""
+
     def __init__(self, folder):
         self.folder = folder
         self.address = f"tcp://127.0.0.1:{free_port()}"
         self._processes = []
 
     def spawn(self, *command, **env):
+        """Start a program. The process's `output()` returns what it has printed so far."""
         log = self.folder / f"process-{len(self._processes)}.log"
         with log.open("w") as output:
             process = subprocess.Popen(
@@ -108,43 +132,56 @@ class Launcher:
         self._processes.append(process)
         return process
 
-    def controller(self, services="", *flags):
+    def controller(self, services="", *flags, timeouts=None):
+        """Start a controller, and wait until it listens or has ended.
+
+        `services` is the rest of its configuration. `timeouts` is usually `SHORT_TIMEOUTS`.
+        """
+        head = f'listen = "{self.address}"\n'
+        if timeouts:
+            head += f"timeouts.heartbeat_s = {timeouts.heartbeat_s}\n"
+            head += f"timeouts.silence_s = {timeouts.silence_s}\n"
         path = self.folder / "controller.toml"
-        path.write_text(f'listen = "{self.address}"\n{services}')
+        path.write_text(head + services)
         process = self.spawn(*JOULEPACE, "controller", path, *flags)
         eventually(lambda: process.poll() is not None or is_listening(self.address))
         return process
 
     def agent(self, name, *flags, state=None, **env):
+        """Start an agent, on a mock board unless the flags have `--root`."""
         hardware = () if "--root" in flags else ("--mock", "odroid-xu3")
         state_dir = self.folder / (state or name)
         options = ["--controller", self.address, "--name", name, "--state-dir", state_dir]
         return self.spawn(*JOULEPACE, "agent", *options, *hardware, *flags, **env)
 
     def status(self, identity=None):
+        """Wait for the controller's status."""
+
         def ask():
             try:
                 return ask_status(self.address, identity, timeout_s=0.5)
             except JoulepaceError:
                 return None
 
-        return eventually(ask)
+        return eventually(ask, what=f"a status from {self.address}")
 
     def node(self, name, condition=lambda node: node.energy_j, identity=None):
         """Wait until the node is known and meets the condition."""
 
         def find():
             nodes = self.status(identity).nodes
-            return next((each for each in nodes if each.name == name and condition(each)), None)
+            return next((node for node in nodes if node.name == name and condition(node)), None)
 
-        return eventually(find)
+        return eventually(find, what=f"the node {name} to meet {describe(condition)}")
 
     def service(self, condition, index=0):
+        """Wait until a service meets the condition."""
+
         def find():
             service = self.status().services[index]
             return service if condition(service) else None
 
-        return eventually(find)
+        return eventually(find, what=f"service {index} to meet {describe(condition)}")
 
     def close(self):
         for process in self._processes:

@@ -8,8 +8,9 @@ import tracemalloc
 import pytest
 
 from joulepace.common.address import HostPort
-from joulepace.controller.sources import log_listener, parse_log_line
+from joulepace.controller.sources import log_listener
 from joulepace.controller.sources.log_listener import BUFFER_BYTES, MAX_TIME_MS, LogListener
+from joulepace.controller.sources.registry import parse_log_line
 from joulepace.sim.testbed.processes import free_port
 
 

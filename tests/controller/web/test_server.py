@@ -92,7 +92,7 @@ def test_a_stalled_control_loop_is_not_healthy(stage):
     stage.is_stalled = True
 
     def is_refused():
-        stage.clock_s += site.STALLED_S + 1
+        stage.clock_s += 4
         return get(stage.port, "/healthz").status == 503
 
     eventually(is_refused)
