@@ -34,6 +34,7 @@ from joulepace.wire.agent_messages import Goodbye, Hello
 from joulepace.wire.codec import MessageError
 from joulepace.wire.keys import Identity
 from joulepace.wire.node_info import Hardware
+from joulepace.wire.pool_messages import CHUNK_PROTOCOL
 from joulepace.wire.sockets import Connection
 from joulepace.worker.affinity import Affinity
 from joulepace.worker.messages import MockCoreSpec
@@ -96,6 +97,7 @@ def run_agent(settings: AgentSettings) -> None:
             workers=settings.workers,
             metered_by=settings.spec.metered_by,
             hardware=hardware if settings.workers else None,
+            chunk_protocol=CHUNK_PROTOCOL,
         )
         seats = []
         if settings.mock and settings.workers:
@@ -109,7 +111,7 @@ def run_agent(settings: AgentSettings) -> None:
             lease.release()
         link.send(telemetry.report(lease.held, lease.problems))
         link.send(Goodbye())
-    if lease.owes:
+    if lease.needs_restore:
         raise JoulepaceError(
             f"{'; '.join(lease.problems)}; `joulepace restore` or the next start will try again"
         )
@@ -156,5 +158,5 @@ def _serve(session: Session, link: Connection, waker: Waker) -> None:
             if envelope := link.receive(due_s - time.monotonic(), [waker.fileno()]):
                 session.on_message(envelope.message, time.monotonic())
         except MessageError as error:
-            session.complain(f"dropped a message from the controller: {error}")
+            session.warn_once(f"dropped a message from the controller: {error}")
         waker.clear()

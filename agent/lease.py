@@ -1,139 +1,163 @@
-"""A frequency is a lease: what the board had before is on disk until it has been put back."""
+"""Sets a board's frequencies in a way that can always be undone."""
 
 import contextlib
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
-from joulepace.agent.saved_settings import SavedSettings, Settings
+from joulepace.agent.saved_settings import SavedSettings, SettingsByCluster
 from joulepace.hal.board import Cluster
 from joulepace.hal.sysfs import HardwareError
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
 log = logging.getLogger(__name__)
 
-# A server has a cluster for every CPU, and they tend to fail alike.
+# The list of problems is cut short, since a server has a cluster for every CPU and they fail alike.
 MAX_PROBLEMS = 4
 
 
 class Lease:
+    """The temporary control of a board's frequencies, and the only code that changes them.
+
+    A board must get its own settings back however the agent ends. So a cluster's settings are
+    saved on disk before its first write, and stay there until they have been restored.
+
+        State     `held`  `needs_restore`  Meaning
+        released  False   False            The board has its own settings.
+        held      True    True             Every online cluster was set as ordered.
+        partial   False   True             Some cluster could not be set, or not be restored.
+
+    `hold` leads to held and `release` to released. Where they fail, `problems` says why, and the
+    next call tries again. A lease has no clock: its owner releases it when the orders stop, and the
+    watchdog does so for an owner that cannot.
+
+    `on_renewal` is called by `hold` before any cluster is written. It may raise `HardwareError`,
+    which is reported as a problem and does not stop the writes.
+    """
+
     def __init__(
         self,
         clusters: Sequence[Cluster],
-        originals: SavedSettings,
-        on_renewal: Callable[[], None] = lambda: None,
+        saved: SavedSettings,
+        on_renewal: Callable[[Timeouts], None] = lambda timeouts: None,
     ) -> None:
-        """`on_renewal` comes before any write, and may raise `HardwareError` as a warning."""
-        # Whether every cluster that is online has obeyed.
         self.held = False
         self.problems: list[str] = []
         self._clusters = {f"cpu{cluster.cpus[0]}": cluster for cluster in clusters}
-        self._originals = originals
+        self._saved = saved
         self._on_renewal = on_renewal
-        self._owed: Settings = {}
+        self._pending_restore: SettingsByCluster = {}
 
     @property
-    def owes(self) -> bool:
+    def needs_restore(self) -> bool:
         """Whether some cluster may still be at a setting of ours."""
-        return bool(self._owed)
+        return bool(self._pending_restore)
 
-    def recover(self) -> Settings:
-        """Put back what an agent that was killed has left behind, and return what was put back."""
-        self._owed = found = self._originals.load()
-        self._originals.check_owner()
+    def recover(self) -> SettingsByCluster:
+        """Restore the settings that a killed agent has saved, and return those restored."""
+        found = self._saved.load()
+        self._pending_restore = found
+        self._saved.check_owner()
         self.release()
-        # Afterwards, since a log that nobody reads any more can block.
+        # The warning comes after the restore, since a log that nobody reads any more can block.
         if found:
             log.warning("the last agent did not end cleanly; restoring the original settings")
-        # This takes over what is still owed, and clears away a record from before a reboot.
+        # This takes over what is still pending, and clears away a record from before a reboot.
         with contextlib.suppress(HardwareError):
-            self._store(self._owed)
-        return {key: saved for key, saved in found.items() if key not in self._owed}
+            self._store(self._pending_restore)
+        return {key: found[key] for key in found if key not in self._pending_restore}
 
-    def hold(self, freqs_khz: Sequence[int]) -> None:
-        """Set one frequency for each cluster. Failures go to `problems`."""
+    def hold(self, freqs_khz: Sequence[int], timeouts: Timeouts = DEFAULT_TIMEOUTS) -> None:
+        """Set one frequency for each cluster, to be renewed within `timeouts.silence_s`."""
         online = {key: cluster for key, cluster in self._clusters.items() if cluster.is_online()}
-        failures, hindrances = self._save_originals(online), []
+        failures = self._save_settings(online)
+        warnings = []
         try:
-            self._on_renewal()
+            self._on_renewal(timeouts)
         except HardwareError as error:
-            hindrances.append(str(error))
+            warnings.append(str(error))
         for (key, cluster), freq_khz in zip(self._clusters.items(), freqs_khz, strict=True):
             try:
-                if key in online and key in self._owed:
-                    cluster.set_khz(freq_khz, functools.partial(self._amend, key))
+                if key in online and key in self._pending_restore:
+                    cluster.set_khz(freq_khz, functools.partial(self._save_more, key))
             except HardwareError as error:
                 failures.append(str(error))
-                # Half taken over, it would stay at whatever speed it happened to have.
+                # Left half set, the cluster would stay at whatever speed it happened to have.
                 with contextlib.suppress(HardwareError):
-                    cluster.restore(self._owed[key])
+                    cluster.restore(self._pending_restore[key])
         self.held = bool(online) and not failures
-        hindrances += [str(each) for cluster in online.values() for each in cluster.hindrances()]
-        self._note([*failures, *hindrances])
+        for cluster in online.values():
+            warnings += map(str, cluster.hindrances())
+        self._set_problems([*failures, *warnings])
 
     def release(self) -> None:
-        """Put the original settings back. What fails stays owed, for the next call or start."""
+        """Restore the saved settings. What fails stays pending, for the next call or start."""
         self.held = False
-        still_owed, problems = self._restore(self._owed)
-        if still_owed != self._owed:
-            self._owed = still_owed
+        still_pending, problems = self._restore(self._pending_restore)
+        if still_pending != self._pending_restore:
+            self._pending_restore = still_pending
             try:
-                self._store(still_owed)
+                self._store(still_pending)
             except HardwareError as error:
                 problems.append(str(error))
-        self._note(problems)
+        self._set_problems(problems)
 
-    def stand_in(self) -> None:
-        """Put back what a frozen agent owes. The record stays, since that agent may go on."""
-        if owed := self._originals.load():
-            _, problems = self._restore(owed)
+    def restore_for_frozen_agent(self) -> None:
+        """Restore the settings that another process has saved, but keep them, as it may resume."""
+        pending = self._saved.load()
+        if pending:
+            _, problems = self._restore(pending)
             log.warning("the agent is frozen, so its watchdog has ended the lease")
-            self._note(problems)
+            self._set_problems(problems)
 
-    def _restore(self, owed: Settings) -> tuple[Settings, list[str]]:
-        """Returns what is still owed, and why."""
+    def _restore(self, pending: SettingsByCluster) -> tuple[SettingsByCluster, list[str]]:
+        """Write settings back, and return those that could not be written, with the reasons."""
         problems = []
-        still_owed = {}
-        for key, saved in owed.items():
+        still_pending = {}
+        for key, settings in pending.items():
             try:
                 if key not in self._clusters or not self._clusters[key].is_online():
                     raise HardwareError("it is offline, so bring it online")
-                self._clusters[key].restore(saved)
+                self._clusters[key].restore(settings)
             except HardwareError as error:
                 problems.append(f"the cluster of {key} is not restored: {error}")
-                still_owed[key] = saved
-        return still_owed, problems
+                still_pending[key] = settings
+        return still_pending, problems
 
-    def _save_originals(self, clusters: Mapping[str, Cluster]) -> list[str]:
+    def _save_settings(self, clusters: Mapping[str, Cluster]) -> list[str]:
+        """Save the settings of the clusters that have none saved, and return the problems."""
         problems = []
-        owed = dict(self._owed)
+        pending = dict(self._pending_restore)
         for key, cluster in clusters.items():
             try:
-                if key not in owed:
-                    owed[key] = cluster.save()
+                if key not in pending:
+                    pending[key] = cluster.save()
             except HardwareError as error:
                 problems.append(str(error))
         try:
-            if owed != self._owed:
-                self._store(owed)
+            if pending != self._pending_restore:
+                self._store(pending)
         except HardwareError as error:
             problems.append(str(error))
         return problems
 
-    def _amend(self, key: str, settings: Mapping[str, str]) -> None:
-        if (saved := {**self._owed[key], **settings}) != self._owed[key]:
-            self._store({**self._owed, key: saved})
+    def _save_more(self, key: str, settings: Mapping[str, str]) -> None:
+        """Add settings that a cluster is about to change to those saved for it."""
+        merged = {**self._pending_restore[key], **settings}
+        if merged != self._pending_restore[key]:
+            self._store({**self._pending_restore, key: merged})
 
-    def _store(self, owed: Settings) -> None:
+    def _store(self, pending: SettingsByCluster) -> None:
         try:
-            self._originals.store(owed)
+            self._saved.store(pending)
         except OSError as error:
             raise HardwareError(
-                f"cannot write {self._originals.path}: {error.strerror}; "
-                "no frequency is set without it"
+                f"cannot write {self._saved.path}: {error.strerror}; no frequency is set without it"
             ) from None
-        self._owed = owed
+        self._pending_restore = pending
 
-    def _note(self, problems: list[str]) -> None:
+    def _set_problems(self, problems: list[str]) -> None:
+        """Replace `problems`, and log those that are new."""
         problems = list(dict.fromkeys(problems))
         if len(problems) > MAX_PROBLEMS + 1:
             problems[MAX_PROBLEMS:] = [f"and {len(problems) - MAX_PROBLEMS} more of the kind"]

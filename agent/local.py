@@ -1,6 +1,7 @@
-"""An agent for one local pool: `python -m joulepace.agent.local SOCKET ROOT WORKERS STEERS`.
+"""The local agent reads the sensors and sets the frequencies for one local pool.
 
-It is a process of its own, so that the board is restored however the pool's program ends.
+The pool starts it as `python -m joulepace.agent.local SOCKET ROOT WORKERS STEERS`. It is a process
+of its own, so that the board is restored however the pool's program ends.
 """
 
 import contextlib
@@ -12,104 +13,132 @@ import socket
 import sys
 import time
 from pathlib import Path
-from typing import NamedTuple
 
-from joulepace import board_configs
 from joulepace.agent.lease import Lease
+from joulepace.agent.machine import NODE_NAME, PACKET_BYTES, inspect_machine
 from joulepace.agent.saved_settings import SavedSettings
-from joulepace.agent.state_dir import cpufreq_lock, digest, is_real
+from joulepace.agent.state_dir import cpufreq_lock, digest
 from joulepace.agent.telemetry import Telemetry
-from joulepace.agent.topology import describe_hardware
 from joulepace.agent.watchdog import watched_lease
 from joulepace.common.errors import JoulepaceError
 from joulepace.common.process import Waker
 from joulepace.common.schema import as_text
-from joulepace.hal import linux
 from joulepace.hal.board import Board
-from joulepace.wire.agent_messages import SILENCE_S, Orders
+from joulepace.wire.agent_messages import Orders
 from joulepace.wire.codec import decode, encode
-from joulepace.wire.node_info import LentNode
 from joulepace.wire.pool_messages import LentNodes, Readings
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS
 from joulepace.wire.user_key import state_home
-from joulepace.worker.affinity import Affinity
 
-NODE_NAME = "localhost"
-PACKET_BYTES = 1 << 17
-# The first report waits for the sensors' first values, but not for longer than this.
+__all__ = ["NODE_NAME", "PACKET_BYTES", "inspect_machine", "main"]
+
+# The first reading waits for the sensors' first values, but not for longer than this.
 WARM_UP_S = 1.0
 WARM_UP_STEP_S = 0.02
 
 
-class Machine(NamedTuple):
-    board: Board
-    node: LentNode
-    homes: list[Affinity]
+class _LocalSession:
+    """Applies a pool's orders and sends it readings. Without a lease, it only reads."""
+
+    def __init__(
+        self,
+        link: socket.socket,
+        telemetry: Telemetry,
+        lease: Lease | None,
+        expects_power: bool,
+        now_s: float,
+    ) -> None:
+        self._link = link
+        self._telemetry = telemetry
+        self._lease = lease
+        self._timeouts = DEFAULT_TIMEOUTS
+        self._report_s = WARM_UP_STEP_S
+        self._is_warm = not expects_power
+        self._started_s = self._last_report_s = self._last_orders_s = now_s
+
+    @property
+    def report_due_s(self) -> float:
+        return self._last_report_s + self._report_s
+
+    def expire_lease(self, now_s: float) -> None:
+        """Restore the board if the pool has been silent for too long."""
+        is_silent = now_s - self._last_orders_s > self._timeouts.silence_s
+        if self._lease and self._lease.needs_restore and is_silent:
+            self._lease.release()
+
+    def apply_orders(self, orders: Orders, now_s: float) -> None:
+        self._last_orders_s = now_s
+        self._timeouts = orders.timeouts
+        self._report_s = orders.report_period_s
+        if self._lease is None:
+            return
+        if orders.freqs_khz:
+            self._lease.hold(orders.freqs_khz, orders.timeouts)
+        else:
+            self._lease.release()
+
+    def send_reading(self, now_s: float) -> None:
+        """Send the pool the power since the last call, once the sensors have warmed up."""
+        if self._lease:
+            report = self._telemetry.report(self._lease.held, self._lease.problems)
+        else:
+            report = self._telemetry.report(leased=False, problems=())
+        reading = report.reading(NODE_NAME, now_s - self._last_report_s)
+        self._last_report_s = now_s
+        if reading.power_w or now_s - self._started_s > WARM_UP_S:
+            self._is_warm = True
+        if self._is_warm:
+            # A program that is stopped reads nothing, and must not block the end of its lease.
+            with contextlib.suppress(BlockingIOError):
+                self._link.send(encode(Readings((reading,))), socket.MSG_DONTWAIT)
 
 
-def inspect_machine(root: Path, workers: int) -> Machine:
-    """It changes nothing."""
-    spec = board_configs.choose(root).spec
-    board = linux.open_board(root, spec)
-    hardware, homes = describe_hardware(board, spec, workers, is_real(root))
-    is_readable = not board.denied and any(rail.counted for rail in board.rails)
-    refusal = next((as_text(each) for each in board.frequency_problems), None)
-    node = LentNode(NODE_NAME, board.name, board.basis if is_readable else None, hardware, refusal)
-    return Machine(board, node, homes)
-
-
-def _take_over(board: Board, root: Path, stack: contextlib.ExitStack) -> Lease:
+def _open_lease(board: Board, root: Path, stack: contextlib.ExitStack) -> Lease:
+    """Lock the machine's frequency settings and start a watchdog, until `stack` is unwound."""
     stack.enter_context(cpufreq_lock(root))
     state_dir = state_home() / f"pool-{digest(root.resolve())}"
     state_dir.mkdir(parents=True, exist_ok=True)
-    originals = SavedSettings.of_machine(root, state_dir)
-    return stack.enter_context(watched_lease(board.clusters, originals, lambda: cpufreq_lock(root)))
+    saved = SavedSettings.of_machine(root, state_dir)
+    return stack.enter_context(watched_lease(board.clusters, saved, lambda: cpufreq_lock(root)))
 
 
 def _serve(link: socket.socket, root: Path, workers: int, steers: bool) -> None:
-    parent, (board, node, _) = os.getppid(), inspect_machine(root, workers)
+    """Run until the pool closes the link, its program ends or a stop signal arrives."""
+    parent_pid = os.getppid()
+    board, node, _ = inspect_machine(root, workers)
     with contextlib.ExitStack() as stack:
         waker = stack.enter_context(contextlib.closing(Waker()))
         waker.catch_stop_signals()
-        lease, refusal = None, node.refusal
-        if steers and not refusal:
+        lease = None
+        if steers and not node.refusal:
             try:
-                lease = _take_over(board, root, stack)
+                lease = _open_lease(board, root, stack)
             except (JoulepaceError, OSError) as error:
-                refusal = as_text(f"{error}, or use Pool.connect")
+                node = dataclasses.replace(node, refusal=as_text(f"{error}, or use Pool.connect"))
         telemetry = Telemetry(board)
         stack.enter_context(telemetry.sampling())
-        link.send(encode(LentNodes((dataclasses.replace(node, refusal=refusal),))))
-        started_s = reported_s = ordered_s = time.monotonic()
-        report_s, is_warm, fds = WARM_UP_STEP_S, False, [link.fileno(), waker.fileno()]
-        # A child that the program has forked keeps the socket open.
-        while not waker.stopping and os.getppid() == parent:
-            wait_s = max(0.0, reported_s + report_s - time.monotonic())
-            ready = select.select(fds, [], [], wait_s)[0]
+        link.send(encode(LentNodes((node,))))
+        session = _LocalSession(link, telemetry, lease, node.basis is not None, time.monotonic())
+        # The parent is checked too, since a child that the program has forked keeps the link open.
+        while not waker.stopping and os.getppid() == parent_pid:
+            wait_s = max(0.0, session.report_due_s - time.monotonic())
+            readable, _, _ = select.select([link.fileno(), waker.fileno()], [], [], wait_s)
             now_s = time.monotonic()
-            if lease and lease.owes and now_s - ordered_s > SILENCE_S:
-                lease.release()
-            if link.fileno() in ready:
-                if not (packet := link.recv(PACKET_BYTES)):
-                    return
-                orders, ordered_s = decode(packet, [Orders]), now_s
-                assert isinstance(orders, Orders)
-                report_s = orders.report_s
-                if lease and orders.freqs_khz:
-                    lease.hold(orders.freqs_khz)
-                elif lease:
-                    lease.release()
+            session.expire_lease(now_s)
+            if link.fileno() not in readable:
+                session.send_reading(now_s)
                 continue
-            report = telemetry.report(bool(lease and lease.held), lease.problems if lease else ())
-            reading, reported_s = report.reading(NODE_NAME, now_s - reported_s), now_s
-            is_warm |= bool(reading.power_w) or not node.basis or now_s - started_s > WARM_UP_S
-            if is_warm:
-                # A program that is stopped reads nothing.
-                with contextlib.suppress(BlockingIOError):
-                    link.send(encode(Readings((reading,))), socket.MSG_DONTWAIT)
+            packet = link.recv(PACKET_BYTES)
+            if not packet:
+                return
+            orders = decode(packet, [Orders])
+            assert isinstance(orders, Orders)
+            session.apply_orders(orders, now_s)
 
 
 def main() -> None:
-    # Its problems go to the pool, in the readings.
+    """Serve the pool whose socket and settings are on the command line."""
+    # Problems go to the pool in the readings, so they need no log.
     logging.disable()
     descriptor, root, workers, steers = sys.argv[1:]
     with socket.socket(fileno=int(descriptor)) as link, contextlib.suppress(ConnectionError):

@@ -29,7 +29,7 @@ FORMAT = 1
 FILE = "lease.json"
 
 # By each cluster's lowest CPU.
-Settings = dict[str, dict[str, str]]
+SettingsByCluster = dict[str, dict[str, str]]
 
 _SETTING = re.compile(r"scaling_(governor|setspeed|min_freq|max_freq)|[\w-]+/\w+|request_khz")
 
@@ -37,7 +37,7 @@ _SETTING = re.compile(r"scaling_(governor|setspeed|min_freq|max_freq)|[\w-]+/\w+
 @dataclass(frozen=True)
 class SettingsRecord:
     boot_id: str | None
-    clusters: Settings
+    clusters: SettingsByCluster
 
     def __post_init__(self) -> None:
         # The keys become paths to write to.
@@ -74,7 +74,7 @@ class SavedSettings:
         shared = [root / "run/lock", *([Path("/dev/shm")] if is_real(root) else [])]
         return cls(state_dir / FILE, linux.boot_id(root), shared, root)
 
-    def load(self) -> Settings:
+    def load(self) -> SettingsByCluster:
         """What is owed. After a reboot nothing is, and the user may have changed the settings."""
         # A copy is of the machine's last lease, and our own record may be of an earlier one.
         for path in self._copies():
@@ -97,7 +97,7 @@ class SavedSettings:
                     "run `sudo joulepace restore`"
                 )
 
-    def store(self, owed: Settings) -> None:
+    def store(self, owed: SettingsByCluster) -> None:
         """Raises `OSError` if the record cannot be written. The copy is a best effort."""
         if owed:
             save_record(self.path, SettingsRecord(self._boot_id, owed), FORMAT)
@@ -110,7 +110,7 @@ class SavedSettings:
                 path.unlink()
         self._inherited = []
 
-    def _write_copy(self, paths: Sequence[Path], owed: Settings) -> Path | None:
+    def _write_copy(self, paths: Sequence[Path], owed: SettingsByCluster) -> Path | None:
         copy = _Copy(self._boot_id, owed, str(self.path.resolve()))
         data = json.dumps({"format": FORMAT, **dataclasses.asdict(copy)}).encode()
         for path in paths:

@@ -1,10 +1,21 @@
-"""A second process that ends the lease of an agent which is killed or frozen, and so cannot."""
+"""The watchdog is a second process that restores the board when the agent cannot.
+
+An agent that is killed or frozen cannot end its own lease. So it writes to a pipe at each renewal,
+and the watchdog acts on what it reads there:
+
+    It reads           The agent             The watchdog
+    a timeout          has renewed           waits that long for the next renewal
+    nothing, in time   is frozen             restores the board, and keeps the saved settings
+    the pipe's end     was killed            restores the board, deletes them, and exits
+    `_EXIT`            is ending cleanly     exits
+"""
 
 import contextlib
 import logging
 import os
 import select
 import signal
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
@@ -14,36 +25,42 @@ from joulepace.common.errors import JoulepaceError
 from joulepace.common.process import STOP_SIGNALS
 from joulepace.hal.board import Cluster
 from joulepace.hal.sysfs import HardwareError
-from joulepace.wire.agent_messages import HEARTBEAT_S, SILENCE_S
+from joulepace.wire.timeouts import Timeouts
 
 log = logging.getLogger(__name__)
 
-# An agent that runs has ended the lease itself, a heartbeat earlier.
-PATIENCE_S = SILENCE_S + 2 * HEARTBEAT_S
-_RENEWED, _DISMISSED = b"+", b"."
+# A record on the pipe is a timeout in seconds, or `_EXIT`. So small a write is never split.
+_RECORD = struct.Struct("d")
+_EXIT = -1.0
+_READ_BYTES = 512 * _RECORD.size
 
-Lock = Callable[[], contextlib.AbstractContextManager[object]]
+# Calling this takes the lock that gives one agent the control of a board.
+BoardLock = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class _Watchdog:
-    """It is a fork, which costs little memory, so make it before any thread.
+    """The agent's handle on its watchdog process.
 
-    `lock` is what makes an agent the board's only master.
+    The process is a fork, which costs little memory. It must be made before any thread is.
     """
 
-    def __init__(self, clusters: Sequence[Cluster], originals: SavedSettings, lock: Lock) -> None:
+    def __init__(self, clusters: Sequence[Cluster], saved: SavedSettings, lock: BoardLock) -> None:
         reader, self._writer = os.pipe()
         os.set_blocking(self._writer, False)
-        if not (child := os.fork()):
-            _detach(reader, lambda: _watch(reader, Lease(clusters, originals), lock))
+        child_pid = os.fork()
+        if child_pid == 0:
+            _run_detached(reader, lambda: _watch(reader, Lease(clusters, saved), lock))
         os.close(reader)
         # Whoever started us may have left SIGCHLD ignored.
         with contextlib.suppress(ChildProcessError):
-            os.waitpid(child, 0)
+            os.waitpid(child_pid, 0)
 
-    def renew(self) -> None:
+    def renew(self, timeouts: Timeouts) -> None:
+        """Restart the watchdog's timer. Raises `HardwareError` if its process has ended."""
+        # An agent that still runs ends the lease itself, at least a heartbeat before this.
+        timeout_s = timeouts.silence_s + 2 * timeouts.heartbeat_s
         try:
-            os.write(self._writer, _RENEWED)
+            os.write(self._writer, _RECORD.pack(timeout_s))
         except BlockingIOError:
             pass
         except BrokenPipeError:
@@ -54,17 +71,21 @@ class _Watchdog:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            os.write(self._writer, _DISMISSED)
+            os.write(self._writer, _RECORD.pack(_EXIT))
         os.close(self._writer)
 
 
 @contextlib.contextmanager
 def watched_lease(
-    clusters: Sequence[Cluster], originals: SavedSettings, lock: Lock
+    clusters: Sequence[Cluster], saved: SavedSettings, lock: BoardLock
 ) -> Iterator[Lease]:
-    """With a predecessor's leftovers put back, and released at the end. Hold `lock` around it."""
-    with contextlib.closing(_Watchdog(clusters, originals, lock)) as watchdog:
-        lease = Lease(clusters, originals, watchdog.renew)
+    """Yield a lease that has a watchdog, and release it at the end.
+
+    What an earlier agent left set is restored first. The caller must hold `lock` throughout, and
+    must not have started a thread yet.
+    """
+    with contextlib.closing(_Watchdog(clusters, saved, lock)) as watchdog:
+        lease = Lease(clusters, saved, watchdog.renew)
         lease.recover()
         try:
             yield lease
@@ -72,13 +93,13 @@ def watched_lease(
             lease.release()
 
 
-def _detach(reader: int, work: Callable[[], None]) -> NoReturn:
-    """Out of reach of what a terminal sends to the agent, and holding none of its locks."""
+def _run_detached(reader: int, work: Callable[[], None]) -> NoReturn:
+    """Run `work` in a grandchild that no terminal's signal reaches and that holds no lock."""
     try:
         os.setsid()
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        if not os.fork():
+        if os.fork() == 0:
             os.closerange(3, reader)
             os.closerange(reader + 1, os.sysconf("SC_OPEN_MAX"))
             work()
@@ -88,23 +109,31 @@ def _detach(reader: int, work: Callable[[], None]) -> NoReturn:
         os._exit(0)
 
 
-def _watch(reader: int, lease: Lease, lock: Lock) -> None:
-    pipe, patience_ms = select.poll(), None
-    pipe.register(reader, select.POLLIN)
+def _watch(reader: int, lease: Lease, lock: BoardLock) -> None:
+    """Follow the agent's renewals until it ends. This is the body of the watchdog process."""
+    poller = select.poll()
+    poller.register(reader, select.POLLIN)
+    timeout_ms = None
     while True:
-        if not pipe.poll(patience_ms):
-            lease.stand_in()
-            patience_ms = None
-        elif not (news := os.read(reader, 4096)):
-            break
-        elif _DISMISSED in news:
+        if not poller.poll(timeout_ms):
+            lease.restore_for_frozen_agent()
+            timeout_ms = None
+            continue
+        records = os.read(reader, _READ_BYTES)
+        if not records:
+            _restore_for_killed_agent(lease, lock)
             return
-        else:
-            patience_ms = 1000 * PATIENCE_S
+        (newest,) = _RECORD.unpack(records[-_RECORD.size :])
+        if newest == _EXIT:
+            return
+        timeout_ms = 1000 * newest
+
+
+def _restore_for_killed_agent(lease: Lease, lock: BoardLock) -> None:
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(lock())
         except (JoulepaceError, FileNotFoundError):
-            # A successor has seen to it, or the board is gone.
+            # A new agent has restored the board already, or the board is gone.
             return
         lease.recover()

@@ -100,7 +100,7 @@ class WorkerSupervisor:
             LoanReport(id, tuple(each.deaths), each.problem) for id, each in self._accounts.items()
         )
 
-    def obey(self, loans: Sequence[Loan]) -> None:
+    def assign(self, loans: Sequence[Loan]) -> None:
         self._accounts = {
             loan.offer.id: self._accounts.get(loan.offer.id) or _Account(loan) for loan in loans
         }
@@ -120,7 +120,7 @@ class WorkerSupervisor:
             for _, slot in zip(range(count), free, strict=False):
                 slot.id = id
 
-    def tend(self, now_s: float) -> bool:
+    def poll(self, now_s: float) -> bool:
         """Replace the workers that have ended. Returns whether there is news to report."""
         has_news = False
         for index, slot in enumerate(self._slots):
@@ -141,7 +141,7 @@ class WorkerSupervisor:
         return has_news
 
     def close(self) -> None:
-        self.obey(())
+        self.assign(())
 
     def _start(self, index: int, slot: _Slot, offer: Offer) -> str | None:
         """Returns why it could not."""

@@ -11,6 +11,7 @@ from joulepace.agent.topology import describe_clusters
 from joulepace.agent.worker_supervisor import WorkerSupervisor
 from joulepace.hal import cpufreq, linux
 from joulepace.wire.agent_messages import Hello, Orders, Refused, Rejoin, Report
+from joulepace.wire.timeouts import Timeouts
 
 from support.sysfs import Tree, put
 
@@ -92,7 +93,7 @@ def test_what_cannot_be_restored_stays_owed(tree, path):
     assert "cpu4 is not restored" in start(tree, path).problems[0]
     assert tree.governors() == ["ondemand", "userspace"]
     cpus.with_name("hidden").rename(cpus)
-    assert not start(tree, path).owes
+    assert not start(tree, path).needs_restore
     assert tree.governors() == ["ondemand", "ondemand"]
 
 
@@ -183,4 +184,26 @@ def test_renewed_orders_keep_it(session, link, tree):
 @pytest.mark.parametrize("message", [Orders(None, 1.0), Refused("go away")])
 def test_a_release_or_a_refusal_restores_at_once(session, tree, message):
     session.on_message(message, 0.6)
+    assert tree.governors() == ["ondemand", "ondemand"]
+
+
+@pytest.mark.parametrize("timeouts", [Timeouts(0.02, 0.1), Timeouts(0.2, 2), Timeouts(1, 600)])
+def test_the_lease_lapses_within_a_heartbeat_of_the_ordered_silence(session, link, tree, timeouts):
+    session.on_message(Orders(SLOW, 1.0, timeouts=timeouts), 1.0)
+    now_s = 1.0
+    while True:
+        due_s = session.on_time(now_s)
+        # Reports, and the greetings that follow the lapse, keep to the ordered heartbeat.
+        assert due_s - now_s == pytest.approx(timeouts.heartbeat_s)
+        if tree.governors() == ["ondemand", "ondemand"]:
+            break
+        now_s = due_s
+        assert now_s - 1.0 <= timeouts.silence_s + 1.001 * timeouts.heartbeat_s
+    assert now_s - 1.0 >= timeouts.silence_s
+    assert (link.rebuilt, type(link.sent[-1])) == (1, Hello)
+
+
+def test_invalid_orders_cannot_lengthen_the_lease(session, tree):
+    session.on_message(Orders((600_000,), 1.0, timeouts=Timeouts(1, 600)), 1.0)
+    session.on_time(6.5)
     assert tree.governors() == ["ondemand", "ondemand"]

@@ -155,7 +155,7 @@ def test_limits_are_restored_in_an_order_that_the_kernel_takes(kernel, tmp_path)
     kernel.writes.clear()
     lease.release()
     assert kernel.writes == [(MIN, 1_000_000), (MAX, 1_000_000)]
-    assert not lease.owes
+    assert not lease.needs_restore
 
 
 def test_the_users_own_limits_bind_and_come_back(kernel, tmp_path):
@@ -261,10 +261,10 @@ def test_a_cluster_that_goes_offline_while_held_is_restored_when_it_returns(tree
     lease.hold((600_000, 600_000))
     take_offline(tree, "its CPUs say so")
     lease.release()
-    assert (lease.owes, tree.governors()) == (True, ["ondemand", "userspace"])
+    assert (lease.needs_restore, tree.governors()) == (True, ["ondemand", "userspace"])
     put(tree.cpufreq.parent / "cpu6/online", 1)
     lease.release()
-    assert (lease.owes, tree.governors()) == (False, ["ondemand", "ondemand"])
+    assert (lease.needs_restore, tree.governors()) == (False, ["ondemand", "ondemand"])
 
 
 @pytest.mark.parametrize("folder", ["ondemand", "policy4/ondemand"])

@@ -29,7 +29,7 @@ def command(root: Path, state_dir: Path | None, as_json: bool) -> None:
         for cluster, saved in restored.items():
             settings = ", ".join(f"{key} {value}" for key, value in saved.items())
             click.echo(f"Restored the cluster of {cluster}: {settings or 'nothing had changed'}")
-        if not (restored or lease.owes):
+        if not (restored or lease.needs_restore):
             click.echo("Nothing to restore.")
-    if lease.owes:
+    if lease.needs_restore:
         raise JoulepaceError("some settings are still owed; mend the above, and run this again")

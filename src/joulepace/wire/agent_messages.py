@@ -104,12 +104,17 @@ class Orders(Message):
     """Accepts a `Hello`, and then serves as the controller's heartbeat."""
 
     kind = "orders"
-    # One per cluster, held for SILENCE_S unless renewed. None gives the board back.
+    # One per cluster, held for `silence_s` unless renewed. None gives the board back.
     freqs_khz: tuple[Khz, ...] | None
-    report_s: Annotated[float, between(0.01, HEARTBEAT_S)]
+    report_s: Annotated[float, between(0.01, 1)]
     # None: leave the workers as they are.
     loans: tuple[Loan, ...] | None = None
     timeouts: Timeouts = DEFAULT_TIMEOUTS
+
+    @property
+    def report_period_s(self) -> float:
+        """The time between an agent's reports, which are also its heartbeat."""
+        return min(self.report_s, self.timeouts.heartbeat_s)
 
 
 @dataclass(frozen=True)
