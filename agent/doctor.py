@@ -9,7 +9,7 @@ from pathlib import Path
 from joulepace.agent.measurement import measuring
 from joulepace.agent.saved_settings import SavedSettings
 from joulepace.agent.topology import describe_clusters
-from joulepace.board_configs import Choice
+from joulepace.board_configs import BoardChoice
 from joulepace.common.errors import InputError
 from joulepace.hal import cpufreq, linux
 from joulepace.hal.checkup import checkup
@@ -56,7 +56,7 @@ class Diagnosis:
     problems: list[str]
 
 
-def diagnose(root: Path, choice: Choice, state_dir: Path) -> Diagnosis:
+def diagnose(root: Path, choice: BoardChoice, state_dir: Path) -> Diagnosis:
     board = linux.open_board(root, choice.spec)
     clusters = cpufreq.find_clusters(root, choice.spec.firmware_clock)
     harmless = dataclasses.replace(board, feeds=[each for each in board.feeds if not each.writes])

@@ -8,45 +8,49 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from joulepace.board_configs.checks import check_board, check_meters
 from joulepace.common.errors import InputError
 from joulepace.common.files import blaming, named_path, read_toml
-from joulepace.common.schema import FieldError, as_text, parse, suggest
+from joulepace.common.schema import FieldError, Name, as_text, check, parse, suggest
 from joulepace.hal import linux
 from joulepace.hal.spec import SELF, BoardSpec, MeterSpec
 
 _FOLDER = Path(__file__).parent
-# What a board is recognised by is its own.
+# A file does not inherit the keys by which a board is recognised.
 _NOT_INHERITED = {"compatible", "cpu_vendors"}
 
 
-class Choice(NamedTuple):
-    # The board file's name or path. None without one.
+class BoardChoice(NamedTuple):
+    """The board file that was chosen for a machine, and its contents."""
+
+    # The file's name or path, or None if no file fits the machine.
     board: str | None
     spec: BoardSpec
 
 
 @functools.cache
 def names() -> tuple[str, ...]:
+    """Return the names of the bundled board files."""
     return tuple(sorted(path.stem for path in _FOLDER.glob("*.toml")))
 
 
 def is_path(board: str) -> bool:
+    """Return whether `board` looks like a file's path rather than a bundled board's name."""
     return "/" in board or board.lower().endswith(".toml")
 
 
 def load(board: str) -> BoardSpec:
-    """By a bundled file's name, or else the path of the user's own."""
+    """Load a bundled board file by its name, or the user's own by its path."""
     if board.lower() in names():
         return _bundled(board.lower())
     if is_path(board) or os.path.isfile(board):  # noqa: PTH113, which raises for a long name
         return _load(named_path(board))
-    raise InputError(f"{_unknown(board)}, or the path of a board file")
+    raise InputError(f"{_describe_unknown(board)}, or the path of a board file")
 
 
 def load_mock(board: str) -> BoardSpec:
+    """Load a board file for `--mock`, which needs a power model and uses no meter."""
     spec = load(board)
-    if not (spec.cluster and all(each.model for each in spec.cluster)):
+    if not (spec.cluster and all(cluster.model for cluster in spec.cluster)):
         raise InputError(f"--mock: {board} has no power model to mock; try odroid-xu3")
     return dataclasses.replace(spec, meter=(), metered_by=None)
 
@@ -57,8 +61,8 @@ def choose(
     meters: Sequence[MeterSpec] = (),
     metered_by: str | None = None,
     node: str | None = None,
-) -> Choice:
-    """The file that was named or else fits, with the command line's additions.
+) -> BoardChoice:
+    """Load the board file that is named or fits the machine, and apply the meter options.
 
     `node` is this machine's name, which is by default its host name.
     """
@@ -66,20 +70,21 @@ def choose(
     board = board or linux.identify(root, {name: _bundled(name) for name in names()})
     spec = load(board) if board else BoardSpec()
 
-    def own(name: str | None) -> str | None:
+    def resolve_self(name: str | None) -> str | None:
         return SELF if name == node else name
 
     all_meters = [
-        dataclasses.replace(each, ch0=own(each.ch0), ch1=own(each.ch1))
-        for each in meters or spec.meter
+        dataclasses.replace(meter, ch0=resolve_self(meter.ch0), ch1=resolve_self(meter.ch1))
+        for meter in meters or spec.meter
     ]
-    host = own(metered_by or spec.metered_by)
-    # So that one file can serve a meter's host and the boards that it feeds.
-    if host == SELF:
-        host = None
-    spec = dataclasses.replace(spec, meter=tuple(all_meters), metered_by=host)
-    check_meters(spec)
-    return Choice(board, spec)
+    meter_host = resolve_self(metered_by or spec.metered_by)
+    # This lets one file serve both a meter's host and the boards that the meter feeds.
+    if meter_host == SELF:
+        meter_host = None
+    check("metered_by", Name | None, meter_host)
+    spec = dataclasses.replace(spec, meter=tuple(all_meters), metered_by=meter_host)
+    spec.check_meters()
+    return BoardChoice(board, spec)
 
 
 @functools.cache
@@ -96,13 +101,12 @@ def _load(path: Path) -> BoardSpec:
             raise FieldError('empty; it must have a key or more, such as extends = "odroid-xu4"')
         if spec.extends is not None:
             if spec.extends.lower() not in names():
-                raise FieldError(_unknown(spec.extends), "extends")
+                raise FieldError(_describe_unknown(spec.extends), "extends")
             changes = {key: getattr(spec, key) for key in given.keys() | _NOT_INHERITED}
             spec = dataclasses.replace(_bundled(spec.extends.lower()), **changes)
-        check_board(spec)
     return spec
 
 
-def _unknown(board: str) -> str:
+def _describe_unknown(board: str) -> str:
     hint = suggest(board, names())
     return f"no board is named {board!r}{hint}; it must be one of {', '.join(names())}"

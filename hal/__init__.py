@@ -1,1 +1,1 @@
-"""Hardware behind one small interface: see `board.Board`. Imports nothing else of ours."""
+"""The hardware abstraction layer: real and mock boards behind one interface, `board.Board`."""

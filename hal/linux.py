@@ -76,7 +76,7 @@ def open_board(root: Path, spec: BoardSpec, *, own_sensors: bool = True) -> Boar
     )
     if spec.metered_by or any(each.counted for each in rails):
         return board
-    if clusters and all(spec.models(each.cpus) for each in clusters):
+    if clusters and all(spec.has_model_for(each.cpus) for each in clusters):
         model = ModelledRails(spec, clusters, cpu_times)
         modelled = {each.name for each in model.rails}
         rails = [*model.rails, *(each for each in rails if each.name not in modelled)]

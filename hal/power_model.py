@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 
 from joulepace.hal.board import Cluster, CpuTime, utilisation
 from joulepace.hal.rails import Cell, Feed, Rail
-from joulepace.hal.spec import BoardSpec, ClusterSpec
+from joulepace.hal.spec import BASE_RAIL, BoardSpec, ClusterSpec
 
-# Five ticks of the kernel's CPU accounting.
+__all__ = ["BASE_RAIL", "PERIOD_S", "ModelledRails", "cluster_power_w"]
+
+# The model's period is five ticks of the kernel's CPU accounting.
 PERIOD_S = 0.05
-BASE_RAIL = "base"
 
 
 def cluster_power_w(spec: ClusterSpec, freq_khz: int, busy_share: float) -> float:

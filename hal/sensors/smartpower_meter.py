@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from joulepace.hal.rails import Cell, Feed, Found, Rail
 from joulepace.hal.sensors.smartpower import ChannelWatts, Decoder
-from joulepace.hal.spec import SELF, BoardSpec, MeterSpec
+from joulepace.hal.spec import SELF, SOCKET_PREFIX, BoardSpec, MeterSpec
 from joulepace.hal.sysfs import HardwareError, Problem
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ SLOWEST_S = 1.0
 # With no good line for this long, something is wrong.
 PATIENCE_S = 3.0
 FIRST_RETRY_S, LAST_RETRY_S = 0.25, 8.0
-NETWORK = "socket://"
 
 _WHEN_SILENT = {
     "smartpower2": "switch its output on; serial logging takes firmware 1.4 or later",
@@ -30,7 +29,7 @@ class SmartPowerMeter(Feed):
     period_s = 0.05
 
     def __init__(self, spec: MeterSpec) -> None:
-        device = None if spec.port.startswith(NETWORK) else Path(spec.port)
+        device = None if spec.port.startswith(SOCKET_PREFIX) else Path(spec.port)
         self.cells = {channel: Cell(device) for channel in spec.nodes}
         self._spec = spec
         self._port: Port | None = None
@@ -91,7 +90,7 @@ class SmartPowerMeter(Feed):
         if silence_s > PATIENCE_S:
             self.problem = self._silence(is_noisy=now_s - self._noise_s < PATIENCE_S)
             # A meter that has rebooted does not close its old connection.
-            if self._spec.port.startswith(NETWORK):
+            if self._spec.port.startswith(SOCKET_PREFIX):
                 self._hang_up(now_s)
 
     def _set_pace(self, pace_s: float) -> None:

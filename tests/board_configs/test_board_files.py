@@ -1,10 +1,12 @@
+"""Board files: what they inherit, and how mistakes in them are refused."""
+
 import dataclasses
 import re
 
 import pytest
 
 from joulepace import InputError, board_configs
-from joulepace.board_configs.checks import parse_meter
+from joulepace.cli.board_options import parse_meter
 from joulepace.hal.spec import BoardSpec, ClusterModel, ClusterSpec, MeterSpec, SensorSpec
 
 from support import REPOSITORY
@@ -21,22 +23,20 @@ def load(tmp_path, text):
 
 def test_no_two_bundled_boards_claim_one_device_tree():
     claims = [
-        each for name in board_configs.names() for each in board_configs.load(name).compatible
+        entry for name in board_configs.names() for entry in board_configs.load(name).compatible
     ]
     assert len(claims) == len(set(claims)) > 8
 
 
-def test_the_lite_tops_out_lower():
-    assert [each.freqs_mhz[-1] for each in board_configs.load("Odroid-XU3-Lite").cluster] == [
-        1300,
-        1800,
-    ]
+def test_the_xu3_lite_has_lower_top_frequencies():
+    clusters = board_configs.load("Odroid-XU3-Lite").cluster
+    assert [cluster.freqs_mhz[-1] for cluster in clusters] == [1300, 1800]
 
 
 def test_a_file_inherits_what_it_leaves_out(tmp_path):
-    mine, xu3 = load(tmp_path, 'extends = "odroid-xu3"\nbase_w = 0\nina231 = []'), "odroid-xu3"
+    mine = load(tmp_path, 'extends = "odroid-xu3"\nbase_w = 0\nina231 = []')
     assert (mine.base_w, mine.ina231, mine.compatible) == (0, (), ())
-    assert mine.cluster == board_configs.load(xu3).cluster != ()
+    assert mine.cluster == board_configs.load("odroid-xu3").cluster != ()
 
 
 @pytest.mark.parametrize(
@@ -55,14 +55,23 @@ def test_a_file_inherits_what_it_leaves_out(tmp_path):
         (CLUSTER + f"freqs_mhz = [600, 800]\nmodel = {{{MODEL} = [900]}}", "1 voltages for 2"),
         (CLUSTER + f"freqs_mhz = [600]\nmodel = {{{MODEL} = [900000]}}", "whole millivolts"),
         (CLUSTER + CLUSTER.replace("big", "small"), "cluster: CPU 0 is used twice"),
-        (CLUSTER.replace("[0]", "[]"), "cluster[#1].cpus: empty"),
+        (CLUSTER.replace("[0]", "[]"), "cluster[big].cpus: empty"),
         (SENSOR.replace("0x40", "40"), "from 0x40 to 0x4f, with the 0x"),
         (SENSOR + "shunt_ohm = 10000", "in ohms"),
         (SENSOR + 'i2c_bus = "i2c-1"', "bus numbers move"),
         (SENSOR + 'chip = "ina321"', "one of ina231, ina219"),
         (SENSOR + SENSOR.replace('"x"', '"y"'), "the address 0x40 is used twice"),
         ('meter = [{model = "smartpower3", port = "/dev/x", baud = 11520}]', "one of 9600, 19200"),
-        ("base_w = -1", "base_w: -1.0 is not valid"),
+        ("base_w = -1", "base_w: -1 is not valid"),
+        ('constant_rails_w = {"a b" = 1}', "constant_rails_w: 'a b' is not valid"),
+        ("constant_rails_w = {base = 1}", "the name base is used twice"),
+        ('metered_by = "a b"', "metered_by: 'a b' is not valid"),
+        (CLUSTER + "capacity = 0", "cluster[big].capacity: 0 is not valid"),
+        (CLUSTER + "freqs_mhz = [600, 600]", "the frequency 600 is used twice"),
+        (
+            'extends = "odroid-xu4"\n' + CLUSTER.replace("big", "gpu"),
+            "the name gpu is used twice",
+        ),
     ],
 )
 def test_a_mistake_is_refused_with_its_file_and_key(tmp_path, text, message):
@@ -81,6 +90,10 @@ def test_a_meter_on_the_command_line(tmp_path):
     assert (spec.meter[0].nodes, spec.metered_by) == ({0: "self", 1: "b"}, None)
     with pytest.raises(InputError, match="a meter of its own"):
         board_configs.choose(tmp_path, meters=[meter], metered_by="c", node="a")
+    with pytest.raises(InputError, match=r"the port \S+ is used twice"):
+        board_configs.choose(tmp_path, meters=[meter, meter])
+    with pytest.raises(InputError, match="metered_by: 'a b' is not valid"):
+        board_configs.choose(tmp_path, metered_by="a b")
 
 
 @pytest.mark.parametrize(
@@ -105,4 +118,4 @@ def test_the_manual_has_every_key_and_board_and_its_examples_load(tmp_path):
     words = {field.name for table in tables for field in dataclasses.fields(table)}
     assert {word for word in (*words, *board_configs.names()) if f"`{word}`" not in page} == set()
     examples = re.findall(r"```toml\n(# \S+: a board file.*?)```", page, re.DOTALL)
-    assert [load(tmp_path, each).format for each in examples] == [1, 1]
+    assert [load(tmp_path, example).format for example in examples] == [1, 1]
