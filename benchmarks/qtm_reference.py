@@ -17,8 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from joulepace.qtm import adaptive
-from joulepace.qtm import space_1d as line
+from joulepace.qtm import adaptive, space_1d
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
@@ -35,7 +34,7 @@ BLOCKS = 8
 
 
 def run(case, particles):
-    """The command's report and its saved arrays, in one mapping."""
+    """Run the command, and return its JSON and its saved arrays in one mapping."""
     with tempfile.TemporaryDirectory() as folder:
         path, out = Path(folder, "case.toml"), Path(folder, "final.npz")
         path.write_text(as_toml(case))
@@ -46,13 +45,14 @@ def run(case, particles):
 
 
 def worst(reference, final):
+    """Return the largest error as a share of its tolerance, and the name of that quantity."""
     names = ("mean_x", "width", "transmission", "x", "density", "phase")
     found = errors(reference, *(final[name] for name in names))
     return max((error / reference["tolerance"][name], name) for name, error in found.items())
 
 
 def imbalance(count, *calls):
-    """The slowest over the mean of equal blocks, each timed through all the (body, *args)."""
+    """Time equal blocks through all the (body, *args), and return the slowest over the mean."""
     blocks = list(pairwise(np.linspace(0, count, BLOCKS + 1).astype(int).tolist()))
 
     def seconds(block, body, *args):
@@ -65,21 +65,27 @@ def imbalance(count, *calls):
 
 
 def unevenness(final, mass):
-    x, v, c = final["x"], final["velocity"], np.log(final["density"]) / 2
-    count, k = len(x), line.half_width_for(len(x))
+    """Describe how uneven the adaptive and the plain loops are at the final state."""
+    x, v = final["x"], final["velocity"]
+    c = np.log(final["density"]) / 2
+    count = len(x)
+    half_width = space_1d.half_width_for(count)
     xc, xv = np.array([x, c]), np.array([x, v])
-    rows, share = adaptive.quantum_potential(0, count, xc, k, mass)
+    rows, share = adaptive.quantum_potential(0, count, xc, half_width, mass)
     xq = np.array([x, rows[:, 0]])
-    with_it, without = (
+    adaptive_imbalance, plain_imbalance = (
         imbalance(
             count,
-            (bodies.quantum_potential, xc, k, mass),
-            (bodies.quantum_force, xq, k, *extra),
-            (bodies.divergence, xv, k, *extra),
+            (bodies.quantum_potential, xc, half_width, mass),
+            (bodies.quantum_force, xq, half_width, *extra),
+            (bodies.divergence, xv, half_width, *extra),
         )
-        for bodies, extra in ((adaptive, [share]), (line, []))
+        for bodies, extra in ((adaptive, [share]), (space_1d, []))
     )
-    return f"{np.mean(share > 0):.0%} refined, imbalance {with_it:.2f} (plain {without:.2f})"
+    return (
+        f"{np.mean(share > 0):.0%} refined, "
+        f"imbalance {adaptive_imbalance:.2f} (plain {plain_imbalance:.2f})"
+    )
 
 
 def plain_rows():
@@ -122,8 +128,9 @@ def main():
             size = f"{final['particles']:5} {final['seconds']:5.1f} s"
             print(f"{name:26} {size}  {share:.2f} ({note})", flush=True)
             shares.append(share)
-    print(f"{sum(share <= 1 for share in shares)} of {len(shares)} runs are within tolerance")
-    return 0 if all(share <= 1 for share in shares) else 1
+    passed = [share for share in shares if share <= 1]
+    print(f"{len(passed)} of {len(shares)} runs are within tolerance")
+    return 0 if len(passed) == len(shares) else 1
 
 
 if __name__ == "__main__":

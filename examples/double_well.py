@@ -15,7 +15,7 @@ CASE = {
 
 
 def double_well(x):
-    """In hartrees, with wells at -2 and 2 bohr."""
+    """Return the potential in hartrees. Its wells are at -2 and 2 bohr."""
     return 0.0005 * (x**2 - 4) ** 2
 
 

@@ -11,11 +11,14 @@ import numpy as np
 
 import joulepace
 
-STARS, STEPS, DT, SOFTENING = 400, 100, 0.005, 0.1
+STARS = 400
+STEPS = 100
+DT = 0.005
+SOFTENING = 0.1
 
 
 def pull(start, stop, x, mass):
-    """The acceleration and the potential of each star in [start, stop)."""
+    """Return the acceleration and the potential of each star in [start, stop)."""
     offset = x[None, :] - x[start:stop, None]
     distance = np.sqrt((offset**2).sum(axis=2) + SOFTENING**2)
     acceleration = (offset * (mass / distance**3)[:, :, None]).sum(axis=1)

@@ -10,12 +10,11 @@ from collections.abc import Callable
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from joulepace.qtm import _mwls
-from joulepace.qtm import space_1d as line
+from joulepace.qtm import _mwls, space_1d
 
 PARTICLES = 1001
 ROUNDS = 31
-TURN_S = 0.02
+TIMING_S = 0.02
 TERMS = 5
 
 
@@ -27,7 +26,7 @@ class NumpyFit:
     """
 
     def __init__(self, count: int, half_width: int, rows: int) -> None:
-        """It takes `rows` neighbours at a time, which decides how well its buffers fit a cache."""
+        """Allocate for `rows` neighbours at a time, which decides how the buffers fit a cache."""
         self._half_width = half_width
         self._buffers = np.empty((3, rows, count))
         self._ones = np.ones(rows)
@@ -67,7 +66,7 @@ class NumpyFit:
 
 
 def solve(upper: list[np.ndarray], a: np.ndarray) -> None:
-    """In place. `upper` has each row of the matrices from its diagonal on."""
+    """Solve the systems in place. `upper` has each row of the matrices from its diagonal on."""
     for pivot, above in enumerate(upper[:-1]):
         factors = above[1:] / above[0]
         for offset, factor in enumerate(factors, 1):
@@ -79,18 +78,19 @@ def solve(upper: list[np.ndarray], a: np.ndarray) -> None:
 
 
 def seconds_per_call(call: Callable[[], object]) -> float:
+    """Return the mean time of `call` over `TIMING_S`, after one call to warm up."""
     call()
     calls, started_s = 0, time.perf_counter()
-    while (spent_s := time.perf_counter() - started_s) < TURN_S:
+    while (spent_s := time.perf_counter() - started_s) < TIMING_S:
         call()
         calls += 1
     return spent_s / calls
 
 
 def measure() -> dict[str, list[float]]:
-    """Seconds per call in each round, of `vector` (as a run gets it), `scalar` and `numpy`."""
+    """Return each round's seconds per call for `vector` (which runs use), `scalar` and `numpy`."""
     x = np.cumsum(np.random.default_rng(0).uniform(0.001, 0.003, PARTICLES))
-    xf, half_width = np.array([x, np.sin(3 * x)]), line.half_width_for(PARTICLES)
+    xf, half_width = np.array([x, np.sin(3 * x)]), space_1d.half_width_for(PARTICLES)
     widest = _mwls.instruction_sets()[0]
 
     def compiled() -> np.ndarray:
@@ -117,7 +117,7 @@ def main() -> None:
     seconds = measure()
     print(f"One fit at each of {PARTICLES} particles; vectors: {_mwls.instruction_sets()[0]}")
     for name, rounds in seconds.items():
-        low, median, high = (1e6 * each for each in statistics.quantiles(rounds))
+        low, median, high = (1e6 * quartile_s for quartile_s in statistics.quantiles(rounds))
         ratio = median / 1e6 / statistics.median(seconds["vector"])
         print(f"{name:7} {median:7.1f} us (quartiles {low:.1f} to {high:.1f})  {ratio:5.2f}x")
 

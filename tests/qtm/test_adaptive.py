@@ -1,13 +1,14 @@
+"""Adaptive fits refine only where they must, and are more accurate there."""
+
 import numpy as np
 import pytest
 
 import joulepace
-from joulepace.qtm import adaptive
-from joulepace.qtm import space_1d as line
+from joulepace.qtm import adaptive, space_1d
 
 from support.qtm_reference import REFERENCES, errors
 
-BY_NAME = {each["case"]["name"]: each for each in REFERENCES}
+BY_NAME = {reference["case"]["name"]: reference for reference in REFERENCES}
 
 
 def test_only_particles_where_lower_degrees_disagree_are_refined():
@@ -16,7 +17,7 @@ def test_only_particles_where_lower_degrees_disagree_are_refined():
     c = -x * x / 4 + 0.01 * np.maximum(x, 0) ** 6
     exact_q = -((-0.5 + 0.3 * x**4) + (-x / 2 + 0.06 * x**5) ** 2) / 2
     rows, share = adaptive.quantum_potential(0, 201, np.array([x, c]), 6, 1.0)
-    q, plain_q = rows[:, 0], line.quantum_potential(0, 201, np.array([x, c]), 6, 1.0)[:, 0]
+    q, plain_q = rows[:, 0], space_1d.quantum_potential(0, 201, np.array([x, c]), 6, 1.0)[:, 0]
     left, right = x < -0.3, x > 1.5
     assert (share[left].max(), share[right].min()) == (0, 1)
     assert np.array_equal(q[left], plain_q[left])
@@ -24,7 +25,7 @@ def test_only_particles_where_lower_degrees_disagree_are_refined():
 
 
 def test_an_adaptive_run_is_within_tolerance_where_it_refines():
-    """In 2,000 longer steps. `benchmarks/qtm_reference.py` runs every case as it stands."""
+    """This takes 2,000 longer steps. `benchmarks/qtm_reference.py` runs every case as it stands."""
     reference = BY_NAME["free_two_gaussians"]
     case = {**reference["case"], "adaptive": True, "dt": 0.2, "steps": 2000}
     result = joulepace.qtm.run(case, particles=201)

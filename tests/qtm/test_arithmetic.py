@@ -1,4 +1,4 @@
-"""What is compiled between the fits, against its statement in NumPy."""
+"""The compiled arithmetic between the fits agrees with its statement in NumPy."""
 
 import numpy as np
 import pytest
@@ -63,8 +63,14 @@ def test_a_kick_and_a_drift(shape):
     expansion, radius_squared = np.linspace(-1, 1, N), np.linspace(0.5, 5, N)
     flow = np.column_stack((expansion, radius_squared, residual))
     pull = np.minimum(1, 50 * DT / (MASS * radius_squared))
-    new_x, new_v, new_c, new_s, unsound = _arithmetic.drift(x, v, c, s, quantum, flow, DT, MASS, 50)
-    assert (new_x, new_v, unsound) == (close(x + DT * v), close(v + (pull * residual.T).T), N)
+    new_x, new_v, new_c, new_s, first_not_finite = _arithmetic.drift(
+        x, v, c, s, quantum, flow, DT, MASS, 50
+    )
+    assert (new_x, new_v, first_not_finite) == (
+        close(x + DT * v),
+        close(v + (pull * residual.T).T),
+        N,
+    )
     assert new_c == close(c - np.log1p(DT * expansion) / 2 + pull * quantum[:, 1])
     assert new_s == close(s + DT * MASS / 2 * np.square(v).reshape(N, -1).sum(axis=1))
 
@@ -118,4 +124,4 @@ def test_the_first_fold_in_the_plane(y, first):
 )
 def test_an_array_of_another_size_or_kind_is_refused(field):
     with pytest.raises(ValueError, match=r"must hold 50 doubles|contiguous"):
-        _arithmetic.beside(np.zeros((N, 2)), field)
+        _arithmetic.stack_points(np.zeros((N, 2)), field)

@@ -1,3 +1,5 @@
+"""`joulepace qtm` and `qtm.run`: their results, and their messages about bad input."""
+
 import pickle
 
 import numpy as np
@@ -89,7 +91,7 @@ def test_a_wrong_case_names_the_file_the_key_and_the_valid_values(tmp_path, old,
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("arguments", "message"),
     [
         (["absent.toml"], "absent.toml: cannot be read"),
         (["--particles", 3], "a whole number from 11"),
@@ -99,5 +101,5 @@ def test_a_wrong_case_names_the_file_the_key_and_the_valid_values(tmp_path, old,
         (["--trajectory-every", 5], "add --out"),
     ],
 )
-def test_bad_usage(tmp_path, words, message):
-    assert message in run("qtm", *words, status=2, cwd=tmp_path).stderr
+def test_bad_usage(tmp_path, arguments, message):
+    assert message in run("qtm", *arguments, status=2, cwd=tmp_path).stderr

@@ -1,4 +1,4 @@
-"""The examples in docs/qtm.md."""
+"""The examples in docs/qtm.md run."""
 
 import re
 import tomllib
@@ -17,7 +17,7 @@ def test_the_2d_case_runs_without_a_warning(caplog):
     assert (result.x.shape, caplog.text) == ((4000, 2), "")
 
 
-def test_the_own_potential_runs():
+def test_the_user_potential_runs():
     names = {}
     exec(examples("python")[0], names)
     assert names["result"].trajectories.shape == (11, 501)

@@ -1,3 +1,5 @@
+"""The method meets the reference solutions, with the same bits under any schedule."""
+
 import numpy as np
 import pytest
 
@@ -7,12 +9,12 @@ from joulepace.pool.scheduling.techniques import TECHNIQUES
 
 from support.qtm_reference import PLANE_CASES, REFERENCES, errors
 
-CASES = {each["case"]["name"]: each["case"] for each in REFERENCES}
+CASES = {reference["case"]["name"]: reference["case"] for reference in REFERENCES}
 
 
 @pytest.mark.parametrize("reference", REFERENCES, ids=CASES)
 def test_the_reference_cases(reference):
-    """At 501 particles. `benchmarks/qtm_reference.py` runs the larger sizes."""
+    """This uses 501 particles. `benchmarks/qtm_reference.py` runs the larger sizes."""
     result = joulepace.qtm.run(reference["case"], particles=501)
     names = ("mean_x", "width", "transmission", "x", "density", "phase")
     found = errors(reference, *(getattr(result, name) for name in names))
@@ -33,7 +35,7 @@ def test_results_are_bit_identical_for_every_technique_and_worker_count(workers)
     def state(**options):
         result = joulepace.qtm.run(CASES["free_two_gaussians"], particles=101, steps=3, **options)
         arrays = (result.x, result.velocity, result.density, result.phase)
-        return [each.tobytes() for each in arrays], result.mean_x, result.width
+        return [array.tobytes() for array in arrays], result.mean_x, result.width
 
     serial = state()
     with joulepace.Pool(workers, isolate=True) as pool:
@@ -50,7 +52,7 @@ def test_adaptive_and_2d_results_are_bit_identical_for_any_chunks(case):
     def state(**options):
         result = joulepace.qtm.run(case, particles=203, steps=2, **options)
         return [
-            each.tobytes() for each in (result.x, result.velocity, result.density, result.phase)
+            array.tobytes() for array in (result.x, result.velocity, result.density, result.phase)
         ]
 
     serial = state()

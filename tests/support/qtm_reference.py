@@ -10,16 +10,16 @@ REFERENCES = json.loads((DATA / "qtm.json").read_text())
 
 
 def errors(reference, mean_x, width, transmission, x, density, phase):
-    """The largest absolute error of each quantity that has a tolerance."""
+    """Return the largest absolute error of each quantity that has a tolerance."""
     expected = reference["expected"]
     probes = [round((len(x) - 1) * share) for share in (0.2, 0.35, 0.5, 0.65, 0.8)]
-    turned = np.exp(1j * (phase[probes] - expected["probe_phase"]))
+    phase_error = np.exp(1j * (phase[probes] - expected["probe_phase"]))
     found = {
         "mean_x": mean_x - expected["mean_x"],
         "width": width - expected["width"],
         "probe_x": x[probes] - expected["probe_x"],
         "probe_density": density[probes] - expected["probe_density"],
-        "probe_phase": np.angle(turned),
+        "probe_phase": np.angle(phase_error),
     }
     if "transmission" in expected:
         found["transmission"] = transmission - expected["transmission"]
@@ -27,6 +27,8 @@ def errors(reference, mean_x, width, transmission, x, density, phase):
 
 
 def as_toml(case):
+    """Return the text of a case file for the mapping `case`."""
+
     def lines(table):
         return [f"{key} = {json.dumps(v)}" for key, v in table.items() if not isinstance(v, dict)]
 
@@ -34,7 +36,7 @@ def as_toml(case):
     return "\n".join([*lines(case), *tables[0], *tables[1]]) + "\n"
 
 
-def _plane(name, initial, potential=None):
+def _plane_case(name, initial, potential=None):
     return {
         "name": name,
         "mass": 1.0,
@@ -45,15 +47,15 @@ def _plane(name, initial, potential=None):
     }
 
 
-_TWO = {"kind": "two_gaussians", "right_amplitude": 0.7}
+_TWO_GAUSSIANS = {"kind": "two_gaussians", "right_amplitude": 0.7}
 PLANE_CASES = {
     case["name"]: case
     for case in (
-        _plane("free_gaussian_2d", {"kind": "gaussian"}),
-        _plane("harmonic_2d", {"kind": "gaussian"}, {"kind": "harmonic", "omega": [0.4, 0.7]}),
-        _plane("two_gaussians_2d", {**_TWO, "half_separation": [1.2, 0.0]}),
-        # Not a product of a function of x and one of y, so the fits' mixed terms count.
-        _plane("two_gaussians_oblique_2d", {**_TWO, "half_separation": [0.9, 0.6]}),
+        _plane_case("free_gaussian_2d", {"kind": "gaussian"}),
+        _plane_case("harmonic_2d", {"kind": "gaussian"}, {"kind": "harmonic", "omega": [0.4, 0.7]}),
+        _plane_case("two_gaussians_2d", {**_TWO_GAUSSIANS, "half_separation": [1.2, 0.0]}),
+        # This packet is not separable in x and y, so the fits' mixed terms count.
+        _plane_case("two_gaussians_oblique_2d", {**_TWO_GAUSSIANS, "half_separation": [0.9, 0.6]}),
     )
 }
 # The largest error of the density, over its peak.
@@ -61,7 +63,7 @@ PLANE_TOLERANCE = 1e-4
 
 
 def exact_gaussian(x, t, mass, x0, momentum, sigma, omega):
-    """ψ in 1-D, free or in a harmonic well. Good until omega t reaches π."""
+    """Return the exact ψ of a 1-D Gaussian, free or in a harmonic well, while omega t < π."""
     cos, sin_per_omega = np.cos(omega * t), t * np.sinc(omega * t / np.pi)
     spreading = 1j / (2 * mass * sigma**2)
     z, z_rate = cos + spreading * sin_per_omega, spreading * cos - omega**2 * sin_per_omega
@@ -73,7 +75,7 @@ def exact_gaussian(x, t, mass, x0, momentum, sigma, omega):
 
 
 def exact_plane(case, points, t):
-    """ψ for one of `PLANE_CASES`."""
+    """Return the exact ψ for one of `PLANE_CASES`."""
     x0, momentum, sigma = (np.array(case["initial"][key]) for key in ("x0", "momentum", "sigma"))
     omega = np.array(case["potential"].get("omega", 0.0))
     d = np.array(case["initial"].get("half_separation", [0.0, 0.0]))
@@ -88,5 +90,6 @@ def exact_plane(case, points, t):
 
 
 def plane_error(case, x, density, time):
+    """Return the largest error of the density, as a share of its peak."""
     exact = np.abs(exact_plane(case, x, time)) ** 2
     return float(np.abs(density - exact).max() / exact.max())

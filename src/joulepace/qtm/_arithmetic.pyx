@@ -22,21 +22,24 @@ cdef object empty = np.empty
 
 
 cdef double *doubles(object array, Py_ssize_t count) except? NULL:
-    """The data of an array that the caller holds on to. A typed view costs several times this."""
+    """Return the data of an array that the caller keeps alive. A typed view is far slower."""
     cdef Py_buffer view
     PyObject_GetBuffer(array, &view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)
     cdef double *data = <double *>view.buf
-    cdef bint fits = view.len == count * <Py_ssize_t>sizeof(double) and not (
-        strcmp(view.format, "d") and strcmp(view.format, "=d")
+    cdef bint is_valid = view.len == count * <Py_ssize_t>sizeof(double) and (
+        strcmp(view.format, "d") == 0 or strcmp(view.format, "=d") == 0
     )
     PyBuffer_Release(&view)
-    if not fits:
+    if not is_valid:
         raise ValueError(f"the array must hold {count} doubles")
     return data
 
 
 cdef bint all_below(const int32_t *indices, Py_ssize_t length, uint32_t count) noexcept:
-    """For `_mwls`, in which the compiler may not use vectors of its own."""
+    """Return whether every index is in [0, count), without a branch so that it is vectorised.
+
+    It serves `_mwls`, but lives here because that module is built without automatic vectorising.
+    """
     cdef uint32_t outside = 0
     cdef Py_ssize_t index
     for index in range(length):
@@ -44,66 +47,69 @@ cdef bint all_below(const int32_t *indices, Py_ssize_t length, uint32_t count) n
     return not outside
 
 
-cdef inline double bending(const double *fit) noexcept:
+cdef inline double relative_curvature(const double *fit) noexcept:
+    """Return R'' / R for the amplitude R = exp(C), from a fit of C."""
     return fit[CURVATURE] + fit[SLOPE] * fit[SLOPE]
 
 
 def quantum_rows(fits, double mass):
-    """From fits of C on a line: Q, and the residual."""
-    cdef Py_ssize_t count = len(fits), own
+    """Return rows of (Q, the residual of C), from fits of C on a line."""
+    cdef Py_ssize_t count = len(fits), particle
     cdef const double *fit = doubles(fits, count * LINE_COLUMNS)
     rows = empty((count, 2))
     cdef double *out = doubles(rows, 2 * count)
-    for own in range(count):
-        out[2 * own] = bending(fit) * (-0.5 / mass)
-        out[2 * own + 1] = fit[RESIDUAL]
+    for particle in range(count):
+        out[2 * particle] = relative_curvature(fit) * (-0.5 / mass)
+        out[2 * particle + 1] = fit[RESIDUAL]
         fit += LINE_COLUMNS
     return rows
 
 
 def plane_quantum_rows(fits, double mass):
-    cdef Py_ssize_t count = len(fits), own
+    """Return rows of (Q, the residual of C), from fits of C in the plane."""
+    cdef Py_ssize_t count = len(fits), particle
     cdef const double *fit = doubles(fits, count * PLANE_COLUMNS)
     rows = empty((count, 2))
     cdef double *out = doubles(rows, 2 * count)
-    for own in range(count):
-        out[2 * own] = (
+    for particle in range(count):
+        out[2 * particle] = (
             fit[LAPLACIAN] + fit[ALONG_X] * fit[ALONG_X] + fit[ALONG_Y] * fit[ALONG_Y]
         ) * (-0.5 / mass)
-        out[2 * own + 1] = fit[RESIDUAL]
+        out[2 * particle + 1] = fit[RESIDUAL]
         fit += PLANE_COLUMNS
     return rows
 
 
 def force_rows(fits):
-    """From fits of Q on a line: minus its slope."""
-    cdef Py_ssize_t count = len(fits), own
+    """Return minus the slope of Q, from its fits on a line."""
+    cdef Py_ssize_t count = len(fits), particle
     cdef const double *fit = doubles(fits, count * LINE_COLUMNS)
     rows = empty(count)
     cdef double *out = doubles(rows, count)
-    for own in range(count):
-        out[own] = -fit[own * LINE_COLUMNS + SLOPE]
+    for particle in range(count):
+        out[particle] = -fit[particle * LINE_COLUMNS + SLOPE]
     return rows
 
 
 def plane_force_rows(fits):
-    cdef Py_ssize_t count = len(fits), own
+    """Return minus the gradient of Q, from its fits in the plane."""
+    cdef Py_ssize_t count = len(fits), particle
     cdef const double *fit = doubles(fits, count * PLANE_COLUMNS)
     rows = empty((count, 2))
     cdef double *out = doubles(rows, 2 * count)
-    for own in range(count):
-        out[2 * own], out[2 * own + 1] = -fit[ALONG_X], -fit[ALONG_Y]
+    for particle in range(count):
+        out[2 * particle], out[2 * particle + 1] = -fit[ALONG_X], -fit[ALONG_Y]
         fit += PLANE_COLUMNS
     return rows
 
 
 def flow_rows(fits):
-    """From fits of v on a line: the rows of `Space.flow`."""
-    cdef Py_ssize_t count = len(fits), own
+    """Return the rows of `Space.flow`, from fits of v on a line."""
+    cdef Py_ssize_t count = len(fits), particle
     cdef const double *fit = doubles(fits, count * LINE_COLUMNS)
     rows = empty((count, 3))
     cdef double *out = doubles(rows, 3 * count)
-    for own in range(count):
+    for particle in range(count):
         out[0], out[1], out[2] = fit[SLOPE], fit[LINE_RADIUS_SQUARED], fit[RESIDUAL]
         fit += LINE_COLUMNS
         out += 3
@@ -111,12 +117,13 @@ def flow_rows(fits):
 
 
 def plane_flow_rows(fits, double dt):
-    cdef Py_ssize_t count = len(fits), own
+    """Return the rows of `Space.flow`, from fits of vx and vy in the plane."""
+    cdef Py_ssize_t count = len(fits), particle
     cdef const double *vx = doubles(fits, 2 * count * PLANE_COLUMNS)
     cdef const double *vy
     rows = empty((count, 4))
     cdef double *out = doubles(rows, 4 * count)
-    for own in range(count):
+    for particle in range(count):
         vy = vx + PLANE_COLUMNS
         # det(I + dt grad v) = 1 + dt * expansion.
         out[0] = vx[ALONG_X] + vy[ALONG_Y] + dt * (
@@ -129,49 +136,51 @@ def plane_flow_rows(fits, double dt):
 
 
 def sextic_shares(quadratic, quartic, double tolerance):
-    """0 up to a disagreement of `tolerance` in 2 m H^2 Q, and 1 from twice that.
+    """Return each particle's share of the sextic fit, from how far the other two disagree.
 
+    The share ramps from 0, at a disagreement of `tolerance` in 2 m H^2 Q, to 1 at twice that.
     A switch would put a jump into Q, which the next loop differentiates.
     """
-    cdef Py_ssize_t count = len(quartic), own
+    cdef Py_ssize_t count = len(quartic), particle
     cdef const double *low = doubles(quadratic, count * LINE_COLUMNS)
     cdef const double *high = doubles(quartic, count * LINE_COLUMNS)
     shares = empty(count)
     cdef double *out = doubles(shares, count)
-    cdef double ramp
-    for own in range(count):
-        ramp = fabs(bending(low) - bending(high)) * high[LINE_RADIUS_SQUARED] / tolerance - 1
-        out[own] = 0 if ramp < 0 else 1 if ramp > 1 else ramp
+    cdef double disagreement, ramp
+    for particle in range(count):
+        disagreement = fabs(relative_curvature(low) - relative_curvature(high))
+        ramp = disagreement * high[LINE_RADIUS_SQUARED] / tolerance - 1
+        out[particle] = 0 if ramp < 0 else 1 if ramp > 1 else ramp
         low += LINE_COLUMNS
         high += LINE_COLUMNS
     return shares
 
 
 def blended(quartic, sextic, shares):
-    """The quartic's fits, moved towards the sextic's by each share. H stays the quartic's."""
-    cdef Py_ssize_t count = len(shares), own, column
+    """Return the quartic's fits, moved towards the sextic's by `shares`. H stays the quartic's."""
+    cdef Py_ssize_t count = len(shares), particle, column
     cdef const double *high = doubles(sextic, count * LINE_COLUMNS)
     cdef const double *share = doubles(shares, count)
     fits = quartic.copy()
     cdef double *out = doubles(fits, count * LINE_COLUMNS)
-    for own in range(count):
+    for particle in range(count):
         for column in range(LINE_RADIUS_SQUARED):
-            out[column] += share[own] * (high[column] - out[column])
+            out[column] += share[particle] * (high[column] - out[column])
         high += LINE_COLUMNS
         out += LINE_COLUMNS
     return fits
 
 
-def beside(positions, fields):
-    """Rows of x, y and the one or two fields."""
-    cdef Py_ssize_t count = len(positions), width = fields.ndim, own
+def stack_points(positions, fields):
+    """Return rows of x, y and the one or two fields, as `_mwls.fit_plane` takes them."""
+    cdef Py_ssize_t count = len(positions), width = fields.ndim, particle
     if width not in (1, 2):
         raise ValueError("there must be one or two fields")
     cdef const double *x = doubles(positions, 2 * count)
     cdef const double *f = doubles(fields, width * count)
     points = empty((count, 2 + width))
     cdef double *out = doubles(points, (2 + width) * count)
-    for own in range(count):
+    for particle in range(count):
         out[0], out[1], out[2], out[1 + width] = x[0], x[1], f[0], f[width - 1]
         x += 2
         f += width
@@ -183,22 +192,22 @@ cdef inline void fill_sech2(
     const double *x, double *value, double *slope, Py_ssize_t count, Py_ssize_t stride,
     double height, double alpha, double centre,
 ) noexcept:
-    """`stride` is that of the positions and the slopes."""
-    cdef Py_ssize_t own
+    """Fill in a sech^2 potential and its slope. `stride` applies to `x` and `slope`."""
+    cdef Py_ssize_t particle
     cdef double decay, share, steepness
-    # A pass of its own, so that the next can use vectors.
-    for own in range(count):
-        value[own] = exp(-2 * alpha * fabs(x[stride * own] - centre))
-    for own in range(count):
-        decay = value[own]
+    # The calls of exp have a separate pass, so that the second pass can be vectorised.
+    for particle in range(count):
+        value[particle] = exp(-2 * alpha * fabs(x[stride * particle] - centre))
+    for particle in range(count):
+        decay = value[particle]
         share = 1 / (1 + decay)
-        value[own] = 4 * height * decay * share * share
-        steepness = copysign(2 * alpha * (1 - decay) * share, centre - x[stride * own])
-        slope[stride * own] = steepness * value[own]
+        value[particle] = 4 * height * decay * share * share
+        steepness = copysign(2 * alpha * (1 - decay) * share, centre - x[stride * particle])
+        slope[stride * particle] = steepness * value[particle]
 
 
 def sech2(positions, double height, double alpha, double centre):
-    """height sech^2(alpha (x - centre)) and its slope, for an alpha above 0."""
+    """Return height sech^2(alpha (x - centre)) and its slope, for an alpha above 0."""
     cdef Py_ssize_t count = len(positions)
     cdef const double *x = doubles(positions, count)
     values, slopes = empty(count), empty(count)
@@ -207,40 +216,40 @@ def sech2(positions, double height, double alpha, double centre):
 
 
 def ridge(positions, double height, double alpha, double centre, double stiffness):
-    """`sech2` along x plus stiffness y^2 / 2, and its gradient."""
-    cdef Py_ssize_t count = len(positions), own
+    """Return `sech2` along x plus stiffness y^2 / 2, and its gradient."""
+    cdef Py_ssize_t count = len(positions), particle
     cdef const double *x = doubles(positions, 2 * count)
     values, slopes = empty(count), empty((count, 2))
     cdef double *value = doubles(values, count)
     cdef double *slope = doubles(slopes, 2 * count)
     fill_sech2(x, value, slope, count, 2, height, alpha, centre)
-    for own in range(count):
-        slope[2 * own + 1] = stiffness * x[2 * own + 1]
-        value[own] += slope[2 * own + 1] * x[2 * own + 1] / 2
+    for particle in range(count):
+        slope[2 * particle + 1] = stiffness * x[2 * particle + 1]
+        value[particle] += slope[2 * particle + 1] * x[2 * particle + 1] / 2
     return values, slopes
 
 
-def kick(velocity, phase, potential, slope, quantum, force, double span, double mass):
-    """v and S, after the forces have acted for the time `span`."""
-    cdef Py_ssize_t count = len(phase), size = velocity.size, own
+def kick(velocity, phase, potential, slope, quantum, force, double duration, double mass):
+    """Return v and S after the forces have acted for the time `duration`."""
+    cdef Py_ssize_t count = len(phase), size = velocity.size, particle, index
     cdef const double *v = doubles(velocity, size)
     cdef const double *s = doubles(phase, count)
     cdef const double *classical = doubles(potential, count)
-    cdef const double *uphill = doubles(slope, size)
+    cdef const double *gradient = doubles(slope, size)
     cdef const double *q = doubles(quantum, 2 * count)
-    cdef const double *push = doubles(force, size)
+    cdef const double *quantum_force = doubles(force, size)
     new_velocity, new_phase = empty(velocity.shape), empty(count)
     cdef double *new_v = doubles(new_velocity, size)
     cdef double *new_s = doubles(new_phase, count)
-    for own in range(size):
-        new_v[own] = v[own] + span / mass * (push[own] - uphill[own])
-    for own in range(count):
-        new_s[own] = s[own] - span * (classical[own] + q[2 * own])
+    for index in range(size):
+        new_v[index] = v[index] + duration / mass * (quantum_force[index] - gradient[index])
+    for particle in range(count):
+        new_s[particle] = s[particle] - duration * (classical[particle] + q[2 * particle])
     return new_velocity, new_phase
 
 
-cdef inline double quick_log1p(double z) noexcept:
-    """A step stretches so little that a few terms of the series nearly always reach round-off."""
+cdef inline double fast_log1p(double z) noexcept:
+    """Return log(1 + z). A step stretches so little that a short series is nearly always exact."""
     cdef double square = z * z
     if not square < 1e-5:
         return log1p(z)
@@ -250,11 +259,11 @@ cdef inline double quick_log1p(double z) noexcept:
 def drift(
     position, velocity, amplitude, phase, quantum, flow, double dt, double mass, double strength
 ):
-    """x, v, C and S after a step, and the first particle whose C or S is not finite, or else N.
+    """Return x, v, C and S after a step, and the first particle whose C or S is not finite, or N.
 
     C and v are pulled towards their fits by the share min(1, strength dt / (mass H^2)).
     """
-    cdef Py_ssize_t count = len(phase), axes = position.ndim, own, unsound = count
+    cdef Py_ssize_t count = len(phase), axes = position.ndim, particle, first_not_finite = count
     if axes not in (1, 2):
         raise ValueError("there must be one or two axes")
     cdef const double *x = doubles(position, axes * count)
@@ -270,51 +279,51 @@ def drift(
     cdef double *new_c = doubles(new[2], count)
     cdef double *new_s = doubles(new[3], count)
     cdef double pull, speed_squared
-    for own in range(axes * count):
-        new_x[own] = x[own] + dt * v[own]
-    for own in range(count):
+    for particle in range(axes * count):
+        new_x[particle] = x[particle] + dt * v[particle]
+    for particle in range(count):
         pull = min(strength * dt / mass / row[1], 1.0)
         # The exact stretching of the drift keeps the density second order in dt.
-        new_c[own] = c[own] - quick_log1p(dt * row[0]) / 2 + pull * q[2 * own + 1]
+        new_c[particle] = c[particle] - fast_log1p(dt * row[0]) / 2 + pull * q[2 * particle + 1]
         speed_squared = v[0] * v[0]
         new_v[0] = v[0] + pull * row[2]
         if axes == 2:
             speed_squared += v[1] * v[1]
             new_v[1] = v[1] + pull * row[3]
-        new_s[own] = s[own] + dt * mass / 2 * speed_squared
-        if not isfinite(new_c[own] + new_s[own]):
-            unsound = min(unsound, own)
+        new_s[particle] = s[particle] + dt * mass / 2 * speed_squared
+        if not isfinite(new_c[particle] + new_s[particle]):
+            first_not_finite = min(first_not_finite, particle)
         v += axes
         new_v += axes
         row += 2 + axes
-    return (*new, unsound)
+    return (*new, first_not_finite)
 
 
 def first_out_of_order(positions):
-    """The first that is not finite or not below the next, or else N."""
-    cdef Py_ssize_t count = len(positions), own
+    """Return the first particle that is not finite or not below the next, or else N."""
+    cdef Py_ssize_t count = len(positions), particle
     cdef const double *x = doubles(positions, count)
     if count and x[0] == -INFINITY:
         return 0
-    for own in range(count - 1):
-        if not x[own] < x[own + 1]:
-            return own
+    for particle in range(count - 1):
+        if not x[particle] < x[particle + 1]:
+            return particle
     return count - 1 if count and x[count - 1] == INFINITY else count
 
 
 def first_turned_over(positions, const int32_t[:, ::1] corners not None):
-    """The first whose triangle with its two `corners` is not anticlockwise and finite, or else N."""
-    cdef Py_ssize_t count = len(positions), own, a, b
+    """Return the first particle whose triangle is not anticlockwise and finite, or else N."""
+    cdef Py_ssize_t count = len(positions), particle, a, b
     cdef const double *x = doubles(positions, 2 * count)
     cdef double area
     if corners.shape[0] != count or corners.shape[1] != 2:
         raise ValueError("each particle must have two corners")
-    for own in range(count):
-        a, b = corners[own, 0], corners[own, 1]
+    for particle in range(count):
+        a, b = corners[particle, 0], corners[particle, 1]
         if not (0 <= a < count and 0 <= b < count):
             raise ValueError("every corner must be one of the particles")
-        area = (x[2 * a] - x[2 * own]) * (x[2 * b + 1] - x[2 * own + 1])
-        area -= (x[2 * a + 1] - x[2 * own + 1]) * (x[2 * b] - x[2 * own])
+        area = (x[2 * a] - x[2 * particle]) * (x[2 * b + 1] - x[2 * particle + 1])
+        area -= (x[2 * a + 1] - x[2 * particle + 1]) * (x[2 * b] - x[2 * particle])
         if not 0 < area < INFINITY:
-            return own
+            return particle
     return count

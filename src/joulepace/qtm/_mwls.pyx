@@ -42,7 +42,8 @@ cdef extern from "kernels.h" nogil:
 
 
 cdef enum:
-    # Neighbours visited between looks for Ctrl-C. So many entries of a table also stay in cache.
+    # A fit visits this many neighbours between checks for Ctrl-C. In the plane, that part of the
+    # table of neighbours also stays in cache.
     PLANE_SLICE = 1 << 15
     LINE_SLICE = 1 << 24
 
@@ -54,7 +55,7 @@ cdef const Kernels *chosen = NULL
 
 
 def instruction_sets():
-    """Those that this processor can run, the widest first."""
+    """Return the names of the instruction sets that this processor can run, the widest first."""
     return [KERNELS[index].name.decode() for index in range(4) if KERNELS[index] != NULL]
 
 
@@ -72,7 +73,7 @@ use(instruction_sets()[0])
 
 
 cdef inline Py_ssize_t slice_length(Py_ssize_t visits, Py_ssize_t stencil) noexcept:
-    """A whole number of vectors."""
+    """Return how many particles make about `visits` visits, in a whole number of vectors."""
     return (visits // stencil // 8 + 1) * 8
 
 
@@ -84,8 +85,9 @@ def fit_line(
     int degree=4,
     wanted=None,
 ):
-    """For each particle in [start, stop): the fit's value less its own, f', f'' and H^2.
+    """Fit a polynomial around each particle in [start, stop) of a line.
 
+    Each row of the result holds the fit's value less the particle's own, f', f'' and H^2.
     `xf` has a row of x and a row of f, and H is half the stencil's length. `wanted` has a number
     for each particle of the range. Where that is 0, no fit is made and the row is 0.
     """
@@ -122,11 +124,11 @@ def fit_plane(
     Py_ssize_t start,
     Py_ssize_t stop,
 ):
-    """For each particle in [start, stop) and each field, five numbers.
+    """Fit a quartic to each field around each particle in [start, stop) of the plane.
 
-    A row of `points` is x, y and one or two fields. The numbers are the fit's value less the
-    particle's own, df/dx, df/dy, the Laplacian, and H^2: the harmonic mean of the squares of the
-    stencil's two radii.
+    A row of `points` is x, y and one or two fields. Each fit gives five numbers: its value less
+    the particle's own, df/dx, df/dy, the Laplacian, and H^2, which is the harmonic mean of the
+    squares of the stencil's two radii.
     """
     cdef Py_ssize_t count = points.shape[0], fields = points.shape[1] - 2
     cdef Py_ssize_t stencil = neighbours.shape[1], first = start, last

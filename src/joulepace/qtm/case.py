@@ -1,4 +1,4 @@
-"""What to simulate: a case file, or a mapping with the same keys."""
+"""Reads a case, which says what to simulate, from a TOML file or a mapping with the same keys."""
 
 import dataclasses
 import os
@@ -9,14 +9,14 @@ from typing import Annotated, Any
 
 from joulepace.common.files import TOML_FORMAT, TomlFormat, blaming, read_toml
 from joulepace.common.schema import FieldError, Rule, check, parse, whole
-from joulepace.qtm import cases_2d as planar
+from joulepace.qtm.cases_2d import Free2D, Packet2D, Potential2D
 from joulepace.qtm.packets import Gaussian, Packet, Scale, Signed
 from joulepace.qtm.potentials import Free, Potential, Sech2
 
-# With fewer, one stencil covers most of a 2-D packet.
+# With fewer particles, one stencil covers most of a 2-D packet.
 MIN_PLANE_PARTICLES = 200
-# Keys of a 2-D case for which one number can only mean the same on both axes.
-_ISOTROPIC = {"initial": ("sigma",), "potential": ("omega", "k4")}
+# In a 2-D case these keys may hold one number, which then applies to both axes.
+_ISOTROPIC_KEYS = {"initial": ("sigma",), "potential": ("omega", "k4")}
 
 Particles = Annotated[int, whole(11, 10_000_000)]
 Steps = Annotated[int, whole(0, 1_000_000_000)]
@@ -33,9 +33,11 @@ Spans = Annotated[
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Common:
+class _CaseBase:
+    """The keys that 1-D and 2-D cases share."""
+
     format: TomlFormat = TOML_FORMAT
-    # A label for the user's own benefit.
+    # The name is a label for the user, and has no effect on the run.
     name: str | None = None
     mass: Scale
     dt: Scale
@@ -44,24 +46,31 @@ class _Common:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LineCase(_Common):
+class LineCase(_CaseBase):
+    """A case in one dimension. Its fields are the keys of a case file."""
+
     particles: Particles = 501
     particle_interval: Span | None = None
     initial: Packet
     potential: Potential = dataclasses.field(default_factory=Free)
 
     @property
-    def ends(self) -> tuple[float, ...]:
-        x0, reach = self.initial.x0, self.initial.reach
-        return self.particle_interval or (x0 - reach, x0 + reach)
+    def bounds(self) -> tuple[float, ...]:
+        """Return the lowest and the highest initial position of a particle."""
+        if self.particle_interval:
+            return self.particle_interval
+        packet = self.initial
+        return packet.x0 - packet.half_extent, packet.x0 + packet.half_extent
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlaneCase(_Common):
+class PlaneCase(_CaseBase):
+    """A case in two dimensions. Its fields are the keys of a case file."""
+
     particles: Particles = 4000
     particle_interval: Spans | None = None
-    initial: planar.Packet
-    potential: planar.Potential = dataclasses.field(default_factory=planar.Free)
+    initial: Packet2D
+    potential: Potential2D = dataclasses.field(default_factory=Free2D)
 
     def __post_init__(self) -> None:
         if self.particles < MIN_PLANE_PARTICLES:
@@ -71,14 +80,17 @@ class PlaneCase(_Common):
             raise FieldError("only a 1-D case can be adaptive; leave this key out", "adaptive")
 
     @property
-    def ends(self) -> tuple[tuple[float, ...], ...]:
-        axes = zip(self.initial.x0, self.initial.reach.tolist(), strict=True)
-        return self.particle_interval or tuple((x0 - reach, x0 + reach) for x0, reach in axes)
+    def bounds(self) -> tuple[tuple[float, ...], ...]:
+        """Return (low, high) for each axis of the ellipse that the particles fill at the start."""
+        if self.particle_interval:
+            return self.particle_interval
+        axes = zip(self.initial.x0, self.initial.half_extent.tolist(), strict=True)
+        return tuple((x0 - half_extent, x0 + half_extent) for x0, half_extent in axes)
 
 
 Case = LineCase | PlaneCase
 
-# A proton's mass, meeting a barrier as high as its own mean kinetic energy.
+# A packet of a proton's mass meets a barrier as high as its own mean kinetic energy.
 DEFAULT_CASE = LineCase(
     mass=2000.0,
     dt=0.15,
@@ -93,14 +105,18 @@ def load_case(
     particles: int | None = None,
     steps: int | None = None,
 ) -> Case:
+    """Read and check a case, or take the built-in one if `source` is None.
+
+    `particles` and `steps` override the case's own values.
+    """
     case: Case
     if source is None:
         case = DEFAULT_CASE
     elif isinstance(source, str | os.PathLike):
         with blaming(Path(source)):
-            case = _parse(read_toml(Path(source)))
+            case = _parse_case(read_toml(Path(source)))
     else:
-        case = _parse(source)
+        case = _parse_case(source)
     return dataclasses.replace(
         case,
         particles=case.particles if particles is None else check("particles", Particles, particles),
@@ -108,19 +124,20 @@ def load_case(
     )
 
 
-def _parse(data: Mapping[str, Any]) -> Case:
-    """A pair anywhere in `initial` makes a case 2-D."""
+def _parse_case(data: Mapping[str, Any]) -> Case:
+    """Parse a case, which is 2-D if any value in its `initial` table is a pair."""
     initial = data.get("initial") if isinstance(data, Mapping) else None
     values = initial.values() if isinstance(initial, Mapping) else ()
     if not any(isinstance(value, list | tuple) for value in values):
         return parse(LineCase, data)
-    tables = {
-        name: {key: _paired(value) if key in keys else value for key, value in data[name].items()}
-        for name, keys in _ISOTROPIC.items()
-        if isinstance(data.get(name), Mapping)
-    }
-    return parse(PlaneCase, {**data, **tables})
+    expanded = dict(data)
+    for name, keys in _ISOTROPIC_KEYS.items():
+        table = data.get(name)
+        if isinstance(table, Mapping):
+            pairs = {key: _as_pair(table[key]) for key in keys if key in table}
+            expanded[name] = {**table, **pairs}
+    return parse(PlaneCase, expanded)
 
 
-def _paired(value: object) -> object:
+def _as_pair(value: object) -> object:
     return (value, value) if isinstance(value, int | float) else value

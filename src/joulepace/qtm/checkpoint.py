@@ -1,4 +1,4 @@
-"""A run's state in a file, from which it goes on as if it had never stopped.
+"""Saves a run's state in a file, from which it resumes as if it had never stopped.
 
 The file is an `.npz` of plain arrays. The checksums of the zip format reveal damage.
 """
@@ -7,9 +7,12 @@ import contextlib
 import dataclasses
 import json
 import logging
+import signal
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -17,41 +20,52 @@ import numpy as np
 import joulepace
 from joulepace.common.files import replace_file
 from joulepace.qtm.case import Case
-from joulepace.qtm.history import History
-from joulepace.qtm.propagator import Landscape, State
-from joulepace.qtm.termination import unwinding_on_sigterm
+from joulepace.qtm.history import RunHistory
+from joulepace.qtm.propagator import ParticleState, PotentialFunction
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 DEFAULT_INTERVAL_S = 60.0
-_FIELDS = ("x", "v", "c", "s", "potential")
-# Machines differ in the last bits of exp and its like.
-_SAME_POTENTIAL = 1e-9
+_STATE_FIELDS = ("x", "v", "c", "s", "potential")
+# Potentials are compared to this relative tolerance, since machines round exp differently.
+_POTENTIAL_TOLERANCE = 1e-9
 
 
-def identity(case: Case, own_potential: bool, trajectory_every: int | None) -> dict[str, Any]:
-    """Every setting that a resumed run must share with the first, by its key in the case."""
-    found = {key: getattr(case, key) for key in ("mass", "dt", "particles", "adaptive")}
-    found |= _table("initial", case.initial)
-    found |= (
-        {"potential.kind": "a function"} if own_potential else _table("potential", case.potential)
-    )
-    found |= {"particle_interval": case.ends, "trajectory_every": trajectory_every}
-    # As it will come back from the file, with lists for tuples.
-    return dict(json.loads(json.dumps(found)))
+def run_settings(
+    case: Case, has_user_potential: bool, trajectory_every: int | None
+) -> dict[str, Any]:
+    """Return every setting that a resumed run must share with the first, by its key in the case."""
+    settings = {key: getattr(case, key) for key in ("mass", "dt", "particles", "adaptive")}
+    settings |= _flatten("initial", case.initial)
+    if has_user_potential:
+        settings["potential.kind"] = "a function"
+    else:
+        settings |= _flatten("potential", case.potential)
+    settings |= {"particle_interval": case.bounds, "trajectory_every": trajectory_every}
+    # The round trip turns tuples into lists, as reading them back from the file does.
+    return dict(json.loads(json.dumps(settings)))
 
 
-def _table(name: str, table: Any) -> dict[str, Any]:
-    # beta only repeats sigma.
-    fields = [field for field in dataclasses.fields(table) if field.name != "beta"]
-    values = {field.metadata.get("key", field.name): getattr(table, field.name) for field in fields}
-    return {f"{name}.{key}": value for key, value in {"kind": table.kind, **values}.items()}
+def _flatten(name: str, table: Any) -> dict[str, Any]:
+    """Return the values of one of a case's tables under dotted keys, such as `initial.sigma`."""
+    values = {f"{name}.kind": table.kind}
+    for field in dataclasses.fields(table):
+        # beta only repeats sigma.
+        if field.name != "beta":
+            key = field.metadata.get("key", field.name)
+            values[f"{name}.{key}"] = getattr(table, field.name)
+    return values
 
 
 class Checkpoint:
+    """The file that keeps a run's history, so that an interrupted run loses little work.
+
+    Call `resume` first. Then step inside `saving()`, and call `write_if_due` after each step.
+    """
+
     def __init__(
-        self, path: Path, interval_s: float, settings: dict[str, Any], history: History
+        self, path: Path, interval_s: float, settings: dict[str, Any], history: RunHistory
     ) -> None:
         self._path = path
         self._interval_s = interval_s
@@ -59,34 +73,40 @@ class Checkpoint:
         self._history = history
         self._written_s = time.monotonic()
 
-    def resume(self, landscape: Landscape, steps: int) -> None:
-        """Bring the history to where the file is, if there is one. A refusal changes nothing."""
+    def resume(self, potential_function: PotentialFunction, steps: int) -> None:
+        """Restore the history from the file, if it exists.
+
+        A file that is damaged or belongs to another run raises `InputError`, and nothing changes.
+        """
         if not self._path.exists():
             return
         saved = self._read()
-        self._require_same(saved["case"])
-        if not self._is_whole(saved):
+        self._require_same_settings(saved["case"])
+        if not self._has_valid_arrays(saved):
             raise self._damaged()
         done = int(saved["steps"])
         if done > steps:
             raise self._refusal(f"is at step {done}, past {steps}; ask for {done} steps or more")
-        potential, slope = landscape(saved["x"])
-        if np.abs(potential - saved["potential"]).max() > _SAME_POTENTIAL * np.abs(potential).max():
+        potential, slope = potential_function(saved["x"])
+        difference = np.abs(potential - saved["potential"]).max()
+        if difference > _POTENTIAL_TOLERANCE * np.abs(potential).max():
             raise self._refusal("belongs to a run with another potential; pass the same function")
-        state = State(done, saved["x"], saved["v"], saved["c"], saved["s"], potential, slope)
+        state = ParticleState(
+            done, saved["x"], saved["v"], saved["c"], saved["s"], potential, slope
+        )
         self._history.restore(state, saved["trajectories"])
         log.info("resuming from %s at step %d of %d", self._path, done, steps)
 
     @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
-        """Write now, which shows early that we can, and again however the block ends."""
+    def saving(self) -> Iterator[None]:
+        """Write the file on entry, to find out early if that fails, and however the block ends."""
         try:
             self._write()
         except OSError as error:
             raise joulepace.InputError(
                 f"{self._path}: cannot be written: {error.strerror}; choose another checkpoint file"
             ) from None
-        with unwinding_on_sigterm():
+        with _unwinding_on_sigterm():
             try:
                 yield
             except KeyboardInterrupt:
@@ -100,11 +120,12 @@ class Checkpoint:
             self._try_write()
 
     def write_if_due(self) -> None:
+        """Write the file if the interval has passed since the last attempt."""
         if time.monotonic() - self._written_s >= self._interval_s:
             self._try_write()
 
     def _try_write(self) -> bool:
-        """A full disk should not cost the run itself."""
+        """Write the file, and return whether that worked. A full disk must not end the run."""
         try:
             self._write()
         except OSError as error:
@@ -119,7 +140,7 @@ class Checkpoint:
             "case": json.dumps(self._settings),
             "steps": state.steps,
             "trajectories": self._history.frames,
-            **{name: getattr(state, name) for name in _FIELDS},
+            **{name: getattr(state, name) for name in _STATE_FIELDS},
         }
         try:
             replace_file(self._path, lambda file: np.savez(file, **arrays))
@@ -135,32 +156,38 @@ class Checkpoint:
             with file, np.load(file, allow_pickle=False) as archive:
                 version = int(archive["format"])
                 if version == FORMAT:
-                    saved = {name: archive[name] for name in ("steps", "trajectories", *_FIELDS)}
+                    saved = {
+                        name: archive[name] for name in ("steps", "trajectories", *_STATE_FIELDS)
+                    }
                     return {**saved, "case": dict(json.loads(archive["case"].item()))}
         except MemoryError:
             raise
-        # zipfile and NumPy raise a dozen kinds between them, according to which byte is wrong.
+        # zipfile and NumPy raise a dozen kinds of error, according to which byte is wrong.
         except Exception:
             raise self._damaged() from None
         raise self._refusal(
             f"has format {version} and this joulepace reads {FORMAT}; upgrade joulepace"
         )
 
-    def _require_same(self, settings: dict[str, Any]) -> None:
-        for key, ours in self._settings.items():
-            if (theirs := settings.get(key)) != ours:
-                there, here = ("not set" if each is None else each for each in (theirs, ours))
+    def _require_same_settings(self, saved_settings: dict[str, Any]) -> None:
+        for key, value in self._settings.items():
+            saved_value = saved_settings.get(key)
+            if saved_value != value:
+                there = "not set" if saved_value is None else saved_value
+                here = "not set" if value is None else value
                 raise self._refusal(
                     f"belongs to another case: {key} is {there} there and {here} here; "
                     "use the same settings"
                 )
 
-    def _is_whole(self, saved: dict[str, Any]) -> bool:
-        steps, like, every = saved["steps"], self._history.state, self._history.every
+    def _has_valid_arrays(self, saved: dict[str, Any]) -> bool:
+        """Return whether the saved arrays have the shapes and types that this run's would."""
+        steps = saved["steps"]
         if steps.shape or steps.dtype.kind != "i" or steps < 0:
             return False
-        shapes = {name: getattr(like, name).shape for name in _FIELDS}
-        shapes["trajectories"] = (int(steps) // every + 1 if every else 0, *like.x.shape)
+        state = self._history.state
+        shapes = {name: getattr(state, name).shape for name in _STATE_FIELDS}
+        shapes["trajectories"] = (self._history.frame_count(int(steps)), *state.x.shape)
         return all(
             saved[name].shape == shape and saved[name].dtype == np.float64
             for name, shape in shapes.items()
@@ -173,3 +200,34 @@ class Checkpoint:
         return joulepace.InputError(
             f"{self._path}: {problem}, or name another checkpoint file to start afresh"
         )
+
+
+class _Terminated(KeyboardInterrupt):
+    """Raised in the main thread by SIGTERM."""
+
+
+def _raise_terminated(number: int, frame: FrameType | None) -> None:
+    raise _Terminated
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Make SIGTERM unwind the block as Ctrl-C does, and then end the process as it would have.
+
+    By default SIGTERM ends Python with no clean-up, so the state would not be saved. A program's
+    own handler is left alone, and only the main thread can install one.
+    """
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, _raise_terminated)
+    try:
+        yield
+    except _Terminated:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+        # Process 1 of a container survives the signal, so the exception must end it.
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

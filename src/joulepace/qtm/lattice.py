@@ -1,4 +1,4 @@
-"""Where the particles of a 2-D run start, and which are neighbours.
+"""Places the particles of a 2-D run, and finds their neighbours.
 
 Sites are points of the integer lattice. Distances between them are exact, so the neighbours do not
 depend on the machine or on SciPy's version, and a checkpoint need not hold them.
@@ -17,45 +17,48 @@ Indices = NDArray[np.int32]
 # At this slope no two sites have the same x, so the probability beyond a line has no large jumps.
 _TILT = (math.sqrt(5) - 1) / 2
 # No circle around a site, of a stencil's size, passes through more sites than this.
-_MOST_TIES = 32
-# Sites asked of the tree at once. Its answer takes four times the memory of the table.
-_BLOCK = 4096
+_MAX_TIES = 32
+# The tree is queried in blocks, since its answer takes four times the memory of the table.
+_SITES_PER_QUERY = 4096
 
 
 def disc(count: int) -> Indices:
-    """The `count` sites nearest to the origin, row by row."""
-    reach = math.isqrt(count // 3) + 2
-    sites = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1).T
+    """Return the `count` sites nearest to the origin, row by row."""
+    radius = math.isqrt(count // 3) + 2
+    sites = np.mgrid[-radius : radius + 1, -radius : radius + 1].reshape(2, -1).T
     nearest = np.argsort(np.square(sites).sum(axis=1), kind="stable")[:count]
     return sites[np.sort(nearest)].astype(np.int32)
 
 
-def spread(sites: Indices, ends: Field) -> Field:
-    """Positions that fill the ellipse within `ends`, which has a row of (low, high) per axis."""
+def spread(sites: Indices, bounds: Field) -> Field:
+    """Map the sites to positions that fill an ellipse. `bounds` has (low, high) for each axis."""
     i, j = sites.T
     radius = math.sqrt(len(sites) / math.pi * (1 + _TILT * _TILT))
     unit = np.column_stack((i - _TILT * j, _TILT * i + j)) / radius
-    low, high = ends.T
+    low, high = bounds.T
     positions: Field = (low + high) / 2 + unit * (high - low) / 2
     return positions
 
 
 def nearest(sites: Indices, size: int) -> Indices:
-    """For each site, the `size` nearest, itself first. Of equally near ones, the earlier."""
-    # Here, since workers and 1-D runs import this module and have no use for SciPy.
+    """Return each site's `size` nearest sites, itself first. A tie goes to the lower index."""
+    # SciPy is imported late, since workers and 1-D runs load this module and do not need it.
     from scipy.spatial import KDTree
 
-    tree, count = KDTree(sites), len(sites)
+    tree = KDTree(sites)
+    count = len(sites)
     table = np.empty((count, size), np.int32)
-    for start in range(0, count, _BLOCK):
-        distances, found = tree.query(sites[start : start + _BLOCK], min(size + _MOST_TIES, count))
-        ranks = np.rint(distances * distances).astype(np.int64) * count + found
-        table[start : start + _BLOCK] = np.sort(ranks, axis=1)[:, :size] % count
+    for start in range(0, count, _SITES_PER_QUERY):
+        block = slice(start, start + _SITES_PER_QUERY)
+        distances, indices = tree.query(sites[block], min(size + _MAX_TIES, count))
+        # One integer key orders the candidates by squared distance, and then by index.
+        keys = np.rint(distances * distances).astype(np.int64) * count + indices
+        table[block] = np.sort(keys, axis=1)[:, :size] % count
     return table
 
 
 def corners(sites: Indices, neighbours: Indices) -> Indices:
-    """For each site, two near ones that make an anticlockwise triangle with it."""
+    """Return for each site two neighbours that make an anticlockwise triangle with it."""
     near = neighbours[:, 1:9]
     offsets = sites[near] - sites[:, None]
     turns = _cross(offsets[:, :1], offsets)

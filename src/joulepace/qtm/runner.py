@@ -13,18 +13,18 @@ import numpy as np
 
 import joulepace
 from joulepace.common.schema import NonNegative, check
-from joulepace.qtm.adaptive import AdaptiveLine
+from joulepace.qtm.adaptive import AdaptiveLineSpace
 from joulepace.qtm.case import Case, PlaneCase, load_case
-from joulepace.qtm.checkpoint import DEFAULT_INTERVAL_S, Checkpoint, identity
-from joulepace.qtm.history import History, TrajectoryEvery
+from joulepace.qtm.checkpoint import DEFAULT_INTERVAL_S, Checkpoint, run_settings
+from joulepace.qtm.history import RunHistory, TrajectoryEvery
 from joulepace.qtm.packets import Field
 from joulepace.qtm.potentials import Sech2
-from joulepace.qtm.propagator import Landscape, Propagator, State, UnsoundError
-from joulepace.qtm.result import CrossingError, Result, figures, probabilities
+from joulepace.qtm.propagator import InvalidStepError, ParticleState, PotentialFunction, Propagator
+from joulepace.qtm.result import CrossingError, Result, packet_statistics, probabilities
 from joulepace.qtm.space import Space
-from joulepace.qtm.space_1d import Line
-from joulepace.qtm.space_2d import Plane
-from joulepace.qtm.user_potential import OwnPotential
+from joulepace.qtm.space_1d import LineSpace
+from joulepace.qtm.space_2d import PlaneSpace
+from joulepace.qtm.user_potential import UserPotential
 
 
 def run(
@@ -40,17 +40,41 @@ def run(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_interval_s: float = DEFAULT_INTERVAL_S,
 ) -> Result:
-    """Propagate a wave packet.
+    """Propagate a wave packet by the quantum trajectory method.
 
-    `case` is a TOML file, a mapping with the same keys, or None for the built-in case. Without a
-    `pool` the run is serial. `progress(done, steps)` is called after each step.
+    The final state is bit-identical for every pool and schedule, and after any resumption.
 
-    `potential(x)`, or `potential(x, y)` in 2-D, replaces the case's. It takes arrays, and returns V
-    or a tuple of V and its slope along each axis. Positions are kept every `trajectory_every`
-    steps. The run resumes from the file `checkpoint` if that exists, and writes it every
-    `checkpoint_interval_s` and however it ends.
+    Args:
+        case: The path of a TOML case file, or a mapping with the same keys. By default a Gaussian
+            packet meets an Eckart barrier.
+        pool: The pool that computes the three loops of each step. It is left open. By default the
+            run is serial.
+        schedule: The technique of those loops, or a selector that learns one for each.
+        particles: The number of particles, in place of the case's. It is from 11 (200 in 2-D) to
+            10,000,000.
+        steps: The number of steps, in place of the case's. It includes those that a checkpoint
+            already holds.
+        progress: A function that is called as `progress(done, steps)` after each step.
+        potential: A function `potential(x)`, or `potential(x, y)` in 2-D, in place of the case's
+            potential. It takes arrays, and returns V or a tuple of V and its slope along each
+            axis. Without slopes, central differences are used. It runs in the calling process.
+        trajectory_every: Keep the positions at step 0, at every multiple of this many steps, and
+            at the last step. By default no trajectories are kept.
+        checkpoint: A file that keeps the run's state. The run resumes from it if it exists, and
+            writes it periodically and however the run ends, also on Ctrl-C or SIGTERM.
+        checkpoint_interval_s: The seconds between writes of `checkpoint`. With 0, it is written
+            after every step.
 
-    If trajectories cross, the `JoulepaceError` has the run so far as its `result`.
+    Returns:
+        The final state, its statistics, and the time and energy that the run took.
+
+    Raises:
+        InputError: An argument or the case is not valid; the run would not fit in memory;
+            `potential` returned something other than finite real arrays; or the checkpoint cannot
+            be read or written at the start, is damaged, or belongs to another run.
+        WorkerError: The pool's workers failed.
+        JoulepaceError: Trajectories crossed. The error's `result` is a `Result` that holds the run
+            up to its last valid step.
     """
     settings = load_case(case, particles, steps)
     every = check("trajectory_every", TrajectoryEvery | None, trajectory_every)
@@ -61,34 +85,39 @@ def run(
         raise joulepace.InputError(f"pool: {pool!r} is not valid; it must be a joulepace.Pool")
     if not (progress is None or callable(progress)):
         raise joulepace.InputError("progress: it must be a function: progress(done, steps)")
-    landscape: Landscape = partial(_built_in, settings)
+    potential_function: PotentialFunction = partial(_built_in_potential, settings)
     if potential is not None:
-        landscape = OwnPotential(potential, settings.initial.reach)
+        potential_function = UserPotential(potential, settings.initial.half_extent)
 
     with contextlib.ExitStack() as stack:
-        pool = pool or stack.enter_context(joulepace.Pool(1))
-        space = _space(settings, pool, schedule)
-        propagator = Propagator(settings, space, landscape)
-        history = History(propagator.start(), every, settings.steps)
+        if pool is None:
+            pool = stack.enter_context(joulepace.Pool(1))
+        space = _make_space(settings, pool, schedule)
+        propagator = Propagator(settings, space, potential_function)
+        history = RunHistory(propagator.start(), every, settings.steps)
         probability = probabilities(history.state.c, space.volumes)
-        keeper = None
+        checkpoint_file = None
         if checkpoint is not None:
-            same = identity(settings, potential is not None, every)
-            keeper = Checkpoint(Path(checkpoint), interval_s, same, history)
-            keeper.resume(landscape, settings.steps)
-            stack.enter_context(keeper.kept())
+            must_match = run_settings(settings, potential is not None, every)
+            checkpoint_file = Checkpoint(Path(checkpoint), interval_s, must_match, history)
+            checkpoint_file.resume(potential_function, settings.steps)
+            stack.enter_context(checkpoint_file.saving())
 
         def after_step() -> None:
-            if keeper:
-                keeper.write_if_due()
+            if checkpoint_file:
+                checkpoint_file.write_if_due()
             if progress:
                 progress(history.state.steps, settings.steps)
 
-        before, started_s = pool.stats, time.perf_counter()
-        final, trouble = _propagate(propagator, history, settings.steps, pool, after_step)
-        seconds, after = time.perf_counter() - started_s, pool.stats
+        stats_before = pool.stats
+        started_s = time.perf_counter()
+        final, failure = _propagate(propagator, history, settings.steps, pool, after_step)
+        seconds = time.perf_counter() - started_s
+        stats_after = pool.stats
 
-    barrier = settings.potential if potential is None else None
+    barrier_x = None
+    if potential is None and isinstance(settings.potential, Sech2):
+        barrier_x = settings.potential.xb
     trajectories, trajectory_times = history.trajectories(settings.dt)
     with np.errstate(all="ignore"):
         result = Result(
@@ -99,70 +128,75 @@ def run(
             probability=probability,
             time=final.steps * settings.dt,
             steps=final.steps,
-            **figures(final.x, probability, barrier.xb if isinstance(barrier, Sech2) else None),
+            **packet_statistics(final.x, probability, barrier_x),
             trajectories=trajectories,
             trajectory_times=trajectory_times,
             seconds=seconds,
-            **_usage(before, after),
+            **_usage_between(stats_before, stats_after),
             loops=tuple(loop.stats for loop in space.loops),
         )
-    if trouble:
-        error = CrossingError(trouble)
-        error.result = result
-        raise error
+    if failure:
+        raise CrossingError(failure, result)
     return result
 
 
-def _built_in(case: Case, x: Field) -> tuple[Field, Field]:
+def _built_in_potential(case: Case, x: Field) -> tuple[Field, Field]:
     with np.errstate(all="ignore"):
-        return case.potential.at(x, case.mass)
+        return case.potential.evaluate(x, case.mass)
 
 
-def _space(case: Case, pool: joulepace.Pool, schedule: str) -> Space:
+def _make_space(case: Case, pool: joulepace.Pool, schedule: str) -> Space:
     if isinstance(case, PlaneCase):
-        return Plane(case, pool, schedule)
-    return (AdaptiveLine if case.adaptive else Line)(case, pool, schedule)
+        return PlaneSpace(case, pool, schedule)
+    if case.adaptive:
+        return AdaptiveLineSpace(case, pool, schedule)
+    return LineSpace(case, pool, schedule)
 
 
 def _propagate(
     propagator: Propagator,
-    history: History,
+    history: RunHistory,
     steps: int,
     pool: joulepace.Pool,
     after_step: Callable[[], None],
-) -> tuple[State, str | None]:
-    """The last sound state, finished, and what went wrong after it."""
+) -> tuple[ParticleState, str | None]:
+    """Step to the end. Return the last valid state, and the message of any step that failed."""
     try:
         while history.state.steps < steps:
             with pool.step():
                 history.add(propagator.step(history.state))
             after_step()
         return propagator.finish(history.state), None
-    except UnsoundError as error:
-        trouble = str(error)
+    except InvalidStepError as error:
+        failure = str(error)
     # The latest positions may be too tangled to fit. Those before them were fitted once already.
     for _ in range(2):
-        with contextlib.suppress(UnsoundError):
-            return propagator.finish(history.state), trouble
-        history.take_back()
-    return history.state, trouble
+        with contextlib.suppress(InvalidStepError):
+            return propagator.finish(history.state), failure
+        history.undo_step()
+    return history.state, failure
 
 
-def _usage(before: Any, after: Any) -> dict[str, Any]:
-    """From a pool's `stats`. The pool may have served others before."""
+def _usage_between(before: Any, after: Any) -> dict[str, Any]:
+    """Return what was used between two readings of `Pool.stats`, under its names in `Result`.
+
+    The pool may have done other work before the run, so its totals are not the run's.
+    """
     earlier_j = {node.name: node.energy_j or 0.0 for node in before.nodes}
-    nodes = tuple(
-        node
-        if node.energy_j is None
-        else dataclasses.replace(
-            node, energy_j=max(0.0, node.energy_j - earlier_j.get(node.name, 0))
-        )
-        for node in after.nodes
-    )
+    nodes = []
+    for node in after.nodes:
+        if node.energy_j is None:
+            nodes.append(node)
+        else:
+            used_j = max(0.0, node.energy_j - earlier_j.get(node.name, 0))
+            nodes.append(dataclasses.replace(node, energy_j=used_j))
+    energy_j = after.energy_j
+    if energy_j:
+        energy_j = sum(node.energy_j for node in nodes)
     return {
-        "energy_j": after.energy_j and sum(node.energy_j for node in nodes),
+        "energy_j": energy_j,
         "basis": after.basis,
-        "nodes": nodes,
+        "nodes": tuple(nodes),
         "late_steps": after.late_steps - before.late_steps,
         "problems": after.problems,
     }

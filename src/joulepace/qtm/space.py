@@ -1,31 +1,48 @@
-"""What the propagator needs of the particles' layout, in any number of dimensions.
+"""The layout of the particles, as the propagator sees it in any number of dimensions.
 
 A vector at each particle has the shape (N,) in 1-D and (N, 2) in 2-D.
 """
 
+import os
 from typing import Any, Protocol
 
+import joulepace
 from joulepace.qtm.packets import Field
 
 
 class Space(Protocol):
+    """Places the particles, and takes derivatives over their neighbours in three parallel loops."""
+
     # Where the particles start, and the relative volume that each stands for there.
     origins: Field
     volumes: Field
+    # The pool's loops for the quantum potential, the quantum force and the divergence.
     loops: list[Any]
 
     def quantum(self, x: Field, c: Field) -> tuple[Field, Field]:
-        """The first two loops: rows of (Q, the fit of C less C itself), and the quantum force."""
+        """Run the first two loops. Return rows of (Q, residual of C), and the quantum force.
+
+        A residual is the fitted value at a particle less the particle's own.
+        """
 
     def flow(self, x: Field, v: Field) -> Field:
-        """The third loop, after `quantum` at the same x: rows of (expansion, H^2, *residual of v).
+        """Run the third loop, and return rows of (expansion, H^2, *residual of v).
 
-        In one step, the volume around a particle grows by the factor 1 + dt * expansion. H is the
-        radius of its stencil.
+        It must follow `quantum` at the same x. In one step, the volume around a particle grows by
+        the factor 1 + dt * expansion. H is the radius of its stencil.
         """
 
     def first_crossed(self, x: Field) -> int:
-        """The first particle that has passed a neighbour or is not finite, or else N."""
+        """Return the first particle that has passed a neighbour or is not finite, or else N."""
 
     def shorter_dt(self, x: Field) -> float | None:
-        """A dt that is known to be stable at these positions, unless the case's own is."""
+        """Return a dt that is known to be stable at these positions, or None if the case's is."""
+
+
+def require_memory(what: str, needed_bytes: int, advice: str) -> None:
+    """Refuse arrays that cannot fit in memory, for which the kernel would kill us in silence."""
+    if needed_bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise joulepace.InputError(
+            f"{what} would need {needed_bytes / 1e9:.0f} GB, which is more memory than this "
+            f"machine has; {advice}"
+        )

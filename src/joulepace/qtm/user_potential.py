@@ -1,4 +1,4 @@
-"""A potential that the user gives as a Python function."""
+"""Wraps a potential that the user gives as a Python function."""
 
 from collections.abc import Callable
 
@@ -6,68 +6,77 @@ import numpy as np
 
 import joulepace
 from joulepace.qtm.packets import Field
-from joulepace.qtm.propagator import place
+from joulepace.qtm.propagator import format_position
 
-# The step of a central difference, as a share of the packet's reach. It is near the cube root of a
-# double's precision, where truncation and round-off are equal.
+# The step of a central difference, as a share of the packet's half extent. It is near the cube
+# root of a double's precision, where truncation and round-off are equal.
 DIFFERENCE_STEP = 1e-5
 
 
-class OwnPotential:
-    """`function(x)` or `function(x, y)` returns V, or a tuple of V and its slope on each axis."""
+class UserPotential:
+    """A `PotentialFunction` that calls the user's function and checks what it returns.
 
-    def __init__(self, function: Callable[..., object], reach: float | Field) -> None:
+    `function(x)` or `function(x, y)` returns V, or a tuple of V and its slope along part axis.
+    Without slopes, they are found by central differences.
+    """
+
+    def __init__(self, function: Callable[..., object], half_extent: float | Field) -> None:
         if not callable(function):
             raise joulepace.InputError(
                 "potential: it must be a function of x, or in 2-D of x and y; "
                 "a built-in potential belongs in the case"
             )
         self._function = function
-        self._steps = DIFFERENCE_STEP * np.atleast_1d(reach)
+        self._steps = DIFFERENCE_STEP * np.atleast_1d(half_extent)
 
     def __call__(self, x: Field) -> tuple[Field, Field]:
         points = x.reshape(len(x), -1)
-        value, *slopes = self._ask(points)
-        slopes = slopes or [self._difference(points, axis) for axis in range(points.shape[1])]
+        value, *slopes = self._evaluate(points)
+        if not slopes:
+            slopes = [self._central_difference(points, axis) for axis in range(points.shape[1])]
         return value, np.column_stack(slopes).reshape(x.shape)
 
-    def _difference(self, points: Field, axis: int) -> Field:
+    def _central_difference(self, points: Field, axis: int) -> Field:
         above, below = points.copy(), points.copy()
         above[:, axis] += self._steps[axis]
         below[:, axis] -= self._steps[axis]
-        return (self._ask(above)[0] - self._ask(below)[0]) / (above[:, axis] - below[:, axis])
+        rise = self._evaluate(above)[0] - self._evaluate(below)[0]
+        return rise / (above[:, axis] - below[:, axis])
 
-    def _ask(self, points: Field) -> list[Field]:
+    def _evaluate(self, points: Field) -> list[Field]:
+        """Call the function. Return V, followed by the slopes if it gave them."""
         names = ("V", "dV/dx", "dV/dy")[: 1 + points.shape[1]]
-        # Copies, so that a function that works in place cannot move the particles.
-        answer = self._function(*(column.copy() for column in points.T))
-        if not isinstance(answer, tuple):
-            return [_checked("V", answer, points)]
-        if len(answer) != len(names):
+        # The function gets copies, so that it cannot move the particles by working in place.
+        returned = self._function(*(column.copy() for column in points.T))
+        if not isinstance(returned, tuple):
+            return [_checked_array("V", returned, points)]
+        if len(returned) != len(names):
             raise joulepace.InputError(
-                f"potential: it returned a tuple of {len(answer)}; "
+                f"potential: it returned a tuple of {len(returned)}; "
                 f"return V alone, or ({', '.join(names)})"
             )
-        return [_checked(name, each, points) for name, each in zip(names, answer, strict=True)]
+        return [
+            _checked_array(name, part, points) for name, part in zip(names, returned, strict=True)
+        ]
 
 
-def _checked(name: str, answer: object, points: Field) -> Field:
-    wanted = f"it must be an array of real numbers with the shape of x, ({len(points)},)"
+def _checked_array(name: str, returned: object, points: Field) -> Field:
+    requirement = f"it must be an array of real numbers with the shape of x, ({len(points)},)"
     try:
-        values = np.asarray(answer)
+        values = np.asarray(returned)
     except ValueError:
-        raise joulepace.InputError(f"potential: {name} is a ragged list; {wanted}") from None
+        raise joulepace.InputError(f"potential: {name} is a ragged list; {requirement}") from None
     if values.dtype.kind not in "fiu":
-        found = "None" if answer is None else f"of type {values.dtype}"
-        raise joulepace.InputError(f"potential: {name} is {found}; {wanted}")
+        found = "None" if returned is None else f"of type {values.dtype}"
+        raise joulepace.InputError(f"potential: {name} is {found}; {requirement}")
     if values.shape != (len(points),):
-        raise joulepace.InputError(f"potential: {name} has the shape {values.shape}; {wanted}")
+        raise joulepace.InputError(f"potential: {name} has the shape {values.shape}; {requirement}")
     finite = np.isfinite(values)
     if not finite.all():
         first = finite.argmin()
         raise joulepace.InputError(
-            f"potential: {name} is {values[first]} at {place(points[first])}; "
+            f"potential: {name} is {values[first]} at {format_position(points[first])}; "
             "it must be finite wherever the particles go"
         )
-    # A copy, since the function may fill the same array at its next call.
+    # This makes a copy, since the function may fill the same array at its next call.
     return values.astype(np.float64)

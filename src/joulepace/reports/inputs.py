@@ -16,7 +16,7 @@ from joulepace.common.schema import FieldError, parse
 from joulepace.pool import history as recorder
 from joulepace.pool import profile_store as notebook
 from joulepace.qtm import result
-from joulepace.qtm.memory import require_memory
+from joulepace.qtm.space import require_memory
 from joulepace.reports import formats
 from joulepace.reports.packet_samples import thin
 from joulepace.reports.state_file import State, summarise_state
@@ -165,6 +165,6 @@ def _wave(arrays: dict[str, Any]) -> formats.Wave:
     if not fits:
         raise ValueError("the shapes of its arrays do not fit")
     packet = thin(arrays["time"].item(), x, density, paths, times)
-    figures = result.figures(x, probability, None)
+    figures = result.packet_statistics(x, probability, None)
     told = {"particles": len(x), "steps": arrays["steps"].item(), **figures, "packet": vars(packet)}
     return parse(formats.Wave, told)

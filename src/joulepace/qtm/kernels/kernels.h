@@ -30,7 +30,7 @@ struct kernels {
     const char *name;
     void (*fit_line)(
         const struct line *, ptrdiff_t start, ptrdiff_t stop, const double *wanted, double *out);
-    /* False if memory ran out. */
+    /* It returns 0 if memory ran out. */
     int (*fit_plane)(const struct plane *, ptrdiff_t start, ptrdiff_t stop, double *out);
 };
 

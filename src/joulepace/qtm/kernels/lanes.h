@@ -43,9 +43,9 @@ INLINE lanes consecutive(const double *values) {
     return vector;
 }
 
-INLINE lanes gathered(const double *values, const ptrdiff_t places[LANES]) {
+INLINE lanes gathered(const double *values, const ptrdiff_t indices[LANES]) {
     lanes vector = {0};
-    UNROLLED for (int lane = 0; lane < LANES; lane++) LANE(vector, lane) = values[places[lane]];
+    UNROLLED for (int lane = 0; lane < LANES; lane++) LANE(vector, lane) = values[indices[lane]];
     return vector;
 }
 

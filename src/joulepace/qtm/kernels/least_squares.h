@@ -16,18 +16,18 @@ INLINE lanes weight_at(lanes distance_squared) {
     return weight * weight;
 }
 
-/* In place, on the upper triangle. The diagonal gets 1 / pivot, or NaN if that is not positive. */
+/* Factorises the upper triangle in place. The diagonal gets 1 / pivot, or NaN if pivot <= 0. */
 INLINE void factorise(int terms, matrix m) {
     UNROLLED for (int row = 0; row < terms; row++) {
-        lanes held[PLANE_TERMS];
-        UNROLLED for (int column = row; column < terms; column++) held[column] = m[row][column];
+        lanes entries[PLANE_TERMS];
+        UNROLLED for (int column = row; column < terms; column++) entries[column] = m[row][column];
         for (int above = 0; above < row; above++) {
             lanes factor = m[above][row] * m[above][above];
             UNROLLED for (int column = row; column < terms; column++)
-                held[column] -= factor * m[above][column];
+                entries[column] -= factor * m[above][column];
         }
-        held[row] = if_greater(held[row], repeated(0), 1 / held[row], repeated(NAN));
-        UNROLLED for (int column = row; column < terms; column++) m[row][column] = held[column];
+        entries[row] = if_greater(entries[row], repeated(0), 1 / entries[row], repeated(NAN));
+        UNROLLED for (int column = row; column < terms; column++) m[row][column] = entries[column];
     }
 }
 

@@ -1,13 +1,13 @@
-/* A polynomial through each particle's neighbours on a line. */
+/* Fits a polynomial to each particle's neighbours on a line. */
 #include "least_squares.h"
 
 enum { MAX_LINE_TERMS = 7 };
-/* Neighbours that are tabulated at a time. */
+/* This many neighbours are tabulated at a time. */
 enum { BATCH = 128 };
 #define IN_FOURS _Pragma("GCC unroll 4")
 
 /* The lanes' stencils either lie side by side, or are all the same one. */
-INLINE lanes at(const double *values, int is_shared) {
+INLINE lanes load(const double *values, int is_shared) {
     return is_shared ? repeated(*values) : consecutive(values);
 }
 
@@ -21,21 +21,21 @@ INLINE void fit_block(
     for (int lane = 0; lane < LANES; lane++)
         own[lane] = !is_shared || first + lane < line->count ? first + lane : first;
     lanes own_x = gathered(line->x, own), own_f = gathered(line->f, own);
-    lanes left = at(x, is_shared), right = at(x + last, is_shared);
+    lanes left = load(x, is_shared), right = load(x + last, is_shared);
     lanes scale = FARTHEST / larger(own_x - left, right - own_x);
 
     lanes moments[2 * MAX_LINE_TERMS - 1] = {0}, a[MAX_LINE_TERMS] = {0};
     for (ptrdiff_t done = 0; done <= last; done += BATCH) {
         ptrdiff_t count = last - done < BATCH ? last + 1 - done : BATCH;
         lanes us[BATCH], weights[BATCH];
-        /* Three passes, since one would need more registers than there are. */
+        /* It takes three passes, since one would need more registers than there are. */
         IN_FOURS for (ptrdiff_t index = 0; index < count; index++) {
-            lanes u = us[index] = (at(x + done + index, is_shared) - own_x) * scale;
+            lanes u = us[index] = (load(x + done + index, is_shared) - own_x) * scale;
             weights[index] = weight_at(u * u);
         }
         IN_FOURS for (ptrdiff_t index = 0; index < count; index++) {
             lanes u = us[index], square = u * u;
-            /* Even and odd powers apart: two short chains of products, not one long. */
+            /* Even and odd powers are kept apart, which halves the chain of products. */
             lanes weighted[2] = {weights[index], weights[index] * u};
             UNROLLED for (int power = 0; power < 2 * terms - 1; power++) {
                 moments[power] += weighted[power % 2];
@@ -43,7 +43,7 @@ INLINE void fit_block(
             }
         }
         IN_FOURS for (ptrdiff_t index = 0; index < count; index++) {
-            lanes term = (at(f + done + index, is_shared) - own_f) * weights[index];
+            lanes term = (load(f + done + index, is_shared) - own_f) * weights[index];
             UNROLLED for (int power = 0; power < terms; power++) {
                 a[power] += term;
                 term *= us[index];
@@ -69,19 +69,19 @@ INLINE void fit_range(
 ) {
     ptrdiff_t half_width = line->half_width, last_low = line->count - 1 - 2 * half_width;
     for (ptrdiff_t own = start; own < stop;) {
-        ptrdiff_t low = own - half_width, good = LANES;
+        ptrdiff_t low = own - half_width, valid_lanes = LANES;
         lanes fits[LINE_COLUMNS] = {0};
         if (wanted && wanted[own - start] == 0) {
-            good = 1;
+            valid_lanes = 1;
         } else if (low >= 0 && low + LANES - 1 <= last_low) {
             fit_block(terms, 0, line, own, low, fits);
         } else {
             /* Near an end the stencil slides inward, so that several particles have the same. */
-            if (low < last_low) good = low < 0 ? 1 - low : 1;
+            if (low < last_low) valid_lanes = low < 0 ? 1 - low : 1;
             fit_block(terms, 1, line, own, low < 0 ? 0 : low < last_low ? low : last_low, fits);
         }
         UNROLLED for (int lane = 0; lane < LANES; lane++) {
-            if (lane == good || own == stop) break;
+            if (lane == valid_lanes || own == stop) break;
             int is_wanted = !wanted || wanted[own - start] != 0;
             UNROLLED for (int column = 0; column < LINE_COLUMNS; column++)
                 *out++ = is_wanted ? LANE(fits[column], lane) : 0;

@@ -1,4 +1,4 @@
-/* A quartic through each particle's neighbours in the plane. */
+/* Fits a quartic to each particle's neighbours in the plane. */
 #include <stdlib.h>
 
 #include "least_squares.h"
@@ -14,7 +14,7 @@ struct frame {
     lanes ux, wx, wy;
 };
 
-/* The stencils being fitted. Each member has an entry for each neighbour. */
+/* The stencils being fitted. Each array has an entry for each neighbour. */
 struct stencil {
     ptrdiff_t size;
     lanes *u, *w, *weights, *differences[MAX_FIELDS];
@@ -25,20 +25,20 @@ INLINE struct frame gather(
     int fields, const struct plane *plane, const ptrdiff_t own[LANES], struct stencil stencil
 ) {
     const double *points = plane->points;
-    ptrdiff_t places[LANES];
+    ptrdiff_t indices[LANES];
     lanes centre[2 + MAX_FIELDS], xx = {0}, xy = {0}, yy = {0};
-    for (int lane = 0; lane < LANES; lane++) places[lane] = own[lane] * (2 + fields);
+    for (int lane = 0; lane < LANES; lane++) indices[lane] = own[lane] * (2 + fields);
     for (int column = 0; column < 2 + fields; column++)
-        centre[column] = gathered(points + column, places);
+        centre[column] = gathered(points + column, indices);
     for (ptrdiff_t index = 0; index < stencil.size; index++) {
         UNROLLED for (int lane = 0; lane < LANES; lane++)
-            places[lane] =
+            indices[lane] =
                 (ptrdiff_t)plane->neighbours[own[lane] * stencil.size + index] * (2 + fields);
-        lanes dx = stencil.u[index] = gathered(points, places) - centre[0];
-        lanes dy = stencil.w[index] = gathered(points + 1, places) - centre[1];
+        lanes dx = stencil.u[index] = gathered(points, indices) - centre[0];
+        lanes dy = stencil.w[index] = gathered(points + 1, indices) - centre[1];
         UNROLLED for (int field = 0; field < fields; field++)
             stencil.differences[field][index] =
-                gathered(points + 2 + field, places) - centre[2 + field];
+                gathered(points + 2 + field, indices) - centre[2 + field];
         xx += dx * dx;
         xy += dx * dy;
         yy += dy * dy;
@@ -71,15 +71,15 @@ INLINE struct frame weigh(int fields, struct frame frame, struct stencil stencil
 INLINE void sum_rows(
     int rows, int width, lanes *factors, struct stencil stencil, lanes sums[][POWERS]
 ) {
-    lanes held[3][POWERS];
+    lanes partial[3][POWERS];
     UNROLLED for (int a = 0; a < rows; a++)
-        UNROLLED for (int b = 0; b < width - a; b++) held[a][b] = repeated(0);
+        UNROLLED for (int b = 0; b < width - a; b++) partial[a][b] = repeated(0);
     for (ptrdiff_t index = 0; index < stencil.size; index++) {
         lanes factor = factors[index], u = stencil.u[index], w = stencil.w[index];
         UNROLLED for (int a = 0; a < rows; a++) {
             lanes term = factor;
             UNROLLED for (int b = 0; b < width - a; b++) {
-                held[a][b] += term;
+                partial[a][b] += term;
                 term *= w;
             }
             factor *= u;
@@ -87,7 +87,7 @@ INLINE void sum_rows(
         if (rows < width) factors[index] = factor;
     }
     UNROLLED for (int a = 0; a < rows; a++)
-        UNROLLED for (int b = 0; b < width - a; b++) sums[a][b] = held[a][b];
+        UNROLLED for (int b = 0; b < width - a; b++) sums[a][b] = partial[a][b];
 }
 
 INLINE void sum_to_degree_4(lanes *factors, struct stencil stencil, lanes sums[][POWERS]) {
@@ -142,15 +142,15 @@ static TARGET int fit_plane(
     const struct plane *plane, ptrdiff_t start, ptrdiff_t stop, double *out
 ) {
     ptrdiff_t size = plane->stencil;
-    lanes *room = aligned_alloc(sizeof(lanes), (3 + MAX_FIELDS) * size * sizeof(lanes));
-    if (!room) return 0;
+    lanes *buffer = aligned_alloc(sizeof(lanes), (3 + MAX_FIELDS) * size * sizeof(lanes));
+    if (!buffer) return 0;
     struct stencil stencil = {
-        size, room, room + size, room + 2 * size, {room + 3 * size, room + 4 * size}};
+        size, buffer, buffer + size, buffer + 2 * size, {buffer + 3 * size, buffer + 4 * size}};
     for (ptrdiff_t first = start; first < stop; first += LANES) {
         int count = stop - first < LANES ? stop - first : LANES;
         fit_particles(plane, first, count, stencil, out);
         out += count * plane->fields * PLANE_COLUMNS;
     }
-    free(room);
+    free(buffer);
     return 1;
 }

@@ -1,3 +1,5 @@
+"""Runs in two dimensions: their neighbours, their accuracy and their case files."""
+
 import os
 import subprocess
 import sys
@@ -6,8 +8,7 @@ import numpy as np
 import pytest
 
 import joulepace
-from joulepace.qtm import lattice
-from joulepace.qtm import space_2d as plane
+from joulepace.qtm import lattice, space_2d
 
 from support.processes import run_json
 from support.qtm_reference import (
@@ -29,7 +30,7 @@ def test_neighbours_are_the_nearest_and_ties_go_to_the_earlier():
 
 @pytest.mark.parametrize("name", PLANE_CASES)
 def test_the_exact_solutions(name):
-    """To t = 0.25. `benchmarks/qtm_reference.py` runs eight times as far, with more particles."""
+    """This runs to t = 0.25. `benchmarks/qtm_reference.py` goes 8 times as far, at larger sizes."""
     case = {**PLANE_CASES[name], "dt": 0.005}
     result = joulepace.qtm.run(case, particles=2000 if "two" in name else 600, steps=50)
     assert plane_error(case, result.x, result.density, result.time) < PLANE_TOLERANCE
@@ -74,14 +75,18 @@ def test_more_particles_at_the_same_dt_get_a_wider_stencil(monkeypatch):
         result = joulepace.qtm.run(case, particles=10_000, steps=1)
         return plane_error(case, result.x, result.density, result.time)
 
+    def recording_nearest(sites, size):
+        sizes.append(size)
+        return nearest(sites, size)
+
     sizes = []
     nearest = lattice.nearest
-    monkeypatch.setattr(lattice, "nearest", lambda *at: sizes.append(at[1]) or nearest(*at))
+    monkeypatch.setattr(lattice, "nearest", recording_nearest)
     case = PLANE_CASES["free_gaussian_2d"]
     assert run() < PLANE_TOLERANCE
     # H^2 = 16 sigma^2 K / N, with the harmonic mean of the two sigma^2.
     radius_squared = 16 * 2 / (1 + 0.8**-2) * sizes[0] / 10_000
-    assert case["dt"] / radius_squared == pytest.approx(plane.STABLE_STEP, rel=0.01)
+    assert case["dt"] / radius_squared == pytest.approx(space_2d.STABLE_STEP, rel=0.01)
 
 
 def test_a_table_of_neighbours_that_cannot_fit_is_refused(monkeypatch):
@@ -120,7 +125,7 @@ def test_the_table_of_neighbours_is_a_constant_of_the_pool():
 
         def loop(self, body, **options):
             def recorded(start, stop, *args):
-                uses.append(any(np.shares_memory(each, constants[0]) for each in args))
+                uses.append(any(np.shares_memory(arg, constants[0]) for arg in args))
                 return body(start, stop, *args)
 
             return super().loop(recorded, **options)

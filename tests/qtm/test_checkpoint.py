@@ -26,6 +26,7 @@ ARRAYS = ("x", "velocity", "density", "phase", "probability", "trajectories", "t
 
 
 def bits(result):
+    """Return what must be bit-identical between two results."""
     return [getattr(result, name).tobytes() for name in ARRAYS], result.steps, result.mean_x
 
 
@@ -42,9 +43,9 @@ def path(tmp_path):
 @pytest.mark.parametrize(("steps", "kept"), [(0, [0]), (6, [0, 3, 6]), (7, [0, 3, 6, 7])])
 def test_trajectories_are_the_positions_at_every_kth_step_and_the_last(steps, kept):
     result = joulepace.qtm.run(LINE, steps=steps, trajectory_every=3)
-    shorter = [joulepace.qtm.run(LINE, steps=each) for each in kept]
-    assert np.array_equal(result.trajectories, [each.x for each in shorter])
-    assert result.trajectory_times.tolist() == [each.time for each in shorter]
+    shorter = [joulepace.qtm.run(LINE, steps=step) for step in kept]
+    assert np.array_equal(result.trajectories, [earlier.x for earlier in shorter])
+    assert result.trajectory_times.tolist() == [earlier.time for earlier in shorter]
     assert shorter[0].trajectories is None
 
 
@@ -54,15 +55,15 @@ def test_a_resumed_run_is_bit_identical_and_may_go_further(case, path):
         if done == 4:
             raise KeyboardInterrupt
 
-    def go(steps, **options):
+    def run_to(steps, **options):
         return joulepace.qtm.run(case, steps=steps, trajectory_every=3, **options)
 
     with pytest.raises(KeyboardInterrupt):
-        go(7, checkpoint=path, progress=stop_at_4)
+        run_to(7, checkpoint=path, progress=stop_at_4)
     for steps, expected in ((7, [5, 6, 7]), (7, []), (11, [8, 9, 10, 11])):
         done = []
-        resumed = go(steps, checkpoint=path, progress=lambda step, _, to=done: to.append(step))
-        assert (done, bits(resumed)) == (expected, bits(go(steps)))
+        resumed = run_to(steps, checkpoint=path, progress=lambda step, _, to=done: to.append(step))
+        assert (done, bits(resumed)) == (expected, bits(run_to(steps)))
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -125,6 +126,7 @@ def test_a_format_1_checkpoint_is_resumed(path):
 
 
 def refusal(path, case=LINE, **options):
+    """Return the message with which a run refuses the checkpoint, which it must not change."""
     before = path.read_bytes()
     with pytest.raises(joulepace.InputError, match=f"^{path}: ") as error:
         joulepace.qtm.run(case, **{"steps": 9, "trajectory_every": 2, **options}, checkpoint=path)
@@ -196,14 +198,14 @@ def test_bad_arguments_are_refused_before_the_first_step(tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    ("case", "place"),
+    ("case", "position"),
     [
         ({**LINE, "dt": 100}, r"x = \S+"),
         ({**PLANE, "dt": 0.3, "potential": {"kind": "harmonic", "omega": 1}}, r"x = \S+, y = \S+"),
     ],
 )
-def test_a_crossing_keeps_the_run_so_far(case, place):
-    with pytest.raises(joulepace.JoulepaceError, match=f"near {place}; try a dt below") as error:
+def test_a_crossing_keeps_the_run_so_far(case, position):
+    with pytest.raises(joulepace.JoulepaceError, match=f"near {position}; try a dt below") as error:
         joulepace.qtm.run(case, trajectory_every=2)
     partial = pickle.loads(pickle.dumps(error.value)).result
     assert f"crossed in step {partial.steps + 1} " in str(error.value)
@@ -222,8 +224,8 @@ def test_a_fold_in_the_plane_is_found_although_the_fits_smooth_it_over():
 
 def test_the_command_saves_the_run_so_far_when_trajectories_cross(tmp_path):
     (tmp_path / "case.toml").write_text(as_toml({**LINE, "dt": 100}))
-    words = ["qtm", "case.toml", "--out", "final.npz", "--trajectory-every", 1, "--json"]
-    done = run(*words, status=1, cwd=tmp_path)
+    arguments = ["qtm", "case.toml", "--out", "final.npz", "--trajectory-every", 1, "--json"]
+    done = run(*arguments, status=1, cwd=tmp_path)
     last = int(
         re.search(r"crossed in step .* final.npz holds the run to step (\d+)", done.stderr)[1]
     )

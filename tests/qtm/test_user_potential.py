@@ -1,4 +1,4 @@
-"""A user's own potential."""
+"""A potential that the user gives as a function is used and checked."""
 
 import numpy as np
 import pytest
@@ -67,7 +67,7 @@ def test_a_given_slope_is_the_one_used():
         (HARMONIC_2D, lambda x, y: (x, x, y * np.nan), "dV/dy is nan at x = "),
     ],
 )
-def test_a_wrong_answer_is_named(case, potential, message):
+def test_a_wrong_return_value_is_named(case, potential, message):
     with pytest.raises(joulepace.InputError, match=r"^potential: ") as refusal:
         joulepace.qtm.run(case, potential=potential)
     assert message in str(refusal.value)
