@@ -1,41 +1,78 @@
-"""Builds the Cython extensions. The metadata is in pyproject.toml."""
+"""Builds each `.pyx` file into an extension module. The metadata is in pyproject.toml."""
 
 import os
+import runpy
+import zlib
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
-# A fused multiply-add rounds differently, and results must not depend on the processor.
-# Debugging information would take a third of the build's time.
-COMPILE_ARGS = ["-O3", "-ffp-contract=off", "-g0"]
-PACKAGES = find_packages("src")
+SOURCE = Path("src")
+PACKAGES = find_packages(str(SOURCE))
+# The flags and directives are in the package, because deploy compiles with them too.
+COMPILATION_FILE = SOURCE / "joulepace/firmware_tools/compilation.py"
+COMPILATION = runpy.run_path(str(COMPILATION_FILE))
+# Each job takes a few hundred megabytes, and a board has little memory.
+JOBS = min(4, len(os.sched_getaffinity(0)))
 
-extensions = [
-    Extension(f"{package}.{source.stem}", [str(source)], extra_compile_args=COMPILE_ARGS)
-    for package in PACKAGES
-    for source in sorted(Path("src", *package.split(".")).glob("*.pyx"))
-]
 
-# QTM's fits are in C, which can state vectors and instruction sets.
-KERNELS = Path("src/joulepace/qtm/kernels")
-(mwls,) = (each for each in extensions if each.name == "joulepace.qtm._mwls")
-mwls.sources += sorted(map(str, KERNELS.glob("*.c")))
-mwls.depends = sorted(map(str, KERNELS.glob("*.h")))
-mwls.include_dirs = [str(KERNELS)]
-# The compiler adds no vectors of its own, so that the scalar kernel is what it says.
-mwls.extra_compile_args = [*COMPILE_ARGS, "-fno-math-errno", "-fno-tree-vectorize"]
+def make_extension(pyx_file):
+    """Describe the extension module of one `.pyx` file."""
+    module = pyx_file.relative_to(SOURCE).with_suffix("").as_posix()
+    extension = Extension(
+        module.replace("/", "."),
+        sources=[str(pyx_file)],
+        depends=[str(COMPILATION_FILE)],
+        extra_compile_args=COMPILATION["c_flags"](module),
+    )
+    if module in COMPILATION["C_FOLDERS"]:
+        folder = SOURCE / COMPILATION["C_FOLDERS"][module]
+        extension.sources += sorted(map(str, folder.glob("*.c")))
+        extension.depends += sorted(map(str, folder.glob("*.h")))
+        extension.include_dirs = [str(folder)]
+    return extension
 
-setup(
-    package_dir={"": "src"},
-    packages=[*PACKAGES, "joulepace.qtm.kernels"],
-    options={"build_ext": {"parallel": min(4, os.cpu_count() or 1)}},
-    package_data={"": ["*.pyi", "*.pyx", "*.pxd", "py.typed", "*.toml"]},
-    ext_modules=cythonize(
-        extensions,
-        build_dir="build/cython",
-        include_path=["src"],
-        language_level=3,
-        compiler_directives={"annotation_typing": False, "auto_pickle": False},
-    ),
-)
+
+class BuildExtensions(build_ext):
+    """Runs Cython only when extensions are built, and not for an sdist or for the metadata."""
+
+    def build_extensions(self):
+        directives = COMPILATION["CYTHON_DIRECTIVES"]
+        translated = cythonize(
+            self.extensions,
+            # Cython would reuse C files that it generated under other directives.
+            build_dir=f"build/cython/{zlib.crc32(repr(directives).encode()):08x}",
+            include_path=[str(SOURCE)],
+            compiler_directives=directives,
+            nthreads=JOBS,
+        )
+        by_name = {extension.name: extension for extension in translated}
+        for extension in self.extensions:
+            # This also takes over the `# distutils:` comments of the module.
+            vars(extension).update(vars(by_name[extension.name]))
+        # The largest go first, so that no core is left alone with one at the end.
+        self.extensions.sort(key=source_bytes, reverse=True)
+        super().build_extensions()
+
+
+def source_bytes(extension):
+    """Return the size of an extension's sources."""
+    return sum(Path(source).stat().st_size for source in extension.sources)
+
+
+# Cython's worker processes may import this file.
+if __name__ == "__main__":
+    setup(
+        package_dir={"": str(SOURCE)},
+        packages=[*PACKAGES, "joulepace.qtm.kernels"],
+        package_data={"": ["*.pyi", "*.pyx", "*.pxd", "py.typed", "*.toml"]},
+        ext_modules=[
+            make_extension(pyx_file)
+            for package in PACKAGES
+            for pyx_file in sorted(SOURCE.joinpath(*package.split(".")).glob("*.pyx"))
+        ],
+        cmdclass={"build_ext": BuildExtensions},
+        options={"build_ext": {"parallel": JOBS}},
+    )

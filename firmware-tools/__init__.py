@@ -1,1 +1,1 @@
-"""Tools that prepare a board: deployment, boot configuration and the serial console."""
+"""Prepares boards: deploys the agent, edits boot settings and follows the serial console."""

@@ -1,4 +1,4 @@
-"""The files around `config.ini`: reading it, what else must hold at boot, and a safe save."""
+"""Loads and saves `config.ini`, and checks the other files on the boot partition that it needs."""
 
 import difflib
 import itertools
@@ -15,6 +15,7 @@ MAX_BYTES = 1 << 16
 
 
 def load(path: Path) -> ConfigIni:
+    """Read a `config.ini`. An error names the file."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -31,7 +32,7 @@ def load(path: Path) -> ConfigIni:
 
 
 def warnings(path: Path, config: ConfigIni) -> Iterator[str]:
-    """What U-Boot would pass over in silence."""
+    """Yield the mistakes that U-Boot would pass over in silence."""
     yield from config.warnings()
     script = path.with_name("boot.ini")
     if script.is_file():
@@ -50,18 +51,19 @@ def warnings(path: Path, config: ConfigIni) -> Iterator[str]:
 
 
 def diff(path: Path, before: bytes, after: bytes) -> str:
-    old, new = (each.decode(errors="replace").splitlines() for each in (before, after))
+    """Return an edit as a unified diff."""
+    old, new = (data.decode(errors="replace").splitlines() for data in (before, after))
     return "\n".join(difflib.unified_diff(old, new, str(path), str(path), n=2, lineterm=""))
 
 
 def save(path: Path, before: bytes, after: bytes) -> Path:
-    """Returns the backup. An earlier one is never overwritten."""
+    """Write the edited file, and return the path of a new backup of the old one."""
     path = path.resolve()
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"{path.parent} is not writable; run as root, and mount it for writing")
     mode = path.stat().st_mode & 0o777
     names = (path.with_name(f"{path.name}.bak{number}") for number in itertools.count(1))
-    backup = next(each for each in names if not os.path.lexists(each))
+    backup = next(name for name in names if not os.path.lexists(name))
     replace_file(backup, lambda file: file.write(before), mode)
     replace_file(path, lambda file: file.write(after), mode)
     return backup

@@ -1,4 +1,4 @@
-"""Hardkernel's `config.ini`, read as U-Boot's `ini` command reads it, and edited line by line.
+"""Reads Hardkernel's `config.ini` as U-Boot's `ini` command does, and edits it line by line.
 
 The boot script imports `[generic]`, and then `[overlay_X]` if `overlay_profile` is X. The last
 value read wins. `configparser` would differ from U-Boot in case, quotes and comments, and would
@@ -55,10 +55,10 @@ KEYS = {
 class _Line:
     index: int
     section: str
-    # None: the section's heading.
+    # This is None for a section's heading.
     key: str | None
     value: str = ""
-    # Of the value with its quotes.
+    # The value, with its quotes, starts and ends at these columns.
     span: tuple[int, int] = (0, 0)
 
 
@@ -66,23 +66,25 @@ def _encoded(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def _shown(text: str) -> str:
+def _printable(text: str) -> str:
     return _encoded(text).decode(errors="replace")
 
 
-def _code(text: str) -> str:
-    """`text` up to its comment, which is a semicolon that follows a space."""
+def _strip_comment(text: str) -> str:
+    """Return `text` up to its comment, which starts at a semicolon that follows a space."""
     return re.split(f"(?<=[{_SPACE}]);", text, maxsplit=1)[0].rstrip(_SPACE)
 
 
 class ConfigIni:
+    """Holds the lines of a `config.ini`, so that an edit changes no other byte."""
+
     def __init__(self, data: bytes) -> None:
-        """Raises `InputError` for a file whose settings U-Boot would not find."""
+        """Raise `InputError` for a file whose settings U-Boot would not find."""
         # This keeps every byte, whatever the comments were written in.
         self._lines = re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="surrogateescape"))
         if re.search(rb"\r[^\r\n]", data) and b"\0" not in data:
             raise InputError("U-Boot cannot split it; save it with Unix or Windows line ends")
-        if not any(each.section == GENERIC for each in self._parse()):
+        if not any(line.section == GENERIC for line in self._parse()):
             raise InputError(f"U-Boot finds no [{GENERIC}] section in it; {_remedy(data)}")
         self._newline = "\r\n" if self._lines[0].endswith("\r\n") else "\n"
 
@@ -91,24 +93,28 @@ class ConfigIni:
 
     @property
     def settings(self) -> dict[str, str]:
-        """What the next boot will use."""
-        return {_shown(key): _shown(line.value) for key, line in self._in_force().items()}
+        """Return the settings that the next boot will use."""
+        return {_printable(key): _printable(line.value) for key, line in self._in_force().items()}
 
     @property
     def overlays(self) -> list[str]:
+        """Return the names of the overlays that the next boot will load."""
         return re.findall(f"[^{_SPACE}]+", self.settings.get(OVERLAYS, ""))
 
     def warnings(self) -> Iterator[str]:
-        understood = {each.index for each in self._parse()}
+        """Yield a message for each line that U-Boot would ignore or misread."""
+        understood = {line.index for line in self._parse()}
         for index, text in enumerate(self._lines):
             if len(_encoded(text)) > MAX_LINE_BYTES:
                 yield f"line {index + 1} is too long for U-Boot; keep it under 198 characters"
             elif index not in understood and text.strip(_SPACE)[:1] not in ("", ";", "#"):
                 yield f"line {index + 1} is neither KEY=VALUE nor a comment, so it does nothing"
         for key, line in self._in_force().items():
-            if problem := self._problem(key, line.value) if key in KEYS else None:
-                yield f"line {line.index + 1}: {problem}"
-            elif key not in KEYS and (hint := suggest(key, KEYS)):
+            if key in KEYS:
+                problem = self._problem(key, line.value)
+                if problem:
+                    yield f"line {line.index + 1}: {problem}"
+            elif hint := suggest(key, KEYS):
                 yield f"line {line.index + 1}: {key!r:.200} is not a known key{hint}"
 
     def set(self, key: str, value: str, allow_new: bool = False) -> None:
@@ -122,12 +128,17 @@ class ConfigIni:
                 f"{key}: unknown key{hint}; the keys are {', '.join(KEYS)}. "
                 "If your boot.ini reads this one, pass --force"
             )
-        if problem := self._problem(key, value):
+        problem = self._problem(key, value)
+        if problem:
             raise InputError(problem)
         if line and line.value == value:
             return
-        text = self._lines[line.index] if line else f"{key}={self._newline}"
-        start, end = line.span if line else (len(key) + 1,) * 2
+        if line:
+            text = self._lines[line.index]
+            start, end = line.span
+        else:
+            text = f"{key}={self._newline}"
+            start = end = len(key) + 1
         # Without quotes, the comment after an empty value would become the value.
         needs_quotes = " " in value or (not value and text[end:].strip(_SPACE))
         if needs_quotes or text[start:end].startswith('"'):
@@ -138,54 +149,63 @@ class ConfigIni:
         if line:
             self._lines[line.index] = text
             return
-        last = max(each.index for each in self._parse() if each.section == GENERIC)
+        last = max(line.index for line in self._parse() if line.section == GENERIC)
         if not self._lines[last].endswith("\n"):
             self._lines[last] += self._newline
         self._lines.insert(last + 1, text)
 
     def add_overlay(self, name: str) -> None:
-        if (name := _overlay_name(name)) not in self.overlays:
+        """Add an overlay to the list in force, unless it is there."""
+        name = _overlay_name(name)
+        if name not in self.overlays:
             self.set(OVERLAYS, " ".join([*self.overlays, name]))
 
     def remove_overlay(self, name: str) -> None:
-        if (name := _overlay_name(name)) in self.overlays:
-            self.set(OVERLAYS, " ".join(each for each in self.overlays if each != name))
+        """Remove an overlay from the list in force, if it is there."""
+        name = _overlay_name(name)
+        if name in self.overlays:
+            self.set(OVERLAYS, " ".join(other for other in self.overlays if other != name))
 
     def _problem(self, key: str, value: str) -> str | None:
         rule = KEYS.get(key, _ANY_VALUE)
         if key == PROFILE:
-            sections = {each.section for each in self._parse()}
-            names = sorted(each[8:] for each in sections if each.startswith("overlay_"))
+            sections = {line.section for line in self._parse()}
+            names = sorted(
+                name.removeprefix("overlay_") for name in sections if name.startswith("overlay_")
+            )
             rule = Rule(" or ".join(["empty", *names]), ["", *names].__contains__)
         if rule.holds(value):
             return None
         return f"{key}: {value!r:.200} is not valid; it must be {rule.expects}"
 
     def _in_force(self) -> dict[str, _Line]:
+        """Return the line that decides each key's value."""
         lines = list(self._parse())
-        found = {each.key: each for each in lines if each.key and each.section == GENERIC}
-        if profile := found[PROFILE].value if PROFILE in found else "":
+        found = {line.key: line for line in lines if line.key and line.section == GENERIC}
+        profile = found[PROFILE].value if PROFILE in found else ""
+        if profile:
             # The profile has been chosen by the time that its section is read.
             found |= {
-                each.key: each
-                for each in lines
-                if each.key and each.key != PROFILE and each.section == f"overlay_{profile}"
+                line.key: line
+                for line in lines
+                if line.key and line.key != PROFILE and line.section == f"overlay_{profile}"
             }
         return found
 
     def _parse(self) -> Iterator[_Line]:
         section = ""
         for index, text in enumerate(self._lines):
-            code = _code(text)
+            code = _strip_comment(text)
             first = code.lstrip(_SPACE)[:1]
+            separator = next((sign for sign in "=:" if sign in code), None)
             if first == "[" and "]" in code:
                 section = code[code.index("[") + 1 : code.index("]")]
                 yield _Line(index, section, None)
-            elif first not in "[;#" and (sign := next((s for s in "=:" if s in code), None)):
-                key = code.partition(sign)[0]
+            elif first not in "[;#" and separator:
+                key = code.partition(separator)[0]
                 rest = text[len(key) + 1 :].lstrip(_SPACE)
                 start = len(text) - len(rest) if rest else len(key) + 1
-                value = _code(rest)
+                value = _strip_comment(rest)
                 span = (start, start + len(value))
                 if value.startswith('"') and value.endswith('"'):
                     value = value[1:-1]

@@ -1,4 +1,4 @@
-"""A board's serial console, which may lose its adapter whenever the board loses power."""
+"""Reads a board's serial console, whose adapter may vanish whenever the board loses power."""
 
 import contextlib
 import errno
@@ -15,8 +15,8 @@ from joulepace.firmware_tools.boot_watch import BootWatch
 log = logging.getLogger(__name__)
 
 POLL_S = 0.05
-# Short, because U-Boot waits one second for its keys.
-LONGEST_RETRY_S = 0.4
+# This is short, because U-Boot waits one second for its keys.
+MAX_RETRY_S = 0.4
 
 _REMEDIES = {
     errno.ENOENT: "plug the adapter in, and look for it in /dev/serial/by-id",
@@ -26,9 +26,11 @@ _REMEDIES = {
 }
 
 
-class Console:
+class SerialConsole:
+    """Holds a serial port open, and opens it again after it has been lost."""
+
     def __init__(self, device: str, baud: int) -> None:
-        # How often the port was lost.
+        # This counts how often the port was lost.
         self.gaps = 0
         self._port = serial.Serial(baudrate=baud, timeout=POLL_S, write_timeout=1, exclusive=True)
         self._port.port = device
@@ -42,21 +44,22 @@ class Console:
             reason = os.strerror(number) if number else error
             raise InputError(f"{device}: cannot be opened: {reason}; {remedy}") from None
 
-    def follow(self, watch: BootWatch, seconds: float, keep: Callable[[bytes], None]) -> None:
-        """Pass on all that arrives, until the watch is over or the time is up."""
+    def follow(self, watch: BootWatch, seconds: float, on_data: Callable[[bytes], None]) -> None:
+        """Pass all output to `on_data`, until the watch has finished or the time is up."""
         deadline_s = time.monotonic() + seconds
         retry_s = POLL_S
-        while not watch.is_over and time.monotonic() < deadline_s:
+        while not watch.is_finished and time.monotonic() < deadline_s:
             data = b""
             try:
                 if not self._port.is_open:
                     time.sleep(retry_s)
-                    retry_s = min(2 * retry_s, LONGEST_RETRY_S)
+                    retry_s = min(2 * retry_s, MAX_RETRY_S)
                     self._port.open()
                     retry_s = POLL_S
                     log.info("%s is back", self._port.port)
                 data = self._port.read(self._port.in_waiting or 1)
-                if keys := watch.on_bytes(data, time.monotonic()):
+                keys = watch.on_bytes(data, time.monotonic())
+                if keys:
                     self._port.write(keys)
             except OSError:
                 if self._port.is_open:
@@ -64,8 +67,9 @@ class Console:
                     log.warning("%s is lost; waiting for it", self._port.port)
                     self.close()
             if data:
-                keep(data)
+                on_data(data)
 
     def close(self) -> None:
+        """Close the port, even if it has vanished."""
         with contextlib.suppress(OSError):
             self._port.close()

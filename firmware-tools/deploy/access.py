@@ -1,4 +1,4 @@
-"""What the agent's user may touch, as rules for sysusers, tmpfiles and udev."""
+"""Writes the rules for sysusers, tmpfiles and udev that say what the agent's user may touch."""
 
 from joulepace.firmware_tools.deploy.inventory import Host
 from joulepace.firmware_tools.deploy.paths import TMPFILES, USER, WORKER_USER
@@ -8,7 +8,7 @@ TMPFILES_COMMAND = ("/bin/systemd-tmpfiles", "--create")
 _CPU = "/sys/devices/system/cpu"
 # Old kernels have no policyN, and on new ones this is a link to it.
 _POLICY = f"{_CPU}/cpu[0-9]*/cpufreq"
-_WRITTEN = (
+_WRITTEN_FILES = (
     *(f"{_POLICY}/scaling_{name}" for name in ("governor", "setspeed", "min_freq", "max_freq")),
     *(
         f"{folder}/{governor}/*"
@@ -17,46 +17,52 @@ _WRITTEN = (
     ),
     "/sys/bus/i2c/drivers/INA231/*-00*/enable",
 )
-# These the kernel shows to root alone.
-_READ = (
+# By default, the kernel lets only root read these.
+_READ_FILES = (
     f"{_POLICY}/cpuinfo_cur_freq",
     "/sys/class/powercap/intel-rapl:*/energy_uj",
     "/sys/bus/i2c/drivers/ina3221x/*-00*/iio:device{0,1,2,3}/in_power?_input",
 )
-# And these a Jetson may. They are only names, so all may read them, and go on doing so.
-_NAMES = (
+# A Jetson may hide these too. They are only names, so all may read them, even after an uninstall.
+_NAME_FILES = (
     "/sys/bus/i2c/drivers/ina3221x/*-00*/iio:device{0,1,2,3}/rail_name_?",
     "/sys/bus/i2c/drivers/ina3221/*-00*/hwmon/hwmon*/in?_label",
 )
 
 
 def groups(host: Host) -> list[str]:
-    """Serial meters, the Raspberry Pi's firmware, and raw I2C, which also reaches regulators.
+    """Return the groups of the agent's user.
 
-    Only a board file of the user's own can ask for raw I2C, so no other host is given it.
+    `dialout` is for serial meters, `video` for the Raspberry Pi's firmware, and `i2c` for raw I2C.
+    That also reaches voltage regulators, and only a board file of the user's own can ask for it,
+    so no other host is given it.
     """
     return ["dialout", "video", *(["i2c"] if host.board_file else [])]
 
 
 def sysusers(host: Host) -> str:
-    lines = [f'u {USER} - "joulepace agent"', *(f"g {each} -" for each in groups(host))]
+    """Return the rules that create the users and groups."""
+    lines = [f'u {USER} - "joulepace agent"', *(f"g {group} -" for group in groups(host))]
     if host.workers:
         lines.append(f'u {WORKER_USER} - "joulepace loop workers"')
     return "\n".join(lines) + "\n"
 
 
 def tmpfiles(granted: bool = True) -> str:
-    """With `granted` false, the rules that give the kernel's own modes back."""
-    group, write, read = (USER, "0664", "0440") if granted else ("root", "0644", "0400")
+    """Return the rules that open sysfs to the agent, or that give the kernel's modes back."""
+    group = USER if granted else "root"
+    write_mode = "0664" if granted else "0644"
+    read_mode = "0440" if granted else "0400"
     # The tilde keeps a read-only file read-only.
-    lines = [f"z {path} ~{write} root {group}" for path in _WRITTEN]
-    lines += [f"z {path} {read} root {group}" for path in _READ]
-    lines += [f"z {path} ~0644 - -" for path in _NAMES]
+    lines = [f"z {path} ~{write_mode} root {group}" for path in _WRITTEN_FILES]
+    lines += [f"z {path} {read_mode} root {group}" for path in _READ_FILES]
+    lines += [f"z {path} ~0644 - -" for path in _NAME_FILES]
     return "\n".join(lines) + "\n"
 
 
 def udev_rules(host: Host) -> str:
-    """udev's own MODE and GROUP reach only files in /dev, so for sysfs it calls tmpfiles."""
+    """Return the rules that grant access again whenever a sensor or a CPU appears."""
+    # udev's own MODE and GROUP reach only files in /dev, so for sysfs it calls tmpfiles.
     grant = f'RUN+="{" ".join(TMPFILES_COMMAND)} {TMPFILES}"'
     lines = [
         f'ACTION=="add", SUBSYSTEM=="powercap", {grant}',

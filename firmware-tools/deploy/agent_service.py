@@ -1,68 +1,86 @@
-"""How the agent is run on a host: by systemd, or under a prefix as a plain process."""
+"""Lists the actions that manage a host's agent: under systemd, or under a prefix as a process."""
 
-from joulepace.firmware_tools.deploy import access
-from joulepace.firmware_tools.deploy import paths as layout
-from joulepace.firmware_tools.deploy.paths import ACCESS_UNIT, AGENT_UNIT, Layout
+from dataclasses import dataclass
+
+from joulepace.firmware_tools.deploy import access, paths
+from joulepace.firmware_tools.deploy.actions import Action, attempt, run
+from joulepace.firmware_tools.deploy.paths import ACCESS_UNIT, AGENT_UNIT, HostLayout
 from joulepace.firmware_tools.deploy.remote import LOG_LINES
-from joulepace.firmware_tools.deploy.steps import Step, run
 
-STOP = "stop the agent, which restores the frequencies"
-START = "start the agent"
-
-
-def _ask(*words: str) -> Step:
-    return Step("", "succeeds", {"words": words})
+_STOP = "stop the agent, which restores the frequencies"
+_START = "start the agent"
 
 
-class Systemd:
-    owner: str | None = layout.USER
-    is_running = _ask("systemctl", "is-active", "--quiet", AGENT_UNIT)
-    starts_at_boot = _ask("systemctl", "is-enabled", "--quiet", AGENT_UNIT)
-    log = run("", "journalctl", "-q", "-o", "cat", "-n", str(LOG_LINES), "-t", "joulepace-agent")
-    prepare: tuple[Step, ...] = (
-        run("make the agent's users", "systemd-sysusers", layout.SYSUSERS),
+@dataclass(frozen=True, kw_only=True)
+class AgentService:
+    """Holds the actions that ask about, start and stop the agent on one host."""
+
+    # The user who must own the agent's key, or None for the user who has logged in.
+    key_owner: str | None = None
+    is_running: Action
+    starts_at_boot: Action
+    read_log: Action
+    start: tuple[Action, ...]
+    stop: Action
+    # These apply the configuration files, once those are written.
+    after_configure: tuple[Action, ...] = ()
+    # These run before and after an uninstall removes the files.
+    before_removal: tuple[Action, ...] = ()
+    after_removal: tuple[Action, ...] = ()
+
+
+_SYSTEMD = AgentService(
+    key_owner=paths.USER,
+    is_running=attempt("", "systemctl", "is-active", "--quiet", AGENT_UNIT),
+    starts_at_boot=attempt("", "systemctl", "is-enabled", "--quiet", AGENT_UNIT),
+    read_log=run(
+        "", "journalctl", "-q", "-o", "cat", "-n", str(LOG_LINES), "-t", "joulepace-agent"
+    ),
+    start=(
+        run("", "systemctl", "daemon-reload"),
+        run(f"{_START}, now and at every boot", "systemctl", "enable", "--now", AGENT_UNIT),
+    ),
+    stop=run(_STOP, "systemctl", "stop", AGENT_UNIT),
+    after_configure=(
+        run("make the agent's users", "systemd-sysusers", paths.SYSUSERS),
         # These may fail in a container, or on a file that a driver guards. The agent will say so.
-        Step(
-            "let the agent at cpufreq and the sensors",
-            "succeeds",
-            {"words": [*access.TMPFILES_COMMAND, layout.TMPFILES]},
+        attempt(
+            "let the agent at cpufreq and the sensors", *access.TMPFILES_COMMAND, paths.TMPFILES
         ),
-        _ask("udevadm", "control", "--reload"),
-        _ask("udevadm", "trigger", "--settle", "--subsystem-match=i2c-dev"),
-    )
-    stop = run(STOP, "systemctl", "stop", AGENT_UNIT)
-    start: tuple[Step, ...] = (
-        run("", "systemctl", "daemon-reload"),
-        run(f"{START}, now and at every boot", "systemctl", "enable", "--now", AGENT_UNIT),
-    )
-    retire: tuple[Step, ...] = (
-        _ask("systemctl", "disable", AGENT_UNIT),
-        _ask("systemctl", "stop", f"{ACCESS_UNIT}.path", f"{ACCESS_UNIT}.service"),
-        Step(
+        attempt("", "udevadm", "control", "--reload"),
+        attempt("", "udevadm", "trigger", "--settle", "--subsystem-match=i2c-dev"),
+    ),
+    before_removal=(
+        attempt("", "systemctl", "disable", AGENT_UNIT),
+        attempt("", "systemctl", "stop", f"{ACCESS_UNIT}.path", f"{ACCESS_UNIT}.service"),
+        attempt(
             "give cpufreq and the sensors back to root",
-            "succeeds",
-            {"words": [*access.TMPFILES_COMMAND, "-"], "text": access.tmpfiles(granted=False)},
+            *access.TMPFILES_COMMAND,
+            "-",
+            stdin=access.tmpfiles(granted=False),
         ),
-    )
-    forget: tuple[Step, ...] = (
+    ),
+    after_removal=(
         run("", "systemctl", "daemon-reload"),
-        _ask("systemctl", "reset-failed", AGENT_UNIT),
-        _ask("udevadm", "control", "--reload"),
+        attempt("", "systemctl", "reset-failed", AGENT_UNIT),
+        attempt("", "udevadm", "control", "--reload"),
+    ),
+)
+
+
+def service_for(layout: HostLayout) -> AgentService:
+    """Return the actions that suit a host: those of systemd, unless it has a prefix."""
+    if layout.is_system:
+        return _SYSTEMD
+    record = layout.resolve(paths.PROCESS_RECORD)
+    log = layout.resolve(paths.LOG)
+    launch = {"commands": layout.resolve(paths.LAUNCH), "record": record, "log": log}
+    is_launched = Action("", "is_launched", {"record": record})
+    return AgentService(
+        is_running=is_launched,
+        # It never starts at boot, and starting it again would not change that.
+        starts_at_boot=is_launched,
+        read_log=Action("", "tail", {"path": log}),
+        start=(Action(f"{_START}, until the next reboot", "launch", launch),),
+        stop=Action(_STOP, "terminate", {"record": record}),
     )
-
-
-class PlainProcess:
-    owner: str | None = None
-    prepare = retire = forget = tuple[Step, ...]()
-
-    def __init__(self, place: Layout) -> None:
-        record, log = (place.at(f"{layout.HOME}/{name}") for name in ("process.json", "agent.log"))
-        command = {"commands": place.at(layout.LAUNCH), "record": record, "log": log}
-        self.is_running = self.starts_at_boot = Step("", "is_launched", {"record": record})
-        self.log = Step("", "tail", {"path": log})
-        self.stop = Step(STOP, "halt", {"record": record})
-        self.start = (Step(f"{START}, until the next reboot", "launch", dict(command)),)
-
-
-def service_of(place: Layout) -> Systemd | PlainProcess:
-    return Systemd() if place.is_system else PlainProcess(place)

@@ -1,4 +1,4 @@
-"""The inventory: the file that lists the hosts to deploy to."""
+"""Reads the inventory, which is the TOML file that lists the hosts to deploy to."""
 
 import dataclasses
 import functools
@@ -28,7 +28,9 @@ def _is_worker_count(value: object) -> bool:
 HostPath = Annotated[
     str, Rule('a full path on the host, such as "/home/me/trial"', _is_plain_absolute)
 ]
-_USER, _HOST, _IPV6 = r"(\w[\w.@-]*@)?", r"\w[\w.-]*", r"[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*"
+_USER = r"(\w[\w.@-]*@)?"
+_HOST = r"\w[\w.-]*"
+_IPV6 = r"[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*"
 # ssh would take a leading dash for an option, and may pass the rest to a ProxyCommand's shell.
 Destination = Annotated[
     str,
@@ -39,16 +41,16 @@ Destination = Annotated[
         ).fullmatch,
     ),
 ]
-Workers = Annotated[object, Rule('a whole number up to 1024, or "all"', _is_worker_count)]
+WorkerCount = Annotated[object, Rule('a whole number up to 1024, or "all"', _is_worker_count)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """What `[defaults]` and each host may say. None: not said."""
+class HostSettings:
+    """Holds the keys that `[defaults]` and each host may have. An absent key is None."""
 
     board: FilePath | None = None
     mock: Annotated[str, OneOf(board_configs.names())] | None = None
-    workers: Workers | None = None
+    workers: WorkerCount | None = None
     options: tuple[Text, ...] | None = None
     root: HostPath | None = None
     prefix: HostPath | None = None
@@ -56,30 +58,37 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Host(Settings):
+class Host(HostSettings):
+    """Describes one machine to deploy to, as a `[[host]]` table does."""
+
     name: Name
     ssh: Destination | None = None
 
     @property
     def destination(self) -> str:
+        """Return the argument for `ssh`."""
         return self.ssh or self.name
 
     @property
     def interpreter(self) -> str:
+        """Return the path of the host's Python."""
         return self.python or DEBIAN_PYTHON
 
     @property
     def board_file(self) -> Path | None:
+        """Return the path of the user's own board file, if the host has one."""
         return Path(self.board) if self.board and board_configs.is_path(self.board) else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inventory:
+    """Holds the contents of an inventory file."""
+
     format: TomlFormat = TOML_FORMAT
     controller: Annotated[str, address_rule("tcp", 5570)]
     keys: FilePath
     ssh_config: FilePath | None = None
-    defaults: Settings = field(default_factory=Settings)
+    defaults: HostSettings = field(default_factory=HostSettings)
     host: Annotated[tuple[Host, ...], Rule("one [[host]] table or more, each with a name", len)]
 
     def __post_init__(self) -> None:
@@ -88,47 +97,53 @@ class Inventory:
             raise FieldError("it must be the address at which the hosts reach it", "controller")
 
 
-# An agent has these from other keys, and the unit's stop step has to agree with it.
+# These options come from other keys, since `joulepace restore` has to be given the same ones.
 _SET_BY_DEPLOY = re.compile(r"--(controller|name|board|mock|root|state-dir|worker.*|keys)(=.*)?")
 
 
 def load_inventory(path: Path) -> Inventory:
-    """Each host comes with the defaults filled in. Relative paths start at the file's folder."""
+    """Read and check an inventory, and fill in each host's defaults.
+
+    Relative paths start at the file's folder.
+    """
     inventory = load_toml(path, Inventory)
     folder = path.absolute().parent
 
-    def anchored(text: str) -> str:
+    def resolve(text: str) -> str:
         return str(folder / named_path(text))
 
     hosts: dict[str, Host] = {}
     machines: dict[tuple[str, str | None], Host] = {}
     check_board = functools.cache(board_configs.load)
     for host in inventory.host:
-        unsaid = {k: v for k, v in vars(inventory.defaults).items() if vars(host)[k] is None}
-        host = dataclasses.replace(host, **unsaid)
+        defaults = vars(inventory.defaults)
+        inherited = {key: value for key, value in defaults.items() if getattr(host, key) is None}
+        host = dataclasses.replace(host, **inherited)
         if host.board_file:
-            host = dataclasses.replace(host, board=anchored(str(host.board_file)))
+            host = dataclasses.replace(host, board=resolve(str(host.board_file)))
         try:
-            if hosts.setdefault(host.name, host) is not host:
+            if host.name in hosts:
                 raise InputError("it appears twice; give each host its own name")
-            if (other := machines.setdefault((host.destination, host.prefix), host)) is not host:
+            hosts[host.name] = host
+            other = machines.setdefault((host.destination, host.prefix), host)
+            if other is not host:
                 raise InputError(
                     f"it is the same machine as {other.name}, and a machine has one agent"
                 )
-            _check(host)
+            _check_host(host)
             if host.board:
                 check_board(host.board)
         except InputError as error:
             raise InputError(f"{path}: host[{host.name}]: {error}") from None
     return dataclasses.replace(
         inventory,
-        keys=anchored(inventory.keys),
-        ssh_config=inventory.ssh_config and anchored(inventory.ssh_config),
+        keys=resolve(inventory.keys),
+        ssh_config=resolve(inventory.ssh_config) if inventory.ssh_config else None,
         host=tuple(hosts.values()),
     )
 
 
-def _check(host: Host) -> None:
+def _check_host(host: Host) -> None:
     if host.board and host.mock:
         raise InputError("board is for real hardware and mock replaces it; give only one")
     if host.workers and host.prefix:

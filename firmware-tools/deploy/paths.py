@@ -1,4 +1,4 @@
-"""Where things are on a host, and the commands that run there."""
+"""Says where deploy puts things on a host, and which commands run the agent there."""
 
 from dataclasses import dataclass
 
@@ -9,18 +9,21 @@ WORKER_USER = "joulepace-worker"
 AGENT_UNIT = "joulepace-agent.service"
 ACCESS_UNIT = "joulepace-access"
 
-HOME = "/opt/joulepace"
-CODE = f"{HOME}/current"
-NEXT_CODE = f"{HOME}/next"
-PREVIOUS_CODE = f"{HOME}/previous"
-# Written last, so that an install which was cut short is taken up again.
-RECEIPT = f"{HOME}/receipt.json"
-# Under a prefix, the agent's command and its stop step.
-LAUNCH = f"{HOME}/launch"
+INSTALLATION = "/opt/joulepace"
+CODE = f"{INSTALLATION}/current"
+NEXT_CODE = f"{INSTALLATION}/next"
+PREVIOUS_CODE = f"{INSTALLATION}/previous"
+# This is written last, so that an install which was cut short is taken up again.
+RECEIPT = f"{INSTALLATION}/receipt.json"
+# Under a prefix these replace systemd: the commands that start the agent and follow its end, the
+# identity of its process, and its output.
+LAUNCH = f"{INSTALLATION}/launch"
+PROCESS_RECORD = f"{INSTALLATION}/process.json"
+LOG = f"{INSTALLATION}/agent.log"
 SETTINGS = "/etc/joulepace"
 KEYS = f"{SETTINGS}/agent-keys"
 BOARD_FILE = f"{SETTINGS}/agent-board.toml"
-# The agent's default for root, so that `sudo joulepace restore` finds it.
+# This is the agent's default for root, so that `sudo joulepace restore` finds it.
 STATE_NAME = "joulepace/agent"
 STATE = f"/var/lib/{STATE_NAME}"
 COMMAND = "/usr/local/bin/joulepace"
@@ -31,38 +34,47 @@ UDEV_RULES = "/etc/udev/rules.d/70-joulepace-agent.rules"
 
 
 @dataclass(frozen=True)
-class Layout:
+class HostLayout:
+    """Gives the paths and commands of one host, which depend on its prefix and its settings."""
+
     host: Host
+    # The address at which the host reaches the controller.
     controller: str
 
     @property
     def is_system(self) -> bool:
-        """Otherwise all is under a prefix, and nothing outside it is touched."""
+        """Return whether this is a system-wide install, rather than one confined to a prefix."""
         return not self.host.prefix
 
-    def at(self, path: str) -> str:
+    def resolve(self, path: str) -> str:
+        """Return one of this module's paths with the host's prefix before it."""
         return (self.host.prefix or "").removesuffix("/") + path
 
-    def joulepace(self, code: str = CODE) -> list[str]:
-        return [self.host.interpreter, "-I", self.at(code)]
+    @property
+    def joulepace_command(self) -> list[str]:
+        """Return the command that stands for `joulepace` on the host."""
+        return [self.host.interpreter, "-I", self.resolve(CODE)]
 
     @property
-    def agent(self) -> list[str]:
+    def agent_command(self) -> list[str]:
+        """Return the command that runs the agent."""
         host = self.host
-        words = ["agent", "--controller", self.controller, "--keys", self.at(KEYS), *self._places]
+        options = ["--controller", self.controller, "--keys", self.resolve(KEYS)]
+        options += self._folder_options
         if host.board:
-            words += ["--board", self.at(BOARD_FILE) if host.board_file else host.board]
+            options += ["--board", self.resolve(BOARD_FILE) if host.board_file else host.board]
         if host.mock:
-            words += ["--mock", host.mock]
+            options += ["--mock", host.mock]
         if host.workers:
-            words += ["--workers", str(host.workers), "--worker-user", WORKER_USER]
-        return [*self.joulepace(), *words, *(host.options or ())]
+            options += ["--workers", str(host.workers), "--worker-user", WORKER_USER]
+        return [*self.joulepace_command, "agent", *options, *(host.options or ())]
 
     @property
-    def restore(self) -> list[str]:
-        return [*self.joulepace(), "restore", *self._places]
+    def restore_command(self) -> list[str]:
+        """Return the command that restores the board's settings after the agent has ended."""
+        return [*self.joulepace_command, "restore", *self._folder_options]
 
     @property
-    def _places(self) -> list[str]:
+    def _folder_options(self) -> list[str]:
         root = ["--root", self.host.root] if self.host.root else []
-        return ["--state-dir", self.at(STATE), *root]
+        return ["--state-dir", self.resolve(STATE), *root]

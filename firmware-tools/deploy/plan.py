@@ -1,179 +1,193 @@
-"""From the facts of a host to the steps that it still lacks. It does no I/O."""
+"""Turns the facts about a host into the actions that it still lacks. It does no I/O."""
 
 import json
 import shlex
 from dataclasses import dataclass
 
-from joulepace.firmware_tools.deploy import access
-from joulepace.firmware_tools.deploy import paths as layout
-from joulepace.firmware_tools.deploy import systemd_units as units
-from joulepace.firmware_tools.deploy.agent_service import service_of
+from joulepace.firmware_tools.deploy import access, paths, systemd_units
+from joulepace.firmware_tools.deploy.actions import Action, remove, write
+from joulepace.firmware_tools.deploy.agent_service import service_for
+from joulepace.firmware_tools.deploy.code_bundle import CodeBundle
 from joulepace.firmware_tools.deploy.code_plan import CodePlan
-from joulepace.firmware_tools.deploy.paths import Layout
-from joulepace.firmware_tools.deploy.payload import CodeBundle
+from joulepace.firmware_tools.deploy.facts import HostFacts
+from joulepace.firmware_tools.deploy.paths import HostLayout
 from joulepace.firmware_tools.deploy.ssh import HostError
-from joulepace.firmware_tools.deploy.steps import Facts, Step, remove
 
-FORMAT = 1
-# A file without this is somebody else's, and is neither replaced nor removed.
+RECEIPT_FORMAT = 1
+# A file without this line is somebody else's, and is neither replaced nor removed.
 HEADER = "# Written by `joulepace deploy`, which will write it again.\n"
 
-_AGENT_UNIT = f"{layout.UNITS}/{layout.AGENT_UNIT}"
-_ACCESS_UNIT = f"{layout.UNITS}/{layout.ACCESS_UNIT}"
+_AGENT_UNIT = f"{paths.UNITS}/{paths.AGENT_UNIT}"
+_ACCESS_UNIT = f"{paths.UNITS}/{paths.ACCESS_UNIT}"
 _FIRST_GOVERNOR_FILE = "/sys/devices/system/cpu/cpufreq/policy0/scaling_governor"
-FILES = (
-    layout.SYSUSERS,
-    layout.TMPFILES,
-    layout.UDEV_RULES,
+# Deploy may write any of these on a host.
+MANAGED_FILES = (
+    paths.SYSUSERS,
+    paths.TMPFILES,
+    paths.UDEV_RULES,
     _AGENT_UNIT,
     f"{_ACCESS_UNIT}.path",
     f"{_ACCESS_UNIT}.service",
-    layout.BOARD_FILE,
-    layout.LAUNCH,
-    layout.COMMAND,
+    paths.BOARD_FILE,
+    paths.LAUNCH,
+    paths.COMMAND,
 )
 
 
 @dataclass(frozen=True)
-class Plan:
-    """In the order in which they are taken, but for the last two."""
+class HostPlan:
+    """Holds the actions for one host, in phases that run in the order of the fields."""
 
-    # These leave a running agent as it is.
-    stage: tuple[Step, ...] = ()
-    configure: tuple[Step, ...] = ()
-    key: tuple[Step, ...] = ()
-    stop: tuple[Step, ...] = ()
-    swap: tuple[Step, ...] = ()
-    start: tuple[Step, ...] = ()
-    finish: tuple[Step, ...] = ()
-    # These undo `configure` and `swap`.
-    unconfigure: tuple[Step, ...] = ()
-    unswap: tuple[Step, ...] = ()
+    # The first three phases leave a running agent as it is.
+    stage: tuple[Action, ...] = ()
+    configure: tuple[Action, ...] = ()
+    key: tuple[Action, ...] = ()
+    stop: tuple[Action, ...] = ()
+    swap: tuple[Action, ...] = ()
+    start: tuple[Action, ...] = ()
+    finish: tuple[Action, ...] = ()
+    # These two run only if an upgrade has failed.
+    undo_configure: tuple[Action, ...] = ()
+    undo_swap: tuple[Action, ...] = ()
 
     @property
     def changes(self) -> list[str]:
-        steps = self.stage + self.configure + self.key + self.stop + self.swap + self.start
-        return [step.what for step in steps + self.finish if step.what]
+        """Return what the plan would do, in the words that the user sees."""
+        phases = self.stage, self.configure, self.key, self.stop, self.swap, self.start, self.finish
+        return [action.description for phase in phases for action in phase if action.description]
 
 
-def wanted_files(place: Layout, facts: Facts, board_text: str | None) -> dict[str, str]:
+def wanted_files(layout: HostLayout, facts: HostFacts, board_text: str | None) -> dict[str, str]:
+    """Return the text of each file that the host should have, by its path."""
+    launch = json.dumps([layout.agent_command, layout.restore_command])
     texts = {
-        layout.SYSUSERS: access.sysusers(place.host),
-        layout.TMPFILES: access.tmpfiles(),
-        layout.UDEV_RULES: access.udev_rules(place.host),
-        _AGENT_UNIT: units.agent_unit(place),
-        f"{_ACCESS_UNIT}.path": units.access_path_unit(
+        paths.SYSUSERS: access.sysusers(layout.host),
+        paths.TMPFILES: access.tmpfiles(),
+        paths.UDEV_RULES: access.udev_rules(layout.host),
+        _AGENT_UNIT: systemd_units.agent_unit(layout),
+        f"{_ACCESS_UNIT}.path": systemd_units.access_path_unit(
             facts.governor_files or [_FIRST_GOVERNOR_FILE]
         ),
-        f"{_ACCESS_UNIT}.service": units.access_service_unit(place),
-        layout.BOARD_FILE: board_text,
-        layout.LAUNCH: None if place.is_system else json.dumps([place.agent, place.restore]),
+        f"{_ACCESS_UNIT}.service": systemd_units.access_service_unit(layout),
+        paths.BOARD_FILE: board_text,
+        paths.LAUNCH: None if layout.is_system else launch,
     }
-    files = {place.at(path): HEADER + text for path, text in texts.items() if text}
-    command = place.at(layout.COMMAND)
+    files = {layout.resolve(path): HEADER + text for path, text in texts.items() if text}
+    command = layout.resolve(paths.COMMAND)
     # The user may have put a joulepace of their own there, and the agent does not need ours.
-    if HEADER in facts.files.get(command, HEADER):
-        files[command] = f'#!/bin/sh\n{HEADER}exec {shlex.join(place.joulepace())} "$@"\n'
+    if command not in facts.files or HEADER in facts.files[command]:
+        files[command] = f'#!/bin/sh\n{HEADER}exec {shlex.join(layout.joulepace_command)} "$@"\n'
     return files
 
 
 def plan_install(
-    place: Layout, payload: CodeBundle, facts: Facts, board_text: str | None, trusted: str | None
-) -> Plan:
-    """`trusted` is the controller's public key if the host is to make a key, and else None."""
-    _check_host(place, facts)
-    service, code = service_of(place), CodePlan(place, payload, facts)
-    ours, wanted = _our_files(facts), wanted_files(place, facts, board_text)
-    if strangers := sorted(wanted.keys() & facts.files.keys() - ours.keys()):
-        raise HostError(f"{strangers[0]} was not written by deploy; move it out of the way")
-    receipt = place.at(layout.RECEIPT)
-    receipt_text = json.dumps({"format": FORMAT, "version": payload.version}) + "\n"
-    stage = (*code.packages(), *code.staging())
-    if not (stage or trusted) and ours == wanted and facts.files.get(receipt) == receipt_text:
-        return Plan(start=() if facts.is_running and facts.starts_at_boot else service.start)
-    new, current, old = map(place.at, (layout.NEXT_CODE, layout.CODE, layout.PREVIOUS_CODE))
-    key = {
+    layout: HostLayout,
+    bundle: CodeBundle,
+    facts: HostFacts,
+    board_text: str | None,
+    controller_key: str | None,
+) -> HostPlan:
+    """Plan an install or an upgrade.
+
+    `controller_key` is the controller's public key if the host is to make a new key of its own,
+    and None if it keeps the one that it has.
+    """
+    _check_host(layout, facts)
+    service = service_for(layout)
+    code = CodePlan(layout, bundle, facts)
+    ours = _our_files(facts)
+    wanted = wanted_files(layout, facts, board_text)
+    foreign = sorted(path for path in wanted if path in facts.files and path not in ours)
+    if foreign:
+        raise HostError(f"{foreign[0]} was not written by deploy; move it out of the way")
+    receipt = layout.resolve(paths.RECEIPT)
+    receipt_text = json.dumps({"format": RECEIPT_FORMAT, "version": bundle.version}) + "\n"
+    stage = (*code.install_packages(), *code.stage_code())
+    is_installed = not stage and ours == wanted and facts.files.get(receipt) == receipt_text
+    if is_installed and not controller_key:
+        return HostPlan(start=() if facts.is_running and facts.starts_at_boot else service.start)
+
+    new, current, old = map(layout.resolve, (paths.NEXT_CODE, paths.CODE, paths.PREVIOUS_CODE))
+    key_arguments = {
         "code": current if code.is_current else new,
-        "folder": place.at(layout.KEYS),
-        "name": place.host.name,
-        "controller": trusted,
-        "owner": service.owner,
+        "folder": layout.resolve(paths.KEYS),
+        "name": layout.host.name,
+        "controller": controller_key,
+        "owner": service.key_owner,
     }
-    swap = Step("", "swap", {"new": new, "current": current, "old": old})
-    unswap = Step("", "swap", {"new": old, "current": current, "old": new})
-    return Plan(
+    make_key = Action("make a key, and authorise it", "make_key", key_arguments)
+    swap = Action("", "swap", {"new": new, "current": current, "old": old})
+    undo_swap = Action("", "swap", {"new": old, "current": current, "old": new})
+    return HostPlan(
         stage=stage,
-        configure=(remove("", receipt), *_rewrite(ours, wanted), *service.prepare),
-        key=(Step("make a key, and authorise it", "make_key", dict(key)),) if trusted else (),
-        stop=(service.stop,) if _may_run(place, facts) else (),
+        configure=(remove("", receipt), *_rewrite(ours, wanted), *service.after_configure),
+        key=(make_key,) if controller_key else (),
+        stop=(service.stop,) if _may_be_running(layout, facts) else (),
         swap=() if code.is_current else (swap,),
         start=service.start,
-        finish=(remove("", old, new), _write("", receipt, receipt_text)),
-        unconfigure=tuple(_rewrite(wanted, ours)),
-        unswap=() if code.is_current else (unswap,),
+        finish=(remove("", old, new), write("", receipt, receipt_text)),
+        undo_configure=_rewrite(wanted, ours),
+        undo_swap=() if code.is_current else (undo_swap,),
     )
 
 
-def plan_uninstall(place: Layout, facts: Facts) -> Plan:
-    _check_host(place, facts)
-    service, ours = service_of(place), _our_files(facts)
+def plan_uninstall(layout: HostLayout, facts: HostFacts) -> HostPlan:
+    """Plan the removal of all that deploy has put on a host, but for packages and users."""
+    _check_host(layout, facts)
+    service = service_for(layout)
+    ours = _our_files(facts)
     if not (ours or facts.code or facts.key):
-        return Plan()
-    lease = place.at(f"{layout.STATE}/lease.json")
+        return HostPlan()
+    lease = layout.resolve(f"{paths.STATE}/lease.json")
     unrestored = (
         f"the original frequency settings are still in {lease}, so nothing was removed; "
-        f"run `{shlex.join(place.restore)}` there to see why"
+        f"run `{shlex.join(layout.restore_command)}` there to see why"
     )
-    prefix = place.host.prefix
-    folders = [place.at(each) for each in (layout.KEYS, layout.STATE, layout.HOME)]
-    return Plan(
-        stop=(service.stop,) if _may_run(place, facts) else (),
+    prefix = layout.host.prefix
+    folders = map(layout.resolve, (paths.KEYS, paths.STATE, paths.INSTALLATION))
+    return HostPlan(
+        stop=(service.stop,) if _may_be_running(layout, facts) else (),
         finish=(
-            Step("", "forbid", {"path": lease, "problem": unrestored}),
-            *service.retire,
+            Action("", "require_absent", {"path": lease, "problem": unrestored}),
+            *service.before_removal,
             *(remove(f"remove {path}", path, empty_up_to=prefix) for path in ours),
-            # A controller on the same machine may share their parents.
+            # Their parents go only if empty, since a controller on that machine may share them.
             *(
                 remove(f"remove {path}", path, empty_up_to=prefix or path.split("/joulepace")[0])
                 for path in folders
             ),
-            *service.forget,
+            *service.after_removal,
         ),
     )
 
 
-def _check_host(place: Layout, facts: Facts) -> None:
-    if place.is_system and not facts.has_systemd:
+def _check_host(layout: HostLayout, facts: HostFacts) -> None:
+    if layout.is_system and not facts.has_systemd:
         raise HostError("it does not run systemd; give it a `prefix`, or start the agent by hand")
-    receipt = place.at(layout.RECEIPT)
+    receipt = layout.resolve(paths.RECEIPT)
+    if receipt not in facts.files:
+        return
     try:
-        is_newer = receipt in facts.files and json.loads(facts.files[receipt])["format"] > FORMAT
+        is_newer = json.loads(facts.files[receipt])["format"] > RECEIPT_FORMAT
     except (KeyError, TypeError, ValueError, RecursionError):
         raise HostError(f"{receipt} is damaged; delete it, and deploy again") from None
     if is_newer:
         raise HostError(f"a newer joulepace has deployed to it, says {receipt}; upgrade this one")
 
 
-def _our_files(facts: Facts) -> dict[str, str]:
+def _our_files(facts: HostFacts) -> dict[str, str]:
     return {path: text for path, text in facts.files.items() if HEADER in text}
 
 
-def _may_run(place: Layout, facts: Facts) -> bool:
-    """An agent that keeps failing does not count as running, and has to be stopped all the same."""
-    return place.at(_AGENT_UNIT) in _our_files(facts)
+def _may_be_running(layout: HostLayout, facts: HostFacts) -> bool:
+    # An agent that keeps failing does not count as running, and has to be stopped all the same.
+    return layout.resolve(_AGENT_UNIT) in _our_files(facts)
 
 
-def _write(what: str, path: str, text: str) -> Step:
-    mode = 0o755 if text.startswith("#!") else 0o644
-    return Step(what, "write", {"path": path, "text": text, "mode": mode})
-
-
-def _rewrite(old: dict[str, str], new: dict[str, str]) -> list[Step]:
-    return [
-        *(
-            _write(f"write {path}", path, text)
-            for path, text in new.items()
-            if old.get(path) != text
-        ),
+def _rewrite(old: dict[str, str], new: dict[str, str]) -> tuple[Action, ...]:
+    """Return the actions that turn one set of files into another."""
+    changed = [path for path in new if old.get(path) != new[path]]
+    return (
+        *(write(f"write {path}", path, new[path]) for path in changed),
         *(remove(f"remove {path}", path) for path in old if path not in new),
-    ]
+    )

@@ -1,7 +1,7 @@
-"""The part of deploy that runs on a host. It is sent over SSH, and needs only Python itself.
+"""Carries out deploy's actions on a host. It is sent over SSH, and needs only Python itself.
 
-It decides nothing. Each line of its input is a JSON request that names one of `Actions`, and is
-answered by one line. So no name or path ever passes through a shell.
+It decides nothing. Each line of its input is a JSON request that names a method of `ActionRunner`,
+and is answered by one line. So no name or path ever passes through a shell.
 """
 
 import base64
@@ -25,11 +25,12 @@ from pathlib import Path
 from typing import Any
 
 # Login scripts may print too, so each answer starts with this.
-MARK = "@joulepace "
-STOP_S = 20
+ANSWER_PREFIX = "@joulepace "
+STOP_TIMEOUT_S = 20
+STOP_POLL_S = 0.05
 LOG_LINES = 6
-# Of the record of a launched process.
-FORMAT = 1
+# This is the format of the file that identifies an agent that runs under a prefix.
+PROCESS_RECORD_FORMAT = 1
 
 _MAKE_KEY = """
 import pathlib, sys
@@ -40,47 +41,50 @@ print(create_agent_key(pathlib.Path(folder), name, controller).public)
 """
 
 
-class StepError(Exception):
-    pass
+class ActionError(Exception):
+    """Reports that an action has failed, in words for the user."""
 
 
-def _call(words: list[str], text: str = "") -> subprocess.CompletedProcess[str]:
-    return subprocess.run(words, input=text, capture_output=True, text=True, errors="replace")
+def _call(command: list[str], stdin: str = "") -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, errors="replace")
 
 
 def _tail(text: str) -> str:
     return "\n".join(text.strip().splitlines()[-LOG_LINES:])
 
 
-def _text(path: str | Path) -> str | None:
+def _read_if_exists(path: str | Path) -> str | None:
     try:
         return Path(path).read_text(errors="replace")
     except FileNotFoundError:
         return None
 
 
-def _started(pid: int) -> str | None:
-    """Tells a process from a later one that has its number. None if it has ended."""
+def _start_time(pid: int) -> str | None:
+    """Return what tells a process from a later one with its number, or None if it has ended."""
     with contextlib.suppress(OSError):
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         if fields[0] != "Z":
-            return f"{_text('/proc/sys/kernel/random/boot_id')} {fields[19]}"
+            boot_id = _read_if_exists("/proc/sys/kernel/random/boot_id")
+            return f"{boot_id} {fields[19]}"
     return None
 
 
-def _process(record: str) -> dict[str, Any]:
-    """What `launch` has noted, if anything. A wrong number in it would name another process."""
-    if (text := _text(record)) is None:
+def _read_process_record(record: str) -> dict[str, Any]:
+    """Return what `launch` has recorded, which is empty if no agent was launched."""
+    text = _read_if_exists(record)
+    if text is None:
         return {}
+    # It is checked, since a wrong number in it would name another process.
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        noted: dict[str, Any] = json.loads(text)
-        if noted["format"] == FORMAT and noted["pid"] > 0 and noted["after"]:
-            return noted
-    raise StepError(f"{record} is damaged or newer; stop the agent by hand, and delete that file")
+        process: dict[str, Any] = json.loads(text)
+        if process["format"] == PROCESS_RECORD_FORMAT and process["pid"] > 0 and process["after"]:
+            return process
+    raise ActionError(f"{record} is damaged or newer; stop the agent by hand, and delete that file")
 
 
-def _lacks(need: str) -> bool:
-    kind, _, name = need.partition(":")
+def _is_missing(requirement: str) -> bool:
+    kind, _, name = requirement.partition(":")
     if kind == "module":
         return importlib.util.find_spec(name) is None
     if kind == "header":
@@ -95,57 +99,66 @@ def _public_part(path: Path) -> dict[str, str] | None:
     return None
 
 
-class Actions:
+class ActionRunner:
+    """Has one method for each kind of action. Arguments and results travel as JSON."""
+
     def lock(self, folder: str) -> None:
-        """Until we end. The lock is on a folder, so that it leaves nothing behind."""
+        """Keep other deploys off this host until this process ends."""
+        # The lock is on a folder, so that it leaves no file behind.
         Path(folder).mkdir(parents=True, exist_ok=True)
         try:
             fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise StepError("another deploy is at work on this host; wait for it") from None
+            raise ActionError("another deploy is at work on this host; wait for it") from None
 
-    def survey(self, needs: list[str], files: list[str], code: str, key: str) -> dict[str, Any]:
-        """Changes nothing."""
+    def gather_facts(
+        self, requirements: list[str], files: list[str], code: str, key: str
+    ) -> dict[str, Any]:
+        """Return the fields of `HostFacts` that need no service manager, and change nothing."""
         cpufreq = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cpufreq/scaling_governor")
+        texts = {path: _read_if_exists(path) for path in files}
         return {
-            "suffix": sysconfig.get_config_var("EXT_SUFFIX"),
+            "extension_suffix": sysconfig.get_config_var("EXT_SUFFIX"),
             "libc": platform.libc_ver()[1],
             "include": sysconfig.get_path("include"),
             "has_systemd": Path("/run/systemd/system").is_dir(),
-            "missing": [each for each in needs if _lacks(each)],
-            "files": {each: text for each in files if (text := _text(each)) is not None},
+            "missing": [name for name in requirements if _is_missing(name)],
+            "files": {path: text for path, text in texts.items() if text is not None},
             "code": {
                 str(path.relative_to(code)): hashlib.sha256(path.read_bytes()).hexdigest()
                 for path in Path(code).rglob("*")
                 if path.is_file() and path.suffix != ".pyc"
             },
             "key": _public_part(Path(key)),
-            "governor_files": sorted({str(each.resolve()) for each in cpufreq}),
+            "governor_files": sorted({str(path.resolve()) for path in cpufreq}),
         }
 
-    def run(self, words: list[str], text: str = "") -> str:
-        done = _call(words, text)
+    def run(self, command: list[str], stdin: str = "") -> str:
+        """Run a command and return its output. If it fails, so does the action."""
+        done = _call(command, stdin)
         if done.returncode:
-            said = _tail(done.stderr or done.stdout)
-            raise StepError(f"{words[0]} ended with status {done.returncode}:\n{said}")
+            output = _tail(done.stderr or done.stdout)
+            raise ActionError(f"{command[0]} ended with status {done.returncode}:\n{output}")
         return done.stdout.strip()
 
-    def succeeds(self, words: list[str], text: str = "") -> bool:
-        return _call(words, text).returncode == 0
+    def succeeds(self, command: list[str], stdin: str = "") -> bool:
+        """Run a command, and return whether it succeeded."""
+        return _call(command, stdin).returncode == 0
 
     def write(self, path: str, text: str, mode: int) -> None:
+        """Write a file so that a power cut leaves either the old one or the new one."""
         target = Path(path)
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{target.name}.draft")
-        with draft.open("w") as file:
+        temporary = target.with_name(f".{target.name}.draft")
+        with temporary.open("w") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(target)
+        temporary.chmod(mode)
+        temporary.replace(target)
 
     def remove(self, paths: list[str], empty_up_to: str | None = None) -> None:
-        """With `empty_up_to`, also the folders below that one which this leaves empty."""
+        """Remove files or folders, and those parents below `empty_up_to` that become empty."""
         for path in map(Path, paths):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
@@ -156,11 +169,13 @@ class Actions:
                     with contextlib.suppress(OSError):
                         parent.rmdir()
 
-    def forbid(self, path: str, problem: str) -> None:
+    def require_absent(self, path: str, problem: str) -> None:
+        """Fail with the message `problem` if `path` exists."""
         if Path(path).exists():
-            raise StepError(problem)
+            raise ActionError(problem)
 
     def unpack(self, folder: str, archive: str, copies: dict[str, str]) -> None:
+        """Replace `folder` with the contents of a zip file in Base64, and then copy files."""
         self.remove([folder])
         with zipfile.ZipFile(io.BytesIO(base64.b64decode(archive))) as files:
             files.extractall(folder)
@@ -168,6 +183,7 @@ class Actions:
             shutil.copy(source, target)
 
     def swap(self, new: str, current: str, old: str) -> None:
+        """Rename the folder `current` to `old`, and `new` to `current`."""
         # Boards lose power, and a rename can reach the card before the files do.
         _call(["sync", "--file-system", new])
         self.remove([old])
@@ -178,75 +194,84 @@ class Actions:
     def make_key(
         self, code: str, folder: str, name: str, controller: str, owner: str | None
     ) -> str:
-        """Returns the public half. The secret one never leaves this host."""
+        """Make the agent's key, and return its public half. The secret half stays on this host."""
         Path(folder).parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=Path(folder).parent) as scratch:
-            draft = Path(scratch, "keys")
-            words = [sys.executable, "-I", "-c", _MAKE_KEY, code, str(draft), name, controller]
-            public = self.run(words)
+            temporary = Path(scratch, "keys")
+            arguments = [code, str(temporary), name, controller]
+            public = self.run([sys.executable, "-I", "-c", _MAKE_KEY, *arguments])
             if owner:
-                for path in (*draft.iterdir(), draft):
+                for path in (*temporary.iterdir(), temporary):
                     shutil.chown(path, owner, owner)
-            self.swap(str(draft), folder, f"{scratch}/old")
+            self.swap(str(temporary), folder, f"{scratch}/old")
         return public
 
     def launch(self, commands: str, record: str, log: str) -> None:
-        """Under a prefix, in place of systemd. `commands` is a file, as a unit would be."""
+        """Start the agent under a prefix, from the file `commands`, which stands for a unit."""
         _, _, listed = Path(commands).read_text().partition("\n")
-        words, after = json.loads(listed)
+        command, restore_command = json.loads(listed)
         Path(log).parent.mkdir(parents=True, exist_ok=True)
         with Path(log).open("a") as output:
             pid = subprocess.Popen(
-                words,
+                command,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 cwd="/",
                 start_new_session=True,
             ).pid
-        noted = {"format": FORMAT, "pid": pid, "started": _started(pid), "after": after}
-        self.write(record, json.dumps(noted), 0o600)
+        process = {
+            "format": PROCESS_RECORD_FORMAT,
+            "pid": pid,
+            "started": _start_time(pid),
+            "after": restore_command,
+        }
+        self.write(record, json.dumps(process), 0o600)
 
     def is_launched(self, record: str) -> bool:
-        noted = _process(record)
-        return bool(noted.get("started")) and _started(noted["pid"]) == noted["started"]
+        """Return whether the agent that `launch` started is still running."""
+        process = _read_process_record(record)
+        return bool(process.get("started")) and _start_time(process["pid"]) == process["started"]
 
-    def halt(self, record: str) -> None:
-        noted = _process(record)
+    def terminate(self, record: str) -> None:
+        """Stop the agent that `launch` started, and restore the board's settings."""
+        process = _read_process_record(record)
         with contextlib.suppress(ProcessLookupError):
             if self.is_launched(record):
-                os.kill(noted["pid"], signal.SIGTERM)
-                for _ in range(STOP_S * 20):
+                os.kill(process["pid"], signal.SIGTERM)
+                for _ in range(round(STOP_TIMEOUT_S / STOP_POLL_S)):
                     if not self.is_launched(record):
                         break
-                    time.sleep(0.05)
+                    time.sleep(STOP_POLL_S)
                 else:
-                    os.kill(noted["pid"], signal.SIGKILL)
-        if noted:
-            # A lease that this cannot settle stays on disk, for the next agent.
-            _call(noted["after"])
+                    os.kill(process["pid"], signal.SIGKILL)
+        if process:
+            # Settings that this cannot restore stay on disk, for the next agent.
+            _call(process["after"])
             self.remove([record])
 
     def tail(self, path: str) -> str:
-        return _tail(_text(path) or "")
+        """Return the last lines of a file."""
+        return _tail(_read_if_exists(path) or "")
 
 
-def answer(**fields: object) -> None:
-    print(f"\n{MARK}{json.dumps(fields)}", flush=True)
+def _answer(**fields: object) -> None:
+    print(f"\n{ANSWER_PREFIX}{json.dumps(fields)}", flush=True)
 
 
 def main() -> None:
+    """Answer requests until the input ends."""
     os.umask(0o022)
     os.chdir("/")
     os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
     os.environ |= {"DEBIAN_FRONTEND": "noninteractive", "LC_ALL": "C.UTF-8"}
-    answer(result=None)
+    _answer(result=None)
     for line in sys.stdin:
         request = json.loads(line)
         try:
-            answer(result=getattr(Actions(), request["action"])(**request["arguments"]))
-        except (StepError, OSError, LookupError, ValueError) as error:
-            answer(problem=str(error))
+            _answer(result=getattr(ActionRunner(), request["method"])(**request["arguments"]))
+        except (ActionError, OSError, LookupError, ValueError) as error:
+            _answer(problem=str(error))
 
 
 if __name__ == "__main__":

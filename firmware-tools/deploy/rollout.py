@@ -1,4 +1,4 @@
-"""Takes many hosts at once through survey, plan and steps, and sees that each agent joins."""
+"""Deploys to many hosts at once, and confirms that each agent joins the controller."""
 
 import contextlib
 import logging
@@ -13,34 +13,44 @@ from typing import Any, Literal
 from joulepace.common.errors import JoulepaceError
 from joulepace.common.files import MAX_SETTINGS_BYTES, read_text
 from joulepace.common.schema import as_text, parse
-from joulepace.firmware_tools.deploy import paths as layout
-from joulepace.firmware_tools.deploy.agent_service import service_of
-from joulepace.firmware_tools.deploy.code_plan import ALL_NEEDS
-from joulepace.firmware_tools.deploy.enrolment import needs_key
+from joulepace.firmware_tools.deploy import paths
+from joulepace.firmware_tools.deploy.actions import Action
+from joulepace.firmware_tools.deploy.agent_service import service_for
+from joulepace.firmware_tools.deploy.code_bundle import CodeBundle
+from joulepace.firmware_tools.deploy.code_plan import ALL_REQUIREMENTS
+from joulepace.firmware_tools.deploy.facts import HostFacts
+from joulepace.firmware_tools.deploy.host_keys import needs_key
 from joulepace.firmware_tools.deploy.inventory import Host, Inventory
-from joulepace.firmware_tools.deploy.paths import Layout
-from joulepace.firmware_tools.deploy.payload import CodeBundle
-from joulepace.firmware_tools.deploy.plan import FILES, Plan, plan_install, plan_uninstall
-from joulepace.firmware_tools.deploy.ssh import HostError, Session
-from joulepace.firmware_tools.deploy.steps import Facts, Step
+from joulepace.firmware_tools.deploy.paths import HostLayout
+from joulepace.firmware_tools.deploy.plan import (
+    MANAGED_FILES,
+    HostPlan,
+    plan_install,
+    plan_uninstall,
+)
+from joulepace.firmware_tools.deploy.ssh import HostError, SshConnection
 from joulepace.wire import keys
-from joulepace.wire.agent_messages import SILENCE_S
 from joulepace.wire.client import ask_status
 from joulepace.wire.status import NodeStatus
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS
 
 log = logging.getLogger(__name__)
 
-POLL_S = 0.2
+STATUS_POLL_S = 0.2
 # A controller reads its keys once a second, and an agent that comes too early waits much longer.
-KEY_UPTAKE_S = 1.3
+KEY_RELOAD_WAIT_S = 1.3
+# By this time, the controller has noticed that a stopped agent is offline.
+OFFLINE_WAIT_S = DEFAULT_TIMEOUTS.silence_s + 3
 
 
 @dataclass(frozen=True)
-class Job:
+class RolloutSettings:
+    """Holds what one run of deploy does to every host."""
+
     inventory: Inventory
     identity: keys.Identity
-    payload: CodeBundle
-    # Where this machine reaches the controller. None: do not confirm.
+    bundle: CodeBundle
+    # Where this machine reaches the controller. With None, no agent is confirmed to have joined.
     endpoint: str | None
     wait_s: float
     dry_run: bool
@@ -50,184 +60,209 @@ class Job:
 
 
 @dataclass
-class Outcome:
+class HostResult:
+    """Says what became of one host. Its fields are the keys of `deploy --json`."""
+
     name: str
     result: Literal["unchanged", "changed", "planned", "failed"] = "failed"
-    # Those that were begun, or in a dry run those that would be.
+    # The changes that were begun, or in a dry run those that would be.
     changes: list[str] = field(default_factory=list)
-    # None: not checked.
+    # This is None if the controller was not asked.
     joined: bool | None = None
     error: str | None = None
-    # What the agent itself reports.
+    # The problems that the agent itself reports.
     problems: tuple[str, ...] = ()
 
 
-def roll_out(job: Job, hosts: Sequence[Host], parallel: int) -> list[Outcome]:
-    visits = [_Visit(job, host) for host in hosts]
-    with ThreadPoolExecutor(parallel) as pool:
+def roll_out(settings: RolloutSettings, hosts: Sequence[Host], parallel: int) -> list[HostResult]:
+    """Deploy to `parallel` hosts at a time. A host that fails does not stop the others."""
+    rollouts = [_HostRollout(settings, host) for host in hosts]
+    with ThreadPoolExecutor(parallel) as executor:
         try:
-            return list(pool.map(_Visit.make, visits))
+            return list(executor.map(_HostRollout.run, rollouts))
         finally:
-            for visit in visits:
-                visit.cancel()
+            for rollout in rollouts:
+                rollout.cancel()
 
 
-class _Visit:
-    def __init__(self, job: Job, host: Host) -> None:
-        self._job, self._host = job, host
-        self._place = Layout(host, job.inventory.controller)
-        self._service = service_of(self._place)
-        self._keys = Path(job.inventory.keys)
-        self._outcome = Outcome(host.name)
+class _HostRollout:
+    """Deploys to one host. It runs in a thread of its own, and another may call `cancel`."""
+
+    def __init__(self, settings: RolloutSettings, host: Host) -> None:
+        self._settings = settings
+        self._host = host
+        self._layout = HostLayout(host, settings.inventory.controller)
+        self._service = service_for(self._layout)
+        self._keys = Path(settings.inventory.keys)
+        self._result = HostResult(host.name)
         self._cancelled = threading.Event()
-        self._session: Session | None = None
+        self._connection: SshConnection | None = None
 
     def cancel(self) -> None:
+        """Make `run` end soon."""
         self._cancelled.set()
-        if self._session:
-            self._session.cut()
+        if self._connection:
+            self._connection.abort()
 
-    def make(self) -> Outcome:
-        outcome = self._outcome
+    def run(self) -> HostResult:
+        """Log in and deploy. A failure is returned in the result, and not raised."""
+        result = self._result
         try:
-            self._session = Session(self._host, self._job.inventory.ssh_config)
-            with contextlib.closing(self._session):
-                self._pause(0)
-                self._session.log_in(self._job.sudo_password)
-                self._carry_out()
+            self._connection = SshConnection(self._host, self._settings.inventory.ssh_config)
+            with contextlib.closing(self._connection):
+                # `cancel` may have come before there was a connection to abort.
+                self._sleep(0)
+                self._connection.log_in(self._settings.sudo_password)
+                self._deploy()
         except (JoulepaceError, OSError, ValueError) as error:
-            outcome.error = "\n".join(map(as_text, str(error).splitlines()))
-            log.error("%s: failed", outcome.name)
+            result.error = "\n".join(map(as_text, str(error).splitlines()))
+            log.error("%s: failed", result.name)
+            return result
+        if not result.changes:
+            result.result = "unchanged"
+        elif self._settings.dry_run:
+            result.result = "planned"
         else:
-            changed: Literal["planned", "changed"] = "planned" if self._job.dry_run else "changed"
-            outcome.result = changed if outcome.changes else "unchanged"
-        return outcome
+            result.result = "changed"
+        return result
 
-    def _carry_out(self) -> None:
-        job = self._job
-        if not job.dry_run:
-            self._call(Step("", "lock", {"folder": self._host.prefix or "/opt"}))
-        facts = self._survey()
-        if job.uninstall:
+    def _deploy(self) -> None:
+        settings = self._settings
+        if not settings.dry_run:
+            self._call(Action("", "lock", {"folder": self._host.prefix or "/opt"}))
+        facts = self._gather_facts()
+        if settings.uninstall:
             self._uninstall(facts)
             return
-        name, board = self._host.name, self._host.board_file
-        authorised, is_revoked = (
+        makes_key = needs_key(
+            self._host.name,
+            facts.key,
+            settings.identity,
             keys.authorised_peers(self._keys),
-            keys.is_revoked(self._keys, name),
+            is_revoked=keys.is_revoked(self._keys, self._host.name),
+            is_requested=settings.new_key,
         )
-        is_new = needs_key(name, facts.key, job.identity, authorised, is_revoked, job.new_key)
-        board_text = read_text(board, MAX_SETTINGS_BYTES) if board else None
-        trusted = job.identity.public if is_new else None
-        plan = plan_install(self._place, job.payload, facts, board_text, trusted)
-        if job.dry_run:
-            self._outcome.changes = plan.changes
+        board_file = self._host.board_file
+        board_text = read_text(board_file, MAX_SETTINGS_BYTES) if board_file else None
+        controller_key = settings.identity.public if makes_key else None
+        plan = plan_install(self._layout, settings.bundle, facts, board_text, controller_key)
+        if settings.dry_run:
+            self._result.changes = plan.changes
         else:
-            self._install(plan, can_undo=facts.is_running and not is_new)
+            self._install(plan, can_roll_back=facts.is_running and not makes_key)
 
-    def _survey(self) -> Facts:
-        at = self._place.at
-        questions: dict[str, object] = {
-            "needs": ALL_NEEDS,
-            "files": [at(each) for each in (*FILES, layout.RECEIPT)],
-            "code": at(layout.CODE),
-            "key": at(f"{layout.KEYS}/{keys.KEY_FILE}"),
+    def _gather_facts(self) -> HostFacts:
+        resolve = self._layout.resolve
+        arguments = {
+            "requirements": ALL_REQUIREMENTS,
+            "files": [resolve(path) for path in (*MANAGED_FILES, paths.RECEIPT)],
+            "code": resolve(paths.CODE),
+            "key": resolve(f"{paths.KEYS}/{keys.KEY_FILE}"),
         }
-        found = self._call(Step("", "survey", questions))
-        can_ask = found["has_systemd"] or not self._place.is_system
-        found["is_running"] = can_ask and self._call(self._service.is_running)
-        found["starts_at_boot"] = can_ask and self._call(self._service.starts_at_boot)
-        return parse(Facts, found)
+        found = self._call(Action("", "gather_facts", arguments))
+        found["is_running"] = found["starts_at_boot"] = False
+        if found["has_systemd"] or not self._layout.is_system:
+            found["is_running"] = self._call(self._service.is_running)
+            found["starts_at_boot"] = self._call(self._service.starts_at_boot)
+        return parse(HostFacts, found)
 
-    def _install(self, plan: Plan, can_undo: bool) -> None:
-        self._take(plan.stage)
-        undo = plan.unconfigure
+    def _install(self, plan: HostPlan, can_roll_back: bool) -> None:
+        has_controller = self._settings.endpoint is not None
+        self._apply(plan.stage)
+        undo = plan.undo_configure
         try:
-            self._take(plan.configure)
-            for public in self._take(plan.key):
-                keys.authorise(self._keys, self._host.name, public)
-                self._pause(KEY_UPTAKE_S if self._job.endpoint else 0)
-            self._take(plan.stop)
-            # Or else the old agent's last report could pass for the new one's first.
-            is_gone = not plan.start or self._await(online=False, timeout_s=SILENCE_S + 3)
-            self._take(plan.swap)
-            undo += plan.unswap
-            self._take(plan.start)
-            if self._job.endpoint and not is_gone:
+            self._apply(plan.configure)
+            for public_key in self._apply(plan.key):
+                keys.authorise(self._keys, self._host.name, public_key)
+                self._sleep(KEY_RELOAD_WAIT_S if has_controller else 0)
+            self._apply(plan.stop)
+            is_name_taken = False
+            if has_controller and plan.start:
+                # Otherwise the old agent's last report could pass for the new one's first.
+                is_name_taken = self._wait_for_node(online=False, timeout_s=OFFLINE_WAIT_S) is None
+            self._apply(plan.swap)
+            undo += plan.undo_swap
+            self._apply(plan.start)
+            if is_name_taken:
                 raise HostError("the controller hears another agent of this name; stop that one")
-            self._confirm()
+            if has_controller:
+                self._confirm_joined()
         except HostError as error:
-            if can_undo and plan.configure:
-                raise HostError(f"{error}\n{self._go_back(undo)}") from None
+            if can_roll_back and plan.configure:
+                raise HostError(f"{error}\n{self._roll_back(undo)}") from None
             raise
-        self._take(plan.finish)
+        self._apply(plan.finish)
 
-    def _go_back(self, undo: Iterable[Step]) -> str:
+    def _roll_back(self, undo: Iterable[Action]) -> str:
+        """Start the old agent again, and return a sentence that says how that went."""
         try:
-            for step in (self._service.stop, *undo, *self._service.start):
-                self._call(step)
+            for action in (self._service.stop, *undo, *self._service.start):
+                self._call(action)
         except HostError:
             return "The agent that ran before could not be put back; deploy again."
         return "The agent that ran before was put back."
 
-    def _uninstall(self, facts: Facts) -> None:
-        plan = plan_uninstall(self._place, facts)
-        key = facts.key
-        is_authorised = key and keys.Peer(self._host.name, "agent", key.public) in (
-            keys.authorised_peers(self._keys)
-        )
-        if self._job.dry_run:
-            self._outcome.changes = plan.changes
+    def _uninstall(self, facts: HostFacts) -> None:
+        plan = plan_uninstall(self._layout, facts)
+        is_authorised = False
+        if facts.key:
+            peer = keys.Peer(self._host.name, "agent", facts.key.public)
+            is_authorised = peer in keys.authorised_peers(self._keys)
+        if self._settings.dry_run:
+            self._result.changes = plan.changes
         else:
-            self._take(plan.stop + plan.finish)
+            self._apply(plan.stop + plan.finish)
         if is_authorised:
-            self._outcome.changes.append("withdraw its key at the controller")
-            if not self._job.dry_run:
+            self._result.changes.append("withdraw its key at the controller")
+            if not self._settings.dry_run:
                 keys.withdraw(self._keys, self._host.name)
 
-    def _confirm(self) -> None:
-        if not self._job.endpoint:
-            return
-        node = self._await(online=True, timeout_s=self._job.wait_s)
-        self._outcome.joined = node is not None
+    def _confirm_joined(self) -> None:
+        wait_s = self._settings.wait_s
+        node = self._wait_for_node(online=True, timeout_s=wait_s)
+        self._result.joined = node is not None
         if node is None:
             raise HostError(
-                f"the agent did not join {self._place.controller} in {self._job.wait_s:g} s; "
+                f"the agent did not join {self._layout.controller} in {wait_s:g} s; "
                 f"check that the host can reach that address. Its log ends:\n"
-                f"{self._call(self._service.log)}"
+                f"{self._call(self._service.read_log)}"
             )
-        self._outcome.problems = node.problems
+        self._result.problems = node.problems
 
-    def _await(self, online: bool, timeout_s: float) -> NodeStatus | None:
-        """The node, once the controller sees it so. An online one has also reported."""
+    def _wait_for_node(self, online: bool, timeout_s: float) -> NodeStatus | None:
+        """Return the node's status once it is offline, or once it is online and has reported."""
+        assert self._settings.endpoint
         deadline_s = time.monotonic() + timeout_s
         unknown = NodeStatus(self._host.name, online=False)
-        while self._job.endpoint and time.monotonic() < deadline_s:
+        while time.monotonic() < deadline_s:
             with contextlib.suppress(JoulepaceError):
-                nodes = ask_status(self._job.endpoint, self._job.identity).nodes
-                node = next((each for each in nodes if each.name == unknown.name), unknown)
-                if node.online == online and not (online and node.gap_s is None):
+                nodes = ask_status(self._settings.endpoint, self._settings.identity).nodes
+                node = next((node for node in nodes if node.name == unknown.name), unknown)
+                has_reported = node.gap_s is not None
+                if node.online == online and (has_reported or not online):
                     return node
-            self._pause(POLL_S)
+            self._sleep(STATUS_POLL_S)
         return None
 
-    def _take(self, steps: Iterable[Step]) -> list[Any]:
-        results, doing = [], ""
-        for step in steps:
-            if step.what:
-                doing = f"could not {step.what}: "
-                log.info("%s: %s", self._host.name, step.what)
-                self._outcome.changes.append(step.what)
+    def _apply(self, actions: Iterable[Action]) -> list[Any]:
+        """Log and run the actions in turn, and return their results."""
+        results = []
+        context = ""
+        for action in actions:
+            if action.description:
+                context = f"could not {action.description}: "
+                log.info("%s: %s", self._host.name, action.description)
+                self._result.changes.append(action.description)
             try:
-                results.append(self._call(step))
+                results.append(self._call(action))
             except HostError as error:
-                raise HostError(f"{doing}{error}") from None
+                raise HostError(f"{context}{error}") from None
         return results
 
-    def _call(self, step: Step) -> Any:
-        assert self._session
-        return self._session.call(step.action, **step.arguments)
+    def _call(self, action: Action) -> Any:
+        assert self._connection
+        return self._connection.call(action)
 
-    def _pause(self, seconds: float) -> None:
+    def _sleep(self, seconds: float) -> None:
         if self._cancelled.wait(seconds):
             raise HostError("interrupted")

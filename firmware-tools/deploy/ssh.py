@@ -1,4 +1,4 @@
-"""One connection to a host through the system's `ssh`, with `remote.py` at its far end."""
+"""Connects to a host through the system's `ssh`, and runs `remote.py` there."""
 
 import contextlib
 import json
@@ -11,11 +11,13 @@ from typing import Any
 
 from joulepace.common.errors import JoulepaceError
 from joulepace.firmware_tools.deploy import remote
+from joulepace.firmware_tools.deploy.actions import Action
 from joulepace.firmware_tools.deploy.inventory import Host
 
-CONNECT_S = 120
+LOGIN_TIMEOUT_S = 120
 # Installing a compiler on a slow card takes many minutes.
-STEP_S = 3600
+ACTION_TIMEOUT_S = 3600
+EXIT_WAIT_S = 5
 
 # All else comes from the user's own configuration, the checking of host keys above all.
 _OPTIONS = (
@@ -29,7 +31,7 @@ _OPTIONS = (
 )
 # $1 is Python, $2 says whether root is needed. The first line of input is a password, or empty.
 # It is one line without `!`, which any login shell passes on unchanged.
-_START = (
+_START_SCRIPT = (
     "IFS= read -r password; "
     '"$1" -c "import sys; sys.exit(sys.version_info < (3, 11))" </dev/null || '
     '{ echo "no Python 3.11 at $1" >&2; exit 1; }; '
@@ -39,7 +41,7 @@ _START = (
     'sudo -n "$@"; exit'
 )
 
-# By what the last lines from ssh say. The first that matches is given.
+# The keys are looked for in ssh's error output, and the first that is found gives the remedy.
 _REMEDIES = {
     "IDENTIFICATION HAS CHANGED": "its host key has changed; if you know why, see `ssh-keygen -R`",
     "Host key verification": "run `ssh {0}` once, to check and accept its host key",
@@ -53,20 +55,23 @@ _REMEDIES = {
 
 
 class HostError(JoulepaceError):
-    """One host has failed, and the others go on."""
+    """Reports that one host has failed. Deploy goes on with the others."""
 
 
-class Session:
+class SshConnection:
+    """Runs actions on one host, over a single `ssh` process."""
+
     def __init__(self, host: Host, ssh_config: str | None) -> None:
         self._destination = host.destination
         self._has_timed_out = False
-        start = ["sh", "-c", _START, "sh", host.interpreter, "no" if host.prefix else "yes"]
-        # Not a pipe, which a ControlPersist master would hold open for ever.
+        needs_root = "no" if host.prefix else "yes"
+        start = ["sh", "-c", _START_SCRIPT, "sh", host.interpreter, needs_root]
+        # A ControlPersist master would hold a pipe open for ever, so this is a file.
         self._errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._process = subprocess.Popen(
             [
                 *("ssh", "-T", *(["-F", ssh_config] if ssh_config else [])),
-                *(f"-o{each}" for each in _OPTIONS),
+                *(f"-o{option}" for option in _OPTIONS),
                 *("--", host.destination, shlex.join(start)),
             ],
             stdin=subprocess.PIPE,
@@ -77,24 +82,27 @@ class Session:
         )
 
     def log_in(self, sudo_password: str) -> None:
+        """Become root if that is needed, and start `remote.py`."""
         program = json.dumps(Path(remote.__file__).read_text())
-        self._exchange(f"{sudo_password}\n{program}", CONNECT_S)
+        self._exchange(f"{sudo_password}\n{program}", LOGIN_TIMEOUT_S)
 
-    def call(self, action: str, **arguments: object) -> Any:
-        """Run one of `remote.Actions`."""
-        return self._exchange(json.dumps({"action": action, "arguments": arguments}), STEP_S)
+    def call(self, action: Action) -> Any:
+        """Run an action on the host and return its result, or raise `HostError`."""
+        request = {"method": action.method, "arguments": action.arguments}
+        return self._exchange(json.dumps(request), ACTION_TIMEOUT_S)
 
-    def cut(self) -> None:
-        """From any thread."""
+    def abort(self) -> None:
+        """Kill the connection. Any thread may call this."""
         self._process.kill()
 
     def close(self) -> None:
+        """Let the remote end finish, and release the connection."""
         assert self._process.stdin
         assert self._process.stdout
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             self._process.stdin.close()
-            self._process.wait(5)
-        self.cut()
+            self._process.wait(EXIT_WAIT_S)
+        self.abort()
         self._process.wait()
         self._process.stdout.close()
         self._errors.close()
@@ -107,13 +115,16 @@ class Session:
         try:
             with contextlib.suppress(BrokenPipeError):
                 print(request, file=self._process.stdin, flush=True)
-            line = next((each for each in self._process.stdout if each.startswith(remote.MARK)), "")
+            answers = (
+                line for line in self._process.stdout if line.startswith(remote.ANSWER_PREFIX)
+            )
+            line = next(answers, "")
         finally:
             timer.cancel()
         if not line.endswith("\n"):
-            raise HostError(self._why_it_ended(timeout_s))
+            raise HostError(self._describe_failure(timeout_s))
         try:
-            answer = json.loads(line.removeprefix(remote.MARK))
+            answer = json.loads(line.removeprefix(remote.ANSWER_PREFIX))
             if "problem" in answer:
                 raise HostError(answer["problem"])
             return answer["result"]
@@ -122,14 +133,14 @@ class Session:
 
     def _time_out(self) -> None:
         self._has_timed_out = True
-        self.cut()
+        self.abort()
 
-    def _why_it_ended(self, timeout_s: float) -> str:
+    def _describe_failure(self, timeout_s: float) -> str:
         if self._has_timed_out:
             return f"no answer in {timeout_s:g} s; check that `ssh {self._destination}` works"
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
+            self._process.wait(EXIT_WAIT_S)
         self._errors.seek(0)
-        said = self._errors.read().strip() or "the connection was closed"
-        remedy = next(remedy for sign, remedy in _REMEDIES.items() if sign in said)
-        return "\n".join([*said.splitlines()[-2:], remedy.format(self._destination)])
+        output = self._errors.read().strip() or "the connection was closed"
+        remedy = next(remedy for symptom, remedy in _REMEDIES.items() if symptom in output)
+        return "\n".join([*output.splitlines()[-2:], remedy.format(self._destination)])

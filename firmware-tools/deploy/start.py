@@ -1,8 +1,8 @@
-"""The entry point of a deployed copy: it lies beside the package there, as `__main__.py`."""
+"""Starts the command line on a host, where this file lies beside the package as `__main__.py`."""
 
 from importlib import import_module
 
-# The others need packages and compiled modules that a host is not given.
+# The other commands need packages and compiled modules that a host is not given.
 COMMANDS = ("agent", "doctor", "measure", "restore", "firmware")
 
 

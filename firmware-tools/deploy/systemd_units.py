@@ -1,11 +1,10 @@
-"""The systemd units of the agent and of the controller."""
+"""Writes the systemd units of the agent and of the controller."""
 
 import re
 from collections.abc import Iterable, Sequence
 
-from joulepace.firmware_tools.deploy import access
-from joulepace.firmware_tools.deploy import paths as layout
-from joulepace.firmware_tools.deploy.paths import Layout
+from joulepace.firmware_tools.deploy import access, paths
+from joulepace.firmware_tools.deploy.paths import HostLayout
 
 # ProtectClock and PrivateDevices are left out, since either would shut out serial meters.
 # ZeroMQ lists network interfaces through AF_NETLINK.
@@ -47,12 +46,15 @@ SyslogIdentifier=joulepace-{part}
 WantedBy=multi-user.target
 """
 
-# To start workers as another user, pin them to cores, and end them.
+# The agent needs these to start workers as another user, pin them to cores, and end them.
 _WORKER_CAPABILITIES = "CAP_SETUID CAP_SETGID CAP_SYS_NICE CAP_KILL"
 
 
-def _word(text: str) -> str:
-    """As systemd reads it back unchanged (systemd.syntax(7), and Specifiers in systemd.unit(5))."""
+def _quote(text: str) -> str:
+    """Quote a word so that systemd reads it back unchanged.
+
+    The rules are in systemd.syntax(7), and under Specifiers in systemd.unit(5).
+    """
     if re.fullmatch(r"[\w@+=:,./-]+", text, re.ASCII):
         return text
     text = text.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
@@ -60,43 +62,48 @@ def _word(text: str) -> str:
     return '"' + re.sub(r"[\0-\x1f\x7f]", lambda match: f"\\x{ord(match[0]):02x}", text) + '"'
 
 
-def command_line(words: Sequence[str]) -> str:
+def command_line(command: Sequence[str]) -> str:
+    """Return a command as the value of a setting such as `ExecStart`."""
     # Variables are expanded in the arguments only, and not in the program's path.
-    return " ".join([_word(words[0]), *(_word(each.replace("$", "$$")) for each in words[1:])])
+    program, *arguments = command
+    escaped = [argument.replace("$", "$$") for argument in arguments]
+    return " ".join(map(_quote, [program, *escaped]))
 
 
-def _grant(place: Layout) -> str:
-    return command_line([*access.TMPFILES_COMMAND, place.at(layout.TMPFILES)])
+def _grant_command(layout: HostLayout) -> str:
+    return command_line([*access.TMPFILES_COMMAND, layout.resolve(paths.TMPFILES)])
 
 
-def agent_unit(place: Layout) -> str:
-    capabilities = _WORKER_CAPABILITIES if place.host.workers else ""
-    writable = ["/sys/devices", *([place.host.root] if place.host.root else [])]
-    restore = command_line(place.restore)
+def agent_unit(layout: HostLayout) -> str:
+    """Return the unit that runs the agent, and restores the board however the agent ends."""
+    capabilities = _WORKER_CAPABILITIES if layout.host.workers else ""
+    writable = ["/sys/devices", *([layout.host.root] if layout.host.root else [])]
+    restore = command_line(layout.restore_command)
     service = f"""\
-User={layout.USER}
-SupplementaryGroups={" ".join(access.groups(place.host))}
+User={paths.USER}
+SupplementaryGroups={" ".join(access.groups(layout.host))}
 CapabilityBoundingSet={capabilities}
 AmbientCapabilities={capabilities}
-StateDirectory={layout.STATE_NAME}
+StateDirectory={paths.STATE_NAME}
 StateDirectoryMode=0700
-ReadWritePaths={" ".join(map(_word, writable))}
+ReadWritePaths={" ".join(map(_quote, writable))}
 ProtectHome=yes
-ExecStartPre=-+{_grant(place)}
-ExecStart={command_line(place.agent)}
+ExecStartPre=-+{_grant_command(layout)}
+ExecStart={command_line(layout.agent_command)}
 # These run however the agent has ended. A governor that comes back has new tuning files, which
 # belong to root: the first restore brings it back, and the second its tuning.
 ExecStopPost=-{restore}
-ExecStopPost=-+{_grant(place)}
+ExecStopPost=-+{_grant_command(layout)}
 ExecStopPost={restore}
 # A worker that runs out of memory must not take the agent with it.
 OOMPolicy=continue"""
-    needs = f"Wants={layout.ACCESS_UNIT}.path\nAfter=network.target {layout.ACCESS_UNIT}.path"
+    needs = f"Wants={paths.ACCESS_UNIT}.path\nAfter=network.target {paths.ACCESS_UNIT}.path"
     return _SERVICE.format(part="agent", needs=needs, service=service, sandbox=_SANDBOX)
 
 
 def access_path_unit(governor_files: Iterable[str]) -> str:
-    watched = "".join(f"PathChanged={each}\n" for each in governor_files)
+    """Return the unit that starts the access service whenever a CPU governor changes."""
+    watched = "".join(f"PathChanged={path}\n" for path in governor_files)
     return f"""\
 # The kernel makes a governor's tuning files anew when it returns, and tells udev nothing.
 [Unit]
@@ -107,7 +114,8 @@ StopWhenUnneeded=yes
 {watched}"""
 
 
-def access_service_unit(place: Layout) -> str:
+def access_service_unit(layout: HostLayout) -> str:
+    """Return the unit that grants the agent access to a governor's new tuning files."""
     return f"""\
 [Unit]
 Description=Let the joulepace agent restore a governor's tuning
@@ -117,22 +125,23 @@ StartLimitIntervalSec=0
 Type=oneshot
 # Changes are not seen while this runs, so it waits for the other clusters to follow.
 ExecStartPre=/bin/sleep 0.5
-ExecStart={_grant(place)}
+ExecStart={_grant_command(layout)}
 """
 
 
 def controller_unit(
-    words: Sequence[str], user: str, groups: Sequence[str], writable: Sequence[str]
+    command: Sequence[str], user: str, groups: Sequence[str], writable: Sequence[str]
 ) -> str:
+    """Return the unit that runs the controller, which may write only to the `writable` folders."""
     service = f"""\
 User={user}
 SupplementaryGroups={" ".join(groups)}
 CapabilityBoundingSet=
-ReadWritePaths={" ".join(map(_word, writable))}
+ReadWritePaths={" ".join(map(_quote, writable))}
 ProtectHome=read-only
 PrivateDevices=yes
 ProtectClock=yes
-ExecStart={command_line(words)}
+ExecStart={command_line(command)}
 ExecReload=/bin/sh -c 'kill -HUP "$$MAINPID"'
 # A mistake in the configuration is not mended by trying again.
 RestartPreventExitStatus=2"""

@@ -1,4 +1,4 @@
-"""Emulated 32-bit ARM agents, with a controller and agents of this machine's own kind."""
+"""Runs emulated 32-bit ARM agents with a controller and agents of this machine's own kind."""
 
 import contextlib
 import functools
@@ -13,12 +13,12 @@ import pytest
 
 import joulepace
 from joulepace.common.schema import parse
-from joulepace.firmware_tools.deploy import payload
+from joulepace.firmware_tools.deploy.code_bundle import collect_code
 from joulepace.firmware_tools.deploy.code_plan import CodePlan
+from joulepace.firmware_tools.deploy.facts import HostFacts
 from joulepace.firmware_tools.deploy.inventory import DEBIAN_PYTHON, Host
-from joulepace.firmware_tools.deploy.paths import Layout
-from joulepace.firmware_tools.deploy.remote import Actions
-from joulepace.firmware_tools.deploy.steps import Facts
+from joulepace.firmware_tools.deploy.paths import HostLayout
+from joulepace.firmware_tools.deploy.remote import ActionRunner
 from joulepace.pool import pool as pool_module
 from joulepace.wire import keys
 
@@ -27,7 +27,7 @@ from support.processes import JOULEPACE, eventually, run_json
 from support.qtm_reference import PLANE_CASES, REFERENCES
 from support.sysfs import RAILS_UW, Tree
 
-# From a serial run on this machine. The two processors' exp and pow may round differently.
+# Results may differ from a serial run's by this much, since exp and pow round differently on ARM.
 TOLERANCE = 1e-9
 STEPS = 200
 
@@ -39,10 +39,10 @@ def fleet(launcher):
 
 
 def test_a_deployed_wheel_joins_under_curve_and_measures(fleet, arm):
-    [wheel] = arm.glob("wheel/*armv7l.whl")
-    prefix, tree = fleet.folder / "prefix", Tree(fleet.folder / "xu3")
+    prefix = fleet.folder / "prefix"
+    tree = Tree(fleet.folder / "xu3")
     fleet.write({"name": "xu3", "prefix": prefix, "python": arm / "python", "root": tree.root})
-    assert fleet.deploy("--wheel", wheel)["xu3"]["joined"]
+    assert fleet.deploy("--wheel", arm / "wheel")["xu3"]["joined"]
     node = fleet.node("xu3", lambda node: node.energy_j and node.power_w)
     assert (node.basis, node.power_w) == ("measured", pytest.approx(sum(RAILS_UW.values()) / 1e6))
     pid = json.loads((prefix / "opt/joulepace/process.json").read_text())["pid"]
@@ -65,28 +65,29 @@ def test_qtm_on_mixed_workers(fleet, arm, monkeypatch):
     def machines(start, stop):
         return np.array([platform.machine()] * (stop - start), "U16")
 
-    # Or else the native worker would redo the emulated one's chunks, and always be first.
-    no_copies = functools.partial(pool_module.Scheduler, copies=False)
-    monkeypatch.setattr(pool_module, "Scheduler", no_copies)
+    # Otherwise the native worker would redo the emulated one's chunks, and always be first.
+    no_copies = functools.partial(pool_module.Autotuner, copies=False)
+    monkeypatch.setattr(pool_module, "Autotuner", no_copies)
     start_workers(fleet, arm)
-    cases = {each["case"]["name"]: each["case"] for each in REFERENCES} | PLANE_CASES
+    cases = {entry["case"]["name"]: entry["case"] for entry in REFERENCES} | PLANE_CASES
     runs = [
         ("eckart_near_barrier_top", {"particles": 501, "steps": STEPS}),
         ("free_two_gaussians", {"particles": 501, "steps": STEPS}),
         ("two_gaussians_oblique_2d", {"particles": 441, "steps": 10}),
     ]
     with joulepace.Pool.connect(fleet.launcher.address, keys=fleet.keys, isolate=True) as pool:
-        where, both = pool.loop(machines, schedule="static"), {"armv7l", platform.machine()}
+        where = pool.loop(machines, schedule="static")
+        both = {"armv7l", platform.machine()}
         eventually(lambda: set(where(2)) == both, timeout_s=90)
         # Here a default integer has 64 bits, and there 32.
         assert pool.loop(np.arange, schedule="static")(4).tolist() == [0, 1, 2, 3]
         for name, size in runs:
             mixed = joulepace.qtm.run(cases[name], pool=pool, schedule="static", **size)
             serial = joulepace.qtm.run(cases[name], **size)
-            assert all(each.chunks == 2 * each.calls for each in mixed.loops)
+            assert all(loop.chunks == 2 * loop.calls for loop in mixed.loops)
             error = max(
-                np.abs(getattr(mixed, each) - getattr(serial, each)).max()
-                for each in ("x", "velocity", "density", "phase")
+                np.abs(getattr(mixed, field) - getattr(serial, field)).max()
+                for field in ("x", "velocity", "density", "phase")
             )
             print(f"{name}: largest difference from serial {error:.1e}")
             assert error <= TOLERANCE
@@ -98,16 +99,18 @@ def test_qtm_on_mixed_workers(fleet, arm, monkeypatch):
 
 
 def test_debians_own_tools_compile_what_a_host_needs(tmp_path):
-    """As a board without a wheel does. This runs natively, since there is no ARM compiler here."""
+    """A board without a wheel does this. It runs natively, since the emulated root has no gcc."""
     host = Host(name="own", prefix=str(tmp_path), workers=1)
-    words = [DEBIAN_PYTHON, "-c", "import sysconfig; print(sysconfig.get_path('include'))"]
-    found = Actions().survey([], [], str(tmp_path), str(tmp_path / "key"))
-    found["include"] = subprocess.check_output(words, text=True).strip()
-    facts = parse(Facts, found | {"is_running": False, "starts_at_boot": False})
-    steps = CodePlan(Layout(host, ""), payload.gather(use_own_modules=False), facts).staging()
-    assert "compile joulepace/qtm/_mwls.pyx" in [step.what for step in steps]
-    # The last step imports every module that the others have compiled.
-    for step in steps:
-        if step.arguments.get("words", [""])[0] == "gcc":
-            step.arguments["words"] += ("-O0",)  # For speed.
-        getattr(Actions(), step.action)(**step.arguments)
+    command = [DEBIAN_PYTHON, "-c", "import sysconfig; print(sysconfig.get_path('include'))"]
+    found = ActionRunner().gather_facts([], [], str(tmp_path), str(tmp_path / "key"))
+    found["include"] = subprocess.check_output(command, text=True).strip()
+    facts = parse(HostFacts, found | {"is_running": False, "starts_at_boot": False})
+    actions = CodePlan(
+        HostLayout(host, ""), collect_code(use_own_modules=False), facts
+    ).stage_code()
+    assert "compile joulepace/qtm/_mwls.pyx" in [action.description for action in actions]
+    # The last action imports every module that the others have compiled.
+    for action in actions:
+        if action.arguments.get("command", [""])[0] == "gcc":
+            action.arguments["command"] += ("-O0",)  # This compiles faster.
+        getattr(ActionRunner(), action.method)(**action.arguments)

@@ -13,12 +13,13 @@ import time
 from pathlib import Path
 
 UNIT = Path("/etc/systemd/system/joulepace-agent.service")
-PID, LOG = Path("/run/agent.pid"), Path("/run/agent.log")
+PID = Path("/run/agent.pid")
+LOG = Path("/run/agent.log")
 
 
 def values(key):
     lines = UNIT.read_text().splitlines()
-    return [each.partition("=")[2] for each in lines if each.startswith(f"{key}=")]
+    return [line.partition("=")[2] for line in lines if line.startswith(f"{key}=")]
 
 
 def spawn(line):
@@ -26,7 +27,7 @@ def spawn(line):
     if not line.lstrip("-").startswith("+"):
         [user], [groups] = values("User"), values("SupplementaryGroups")
         names = values("AmbientCapabilities")[0].lower().split()
-        caps = ",".join(["-all", *(each.replace("cap_", "+") for each in names)])
+        caps = ",".join(["-all", *(name.replace("cap_", "+") for name in names)])
         become = [f"--reuid={user}", f"--regid={user}", f"--groups={groups.replace(' ', ',')}"]
         words = ["setpriv", *become, f"--inh-caps={caps}", f"--ambient-caps={caps}", *words]
     with LOG.open("a") as log:
@@ -66,4 +67,7 @@ if __name__ == "__main__":
     elif program == "systemctl" and UNIT.name in rest:
         if verb in ("is-active", "is-enabled"):
             sys.exit(not is_active())
-        {"enable": start, "stop": stop}.get(verb, lambda: None)()
+        if verb == "enable":
+            start()
+        elif verb == "stop":
+            stop()

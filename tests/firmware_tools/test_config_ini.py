@@ -1,3 +1,5 @@
+"""Tests the reading and editing of an Odroid's `config.ini`."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,14 +36,14 @@ def path(tmp_path):
 def test_an_edit_has_a_diff_and_a_backup_and_changes_only_its_values(path):
     words = ["firmware", "config", path, "--set", "ddr_freq=633", "--add-overlay", "ina231.dtbo"]
     assert '+overlays="spi0 i2c0 ina231"' in run(*words, "--dry-run").stdout
-    assert [each.read_bytes() for each in path.parent.iterdir()] == [STOCK]
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [STOCK]
     assert "-ddr_freq = 825" in run(*words).stdout
     edited = STOCK.replace(b"= 825", b"= 633").replace(b'i2c0"', b'i2c0 ina231"')
     assert path.read_bytes() == edited
     again = run_json(*words)
     assert (again["diff"], again["backup"], again["overlays"][-1]) == ("", None, "ina231")
     run("firmware", "config", path, "--remove-overlay", "spi0")
-    assert [each.read_bytes() for each in sorted(path.parent.glob("*.bak*"))] == [STOCK, edited]
+    assert [file.read_bytes() for file in sorted(path.parent.glob("*.bak*"))] == [STOCK, edited]
 
 
 def test_the_profile_decides_which_list_is_edited(path):
@@ -105,7 +107,7 @@ def test_a_bad_setting_is_refused_with_the_valid_ones(key, value, message):
 def test_one_bad_setting_keeps_the_good_ones_from_being_written(path):
     done = run("firmware", "config", path, "--set", "vout=dvi", "--set", "ddr_freq=1", status=2)
     assert f"{path}: ddr_freq" in done.stderr
-    assert [each.read_bytes() for each in path.parent.iterdir()] == [STOCK]
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [STOCK]
 
 
 @pytest.mark.parametrize(

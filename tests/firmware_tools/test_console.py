@@ -1,4 +1,4 @@
-"""The console command against a real pty, on whose far end the test plays the board."""
+"""Runs the console command against a real pty, on whose far end the test plays the board."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ import tty
 
 import pytest
 
-from joulepace.firmware_tools.boot_watch import KEYS, PRESS_FOR_S, BootWatch
+from joulepace.firmware_tools.boot_watch import PRESS_FOR_S, STOP_KEYS, BootWatch
 
 from support.processes import JOULEPACE, eventually, run
 
@@ -18,7 +18,7 @@ BANNER = b"\r\n\r\nU-Boot 2017.05-15377-gedb23d4 (Aug 24 2017) for ODROID-XU4\r\
 COUNTDOWN = b"Press quickly 'Enter' twice to stop autoboot:  1 "
 
 
-class Board:
+class FakeBoard:
     def __init__(self, folder):
         self.port = folder / "ttyUSB0"
         self.plug()
@@ -33,17 +33,17 @@ class Board:
         os.close(self._master)
         os.close(self._slave)
 
-    def say(self, data):
+    def send(self, data):
         os.write(self._master, data)
 
-    def heard(self, timeout_s=0):
+    def receive(self, timeout_s=0):
         ready = select.select([self._master], [], [], timeout_s)[0]
         return os.read(self._master, 4096) if ready else b""
 
 
 @pytest.fixture
 def board(tmp_path):
-    board = Board(tmp_path)
+    board = FakeBoard(tmp_path)
     yield board
     board.unplug()
 
@@ -66,9 +66,9 @@ def outcome(process):
 
 def test_it_stops_at_the_prompt(board):
     with console(board, "--stop") as process:
-        board.say(BANNER + COUNTDOWN)
-        assert board.heard(30).startswith(b"\r\r")
-        board.say(b"\b\b\b 0 \r\nExynos5422 # ")
+        board.send(BANNER + COUNTDOWN)
+        assert board.receive(30).startswith(b"\r\r")
+        board.send(b"\b\b\b 0 \r\nExynos5422 # ")
         status, report, _ = outcome(process)
     assert (status, report["prompt"]) == (0, "Exynos5422 #")
 
@@ -78,9 +78,9 @@ def test_a_capture_sends_nothing_and_keeps_escapes_from_the_terminal(board, tmp_
     (tmp_path / "boot.log").write_bytes(b"earlier\n")
     with console(board, "--until", "login: ", "--log", tmp_path / "boot.log") as process:
         assert "another program" in run("firmware", "console", board.port, status=2).stderr
-        board.say(boot)
+        board.send(boot)
         status, _, shown = outcome(process)
-    assert (status, board.heard()) == (0, b"")
+    assert (status, board.receive()) == (0, b"")
     assert (tmp_path / "boot.log").read_bytes() == b"earlier\n" + boot
     assert b"ODROID-XU4" in shown
     assert b"\x1b" not in shown
@@ -89,12 +89,12 @@ def test_a_capture_sends_nothing_and_keeps_escapes_from_the_terminal(board, tmp_
 def test_it_outlives_an_unplugged_adapter(board, tmp_path):
     log = tmp_path / "boot.log"
     with console(board, "--until", "second", "--log", log) as process:
-        board.say(b"first\n")
+        board.send(b"first\n")
         eventually(lambda: log.read_bytes() == b"first\n")
         board.unplug()
         board.plug()
         eventually(lambda: b"is back" in process.stderr.readline())
-        board.say(b"second")
+        board.send(b"second")
         status, report, _ = outcome(process)
     assert (status, report["gaps"], log.read_bytes()) == (0, 1, b"first\nsecond")
 
@@ -102,7 +102,7 @@ def test_it_outlives_an_unplugged_adapter(board, tmp_path):
 def test_endless_noise_meets_the_deadline_and_blames_the_baud_rate(board):
     noise = random.Random(1)
     with console(board, "--stop", "--seconds", "0.5") as process:
-        eventually(lambda: board.say(noise.randbytes(40)) or process.poll())
+        eventually(lambda: board.send(noise.randbytes(40)) or process.poll())
         status, report, _ = outcome(process)
     assert status == 1
     assert "baud rate" in report["problem"]
@@ -118,19 +118,19 @@ def test_silence_and_a_wrong_port(board, tmp_path):
 def test_a_boot_that_arrives_byte_by_byte(prompt):
     watch = BootWatch(stop=True, until=None)
     boot = b"Hit any key to stop autoboot:  2 \r\n" + prompt.encode() + b" "
-    assert b"".join(watch.on_bytes(bytes([each]), 0.0) for each in boot) == KEYS
+    assert b"".join(watch.on_bytes(bytes([byte]), 0.0) for byte in boot) == STOP_KEYS
     assert watch.prompt == prompt
 
 
 def test_a_running_system_is_neither_typed_at_nor_taken_for_u_boot():
     watch = BootWatch(stop=True, until=None)
     assert watch.on_bytes(b"Starting kernel ...\r\nodroid # ", 0.0) == b""
-    assert not watch.is_over
-    assert watch.on_bytes(BANNER, 1.0) == KEYS
+    assert not watch.is_finished
+    assert watch.on_bytes(BANNER, 1.0) == STOP_KEYS
     assert watch.on_bytes(b"", 2.0) == b""
-    assert watch.on_bytes(COUNTDOWN, 3.0) == watch.on_bytes(b"", 3.5) == KEYS
+    assert watch.on_bytes(COUNTDOWN, 3.0) == watch.on_bytes(b"", 3.5) == STOP_KEYS
     assert watch.on_bytes(b"", 4.0 + PRESS_FOR_S) == b""
-    assert not watch.is_over
+    assert not watch.is_finished
 
 
 def test_a_boot_that_goes_on_is_reported():

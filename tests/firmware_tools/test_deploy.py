@@ -1,4 +1,4 @@
-"""Deploy through a real sshd, onto Debian's Python, into scratch prefixes."""
+"""Deploys through a real sshd, onto Debian's Python, into scratch prefixes."""
 
 import contextlib
 import json
@@ -11,6 +11,8 @@ from joulepace.wire import keys
 
 from support.fleet import Fleet, debian_packages_or_skip
 from support.processes import is_alive, run
+
+pytestmark = pytest.mark.slow
 
 # Each of these means something to a shell or to systemd.
 AWKWARD = "it's $HOME; %n `id` é"
@@ -35,7 +37,7 @@ def snapshot(*folders):
 def test_from_a_dry_run_to_an_uninstall(fleet):
     one, two = fleet.folder / AWKWARD, fleet.folder / "two"
     first = {"name": "one", "prefix": one, "mock": "odroid-xu3"}
-    others = [{"name": each, "ssh": each, "prefix": two} for each in ("dead", "stranger")]
+    others = [{"name": name, "ssh": name, "prefix": two} for name in ("dead", "stranger")]
     fleet.write(*others, first, {"name": "two", "prefix": two, "mock": "odroid-xu4"})
 
     planned = fleet.deploy("--dry-run", "--only", "one")["one"]
@@ -46,21 +48,21 @@ def test_from_a_dry_run_to_an_uninstall(fleet):
     hosts = fleet.deploy(status=1)
     assert "Connection refused" in hosts["dead"]["error"]
     assert "accept its host key" in hosts["stranger"]["error"]
-    assert [(hosts[each]["result"], hosts[each]["joined"]) for each in ("one", "two")] == [
-        ("changed", True)
-    ] * 2
+    for name in ("one", "two"):
+        assert (hosts[name]["result"], hosts[name]["joined"]) == ("changed", True)
     assert hosts["one"]["changes"] == planned["changes"]
     assert "XU3" in fleet.node("one").board
     assert "XU4" in fleet.node("two").board
     identity = keys.load_identity(one / "etc/joulepace/agent-keys", "agent")
     assert keys.authorised_peers(fleet.keys)[0] == identity.peer
-    assert not any(identity.secret in each.read_text() for each in snapshot(fleet.keys))
+    assert not any(identity.secret in path.read_text() for path in snapshot(fleet.keys))
     maps = Path(f"/proc/{agent_pid(one)}/maps").read_text()
     assert f"{one}/opt/joulepace/current/joulepace/agent/_sampler" in maps
     assert "/usr/lib/python3/dist-packages/zmq" in maps
     assert b"doctor" in subprocess.check_output([two / "usr/local/bin/joulepace", "--help"])
 
-    before, pid = snapshot(one / "opt", one / "etc", fleet.keys), agent_pid(one)
+    before = snapshot(one / "opt", one / "etc", fleet.keys)
+    pid = agent_pid(one)
     again = fleet.deploy("--only", "one")["one"]
     assert (again["result"], again["changes"], again["joined"]) == ("unchanged", [], True)
     assert snapshot(one / "opt", one / "etc", fleet.keys) == before
@@ -78,12 +80,14 @@ def test_from_a_dry_run_to_an_uninstall(fleet):
 def test_an_upgrade_a_failed_one_and_a_revoked_key(fleet):
     prefix = fleet.folder / "prefix"
     host = {"name": "one", "prefix": prefix, "mock": "odroid-xu3"}
-    code, key = prefix / "opt/joulepace/current/joulepace", prefix / "etc/joulepace/agent-keys"
+    code = prefix / "opt/joulepace/current/joulepace"
+    key = prefix / "etc/joulepace/agent-keys"
     fleet.write(host)
     fleet.deploy()
-    identity, pid = keys.load_identity(key), agent_pid(prefix)
+    identity = keys.load_identity(key)
+    pid = agent_pid(prefix)
 
-    # As if an older release were there, and a new one could not start.
+    # This pretends that an older release is there, and that the new one cannot start.
     (code / "retired.py").touch()
     fleet.write(host | {"root": "/no/such/folder"})
     failed = fleet.deploy("--wait", "0.1", status=1)["one"]

@@ -1,4 +1,4 @@
-"""What deploy decides and writes, without a host."""
+"""Tests what deploy decides and writes, without a host."""
 
 import dataclasses
 import functools
@@ -11,33 +11,33 @@ import pytest
 
 from joulepace import InputError, JoulepaceError
 from joulepace.cli import deploy
-from joulepace.firmware_tools.deploy import paths as layout
-from joulepace.firmware_tools.deploy import payload
-from joulepace.firmware_tools.deploy import systemd_units as units
-from joulepace.firmware_tools.deploy.code_plan import ALL_NEEDS, APT
-from joulepace.firmware_tools.deploy.enrolment import needs_key
+from joulepace.firmware_tools import compilation
+from joulepace.firmware_tools.deploy import paths, systemd_units
+from joulepace.firmware_tools.deploy.code_bundle import PrebuiltModules, collect_code
+from joulepace.firmware_tools.deploy.code_plan import ALL_REQUIREMENTS, APT
+from joulepace.firmware_tools.deploy.facts import HostFacts, HostKey
+from joulepace.firmware_tools.deploy.host_keys import needs_key
 from joulepace.firmware_tools.deploy.inventory import Host, Inventory, load_inventory
-from joulepace.firmware_tools.deploy.paths import Layout
+from joulepace.firmware_tools.deploy.paths import HostLayout
 from joulepace.firmware_tools.deploy.plan import plan_install, plan_uninstall, wanted_files
 from joulepace.firmware_tools.deploy.ssh import HostError
 from joulepace.firmware_tools.deploy.start import COMMANDS
-from joulepace.firmware_tools.deploy.steps import Facts, HostKey
 from joulepace.wire import keys
 from joulepace.wire.client import ask_status
 
 from support import REPOSITORY
 from support.processes import program_or_skip, run
 
-PAYLOAD = payload.gather()
-PLACE = Layout(Host(name="xu4-1"), "tcp://10.0.0.1:5570")
+BUNDLE = collect_code()
+LAYOUT = HostLayout(Host(name="xu4-1"), "tcp://10.0.0.1:5570")
 SAMPLER = "joulepace/agent/_sampler"
 ARM = ".cpython-311-arm-linux-gnueabihf.so"
-BARE = Facts(
-    suffix=ARM,
+BARE = HostFacts(
+    extension_suffix=ARM,
     libc="2.36",
     include="/usr/include/python3.11",
     has_systemd=True,
-    missing=tuple(each for each in ALL_NEEDS if each != APT),
+    missing=tuple(name for name in ALL_REQUIREMENTS if name != APT),
     files={},
     code={},
     key=None,
@@ -48,16 +48,17 @@ BARE = Facts(
 HEAD = 'controller = "tcp://10.0.0.1:5570"\nkeys = "keys"\n'
 
 
-def changes(facts, code=PAYLOAD):
-    return plan_install(PLACE, code, facts, None, None).changes
+def changes(facts, code=BUNDLE):
+    return plan_install(LAYOUT, code, facts, None, None).changes
 
 
 def installed(**differences):
-    receipt = plan_install(PLACE, PAYLOAD, BARE, None, None).finish[-1].arguments
+    receipt = plan_install(LAYOUT, BUNDLE, BARE, None, None).finish[-1].arguments
     facts = {
         "missing": (),
-        "files": wanted_files(PLACE, BARE, None) | {receipt["path"]: receipt["text"]},
-        "code": PAYLOAD.digests | {stem + ARM: "" for stem in PAYLOAD.stems(False)},
+        "files": wanted_files(LAYOUT, BARE, None) | {receipt["path"]: receipt["text"]},
+        "code": BUNDLE.digests
+        | {module + ARM: "" for module in BUNDLE.compiled_modules(has_workers=False)},
         "is_running": True,
         "starts_at_boot": True,
     }
@@ -68,11 +69,11 @@ def test_a_bare_board_gets_a_compiler_unless_a_wheel_fits(tmp_path):
     assert "gcc python3-dev cython3" in changes(BARE)[0]
     assert f"compile {SAMPLER}.pyx" in changes(BARE)
     with zipfile.ZipFile(tmp_path / "arm.whl", "w") as wheel:
-        for name, data in PAYLOAD.sources.items():
+        for name, data in BUNDLE.sources.items():
             wheel.writestr(name, data)
-        for stem in PAYLOAD.stems(False):
-            wheel.writestr(stem + ARM, "compiled")
-    planned = " ".join(changes(BARE, payload.gather([tmp_path / "arm.whl"])))
+        for module in BUNDLE.compiled_modules(has_workers=False):
+            wheel.writestr(module + ARM, "compiled")
+    planned = " ".join(changes(BARE, collect_code([tmp_path / "arm.whl"])))
     assert "python3-zmq" in planned
     assert not re.search("gcc|compile|numpy", planned)
 
@@ -81,27 +82,60 @@ def test_a_wheel_of_other_sources_is_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "old.whl", "w") as wheel:
         wheel.writestr(f"{SAMPLER}.pyx", "older")
     with pytest.raises(InputError, match="not built from this joulepace"):
-        payload.gather([tmp_path / "old.whl"])
+        collect_code([tmp_path / "old.whl"])
 
 
 def test_our_own_modules_do_not_go_to_an_older_c_library():
-    ours = dataclasses.replace(PAYLOAD, own_modules={"a.so": b"a"}, own_libc="2.36")
-    found = [ours.ready_made("a.so", libc) for libc in ("2.9", "2.36", "2.100", "")]
+    ours = dataclasses.replace(BUNDLE, prebuilt=[PrebuiltModules({"a.so": b"a"}, (2, 36))])
+    found = [ours.find_prebuilt("a.so", libc) for libc in ("2.9", "2.36", "2.100", "")]
     assert found == [None, b"a", b"a", None]
 
 
-def test_hosts_compile_as_the_package_does():
-    flags = set(payload.COMPILE_ARGS).union(*(each for _, each in payload.C_PARTS.values()))
-    # Only the -f options can change a result.
-    found = re.findall('"(-f[^"]+)"', (REPOSITORY / "setup.py").read_text())
-    assert set(found) == {each for each in flags if each.startswith("-f")}
-    folders = {name.rpartition("/")[0] for name in PAYLOAD.sources if name.endswith(".c")}
-    assert folders == {folder for folder, _ in payload.C_PARTS.values()}
+def write_wheel(folder, tags, suffix, content, version=BUNDLE.version):
+    with zipfile.ZipFile(folder / f"joulepace-{version}-{tags}.whl", "w") as wheel:
+        for name, data in BUNDLE.sources.items():
+            wheel.writestr(name, data)
+        wheel.writestr(SAMPLER + suffix, content)
 
 
-@pytest.mark.parametrize(("ending", "compiles"), [(".py", False), (".pyx", True)])
-def test_an_upgrade_compiles_only_if_it_must(ending, compiles):
-    name = next(each for each in PAYLOAD.sources if each.endswith(ending))
+def test_each_host_gets_the_wheel_that_fits_it_from_a_folder(tmp_path):
+    with pytest.raises(InputError, match="holds no wheel of joulepace"):
+        collect_code([tmp_path])
+    arm64 = ".cpython-313-aarch64-linux-gnu.so"
+    write_wheel(tmp_path, "cp311-cp311-manylinux_2_31_armv7l", ARM, "32 bits")
+    write_wheel(tmp_path, "cp313-cp313-manylinux2014_aarch64.manylinux_2_17_aarch64", arm64, "64")
+    write_wheel(tmp_path, "cp311-cp311-linux_armv7l", ARM, "another release", version="0.0.1")
+    bundle = collect_code([tmp_path], use_own_modules=False)
+    assert bundle.find_prebuilt(SAMPLER + ARM, "2.36") == b"32 bits"
+    assert bundle.find_prebuilt(SAMPLER + arm64, "2.28") == b"64"
+    assert bundle.find_prebuilt(SAMPLER + ARM, "2.28") is None
+    assert bundle.find_prebuilt(SAMPLER + ARM.replace("311", "312"), "2.36") is None
+
+
+def test_a_host_with_workers_compiles_every_module_as_the_package_does():
+    layout = HostLayout(Host(name="a", workers=1), LAYOUT.controller)
+    actions = plan_install(layout, BUNDLE, BARE, None, None).stage
+    commands = [" ".join(action.arguments.get("command", ())) for action in actions]
+    pattern = r"(joulepace/(?:agent|worker|pool|qtm)/.*)\.pyx"
+    modules = re.findall(pattern, "\n".join(BUNDLE.sources))
+    assert {module.split("/")[1] for module in modules} == {"agent", "worker", "pool", "qtm"}
+    for module in modules:
+        [cython] = [command for command in commands if command.endswith(f"{module}.pyx")]
+        [gcc] = [command for command in commands if command.endswith(module + ARM)]
+        for name, value in compilation.CYTHON_DIRECTIVES.items():
+            assert f"-X {name}={value}" in cython
+        assert " ".join(compilation.c_flags(module)) in gcc
+    # No flag of setup.py's own may change a result.
+    assert not re.search('"-[fOm]', (REPOSITORY / "setup.py").read_text())
+    folders = {name.rpartition("/")[0] for name in BUNDLE.sources if name.endswith(".c")}
+    assert folders == set(compilation.C_FOLDERS.values())
+
+
+@pytest.mark.parametrize(
+    ("suffix", "compiles"), [(".py", False), (".pyx", True), ("compilation.py", True)]
+)
+def test_an_upgrade_compiles_only_if_it_must(suffix, compiles):
+    name = next(name for name in BUNDLE.sources if name.endswith(suffix))
     planned = changes(installed(code=installed().code | {name: "older"}))
     assert planned[0].startswith("copy")
     assert (f"compile {SAMPLER}.pyx" in planned) == compiles
@@ -110,27 +144,29 @@ def test_an_upgrade_compiles_only_if_it_must(ending, compiles):
 def test_only_what_is_lacking_is_done():
     assert changes(installed()) == []
     assert changes(installed(starts_at_boot=False)) == ["start the agent, now and at every boot"]
-    assert f"compile {SAMPLER}.pyx" in changes(installed(suffix=ARM.replace("311", "313")))
-    # Cut short after the files were written: the agent may still be running on the old ones.
-    cut_short = changes(installed(files=wanted_files(PLACE, BARE, None)))
-    assert [each.split()[0] for each in cut_short[-2:]] == ["stop", "start"]
+    assert f"compile {SAMPLER}.pyx" in changes(
+        installed(extension_suffix=ARM.replace("311", "313"))
+    )
+    # If a run was cut short after writing the files, the agent may still run on the old ones.
+    cut_short = changes(installed(files=wanted_files(LAYOUT, BARE, None)))
+    assert [change.split()[0] for change in cut_short[-2:]] == ["stop", "start"]
 
 
 def test_files_of_others_are_left_alone():
-    theirs = installed(files=installed().files | {layout.COMMAND: "#!/usr/bin/python3"})
+    theirs = installed(files=installed().files | {paths.COMMAND: "#!/usr/bin/python3"})
     assert changes(theirs) == []
-    assert f"remove {layout.COMMAND}" not in plan_uninstall(PLACE, theirs).changes
-    assert plan_uninstall(PLACE, BARE).changes == []
+    assert f"remove {paths.COMMAND}" not in plan_uninstall(LAYOUT, theirs).changes
+    assert plan_uninstall(LAYOUT, BARE).changes == []
 
 
 @pytest.mark.parametrize(
     ("differences", "message"),
     [
         ({"has_systemd": False}, "give it a `prefix`"),
-        ({"missing": tuple(ALL_NEEDS)}, "no apt-get; install python3-click"),
-        ({"files": {layout.RECEIPT: '{"format": 2}'}}, "newer joulepace"),
-        ({"files": {layout.RECEIPT: '{"form'}}, "receipt.json is damaged"),
-        ({"files": {f"{layout.UNITS}/{layout.AGENT_UNIT}": "[Unit]"}}, "not written by deploy"),
+        ({"missing": tuple(ALL_REQUIREMENTS)}, "no apt-get; install python3-click"),
+        ({"files": {paths.RECEIPT: '{"format": 2}'}}, "newer joulepace"),
+        ({"files": {paths.RECEIPT: '{"form'}}, "receipt.json is damaged"),
+        ({"files": {f"{paths.UNITS}/{paths.AGENT_UNIT}": "[Unit]"}}, "not written by deploy"),
     ],
 )
 def test_hosts_that_are_refused(differences, message):
@@ -153,27 +189,32 @@ def test_hosts_that_are_refused(differences, message):
 def test_whether_a_host_makes_a_key(key, entry, verdict):
     arguments = ("a", key, keys.Peer("controller", "controller", "C"), [entry] if entry else [])
     if isinstance(verdict, bool):
-        assert needs_key(*arguments, is_revoked=False, is_asked=False) is verdict
+        assert needs_key(*arguments, is_revoked=False, is_requested=False) is verdict
         return
     with pytest.raises(HostError, match=verdict):
-        needs_key(*arguments, is_revoked=False, is_asked=False)
+        needs_key(*arguments, is_revoked=False, is_requested=False)
 
 
 def verify(folder, texts):
     program_or_skip("systemd-analyze", "systemd")
     for name, text in texts.items():
         (folder / name).write_text(text)
-    words = ["systemd-analyze", "verify", "--recursive-errors=no", *(folder / n for n in texts)]
-    done = subprocess.run(words, capture_output=True, text=True)
-    # A key that it does not know is only remarked upon.
+    command = [
+        "systemd-analyze",
+        "verify",
+        "--recursive-errors=no",
+        *(folder / name for name in texts),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    # An unknown key gives only a warning, so there must be none.
     assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("settings", [{}, {"workers": "all", "root": "/a b/%x", "options": ("'",)}])
 def test_the_agents_units_verify(tmp_path, settings):
-    place = Layout(Host(name="a", python=sys.executable, **settings), "tcp://[::1]:5570")
-    files = wanted_files(place, BARE, None).items()
-    texts = {path.rpartition("/")[2]: text for path, text in files if layout.UNITS in path}
+    layout = HostLayout(Host(name="a", python=sys.executable, **settings), "tcp://[::1]:5570")
+    files = wanted_files(layout, BARE, None).items()
+    texts = {path.rpartition("/")[2]: text for path, text in files if paths.UNITS in path}
     assert len(texts) == 3
     verify(tmp_path, texts)
 
@@ -187,9 +228,9 @@ def test_the_controllers_unit_verifies(tmp_path):
 
 
 def test_words_reach_a_unit_as_plain_text():
-    words = ["/bin/a", "$HOME", "%n", ";", 'a "b" \\', ""]
-    assert units.command_line(words) == r'/bin/a "$$HOME" "%%n" ";" "a \"b\" \\" ""'
-    assert units.command_line(["/a\nUser=root"]) == r'"/a\x0aUser=root"'
+    command = ["/bin/a", "$HOME", "%n", ";", 'a "b" \\', ""]
+    assert systemd_units.command_line(command) == r'/bin/a "$$HOME" "%%n" ";" "a \"b\" \\" ""'
+    assert systemd_units.command_line(["/a\nUser=root"]) == r'"/a\x0aUser=root"'
 
 
 @pytest.mark.parametrize(
@@ -236,7 +277,7 @@ def test_the_manual(tmp_path):
     [inventory] = re.findall("```toml\n(.*?)```", page, re.DOTALL)
     (tmp_path / "fleet.toml").write_text(inventory)
     hosts = load_inventory(tmp_path / "fleet.toml").host
-    assert [(each.destination, each.workers) for each in hosts] == [
+    assert [(host.destination, host.workers) for host in hosts] == [
         ("root@192.168.1.21", "all"),
         ("xu4-2", 0),
     ]
@@ -245,8 +286,11 @@ def test_the_manual(tmp_path):
 
 
 def test_a_host_without_workers_needs_neither_numpy_nor_the_workers_modules():
-    modules = [stem.replace("/", ".") for stem in PAYLOAD.stems(False)]
+    modules = [module.replace("/", ".") for module in BUNDLE.compiled_modules(has_workers=False)]
     modules += [f"joulepace.cli.{name}" for name in ("main", *COMMANDS)]
-    absent = {"numpy", *(stem.replace("/", ".") for stem in PAYLOAD.stems(True))} - set(modules)
+    absent = {
+        "numpy",
+        *(module.replace("/", ".") for module in BUNDLE.compiled_modules(has_workers=True)),
+    } - set(modules)
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {', '.join(modules)}"
     assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0

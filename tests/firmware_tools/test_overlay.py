@@ -11,7 +11,7 @@ from joulepace.cli.firmware import overlay
 
 from support.processes import program_or_skip, run, run_json
 
-# The two header buses of an XU4, as the mainline tree has them: disabled.
+# The two header buses of an XU4 are disabled here, as in the mainline tree.
 TREE = """/dts-v1/;
 / {
     #address-cells = <1>; #size-cells = <1>;
@@ -87,7 +87,7 @@ def test_an_old_tree_spells_the_bus_in_capitals():
 def test_a_mistake_writes_nothing(tmp_path, words, message):
     with pytest.raises((InputError, click.UsageError), match=message):
         overlay(["--base", base(), *words], standalone_mode=False)
-    assert [each.name for each in tmp_path.iterdir()] == ["base.dtb"]
+    assert [path.name for path in tmp_path.iterdir()] == ["base.dtb"]
 
 
 def test_an_edited_source_is_kept(tmp_path):

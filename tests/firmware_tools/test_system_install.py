@@ -1,4 +1,4 @@
-"""An install with no prefix, in namespaces where all that it writes is thrown away.
+"""Installs without a prefix, in namespaces where all that is written is thrown away.
 
 sshd, systemd-sysusers, systemd-tmpfiles and the kernel's permissions are real. /sys is a copy of an
 XU3's, and `stand_in.py` plays the service manager.
@@ -16,6 +16,8 @@ import joulepace
 from support.fleet import Fleet, debian_packages_or_skip
 from support.processes import children_of, program_or_skip
 from support.sysfs import Tree, put
+
+pytestmark = pytest.mark.slow
 
 ENTER = """
 set -e
@@ -63,8 +65,8 @@ def fleet(launcher, tree, tmp_path):
 def test_the_agent_has_what_it_needs_and_its_workers_nothing(fleet, tree):
     def modes():
         names = ("policy4/scaling_governor", "ondemand/up_threshold", "ondemand/sampling_rate_min")
-        paths = [*(tree.cpufreq / each for each in names), *tree.root.glob("**/energy_uj")]
-        return [(each.stat().st_mode & 0o777, each.stat().st_gid != 0) for each in paths]
+        paths = [*(tree.cpufreq / name for name in names), *tree.root.glob("**/energy_uj")]
+        return [(path.stat().st_mode & 0o777, path.stat().st_gid != 0) for path in paths]
 
     def rights(start, stop):
         import numpy as np
@@ -73,16 +75,17 @@ def test_the_agent_has_what_it_needs_and_its_workers_nothing(fleet, tree):
         status = dict(
             line.split(":") for line in Path("/proc/self/status").read_text().splitlines()
         )
-        capabilities = sum(int(status[each], 16) for each in ("CapPrm", "CapEff", "CapAmb"))
+        capabilities = sum(int(status[name], 16) for name in ("CapPrm", "CapEff", "CapAmb"))
         found = [os.getuid(), capabilities, os.access(KEY, os.R_OK), os.access(governor, os.W_OK)]
         return np.array([found] * (stop - start))
 
-    users, before = Path("/etc/passwd").read_text(), modes()
+    users = Path("/etc/passwd").read_text()
+    before = modes()
     inside = Path(f"/proc/{children_of(fleet.sshd.pid)[0]}/root")
     fleet.write({"name": "xu3", "board": "odroid-xu3", "workers": 1})
     outcome = fleet.deploy()["xu3"]
     assert outcome["joined"]
-    assert not [each for each in outcome["problems"] if "may not" in each or "writ" in each]
+    assert not [text for text in outcome["problems"] if "may not" in text or "writ" in text]
     assert modes() == [(0o664, True), (0o664, True), (0o444, True), (0o440, True)]
     assert fleet.node("xu3", lambda node: node.power_w).basis == "measured"
 

@@ -1,4 +1,4 @@
-"""`joulepace deploy`."""
+"""Defines `joulepace deploy`, which installs the agent on many hosts over SSH."""
 
 import grp
 import pwd
@@ -14,10 +14,10 @@ from joulepace.cli import agent, options
 from joulepace.common.address import control_endpoint
 from joulepace.common.errors import InputError, JoulepaceError
 from joulepace.common.schema import NonNegative, suggest, whole
-from joulepace.firmware_tools.deploy import payload
-from joulepace.firmware_tools.deploy import systemd_units as units
+from joulepace.firmware_tools.deploy import systemd_units
+from joulepace.firmware_tools.deploy.code_bundle import collect_code
 from joulepace.firmware_tools.deploy.inventory import Host, Inventory, load_inventory
-from joulepace.firmware_tools.deploy.rollout import Job, Outcome, roll_out
+from joulepace.firmware_tools.deploy.rollout import HostResult, RolloutSettings, roll_out
 from joulepace.wire.client import ask_status
 from joulepace.wire.keys import Identity, load_identity
 
@@ -27,18 +27,18 @@ _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 def _print_controller_unit(context: click.Context, _: click.Parameter, path: Path | None) -> None:
     if path is None:
         return
-    # Here, since deploying needs none of the controller's code.
+    # It is imported here, since deploying needs none of the controller's code.
     from joulepace.controller.config import load_config
 
     config = load_config(path)
-    # That user can read the keys, which nobody else may.
+    # The unit runs as the owner of the keys, since nobody else may read them.
     user = pwd.getpwuid(Path(config.keys or path).stat().st_uid)
-    sockets = (Path(each.haproxy.socket) for each in config.service if each.haproxy)
-    group_ids = {each.stat().st_gid for each in sockets if each.is_socket()} - {0}
-    groups = sorted(grp.getgrgid(each).gr_name for each in group_ids)
-    words = [sys.executable, "-P", "-m", "joulepace", "controller", str(path.absolute())]
+    sockets = (Path(service.haproxy.socket) for service in config.service if service.haproxy)
+    group_ids = {socket.stat().st_gid for socket in sockets if socket.is_socket()} - {0}
+    groups = sorted(grp.getgrgid(group_id).gr_name for group_id in group_ids)
+    arguments = [sys.executable, "-P", "-m", "joulepace", "controller", str(path.absolute())]
     writable = [str(Path(config.state).parent)]
-    click.echo(units.controller_unit(words, user.pw_name, groups, writable), nl=False)
+    click.echo(systemd_units.controller_unit(arguments, user.pw_name, groups, writable), nl=False)
     context.exit()
 
 
@@ -52,8 +52,8 @@ def _print_controller_unit(context: click.Context, _: click.Parameter, path: Pat
     "--wheel",
     "wheels",
     multiple=True,
-    type=_EXISTING_FILE,
-    help="Take compiled modules from this wheel, for the hosts that it fits.",
+    type=click.Path(exists=True, path_type=Path),
+    help="Take compiled modules from this wheel or folder of wheels. May be repeated.",
 )
 @click.option("--compile", "compiles", is_flag=True, help="Never copy this machine's own modules.")
 @click.option("--ask-sudo-password", is_flag=True, help="Ask once, for all hosts.")
@@ -107,35 +107,36 @@ def command(
     if uninstall and new_key:
         raise InputError("--uninstall removes the key that --new-key would make; give only one")
     inventory = load_inventory(path)
-    hosts = _chosen(path, inventory, only)
+    hosts = _select_hosts(path, inventory, only)
     for host in hosts:
         _check_options(path, host)
     identity = load_identity(Path(inventory.keys), "controller")
     if not shutil.which("ssh"):
         raise JoulepaceError("ssh is missing; run: apt-get install openssh-client")
     confirms = wait_s > 0 and not (dry_run or uninstall)
-    job = Job(
+    settings = RolloutSettings(
         inventory=inventory,
         identity=identity,
-        payload=payload.gather(wheels, use_own_modules=not compiles),
-        endpoint=_reach(address or inventory.controller, identity) if confirms else None,
+        bundle=collect_code(wheels, use_own_modules=not compiles),
+        endpoint=_check_controller(address or inventory.controller, identity) if confirms else None,
         wait_s=wait_s,
         dry_run=dry_run,
         uninstall=uninstall,
         new_key=new_key,
         sudo_password=_ask_password() if ask_sudo_password else "",
     )
-    outcomes = roll_out(job, hosts, parallel)
+    outcomes = roll_out(settings, hosts, parallel)
     if as_json:
         options.print_json({"hosts": outcomes})
     else:
         for outcome in outcomes:
             _show(outcome)
-    if failed := [each.name for each in outcomes if each.error]:
+    failed = [outcome.name for outcome in outcomes if outcome.error]
+    if failed:
         raise JoulepaceError(f"{len(failed)} of {len(hosts)} hosts failed: {', '.join(failed)}")
 
 
-def _chosen(path: Path, inventory: Inventory, only: tuple[str, ...]) -> list[Host]:
+def _select_hosts(path: Path, inventory: Inventory, only: tuple[str, ...]) -> list[Host]:
     names = [host.name for host in inventory.host]
     for name in only:
         if name not in names:
@@ -144,13 +145,15 @@ def _chosen(path: Path, inventory: Inventory, only: tuple[str, ...]) -> list[Hos
 
 
 def _check_options(path: Path, host: Host) -> None:
+    """Refuse a host's `options` here, rather than have its agent fail to start."""
     try:
         agent.command.make_context("agent", list(host.options or ()), help_option_names=[])
     except click.UsageError as error:
         raise InputError(f"{path}: host[{host.name}].options: {error.format_message()}") from None
 
 
-def _reach(address: str, identity: Identity) -> str:
+def _check_controller(address: str, identity: Identity) -> str:
+    """Return the controller's endpoint, once it has answered there."""
     endpoint = control_endpoint(address, has_keys=True, insecure=False)
     try:
         ask_status(endpoint, identity)
@@ -165,10 +168,10 @@ def _ask_password() -> str:
     return str(click.prompt("Password for sudo on the hosts", hide_input=True, err=True))
 
 
-def _show(outcome: Outcome) -> None:
+def _show(outcome: HostResult) -> None:
     results = {"planned": "would change", "failed": "FAILED"}
     joined = ", and has joined" if outcome.joined else ""
     click.echo(f"{outcome.name}: {results.get(outcome.result, outcome.result)}{joined}")
     details = outcome.changes if outcome.result == "planned" else [outcome.error or ""]
-    for detail in filter(None, [*details, *(f"! {each}" for each in outcome.problems)]):
+    for detail in filter(None, [*details, *(f"! {problem}" for problem in outcome.problems)]):
         click.echo(textwrap.indent(detail, "  "))

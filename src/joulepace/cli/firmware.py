@@ -1,4 +1,4 @@
-"""`joulepace firmware`."""
+"""Defines `joulepace firmware` and its commands `overlay`, `config` and `console`."""
 
 import codecs
 import contextlib
@@ -17,16 +17,16 @@ from joulepace.common.files import replace_file
 from joulepace.common.schema import OneOf, Positive, between, whole
 from joulepace.firmware_tools import boot_partition
 from joulepace.firmware_tools.boot_watch import BootWatch
-from joulepace.firmware_tools.console import Console
-from joulepace.firmware_tools.overlay import BUSES, SHUNT_CHIPS, Overlay, find_bus, try_on
+from joulepace.firmware_tools.console import SerialConsole
+from joulepace.firmware_tools.overlay import BUSES, SHUNT_CHIPS, Overlay, check_merge, find_bus
 from joulepace.hal.spec import I2C_ADDRESSES
 
 log = logging.getLogger(__name__)
 
-WAIT_S = 120.0
+DEFAULT_WAIT_S = 120.0
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
-# Colours, cursor movements and all else by which a board could steer our terminal.
+# This matches colours, cursor movements and all else by which a board could control our terminal.
 _CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x07\x0b-\x1f\x7f-\x9f]")
 
 
@@ -35,7 +35,7 @@ def command() -> None:
     """Add a sensor to a board's device tree, edit its boot settings, or watch it boot."""
 
 
-def _bus(text: str) -> str:
+def _parse_bus(text: str) -> str:
     if re.fullmatch(r"(/[A-Za-z0-9,._+@-]+)+", text):
         return text
     if text.lower() not in BUSES:
@@ -46,7 +46,7 @@ def _bus(text: str) -> str:
     return BUSES[text.lower()]
 
 
-def _address(text: str) -> int:
+def _parse_address(text: str) -> int:
     with contextlib.suppress(ValueError):
         if int(text, 16) in I2C_ADDRESSES:
             return int(text, 16)
@@ -56,7 +56,7 @@ def _address(text: str) -> int:
 @command.command()
 @click.option(
     "--bus",
-    type=_bus,
+    type=_parse_bus,
     default="i2c_1",
     metavar="BUS",
     show_default=True,
@@ -65,7 +65,7 @@ def _address(text: str) -> int:
 @click.option(
     "--address",
     "addresses",
-    type=_address,
+    type=_parse_address,
     multiple=True,
     default=["0x40"],
     metavar="HEX",
@@ -111,7 +111,7 @@ def overlay(
     bus = find_bus(base, bus) if base else bus
     wanted = Overlay(bus, chip, tuple(sorted(set(addresses))), round(shunt_mohm * 1000))
     if base:
-        try_on(base, wanted)
+        check_merge(base, wanted)
     source = out.with_suffix(".dts")
     files = {source: wanted.source.encode(), out: wanted.compile()}
     for path, data in files.items():
@@ -120,7 +120,11 @@ def overlay(
     for path, data in files.items():
         _write(path, data)
     if as_json:
-        paths = {"source": str(source), "overlay": str(out), "merges_with": base and str(base)}
+        paths = {
+            "source": str(source),
+            "overlay": str(out),
+            "merges_with": str(base) if base else None,
+        }
         options.print_json(paths | dataclasses.asdict(wanted))
         return
     click.echo(f"Wrote {source} and {out}." + (f" It merges with {base}." if base else ""))
@@ -174,7 +178,7 @@ def config(
     backup = boot_partition.save(path, before, after) if diff and not dry_run else None
     if as_json:
         found = {"settings": ini.settings, "overlays": ini.overlays, "warnings": warnings}
-        options.print_json(found | {"diff": diff, "backup": backup and str(backup)})
+        options.print_json(found | {"diff": diff, "backup": str(backup) if backup else None})
         return
     if not (pairs or added or removed):
         _show("\n".join(f"{key}={value}" for key, value in ini.settings.items()))
@@ -188,7 +192,7 @@ def config(
 
 
 def _show(text: str, err: bool = False) -> None:
-    """What a file holds must not steer the terminal."""
+    """Print text from a file, without the codes that would control the terminal."""
     click.echo(_CONTROLS.sub("", text), err=err)
 
 
@@ -206,7 +210,8 @@ def _show(text: str, err: bool = False) -> None:
 @click.option(
     "--seconds",
     type=options.Checked(Positive, click.FLOAT),
-    help=f"End after this long. Default: {WAIT_S:g} with --stop or --until, else at Ctrl-C.",
+    help=f"End after this long. Default: {DEFAULT_WAIT_S:g} with --stop or --until, "
+    "else at Ctrl-C.",
 )
 @options.as_json
 def console(
@@ -224,21 +229,23 @@ def console(
     watch = BootWatch(stop, until.encode() if until else None)
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     with contextlib.ExitStack() as stack:
-        line = stack.enter_context(contextlib.closing(Console(port, baud)))
+        serial_console = stack.enter_context(contextlib.closing(SerialConsole(port, baud)))
         file = stack.enter_context(log_path.open("ab", buffering=0)) if log_path else None
 
-        def keep(data: bytes) -> None:
+        def on_data(data: bytes) -> None:
             if file:
                 file.write(data)
             click.echo(_CONTROLS.sub("", decoder.decode(data)), nl=False, err=as_json)
 
         log.info("listening on %s at %d baud%s", port, baud, "; reset the board" if stop else "")
         with contextlib.suppress(KeyboardInterrupt):
-            line.follow(watch, seconds or (WAIT_S if stop or until else math.inf), keep)
+            serial_console.follow(
+                watch, seconds or (DEFAULT_WAIT_S if stop or until else math.inf), on_data
+            )
     click.echo(err=True)
     problem = _console_problem(watch, baud, stop, until)
     if as_json:
-        seen = {"bytes": watch.received_bytes, "gaps": line.gaps, "prompt": watch.prompt}
+        seen = {"bytes": watch.received_bytes, "gaps": serial_console.gaps, "prompt": watch.prompt}
         options.print_json(seen | {"problem": problem})
     if problem:
         raise JoulepaceError(f"{port}: {problem}")
