@@ -1,45 +1,66 @@
 PYTHON ?= python3
-BIN := .venv/bin
-CYTHON := $(shell find -L src -name '*.pyx' -o -name '*.pxd')
-BUILD_INPUTS := pyproject.toml setup.py $(CYTHON) $(wildcard src/joulepace/qtm/kernels/*)
+VENV ?= .venv
+BIN := $(VENV)/bin
+# With WHEEL=FILE, that wheel is installed and tested in place of this checkout's code.
+ifdef WHEEL
+PACKAGE := $(WHEEL)
+BUILD_INPUTS := $(WHEEL)
+else
+PACKAGE := .
+EDITABLE := --editable
+BUILD_INPUTS := pyproject.toml setup.py firmware-tools/compilation.py \
+	$(shell find -L src -name '*.pyx' -o -name '*.pxd') $(wildcard src/joulepace/qtm/kernels/*)
+endif
 
 ARM := build/arm
-# More than there are cores, since most tests wait for other processes.
+# This is more than there are cores, since most slow tests wait for other processes.
 TEST_JOBS ?= 5
+QUICK_TEST_JOBS ?= auto
 
 # The tests start hundreds of processes, and each would compile our modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench chaos demo test test-arm arm-wheel lint clean
+.PHONY: arm-wheel bench chaos clean demo lint test test-arm test-quick wheels
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	$(BIN)/joulepace demo
 
-test: .venv/installed-dev
+test: $(VENV)/installed-dev
 	$(BIN)/pytest -n $(TEST_JOBS) --dist loadfile $(PYTEST_ARGS)
 
+# These tests need no daemons, and do not wait.
+test-quick: $(VENV)/installed-dev
+	$(BIN)/pytest -n $(QUICK_TEST_JOBS) --dist loadfile -m "not slow" $(PYTEST_ARGS)
+
 # FAULTS and SEED may be given. Needs: apt-get install faketime haproxy iproute2
-chaos: .venv/installed-dev
+chaos: $(VENV)/installed-dev
 	PYTHONPATH=tests $(BIN)/python -P -m chaos $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
 
 # Needs: apt-get install qemu-user-static gcc-arm-linux-gnueabihf libc6-dev-armhf-cross
-test-arm: arm-wheel
+test-arm: $(VENV)/installed-dev $(ARM)/python arm-wheel
+	HOST_PYTHON=$(BIN)/python tests/arm/prepare.sh install $(ARM)
 	$(ARM)/python -P -m pytest -p no:cacheprovider tests/hal tests/agent/test_sampler.py tests/wire/test_codec.py
 	JOULEPACE_ARM=$(abspath $(ARM)) $(BIN)/pytest tests/arm $(PYTEST_ARGS)
 
-arm-wheel: $(ARM)/python
-	tests/arm/prepare.sh wheel $(ARM)
-	@ls $(ARM)/wheel/*.whl
+$(ARM)/python: tests/arm/prepare.sh | $(BIN)/pip
+	HOST_PYTHON=$(BIN)/python tests/arm/prepare.sh root $(ARM)
 
-$(ARM)/python: tests/arm/prepare.sh | .venv/installed-dev
-	tests/arm/prepare.sh root $(ARM)
+# This builds the wheel for Debian 12 armhf alone, and needs no micromamba.
+arm-wheel:
+	rm -rf $(ARM)/wheel
+	PYTHON=$(PYTHON) .ci/wheels $(ARM)/wheel cp311-armv7l
 
-# Alone on the machine. Needs: apt-get install openmpi-bin prometheus-node-exporter
-bench: .venv/installed-dev
+# TARGETS picks some of them, as in TARGETS='cp311-* cp314-x86_64'.
+# Needs micromamba, and: apt-get install gcc-arm-linux-gnueabihf libc6-dev-armhf-cross
+wheels:
+	PYTHON=$(PYTHON) .ci/wheels dist $(patsubst %,'%',$(TARGETS))
+
+# Run this alone on the machine. Needs: apt-get install openmpi-bin prometheus-node-exporter
+bench: $(VENV)/installed-dev
 	$(BIN)/pip install --quiet joblib dask
-	for each in pools kernel governing; do $(BIN)/python benchmarks/speed/$$each.py || exit; done
+	for name in pools kernel governing; do $(BIN)/python benchmarks/speed/$$name.py || exit; done
 
-lint: .venv/installed-dev
+lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
@@ -49,12 +70,15 @@ clean:
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "joulepace needs Python 3.11 or later: try make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+# pip would keep an installed wheel of the same version, so that is removed first.
+$(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/pip
+	$(if $(WHEEL),$(BIN)/pip uninstall --quiet --quiet --yes joulepace)
+	$(BIN)/pip install --quiet $(EDITABLE) '$(PACKAGE)'
 	touch $@
 
-.venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@ .venv/installed
+$(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
+	$(if $(WHEEL),$(BIN)/pip uninstall --quiet --quiet --yes joulepace)
+	$(BIN)/pip install --quiet $(EDITABLE) '$(PACKAGE)[dev]'
+	touch $@ $(VENV)/installed
