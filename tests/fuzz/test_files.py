@@ -1,4 +1,4 @@
-"""The files that users type, and those that we keep, sound and damaged."""
+"""Fuzzes the files that users type and those that we store, both valid and damaged."""
 
 import dataclasses
 import json
@@ -14,17 +14,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from joulepace import InputError, board_configs
-from joulepace.agent import saved_settings as originals
+from joulepace.agent import saved_settings
 from joulepace.common import files
 from joulepace.controller.config import load_config
 from joulepace.firmware_tools.config_ini import ConfigIni
 from joulepace.firmware_tools.deploy.inventory import load_inventory
 from joulepace.learning.profiles import LoopProfile
-from joulepace.pool import profile_store as notebook
+from joulepace.pool import profile_store
 from joulepace.qtm.case import load_case
 from joulepace.sim.trace import Trace, read_trace
-from joulepace.wire import job_messages as runs
-from joulepace.wire import keys
+from joulepace.wire import job_messages, keys
 
 from support import DATA, REPOSITORY
 from support.qtm_reference import PLANE_CASES, REFERENCES
@@ -33,7 +32,7 @@ from support.strategies import altered, as_toml, damaged, is_clear, searching, s
 
 def examples(page):
     texts = re.findall("```toml\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
-    return [tomllib.loads(each) for each in texts]
+    return [tomllib.loads(text) for text in texts]
 
 
 def load_board(path):
@@ -68,11 +67,11 @@ BOARD = {
 }
 SETTINGS = {
     "configuration": (load_config, [CONFIG]),
-    "case": (load_case, [*(each["case"] for each in REFERENCES), *PLANE_CASES.values()]),
+    "case": (load_case, [*(reference["case"] for reference in REFERENCES), *PLANE_CASES.values()]),
     "board": (load_board, [BOARD]),
     "inventory": (load_inventory, [INVENTORY]),
 }
-each_kind = pytest.mark.parametrize(("load", "tables"), SETTINGS.values(), ids=SETTINGS)
+for_every_kind = pytest.mark.parametrize(("load", "tables"), SETTINGS.values(), ids=SETTINGS)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +80,7 @@ def path(tmp_path_factory):
 
 
 def outcome(load, path, content):
-    """What is loaded, or else the refusal, which names the file and has left it alone."""
+    """Return what is loaded, or else the refusal, which must name the file and leave it alone."""
     content = content.encode() if isinstance(content, str) else content
     path.write_bytes(content)
     try:
@@ -95,11 +94,11 @@ def outcome(load, path, content):
 
 
 def is_finite(result):
-    """Raises `ValueError` for a number that is not."""
+    """Return True, or raise `ValueError` if a number in the result is not finite."""
     return bool(json.dumps(dataclasses.asdict(result), allow_nan=False))
 
 
-@each_kind
+@for_every_kind
 def test_settings_mean_the_same_however_an_editor_saves_them(path, load, tables):
     text = "# café\n" + as_toml(tables[0])
     expected = outcome(load, path, text)
@@ -108,7 +107,7 @@ def test_settings_mean_the_same_however_an_editor_saves_them(path, load, tables)
         assert outcome(load, path, text.replace("\n", newline).encode(encoding)) == expected
 
 
-@each_kind
+@for_every_kind
 @searching
 @given(st.data())
 def test_a_wrong_value_or_byte_in_settings_is_refused_clearly(path, load, tables, data):
@@ -118,7 +117,7 @@ def test_a_wrong_value_or_byte_in_settings_is_refused_clearly(path, load, tables
     assert isinstance(result, InputError) or is_finite(result)
 
 
-@each_kind
+@for_every_kind
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
@@ -136,9 +135,14 @@ def test_a_refusal_names_its_cause(path, load, tables, text, reason):
     assert reason in str(outcome(load, path, text))
 
 
-LEASE = originals.SettingsRecord("boot", {"4": {"scaling_min_freq": "1", "scaling_max_freq": "2"}})
+LEASE = saved_settings.SettingsRecord(
+    "boot", {"4": {"scaling_min_freq": "1", "scaling_max_freq": "2"}}
+)
 records = st.just(LEASE) | st.one_of(
-    map(sound, [keys.Identity, keys.Peer, runs.JobSpec, runs.JobProgress, LoopProfile])
+    map(
+        sound,
+        [keys.Identity, keys.Peer, job_messages.JobSpec, job_messages.JobProgress, LoopProfile],
+    )
 )
 
 
@@ -164,31 +168,33 @@ def test_a_record_reads_back_and_a_damaged_one_is_refused_or_still_valid(path, r
 def test_a_record_that_could_not_be_loaded_again_does_not_replace_the_last(tmp_path):
     files.save_record(tmp_path / "record", LEASE, 1)
     with pytest.raises(OSError, match="limit of 1 MiB"):
-        files.save_record(tmp_path / "record", originals.SettingsRecord("x" * (1 << 20), {}), 1)
-    assert files.load_record(tmp_path / "record", originals.SettingsRecord, 1) == LEASE
+        files.save_record(
+            tmp_path / "record", saved_settings.SettingsRecord("x" * (1 << 20), {}), 1
+        )
+    assert files.load_record(tmp_path / "record", saved_settings.SettingsRecord, 1) == LEASE
 
 
 @searching
 @given(st.sampled_from(["secret", "public"]), st.integers(0, 39), st.sampled_from("0a#%~ é"))
-def test_a_key_with_a_wrong_letter_is_refused(tmp_path_factory, half, at, letter):
+def test_a_key_with_a_wrong_letter_is_refused(tmp_path_factory, half, index, letter):
     secret = "joulepace0" * 4
     pair = {"secret": secret, "public": zmq.curve_public(secret.encode()).decode()}
-    wrong = {**pair, half: pair[half][:at] + letter + pair[half][at + 1 :]}
+    wrong = {**pair, half: pair[half][:index] + letter + pair[half][index + 1 :]}
     path = tmp_path_factory.mktemp("key") / keys.KEY_FILE
     path.touch(0o600)
     fields = {"format": 1, "name": "a", "role": "agent", "controller": pair["public"], **wrong}
     result = outcome(lambda path: keys.load_identity(path.parent), path, json.dumps(fields))
     # Curve25519 ignores some bits at a secret's two ends.
-    if half == "public" or 5 <= at < 35:
+    if half == "public" or 5 <= index < 35:
         assert isinstance(result, InputError) == (wrong != pair)
 
 
 def test_every_value_of_a_loop_table_in_format_1_is_read_and_kept(tmp_path):
     stored = json.loads((DATA / "loops_format_1.json").read_text())["loops"]
-    book = notebook.FileProfileStore(shutil.copy(DATA / "loops_format_1.json", tmp_path))
-    book.write({"another": [LoopProfile("auto", 1, 1, {})]}, is_last=True)
+    store = profile_store.FileProfileStore(shutil.copy(DATA / "loops_format_1.json", tmp_path))
+    store.write({"another": [LoopProfile("auto", 1, 1, {})]}, is_last=True)
     assert stored["mine"][0]["values"]
-    assert {name: list(map(dataclasses.asdict, book.read(name))) for name in stored} == stored
+    assert {name: list(map(dataclasses.asdict, store.read(name))) for name in stored} == stored
 
 
 TIMES = {
@@ -201,7 +207,7 @@ TIMES = {
 
 def trace_text(counts, start_s=804_556_800, step_s=60, form="iso", separator=",", order=1):
     start = datetime.fromtimestamp(start_s, UTC)
-    times = (TIMES[form](start + timedelta(seconds=at * step_s)) for at in range(len(counts)))
+    times = (TIMES[form](start + timedelta(seconds=index * step_s)) for index in range(len(counts)))
     rows = [("time", "requests"), *list(zip(times, map(str, counts), strict=True))[::order]]
     return "".join(separator.join(row[::order]) + "\n" for row in rows)
 

@@ -24,7 +24,7 @@ _LONG_KEY = re.compile(
     r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){%d}""" % MAX_KEY_PARTS  # noqa: UP031
 )
 
-# The optional `format` key of every TOML file.
+# Every TOML file may have a `format` key with this value.
 TOML_FORMAT = 1
 TomlFormat = Annotated[
     int, Rule(f"{TOML_FORMAT}; a higher one takes a newer joulepace", lambda n: n == TOML_FORMAT)
@@ -34,14 +34,8 @@ _Version = Annotated[int, whole(1, 1 << 30)]
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """The text of a file as any common editor saves it, with plain newlines."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-    if len(data) > max_bytes:
-        raise InputError(f"{path}: larger than the limit of {max_bytes >> 20} MiB")
+    """Return the text of a user's file, however an editor has saved it, with plain newlines."""
+    data = _read_bytes(path, max_bytes)
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -52,8 +46,19 @@ def read_text(path: Path, max_bytes: int) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
+def _read_bytes(path: Path, max_bytes: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(data) > max_bytes:
+        raise InputError(f"{path}: larger than the limit of {max_bytes >> 20} MiB")
+    return data
+
+
 def named_path(text: str) -> Path:
-    """With `~` expanded. An unknown user's stays as it is, as in a shell."""
+    """Return a path with `~` expanded. An unknown user's stays as it is, as in a shell."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
@@ -65,7 +70,7 @@ def check_writable_folder(folder: Path, option: str) -> None:
 
 @contextlib.contextmanager
 def blaming(path: Path) -> Iterator[None]:
-    """Name the file in an error about one of its keys."""
+    """Put the file's name into any error about one of its keys."""
     try:
         yield
     except FieldError as error:
@@ -78,9 +83,14 @@ def load_toml(path: Path, cls: type[T]) -> T:
         return parse(cls, read_toml(path))
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_SETTINGS_BYTES)
-    if match := _LONG_KEY.search(text):
+def read_toml(path: Path, *, is_bundled: bool = False) -> dict[str, Any]:
+    """Read a TOML file into a dictionary, and check its `format` key.
+
+    A file that `is_bundled` with joulepace is known to be UTF-8, so no encoding is detected.
+    """
+    text = path.read_text("utf-8") if is_bundled else read_text(path, MAX_SETTINGS_BYTES)
+    match = _LONG_KEY.search(text)
+    if match:
         line = text.count("\n", 0, match.start()) + 1
         raise InputError(f"{path}: line {line}: a key may have up to {MAX_KEY_PARTS} parts")
     try:
@@ -90,7 +100,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     except ValueError as error:
         problem = f"{error!s:.200}{_quoted_line(text, error)}"
         raise InputError(f"{path}: not valid TOML: {problem}") from None
-    # First, or a newer file would be blamed for its new keys.
+    # This is checked first, or a newer file would be refused for its new keys.
     with blaming(path):
         check("format", TomlFormat, data.get("format", TOML_FORMAT))
     return data
@@ -101,18 +111,17 @@ def _quoted_line(text: str, error: Exception) -> str:
     if not match:
         return ""
     line = text.split("\n")[int(match[1]) - 1][:100]
-    # As from a web page or a word processor, and all but invisible in an editor.
-    is_pasted = re.search("[\xa0\u2018\u2019\u201c\u201d]", line)
-    return f": {line!r}" + (
-        "; type its spaces and quotes again, as plain ones" if is_pasted else ""
-    )
+    # These come from a web page or a word processor, and are all but invisible in an editor.
+    if re.search("[\xa0\u2018\u2019\u201c\u201d]", line):
+        return f": {line!r}; type its spaces and quotes again, as plain ones"
+    return f": {line!r}"
 
 
 def load_record(path: Path, cls: type[T], version: int, max_bytes: int = MAX_SETTINGS_BYTES) -> T:
     """Read what `save_record` wrote. A damaged or newer file is refused and left as it is."""
-    text = read_text(path, max_bytes)
+    content = _read_bytes(path, max_bytes)
     try:
-        data = json.loads(text)
+        data = json.loads(content)
         found = check("format", _Version, data.pop("format"))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(f"{path}: damaged, or not written by joulepace") from None
@@ -134,15 +143,15 @@ def save_record(path: Path, record: Any, version: int, max_bytes: int = MAX_SETT
 
 def replace_file(path: Path, write: Callable[[IO[bytes]], object], mode: int = 0o666) -> None:
     """Write `path` so that a crash or a power cut leaves either the old file or the new one."""
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             write(file)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)
