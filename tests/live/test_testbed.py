@@ -1,3 +1,5 @@
+"""`joulepace testbed` with a real HAProxy: its results, its clean-up and its usage errors."""
+
 import json
 import os
 import signal
@@ -18,27 +20,27 @@ from support.reports import report
 
 def test_isit_tql_meets_the_target_on_less_energy():
     program_or_skip("haproxy")
-    # A generous target and a light load, so that a slow machine cannot fail it.
+    # The target is generous and the load light, so that a slow machine cannot fail it.
     shown = run_json(
         "testbed", "--load", "gradual", "--policy", "performance,isit-tql,model",
         "--seconds", 18, "--interval", 0.25, "--nodes", 2,
         "--peak", 0.3, "--target-ms", 150, "--freqs-mhz", "200,1400,2000",
     )  # fmt: skip
-    full, learner, model = shown["results"]
-    assert (shown["basis"], full["policy"], learner["policy"]) == (
+    baseline, learner, model = shown["results"]
+    assert (shown["basis"], baseline["policy"], learner["policy"]) == (
         "modelled",
         "performance",
         "isit-tql",
     )
-    assert full["failed"] == learner["failed"] == 0
+    assert baseline["failed"] == learner["failed"] == 0
     # 200 MHz makes a request take 186 ms, so probing it must show at the clients.
-    assert learner["qsr"] < full["qsr"]
+    assert learner["qsr"] < baseline["qsr"]
     assert learner["last_third"]["qsr"] >= 0.75
-    assert learner["last_third"]["rail_energy_j"] < 0.9 * full["last_third"]["rail_energy_j"]
+    assert learner["last_third"]["rail_energy_j"] < 0.9 * baseline["last_third"]["rail_energy_j"]
     assert max(learner["learned"], key=lambda state: state["visits"])["freq_khz"] == 1_400_000
     assert model["qsr"] >= 0.9
-    assert model["rail_energy_j"] < 0.9 * full["rail_energy_j"]
-    assert model["mean_freq_khz"] < 1_700_000 < full["mean_freq_khz"]
+    assert model["rail_energy_j"] < 0.9 * baseline["rail_energy_j"]
+    assert model["mean_freq_khz"] < 1_700_000 < baseline["mean_freq_khz"]
 
 
 def test_open_arrivals_from_a_trace_show_the_backlog(tmp_path):
@@ -65,10 +67,8 @@ def test_no_process_is_left_behind(launcher, tmp_path, number):
     scratch = tmp_path / "t"
     scratch.mkdir()
     testbed = launcher.spawn(*JOULEPACE, "testbed", "--nodes", 1, TMPDIR=str(scratch))
-    eventually(
-        lambda: any("joined" in each.read_text() for each in scratch.glob("*/controller.log"))
-    )
-    # An agent, the back ends, HAProxy and the controller.
+    eventually(lambda: any("joined" in log.read_text() for log in scratch.glob("*/controller.log")))
+    # They are an agent, the back ends, HAProxy and the controller.
     children = children_of(testbed.pid)
     assert len(children) == 4
     testbed.send_signal(number)
@@ -88,7 +88,7 @@ def test_a_child_that_dies_ends_the_run(launcher, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("arguments", "message"),
     [
         (["testbed", "--policy", "performance,isit"], "one of model, isit-tql"),
         (["testbed", "--load", "gradul"], 'did you mean "gradual"'),
@@ -101,5 +101,5 @@ def test_a_child_that_dies_ends_the_run(launcher, tmp_path):
         (["stats"], 'did you mean "status"'),
     ],
 )
-def test_bad_usage(words, message):
-    assert message in run(*words, status=2).stderr
+def test_bad_usage(arguments, message):
+    assert message in run(*arguments, status=2).stderr

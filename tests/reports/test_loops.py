@@ -1,4 +1,4 @@
-"""The record that loops keep, and the reports on it."""
+"""The history that loops keep, and the reports on it."""
 
 import json
 import pickle
@@ -9,10 +9,9 @@ import tracemalloc
 import pytest
 
 import joulepace
-from joulepace.pool import history as recorder
-from joulepace.pool import stats as journal
-from joulepace.pool.history import HistoryRecorder
-from joulepace.reports.inputs import read_source
+from joulepace.pool.history import MAX_BARS, HistoryRecorder
+from joulepace.pool.stats import KEPT_ENDED
+from joulepace.reports.inputs import read_input
 
 from support import REPOSITORY
 from support.processes import run
@@ -22,22 +21,22 @@ SAVED = REPOSITORY / "tests/data/results_format_1"
 COST = "Cost against the number of workers"
 
 
-def nap(start, stop):
+def sleep_per_row(start, stop):
     time.sleep(0.001 * (stop - start))
     return list(range(start, stop))
 
 
 def test_a_long_run_is_recorded_in_little_memory():
-    kept = HistoryRecorder()
+    recorder = HistoryRecorder()
     tracemalloc.start()
     sampled = [
         call
         for call in range(1, 100_001)
-        if kept.add("gss" if call <= 30_000 or call % 10 == 0 else "ss", 10, 4, 0.5)
+        if recorder.add("gss" if call <= 30_000 or call % 10 == 0 else "ss", 10, 4, 0.5)
     ]
     used_bytes = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    history = kept.history()
+    history = recorder.history()
     assert used_bytes < 200_000
     assert (history.iterations, history.cost_s, history.seconds[-1]) == (10**6, 200_000, 50_000)
     assert history.calls[:3] + history.calls[-1:] == (1, 2, 3, 100_000)
@@ -48,21 +47,21 @@ def test_a_long_run_is_recorded_in_little_memory():
 
 
 def test_many_chunks_are_joined_into_few_bars():
-    kept = HistoryRecorder()
-    kept.add("ss", 30_001, 2, 3.0)
-    spans = [(0, at / 10_000, 0.00005, 1) for at in range(1, 30_001)] + [(1, 2.0, 0.5, 1)]
-    kept.add_chunks([("xu4", 0), "caller"], spans, 3.0)
-    many, one = kept.history().timelines[0].lanes
-    assert len(many.start_s) <= recorder.MAX_BARS
+    recorder = HistoryRecorder()
+    recorder.add("ss", 30_001, 2, 3.0)
+    spans = [(0, index / 10_000, 0.00005, 1) for index in range(1, 30_001)] + [(1, 2.0, 0.5, 1)]
+    recorder.add_chunks([("xu4", 0), "caller"], spans, 3.0)
+    many, one = recorder.history().timelines[0].lanes
+    assert len(many.start_s) <= MAX_BARS
     assert (many.name, many.start_s[0], many.end_s[-1]) == ("xu4/0", 0.00005, 3.0)
     assert (one.name, one.start_s, one.end_s, one.iterations) == ("caller", (1.5,), (2.0,), 1)
 
 
 def test_chunks_whose_results_came_together_do_not_overlap():
-    kept = HistoryRecorder()
-    kept.add("ss", 2, 1, 4.0)
-    kept.add_chunks([0], [(0, 4.0, 1.0, 1), (0, 4.0, 2.0, 1)], 4.0)
-    [lane] = kept.history().timelines[0].lanes
+    recorder = HistoryRecorder()
+    recorder.add("ss", 2, 1, 4.0)
+    recorder.add_chunks([0], [(0, 4.0, 1.0, 1), (0, 4.0, 2.0, 1)], 4.0)
+    [lane] = recorder.history().timelines[0].lanes
     assert (lane.start_s, lane.end_s) == ((1, 2), (2, 4))
 
 
@@ -70,12 +69,12 @@ def test_runs_on_more_workers_give_more_points(tmp_path):
     name = "$a$ <i>"
     for workers in (1, 2):
         with joulepace.Pool(workers) as pool:
-            loop = pool.loop(nap, name=name, schedule="gss")
-            pool.loop(nap, name="never called")
+            loop = pool.loop(sleep_per_row, name=name, schedule="gss")
+            pool.loop(sleep_per_row, name="never called")
             for _ in range(3):
                 loop(16)
         pool.save_stats(tmp_path / str(workers))
-    history = read_source(tmp_path / "2", "2").content.loops[0].history
+    history = read_input(tmp_path / "2", "2").content.loops[0].history
     assert history.cost_s == pytest.approx(2 * loop.stats.seconds)
     [call] = history.timelines
     assert (call.call, call.chunks) == (2, loop.stats.chunks / 3)
@@ -93,15 +92,15 @@ def test_runs_on_more_workers_give_more_points(tmp_path):
 
 
 def test_qtm_reports_its_packet_its_loops_and_their_joules(tmp_path):
-    told = json.loads(run("qtm", "--steps", 20, "--trajectory-every", 5, "--json").stdout)
-    assert told["packet"]["times"] == pytest.approx([0, 0.75, 1.5, 2.25, 3])
-    told["loops"] = told["loops"][2:]
-    for bill, energy_j in ((told, 30.0), (told["loops"][0], 12.0)):
-        bill["nodes"] = [
+    output = json.loads(run("qtm", "--steps", 20, "--trajectory-every", 5, "--json").stdout)
+    assert output["packet"]["times"] == pytest.approx([0, 0.75, 1.5, 2.25, 3])
+    output["loops"] = output["loops"][2:]
+    for usage, energy_j in ((output, 30.0), (output["loops"][0], 12.0)):
+        usage["nodes"] = [
             {"name": "a", "energy_j": energy_j, "basis": "measured"},
             {"name": "b", "energy_j": None, "basis": None},
         ]
-    (tmp_path / "run.json").write_text(json.dumps(told))
+    (tmp_path / "run.json").write_text(json.dumps(output))
     shown = report(tmp_path / "run.json")
     assert {"Trajectories and density", COST, "Energy by loop and node"} <= set(shown.pictures)
     assert shown.row("divergence")[3] == "20"
@@ -111,17 +110,17 @@ def test_qtm_reports_its_packet_its_loops_and_their_joules(tmp_path):
 
 def test_a_pool_keeps_its_living_loops_and_the_longest_of_the_others(tmp_path):
     with joulepace.Pool(1) as pool:
-        living = pool.loop(nap, name="living")
-        pool.loop(nap, name="long")(200)
+        living = pool.loop(sleep_per_row, name="living")
+        pool.loop(sleep_per_row, name="long")(200)
         for _ in range(500):
             pool.map(abs, [1])
         living(1)
         pool.save_stats(tmp_path / "loops.json")
         assert pickle.loads(pickle.dumps(pool)).map(abs, [-1]) == [1]
-    told = json.loads((tmp_path / "loops.json").read_text())
-    assert [each["name"] for each in told["loops"][:3]] == ["living", "long", "map"]
-    assert len(told["loops"]) < 3 * journal.KEPT_ENDED
-    assert len(told["loops"]) + told["forgotten_loops"] == 502
+    output = json.loads((tmp_path / "loops.json").read_text())
+    assert [loop["name"] for loop in output["loops"][:3]] == ["living", "long", "map"]
+    assert len(output["loops"]) < 3 * KEPT_ENDED
+    assert len(output["loops"]) + output["forgotten_loops"] == 502
 
 
 @pytest.mark.parametrize(
@@ -138,18 +137,18 @@ def test_stats_are_not_saved_over_something_else(tmp_path, path, message):
 
 @pytest.mark.parametrize("kind", ["simulate", "testbed", "qtm", "loops"])
 def test_results_of_format_1_keep_opening(kind):
-    assert read_source(SAVED / f"{kind}.json", kind).kind == kind
+    assert read_input(SAVED / f"{kind}.json", kind).kind == kind
 
 
 def test_the_demos_output_has_both_jobs(tmp_path):
-    testbed, qtm = (json.loads((SAVED / f"{k}.json").read_text()) for k in ("testbed", "qtm"))
-    results = [each | {"days": [each["last_third"]]} for each in testbed["results"]]
+    testbed, qtm = (json.loads((SAVED / f"{kind}.json").read_text()) for kind in ("testbed", "qtm"))
+    results = [result | {"days": [result["last_third"]]} for result in testbed["results"]]
     qtm["loops"] = qtm["loops"][:1]
-    told = {"govern": {"target_ms": 80, "results": results}, "qtm": qtm, "qtm_serial": qtm}
-    (tmp_path / "demo.json").write_text(json.dumps({"format": 1, "kind": "demo", **told}))
+    output = {"govern": {"target_ms": 80, "results": results}, "qtm": qtm, "qtm_serial": qtm}
+    (tmp_path / "demo.json").write_text(json.dumps({"format": 1, "kind": "demo", **output}))
     shown = report(tmp_path / "demo.json")
-    full_j, own_j = (each["days"][0]["energy_j"] for each in results)
-    assert shown.row("model")[6] == f"{1 - own_j / full_j:.1%}"
+    baseline_j, model_j = (result["days"][0]["energy_j"] for result in results)
+    assert shown.row("model")[6] == f"{1 - model_j / baseline_j:.1%}"
     assert {"Trajectories and density", "Chunks of quantum_potential by worker"} < {*shown.pictures}
 
 
@@ -158,4 +157,4 @@ def test_the_example_in_the_manual_runs(tmp_path, monkeypatch):
     exec(
         re.search("```python\n(.*?)```", (REPOSITORY / "docs/reports.md").read_text(), re.S)[1], {}
     )
-    assert read_source(tmp_path / "loops-2.json", "").content.loops[0].calls == 100
+    assert read_input(tmp_path / "loops-2.json", "").content.loops[0].calls == 100

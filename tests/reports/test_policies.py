@@ -21,8 +21,9 @@ COURSE = "Latency and load over time"
 
 
 def test_a_simulation_shows_the_figures_that_it_printed(tmp_path):
-    words = "--policy", "isit-tql,pid", "--intervals", 12, "--nodes", 1, "--seeds", 2, "--json"
-    (tmp_path / "out").write_text(text := run("simulate", *words).stdout)
+    flags = "--policy", "isit-tql,pid", "--intervals", 12, "--nodes", 1, "--seeds", 2, "--json"
+    text = run("simulate", *flags).stdout
+    (tmp_path / "out").write_text(text)
     shown = report(tmp_path / "out")
     for result in json.loads(text)["results"]:
         assert result["series"]["reward"][-1] == pytest.approx(result["reward"], abs=1e-3)
@@ -81,7 +82,7 @@ def test_the_stored_reward_is_the_learners(tmp_path):
 
 def test_a_long_history_gives_a_small_report_whatever_the_clock_did(tmp_path):
     steps_s = [20] * 15_000 + [-1.8e9] + [20] * 15_000
-    times = [{"ended_unix_s": each} for each in accumulate(steps_s, initial=1.8e9)]
+    times = [{"ended_unix_s": unix_s} for unix_s in accumulate(steps_s, initial=1.8e9)]
     shown = report(state_file(tmp_path / "state.db", times))
     assert shown.row("model")[1:4] == ["30,002", "6.94 days", "3.6 MJ measured"]
     assert "Running time (days)" in shown.pictures[COURSE]
@@ -89,11 +90,12 @@ def test_a_long_history_gives_a_small_report_whatever_the_clock_did(tmp_path):
 
 
 def test_a_state_file_is_read_while_in_use_and_left_as_it_is(tmp_path):
-    (folder := tmp_path / "odd ?#% name").mkdir()
+    folder = tmp_path / "odd ?#% name"
+    folder.mkdir()
     path = state_file(folder / "state.db", [{}, {}])
-    before = {each: each.read_bytes() for each in folder.iterdir()}
+    before = {file: file.read_bytes() for file in folder.iterdir()}
     assert "Time (UTC)" in report(path, out=tmp_path / "idle.html").pictures[COURSE]
-    assert {each: each.read_bytes() for each in folder.iterdir()} == before
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
     with open_store(path) as store:
         ledger = EnergyLedger()
         ledger.book(LedgerEntry("xu4-1", "run", "measured", 5000))

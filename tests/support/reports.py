@@ -29,10 +29,12 @@ INTERVAL = {
 
 
 class Report(html.parser.HTMLParser):
+    """A report's page, parsed into its text, its tables' rows and the texts of its pictures."""
+
     def __init__(self, path):
         super().__init__()
         self.tags, self.text, self.rows = set(), "", []
-        # By title: the texts in each.
+        # This maps each picture's title to the texts in it.
         self.pictures = {}
         self._in_cell = False
         self.feed(path.read_text())
@@ -45,7 +47,7 @@ class Report(html.parser.HTMLParser):
             kind, data = attributes["src"].split(",")
             assert kind == "data:image/svg+xml;base64"
             svg = ElementTree.fromstring(base64.b64decode(data))
-            texts = [(each.text or "").strip() for each in svg.findall(".//{*}text")]
+            texts = [(element.text or "").strip() for element in svg.findall(".//{*}text")]
             self.pictures[attributes["alt"]] = texts
         if tag == "tr":
             self.rows.append([])
@@ -60,22 +62,24 @@ class Report(html.parser.HTMLParser):
             self.rows[-1].append(data)
 
     def row(self, first):
+        """Return the first row of any table whose first cell is `first`."""
         return next(row for row in self.rows if row[0] == first)
 
 
 def report(*sources, out=None):
+    """Run `joulepace report` on the sources, and return the parsed page."""
     out = out or sources[0].with_name("report.html")
     command.main([*map(str, sources), "-o", str(out)], standalone_mode=False)
     return Report(out)
 
 
 def state_file(path, intervals):
-    """Each interval gives the columns that differ from `INTERVAL`. They follow each other."""
+    """Make a state file of consecutive intervals, each given by its changes to `INTERVAL`."""
     with open_store(path):
         pass
     rows = (
-        INTERVAL | {"ended_unix_s": INTERVAL["ended_unix_s"] + 20 * at} | each
-        for at, each in enumerate(intervals)
+        INTERVAL | {"ended_unix_s": INTERVAL["ended_unix_s"] + 20 * index} | changes
+        for index, changes in enumerate(intervals)
     )
     sql = f"INSERT INTO intervals ({', '.join(INTERVAL)}) VALUES (:{', :'.join(INTERVAL)})"
     with contextlib.closing(sqlite3.connect(path)) as database, database:

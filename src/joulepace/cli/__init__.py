@@ -1,1 +1,1 @@
-"""The commands: one thin module each."""
+"""The command line: a thin module for each command, which `main` imports only when it is used."""

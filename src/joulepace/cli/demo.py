@@ -1,4 +1,4 @@
-"""`joulepace demo`."""
+"""`joulepace demo`, which governs a simulated site and then schedules a QTM run."""
 
 import dataclasses
 import json
@@ -17,48 +17,56 @@ from joulepace.pool.energy.objective import Objective
 from joulepace.pool.pool import Pool
 from joulepace.reports.formats import heading
 from joulepace.reports.inputs import from_json
-from joulepace.reports.output import check_output
+from joulepace.reports.writer import check_output, write_report
 from joulepace.sim.testbed import demo
 
 QTM_WORKERS = 2
 QTM_PARTICLES = 1501
 QTM_STEPS = 2500
-REPORT = "joulepace-demo.html"
+DEFAULT_REPORT = "joulepace-demo.html"
 
 
 @click.command("demo")
 @click.option(
-    "-o", "--out", type=report.OUTPUT, metavar="FILE.html", help=f"The report. Default: {REPORT}."
+    "-o",
+    "--out",
+    type=report.OUTPUT,
+    metavar="FILE.html",
+    help=f"The report. Default: {DEFAULT_REPORT}.",
 )
 @options.as_json
 def command(out: Path | None, as_json: bool) -> None:
     """Show both jobs on mock boards, in about a minute."""
-    out = out or Path("." if os.access(".", os.W_OK) else tempfile.mkdtemp(), REPORT)
+    if out is None:
+        folder = "." if os.access(".", os.W_OK) else tempfile.mkdtemp()
+        out = Path(folder, DEFAULT_REPORT)
     check_output(out)
     click.echo(f"Starting a controller and {demo.NODES} agents on mock Odroid XU3s.", err=True)
     with progress_bar() as bar:
         task = bar.add_task("Governing", total=demo.DURATION_S)
         governed = demo.run_governing(lambda seconds: bar.advance(task, seconds))
     if not as_json:
-        _show(governed)
-    told = {
+        _show_governing(governed)
+    scheduled = _run_qtm(QTM_WORKERS)
+    output = {
         **heading("demo"),
-        "govern": {"basis": "modelled", "target_ms": demo.OBJECTIVE.target_ms, "results": governed},
-        "qtm": (scheduled := _run_qtm(QTM_WORKERS)),
+        "govern": {"basis": "modelled", "target_ms": demo.TARGET.target_ms, "results": governed},
+        "qtm": scheduled,
         "qtm_serial": _run_qtm(1),
         "report": str(out.absolute()),
     }
     if not as_json:
         say(f"2. Schedule: a wave packet on {QTM_WORKERS} workers, with a learner for each loop.\n")
         show(scheduled)
-    report.write([from_json(json.dumps(told, default=dataclasses.asdict), "the demo")], out)
+    write_report([from_json(json.dumps(output, default=dataclasses.asdict), "the demo")], out)
     if as_json:
-        options.print_json(told)
+        options.print_json(output)
     else:
-        say(f"Plots of all this are in {told['report']}")
+        say(f"Plots of all this are in {output['report']}")
 
 
 def _run_qtm(workers: int) -> dict[str, Any]:
+    """Run the built-in case, and return what `qtm --json` would print."""
     with Pool(workers) as pool:
         result = qtm.run(
             pool=pool, particles=QTM_PARTICLES, steps=QTM_STEPS, trajectory_every=QTM_STEPS // 50
@@ -66,17 +74,17 @@ def _run_qtm(workers: int) -> dict[str, Any]:
     return summary(result, Objective(), pool)
 
 
-def _show(governed: list[demo.Governed]) -> None:
-    say(f"\n1. Govern: hold a simulated site's mean latency under {demo.OBJECTIVE.target_ms:g} ms.")
+def _show_governing(governed: list[demo.DemoResult]) -> None:
+    say(f"\n1. Govern: hold a simulated site's mean latency under {demo.TARGET.target_ms:g} ms.")
     say(f'   A "day" of load takes {demo.DAY_S:g} s. Energy is modelled, not measured.\n')
     full_speed, *learners = governed
-    [full] = full_speed.days
+    [baseline] = full_speed.days
     days = [
-        (f"{each.policy}, day {number}", day, full)
-        for each in learners
-        for number, day in enumerate(each.days, 1)
+        (f"{result.policy}, day {number}", day, baseline)
+        for result in learners
+        for number, day in enumerate(result.days, 1)
     ]
-    scores_table([("full speed", full, None), *days], demo.OBJECTIVE.statistic)
-    for each in learners:
-        say(f"What {each.policy} learned:")
-        learned_table(state for state in each.learned if state.freq_khz)
+    scores_table([("full speed", baseline, None), *days], demo.TARGET.statistic)
+    for result in learners:
+        say(f"What {result.policy} learned:")
+        learned_table(state for state in result.learned if state.freq_khz)

@@ -1,4 +1,4 @@
-"""What a command writes to standard error stays plain text, and cannot fill a disk."""
+"""Sets up logging, so that standard error holds only plain text and cannot fill a disk."""
 
 import logging
 import time
@@ -7,35 +7,42 @@ from collections.abc import Callable
 
 from joulepace.common.rate_limit import TokenBuckets
 
-# For each statement in the code. The first is enough for a large fleet to join.
+# Each logging statement in the code has these limits. The burst lets a large fleet join.
 LINES_AT_ONCE = 2000
 LINES_PER_S = 1.0
-MAX_LETTERS = 10_000
+MAX_MESSAGE_CHARS = 10_000
 
 
 def plain(text: str) -> str:
-    """No terminal obeys it, and no part of it can pass for a line of its own."""
-    lines = text[:MAX_LETTERS].split("\n")
+    """Make text safe to log: escape what a terminal would act on, and indent further lines.
+
+    No part of a message can then pass for a log line of its own.
+    """
+    lines = text[:MAX_MESSAGE_CHARS].split("\n")
     return "\n  ".join(
-        "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+        "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
         for line in lines
     )
 
 
 class Throttle(logging.Filter):
+    """Limits the rate of each logging statement, and reports how many lines it left out."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         super().__init__()
         self._clock = clock
-        self._allowances = TokenBuckets(LINES_PER_S, LINES_AT_ONCE)
+        self._buckets = TokenBuckets(LINES_PER_S, LINES_AT_ONCE)
         self._left_out: Counter[tuple[str, int]] = Counter()
 
     def filter(self, record: logging.LogRecord) -> bool:
         statement = record.pathname, record.lineno
-        if not self._allowances.spend(statement, 1, self._clock()):
+        if not self._buckets.spend(statement, 1, self._clock()):
             self._left_out[statement] += 1
             return False
-        if count := self._left_out.pop(statement, 0):
-            record.msg, record.args = f"{record.getMessage()} ({count} like it were left out)", ()
+        count = self._left_out.pop(statement, 0)
+        if count:
+            record.msg = f"{record.getMessage()} ({count} like it were left out)"
+            record.args = ()
         return True
 
 
@@ -45,6 +52,7 @@ class _PlainFormatter(logging.Formatter):
 
 
 def start_logging() -> None:
+    """Send log records of level INFO and above to standard error."""
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainFormatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
     handler.addFilter(Throttle(time.monotonic))

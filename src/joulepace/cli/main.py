@@ -34,7 +34,9 @@ COMMANDS = (
 )
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
+    """A group that imports a command's module only when that command is asked for."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -44,12 +46,12 @@ class _Commands(click.Group):
         try:
             command: click.Command = importlib.import_module(f"joulepace.cli.{cmd_name}").command
         except ModuleNotFoundError as error:
-            return _unavailable(cmd_name, error.name)
+            return _unavailable_command(cmd_name, error.name)
         return command
 
 
-def _unavailable(name: str, module: str | None) -> click.Command:
-    """A deployed board has only what its agent needs."""
+def _unavailable_command(name: str, module: str | None) -> click.Command:
+    """Return a command that explains its absence. A deployed board has only the agent's needs."""
 
     def refuse(words: tuple[str, ...]) -> None:
         raise JoulepaceError(
@@ -66,7 +68,7 @@ def _unavailable(name: str, module: str | None) -> click.Command:
     )
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="joulepace")
 def _joulepace() -> None:
     """Make a cluster spend no more energy and time than its work needs."""
@@ -77,11 +79,12 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 def main() -> None:
+    """Run the command line. The exit status is 2 for bad usage or input, and 1 for other errors."""
     start_logging()
     if sys.argv[1:2] == ["controller"]:
-        # To it a hang-up means a reload. One that comes while it starts waits until it is ready.
+        # SIGHUP reloads a controller. One that comes while it starts waits until it is ready.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
-    # So that every way of being asked to stop cleans up as Ctrl-C does.
+    # Every signal that asks us to stop then cleans up as Ctrl-C does.
     for number in heeded_stop_signals():
         signal.signal(number, _interrupt)
     try:
@@ -94,6 +97,7 @@ def main() -> None:
 
 
 def _describe(error: Exception) -> str:
+    """Return the message for an error that ends a command."""
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     if isinstance(error, JoulepaceError | OSError):

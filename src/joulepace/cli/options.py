@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Options that several commands share, and the printing of `--json`."""
 
 import dataclasses
 import json
@@ -26,9 +26,13 @@ keys = click.option("--keys", type=FOLDER, metavar="DIR", help="A folder from `j
 insecure = click.option("--insecure", is_flag=True, help="Do without keys off loopback.")
 
 
-# Generic only in recent releases of click.
+# `ParamType` is generic only in recent releases of click.
 class Checked(click.ParamType):  # type: ignore[type-arg]
-    """Holds an option to the same rule as the configuration key or argument behind it."""
+    """An option's type that applies the rule of the configuration key or argument behind it.
+
+    `base` converts the text, and the value must then match the type hint `hint`. With `listed`, the
+    option takes several values, separated by commas.
+    """
 
     def __init__(self, hint: Any, base: Any = click.STRING, listed: bool = False):
         self.name = base.name
@@ -39,14 +43,15 @@ class Checked(click.ParamType):  # type: ignore[type-arg]
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         words = [word.strip() for word in value.split(",")] if self._listed else [value]
         try:
-            values = [check("", self._hint, self._base.convert(each, param, ctx)) for each in words]
+            values = [check("", self._hint, self._base.convert(word, param, ctx)) for word in words]
         except FieldError as error:
             self.fail(error.problem, param, ctx)
         return values if self._listed else values[0]
 
 
 def print_json(value: object) -> None:
+    """Print a value, which may hold dataclasses, as indented JSON."""
     text = json.dumps(value, default=dataclasses.asdict, indent=2, allow_nan=False)
     # A list of numbers takes one line. No string holds a line break, so none can match.
     numbers = r"\[\n((?: *(?:[-+.e0-9]+|null),?\n)+) *\]"
-    click.echo(re.sub(numbers, lambda found: f"[{' '.join(found[1].split())}]", text))
+    click.echo(re.sub(numbers, lambda match: f"[{' '.join(match[1].split())}]", text))

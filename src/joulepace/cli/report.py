@@ -1,7 +1,5 @@
-"""`joulepace report`."""
+"""`joulepace report`, which plots stored state or saved results in an HTML file."""
 
-import logging
-from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -9,8 +7,8 @@ import click
 from joulepace.cli import options
 from joulepace.cli.display import say
 from joulepace.common.schema import as_text
-from joulepace.reports.inputs import Source, read_source
-from joulepace.reports.output import check_output
+from joulepace.reports.inputs import read_input
+from joulepace.reports.writer import check_output, write_report
 
 OUTPUT = click.Path(path_type=Path, readable=False)
 
@@ -26,24 +24,17 @@ def command(sources: tuple[str, ...], out: Path, as_json: bool) -> None:
     or qtm (- for standard input), a file from qtm --out, or one from pool.save_stats(). Runs of the
     same loops on different numbers of workers give their cost against P.
     """
-    paths = {
-        "standard input" if each == "-" else each: Path("/dev/stdin" if each == "-" else each)
-        for each in sources
-    }
+    paths = {}
+    for source in sources:
+        if source == "-":
+            paths["standard input"] = Path("/dev/stdin")
+        else:
+            paths[source] = Path(source)
     check_output(out, list(paths.values()))
-    read = [read_source(path, name) for name, path in paths.items()]
-    write(read, out)
+    inputs = [read_input(path, name) for name, path in paths.items()]
+    write_report(inputs, out)
     if as_json:
-        told = [{"name": each.name, "kind": each.kind} for each in read]
-        options.print_json({"report": str(out.absolute()), "sources": told})
+        listed = [{"name": report_input.name, "kind": report_input.kind} for report_input in inputs]
+        options.print_json({"report": str(out.absolute()), "sources": listed})
     else:
         say(f"Wrote {as_text(out)}")
-
-
-def write(sources: Sequence[Source], out: Path) -> None:
-    # It tells of its font cache.
-    logging.getLogger("matplotlib").setLevel(logging.ERROR)
-    # Only now, since matplotlib is slow to load and `--help` imports every command.
-    from joulepace.reports.writer import write_report
-
-    write_report(sources, out)

@@ -1,4 +1,4 @@
-"""`joulepace testbed`."""
+"""`joulepace testbed`, which compares policies on mock boards behind a real HAProxy."""
 
 from pathlib import Path
 from random import Random
@@ -19,6 +19,8 @@ from joulepace.sim.trace import Trace
 
 
 class _Defaults(NamedTuple):
+    """The settings that depend on whether the workload is modelled or real."""
+
     target_ms: float
     interval_s: float
     seconds: float
@@ -106,7 +108,8 @@ def command(
 ) -> None:
     """Govern mock boards behind a real HAProxy, all on this machine."""
     defaults = _MODELLED if workload == "modelled" else _REAL
-    seconds, interval_s = seconds or defaults.seconds, interval_s or defaults.interval_s
+    seconds = seconds or defaults.seconds
+    interval_s = interval_s or defaults.interval_s
     if source == "stats" and statistic != "mean":
         raise InputError(f"--statistic {statistic} needs --source log")
     if seconds < 3 * interval_s:
@@ -124,7 +127,7 @@ def command(
         peak=peak,
         duration_s=seconds,
         think_s=defaults.think_s,
-        objective=LatencyTarget(target_ms or defaults.target_ms, statistic),
+        target=LatencyTarget(target_ms or defaults.target_ms, statistic),
         interval_s=interval_s,
         nodes=nodes or defaults.nodes,
         open_loop=arrivals == "open",
@@ -132,18 +135,29 @@ def command(
         freqs_mhz=freqs_mhz,
         seed=seed,
     )
-    outcomes = _run(plan, list(dict.fromkeys(policies)))
+    results = _run(plan, list(dict.fromkeys(policies)))
     if as_json:
-        results = [{**vars(each), **vars(each.whole)} for each in outcomes]
-        for result in results:
-            del result["whole"]
-        setting = {"workload": workload, "load": load, "seconds": seconds, "nodes": plan.nodes}
-        setting |= vars(plan.objective)
         options.print_json(
-            {**heading("testbed"), "basis": "modelled", **setting, "results": results}
+            {
+                **heading("testbed"),
+                "basis": "modelled",
+                "workload": workload,
+                "load": load,
+                "seconds": seconds,
+                "nodes": plan.nodes,
+                **vars(plan.target),
+                "results": [_result_json(result) for result in results],
+            }
         )
     else:
-        _show(plan, outcomes)
+        _show(plan, results)
+
+
+def _result_json(result: TestbedResult) -> dict[str, Any]:
+    """Return a policy's result with the score of the whole run at the top level."""
+    fields = {**vars(result), **vars(result.whole)}
+    del fields["whole"]
+    return fields
 
 
 def _run(plan: TestbedPlan, policies: list[str]) -> list[TestbedResult]:
@@ -155,19 +169,19 @@ def _run(plan: TestbedPlan, policies: list[str]) -> list[TestbedResult]:
         )
 
 
-def _show(plan: TestbedPlan, outcomes: list[TestbedResult]) -> None:
-    objective = plan.objective
-    full = next((each for each in outcomes if each.policy == "performance"), None)
-    say(f"Target: {objective.statistic} latency up to {objective.target_ms:g} ms, at the clients.")
+def _show(plan: TestbedPlan, results: list[TestbedResult]) -> None:
+    target = plan.target
+    full_speed = next((result for result in results if result.policy == "performance"), None)
+    say(f"Target: {target.statistic} latency up to {target.target_ms:g} ms, at the clients.")
     say("Energy is modelled, not measured. Percentages are against `performance`.")
     for title, part in (("Whole run", "whole"), ("Last third", "last_third")):
         say(f"\n{title}")
-        baseline = getattr(full, part, None)
+        baseline = getattr(full_speed, part, None)
         rows = (
-            (each.policy, getattr(each, part), None if each is full else baseline)
-            for each in outcomes
+            (result.policy, getattr(result, part), None if result is full_speed else baseline)
+            for result in results
         )
-        scores_table(rows, objective.statistic)
-    for each in outcomes:
-        peak = figure(each.peak_latency_ms, unit=" ms")
-        say(f"{each.policy}: {mhz(each.mean_freq_khz)} MHz on average, {peak} at the peak load")
+        scores_table(rows, target.statistic)
+    for result in results:
+        peak = figure(result.peak_latency_ms, unit=" ms")
+        say(f"{result.policy}: {mhz(result.mean_freq_khz)} MHz on average, {peak} at the peak load")

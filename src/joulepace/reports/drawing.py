@@ -1,4 +1,4 @@
-"""What all plots share: their style, their colours, and how they become pictures."""
+"""What all plots share: their style, their colours, and their conversion to SVG."""
 
 import contextlib
 import io
@@ -17,9 +17,10 @@ from joulepace.qtm.packets import Field
 from joulepace.reports.page import Picture
 
 WIDTH_IN = 10.3
-MAX_LABEL = 32
-INK, GREY = "#1f2933", "#8a939c"
-# Paul Tol's, which the colour-blind can tell apart.
+MAX_LABEL_CHARS = 32
+INK = "#1f2933"
+GREY = "#8a939c"
+# These are Paul Tol's colours, which the colour-blind can tell apart.
 PALETTE = (
     *("#0077bb", "#ee7733", "#009988", "#cc3311", "#33bbee", "#ee3377", "#332288", "#999933"),
     *("#882255", "#117733", "#ddcc77", "#aa4499"),
@@ -49,46 +50,50 @@ _STYLE = {
 
 
 @contextlib.contextmanager
-def our_style() -> Iterator[None]:
-    """Whatever the user's matplotlibrc says."""
+def report_style() -> Iterator[None]:
+    """Draw in the reports' own style, whatever the user's matplotlibrc says."""
     with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
-        # Of glyphs that only the browser needs, and of axes with a single value.
+        # matplotlib warns of glyphs that only the browser needs, and of axes with a single value.
         warnings.simplefilter("ignore")
         yield
 
 
 def panels(height_in: float, rows: int = 1, columns: int = 1, **options: Any) -> list[Any]:
+    """Make a figure as wide as the page, and return its axes row by row."""
     figure = Figure((WIDTH_IN, height_in))
     return list(figure.subplots(rows, columns, squeeze=False, **options).flat)
 
 
-def picture(axes: Any, title: str, caption: str) -> Picture:
-    """Of the whole figure that holds `axes`."""
+def to_picture(axes: Any, title: str, caption: str) -> Picture:
+    """Render the whole figure that holds `axes`."""
     svg = io.BytesIO()
     axes.figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return Picture(svg.getvalue(), title, caption)
 
 
-def label(name: str) -> str:
+def short_label(name: str) -> str:
+    """Return a name as printable text, with its middle cut out if it is too long for a plot."""
     text = as_text(name)
-    return text if len(text) <= MAX_LABEL else f"{text[: MAX_LABEL - 9]}…{text[-8:]}"
+    return text if len(text) <= MAX_LABEL_CHARS else f"{text[: MAX_LABEL_CHARS - 9]}…{text[-8:]}"
 
 
-def colours(names: Iterable[str], fixed: Mapping[str, str]) -> dict[str, str]:
-    listed = list(dict.fromkeys(names))
-    taken = {fixed[name] for name in listed if name in fixed}
-    free = itertools.cycle([each for each in PALETTE if each not in taken] or PALETTE)
-    return {name: fixed.get(name) or next(free) for name in listed}
+def assign_colours(names: Iterable[str], fixed: Mapping[str, str]) -> dict[str, str]:
+    """Give each name a colour: its own from `fixed`, or else the next free one of the palette."""
+    unique_names = list(dict.fromkeys(names))
+    taken = {fixed[name] for name in unique_names if name in fixed}
+    free = itertools.cycle([colour for colour in PALETTE if colour not in taken] or PALETTE)
+    return {name: fixed[name] if name in fixed else next(free) for name in unique_names}
 
 
-def legend(axes: Any, shades: Mapping[str, str]) -> None:
-    """Beside the axes. The space keeps a name that starts with `_` from being dropped."""
-    handles = [Patch(color=each) for each in shades.values()]
-    names = [f" {label(each)}" for each in shades]
+def add_legend(axes: Any, colours: Mapping[str, str]) -> None:
+    """Put a legend of the named colours beside the axes."""
+    handles = [Patch(color=colour) for colour in colours.values()]
+    # The space keeps matplotlib from dropping a name that starts with `_`.
+    names = [f" {short_label(name)}" for name in colours]
     style = {"handlelength": 1.0, "handletextpad": 0.3, "labelspacing": 0.3, "borderpad": 0}
     axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1), **style)
 
 
-def column(values: Sequence[float | None]) -> Field:
-    """None becomes NaN, which a plot leaves out."""
+def as_array(values: Sequence[float | None]) -> Field:
+    """Convert values to an array in which None is NaN, which a plot leaves out."""
     return np.array(values, dtype=float)

@@ -1,4 +1,7 @@
-"""What a report reads of the JSON that commands print and pools save. Other keys are skipped."""
+"""The shapes of the JSON that commands print and pools save, as far as a report reads them.
+
+Each field is a JSON key. Keys that have no field here are skipped.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, TypeVar
@@ -7,23 +10,27 @@ from joulepace.common.schema import Rule
 from joulepace.learning.profiles import LoopProfile
 from joulepace.pool.energy.usage import EnergyUsage
 from joulepace.pool.history import LoopHistory
-from joulepace.reports.packet_samples import Packet
+from joulepace.reports.packet_samples import PacketSamples
 from joulepace.sim.score import Score
 from joulepace.sim.series import Figure, Series
 
 FORMAT = 1
 
 T = TypeVar("T")
-_Few = Annotated[tuple[T, ...], Rule("a list of 1 to 100", lambda all: 0 < len(all) <= 100)]
+_ShortList = Annotated[
+    tuple[T, ...], Rule("a list of 1 to 100", lambda items: 0 < len(items) <= 100)
+]
 
 
 def heading(kind: str) -> dict[str, object]:
-    """What the output of a command starts with, for a report to know it by."""
+    """Return the keys that open a command's JSON output, by which a report recognises it."""
     return {"format": FORMAT, "kind": kind}
 
 
 @dataclass(frozen=True)
-class Simulated:
+class SimulatedPolicy:
+    """One policy's results in the output of `simulate`."""
+
     policy: str
     energy_j: Figure
     rail_energy_j: Figure
@@ -38,7 +45,9 @@ class Simulated:
 
 
 @dataclass(frozen=True)
-class Simulation:
+class SimulationOutput:
+    """The output of `simulate --json`."""
+
     workload: str
     load: str
     nodes: int
@@ -49,29 +58,35 @@ class Simulation:
     parking: str | None
     target_ms: Figure
     statistic: str
-    results: _Few[Simulated]
+    results: _ShortList[SimulatedPolicy]
 
 
 @dataclass(frozen=True)
-class Tested(Score):
+class TestbedPolicy(Score):
+    """One policy's results in the output of `testbed`. Its own score is for the whole run."""
+
     policy: str
     last_third: Score
     series: Series
 
 
 @dataclass(frozen=True)
-class Testbed:
+class TestbedOutput:
+    """The output of `testbed --json`."""
+
     workload: str
     load: str
     nodes: int
     seconds: Figure
     target_ms: Figure
     statistic: str
-    results: _Few[Tested]
+    results: _ShortList[TestbedPolicy]
 
 
 @dataclass(frozen=True)
-class Loop(EnergyUsage):
+class SavedLoop(EnergyUsage):
+    """One loop's totals and history."""
+
     name: str
     schedule: str
     calls: int
@@ -82,14 +97,18 @@ class Loop(EnergyUsage):
 
 
 @dataclass(frozen=True)
-class Loops(EnergyUsage):
-    loops: tuple[Loop, ...]
-    # Ended loops that the pool has not kept.
+class SavedLoops(EnergyUsage):
+    """The loops of one pool, as `Pool.save_stats` writes them."""
+
+    loops: tuple[SavedLoop, ...]
+    # This counts the ended loops that the pool has not kept.
     forgotten_loops: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True)
-class Wave:
+class WaveSummary:
+    """The final state of a QTM run: its statistics, and samples of its packet."""
+
     particles: int
     steps: int
     mean_x: Figure
@@ -97,34 +116,42 @@ class Wave:
     mean_y: Figure | None
     width_y: Figure | None
     transmission: Figure | None
-    packet: Packet
+    packet: PacketSamples
 
 
 @dataclass(frozen=True)
-class Qtm(Loops, Wave):
-    pass
+class QtmOutput(SavedLoops, WaveSummary):
+    """The output of `qtm --json`."""
 
 
 @dataclass(frozen=True)
-class Governed:
+class DemoPolicy:
+    """One policy's results in the output of `demo`, with a score for each day."""
+
     policy: str
-    days: _Few[Score]
+    days: _ShortList[Score]
     series: Series
 
 
 @dataclass(frozen=True)
-class Governing:
+class DemoGoverning:
+    """The part of the demo's output in which a service is governed."""
+
     target_ms: Figure
-    results: _Few[Governed]
+    results: _ShortList[DemoPolicy]
 
 
 @dataclass(frozen=True)
-class Demo:
-    govern: Governing
-    qtm: Qtm
-    qtm_serial: Qtm
+class DemoOutput:
+    """The output of `demo --json`."""
+
+    govern: DemoGoverning
+    qtm: QtmOutput
+    qtm_serial: QtmOutput
 
 
 @dataclass(frozen=True)
-class Lessons:
+class SavedProfiles:
+    """The profiles that named loops have learned, as a pool's state file holds them."""
+
     loops: dict[str, tuple[LoopProfile, ...]]

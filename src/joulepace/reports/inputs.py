@@ -1,4 +1,4 @@
-"""Tells by its content what a SOURCE is, and reads it."""
+"""Reads the files that a report is made from, and recognises each kind by its content."""
 
 import json
 import re
@@ -13,23 +13,22 @@ import numpy as np
 from joulepace.common.errors import InputError
 from joulepace.common.files import read_text
 from joulepace.common.schema import FieldError, parse
-from joulepace.pool import history as recorder
-from joulepace.pool import profile_store as notebook
+from joulepace.pool import history, profile_store
 from joulepace.qtm import result
 from joulepace.qtm.space import require_memory
 from joulepace.reports import formats
-from joulepace.reports.packet_samples import thin
+from joulepace.reports.packet_samples import sample_packet
 from joulepace.reports.state_file import State, summarise_state
 
 MAX_JSON_BYTES = 64 << 20
-# No figure of ours comes near it, and a plot's arithmetic would overflow not far above.
-MAX_FIGURE = 1e30
+# No number of ours comes near this, and a plot's arithmetic would overflow not far above.
+MAX_MAGNITUDE = 1e30
 
-_KINDS: dict[str, Any] = {
-    "simulate": formats.Simulation,
-    "testbed": formats.Testbed,
-    "demo": formats.Demo,
-    "qtm": formats.Qtm,
+_COMMAND_OUTPUTS: dict[str, Any] = {
+    "simulate": formats.SimulationOutput,
+    "testbed": formats.TestbedOutput,
+    "demo": formats.DemoOutput,
+    "qtm": formats.QtmOutput,
 }
 _EXPECTED = (
     "give a controller's or a pool's `state` file, the --json output of simulate, testbed, demo "
@@ -38,23 +37,26 @@ _EXPECTED = (
 
 Content = (
     State
-    | formats.Simulation
-    | formats.Testbed
-    | formats.Demo
-    | formats.Wave
-    | formats.Loops
-    | formats.Lessons
+    | formats.SimulationOutput
+    | formats.TestbedOutput
+    | formats.DemoOutput
+    | formats.WaveSummary
+    | formats.SavedLoops
+    | formats.SavedProfiles
 )
 
 
 @dataclass(frozen=True)
-class Source:
+class ReportInput:
+    """One SOURCE of `joulepace report`, read and checked."""
+
     name: str
     kind: str
     content: Content
 
 
-def read_source(path: Path, name: str) -> Source:
+def read_input(path: Path, name: str) -> ReportInput:
+    """Read a file of any supported kind. `name` is what the report calls it."""
     head = b""
     # A pipe can be read only once, and only JSON comes that way.
     if path.is_file():
@@ -64,55 +66,59 @@ def read_source(path: Path, name: str) -> Source:
         except OSError as error:
             raise InputError(f"{path}: cannot be read: {error.strerror}") from None
     if head == b"SQLite format 3\0":
-        return Source(name, "controller-state", summarise_state(path))
+        return ReportInput(name, "controller-state", summarise_state(path))
     if head.startswith(b"PK"):
-        return Source(name, "qtm-out", _read_arrays(path))
+        return ReportInput(name, "qtm-out", _read_npz(path))
     if b"\0\0" in head:
         raise InputError(f"{path}: nothing that a report is made from; {_EXPECTED}")
     return from_json(read_text(path, MAX_JSON_BYTES), name)
 
 
-def from_json(text: str, name: str) -> Source:
+def from_json(text: str, name: str) -> ReportInput:
+    """Parse a command's JSON output, a pool's saved statistics or a pool's state file."""
     if not text.strip():
         raise InputError(f"{name}: empty; {_EXPECTED}")
     try:
-        data = json.loads(text, parse_float=_real, parse_int=_whole)
+        data = json.loads(text, parse_float=_bounded_float, parse_int=_bounded_int)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name}: {_why_not_json(text, error)}") from None
     if not (isinstance(data, dict) and "format" in data):
         raise InputError(f"{name}: nothing that a report is made from; {_EXPECTED}")
-    cls: Any
+    schema: Any
     kind = data.get("kind")
     if kind is None and isinstance(data.get("loops"), dict):
-        kind, cls, version = "pool-state", formats.Lessons, notebook.FORMAT
+        kind = "pool-state"
+        schema, version = formats.SavedProfiles, profile_store.FORMAT
     elif kind == "loops":
-        cls, version = formats.Loops, recorder.FORMAT
+        schema, version = formats.SavedLoops, history.FORMAT
     else:
-        cls, version = _KINDS.get(str(kind)), formats.FORMAT
+        schema, version = _COMMAND_OUTPUTS.get(str(kind)), formats.FORMAT
     _check_version(name, data["format"], version)
-    if not cls:
+    if not schema:
         raise InputError(f"{name}: nothing that a report is made from; {_EXPECTED}")
     try:
-        source = Source(name, str(kind), parse(cls, data, ignore_unknown=True))
+        content = parse(schema, data, ignore_unknown=True)
     except FieldError as error:
         raise InputError(f"{name}: damaged: {error}") from None
-    if isinstance(source.content, formats.Loops | formats.Lessons) and not source.content.loops:
+    if isinstance(content, formats.SavedLoops | formats.SavedProfiles) and not content.loops:
         raise InputError(f"{name}: holds no loop; run one before the file is saved")
-    return source
+    return ReportInput(name, str(kind), content)
 
 
-def _real(text: str) -> float:
-    if abs(value := float(text)) > MAX_FIGURE:
+def _bounded_float(text: str) -> float:
+    value = float(text)
+    if abs(value) > MAX_MAGNITUDE:
         raise ValueError(f"{text[:30]} is too large")
     return value
 
 
-def _whole(text: str) -> int:
-    _real(text)
+def _bounded_int(text: str) -> int:
+    _bounded_float(text)
     return int(text)
 
 
 def _why_not_json(text: str, error: Exception) -> str:
+    """Guess what the user gave in place of JSON, and say what to give."""
     if text.lstrip().startswith("{"):
         return f"damaged or cut short ({error}); save the output again, one run to a file"
     if re.search(r'^\{\n  "format"', text, re.MULTILINE):
@@ -131,17 +137,18 @@ def _check_version(name: object, found: object, version: int) -> None:
         )
 
 
-def _read_arrays(path: Path) -> formats.Wave:
+def _read_npz(path: Path) -> formats.WaveSummary:
+    """Read a file that `Result.save` wrote."""
     try:
         with np.load(path) as saved, np.errstate(all="ignore"):
-            unpacked_bytes = sum(each.file_size for each in saved.zip.infolist())
+            unpacked_bytes = sum(entry.file_size for entry in saved.zip.infolist())
             require_memory(f"{path}", unpacked_bytes, "make the report on a larger one")
             if "format" not in saved:
                 raise InputError(f"{path}: not from joulepace qtm --out; {_EXPECTED}")
             _check_version(path, saved["format"].item(), result.FORMAT)
             if "case" in saved:
                 raise InputError(f"{path}: a checkpoint; run its case with --out, and give that")
-            return _wave({name: np.asarray(saved[name], dtype=float) for name in saved})
+            return _summarise_arrays({name: np.asarray(saved[name], dtype=float) for name in saved})
     except InputError as error:
         if not isinstance(error, FieldError):
             raise
@@ -156,15 +163,21 @@ def _read_arrays(path: Path) -> formats.Wave:
     raise InputError(f"{path}: damaged or cut short ({problem}); save the run again")
 
 
-def _wave(arrays: dict[str, Any]) -> formats.Wave:
+def _summarise_arrays(arrays: dict[str, Any]) -> formats.WaveSummary:
     x, density, probability = arrays["x"], arrays["density"], arrays["probability"]
-    paths, times = arrays.get("trajectories"), arrays.get("trajectory_times")
-    fits = x.size and x.shape[1:] in ((), (2,)) and density.shape == probability.shape == (len(x),)
-    if paths is not None:
-        fits = fits and len(paths) and paths.shape == (*arrays["trajectory_times"].shape, *x.shape)
-    if not fits:
+    trajectories, times = arrays.get("trajectories"), arrays.get("trajectory_times")
+    has_positions = x.size > 0 and x.shape[1:] in ((), (2,))
+    shapes_fit = has_positions and density.shape == probability.shape == (len(x),)
+    if shapes_fit and trajectories is not None:
+        expected_shape = (*arrays["trajectory_times"].shape, *x.shape)
+        shapes_fit = len(trajectories) > 0 and trajectories.shape == expected_shape
+    if not shapes_fit:
         raise ValueError("the shapes of its arrays do not fit")
-    packet = thin(arrays["time"].item(), x, density, paths, times)
-    figures = result.packet_statistics(x, probability, None)
-    told = {"particles": len(x), "steps": arrays["steps"].item(), **figures, "packet": vars(packet)}
-    return parse(formats.Wave, told)
+    packet = sample_packet(arrays["time"].item(), x, density, trajectories, times)
+    summary = {
+        "particles": len(x),
+        "steps": arrays["steps"].item(),
+        **result.packet_statistics(x, probability, None),
+        "packet": vars(packet),
+    }
+    return parse(formats.WaveSummary, summary)

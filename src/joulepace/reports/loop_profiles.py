@@ -8,20 +8,23 @@ from statistics import fmean
 from joulepace.learning.profiles import LoopProfile
 from joulepace.pool.scheduling.selectors.auto import CHOICES
 from joulepace.reports import loop_plots
-from joulepace.reports.loop_plots import Cost
+from joulepace.reports.loop_plots import CostPoint
 from joulepace.reports.page import Block, Heading, Table
 from joulepace.reports.units import SECONDS, amount
 
 MAX_ROWS = 200
-# A logarithm beyond this is no time.
-MAX_LOG = 50
+# No real time has a larger logarithm, and one from a damaged file could overflow.
+MAX_LOG_TIME = 50
 
 
 def section(loops: Mapping[str, Sequence[LoopProfile]], name: str) -> Iterator[Block]:
-    lessons = [
-        (loop, lesson)
-        for loop, own in loops.items()
-        for lesson in sorted(own, key=lambda each: (each.selector, each.n, each.workers))
+    """Yield a table of each loop's profiles, and a plot of the costs that they imply."""
+    profiles = [
+        (loop, profile)
+        for loop, loop_profiles in loops.items()
+        for profile in sorted(
+            loop_profiles, key=lambda profile: (profile.selector, profile.n, profile.workers)
+        )
     ]
     yield Heading(f"What loops have learned: {name}")
     yield (
@@ -32,48 +35,62 @@ def section(loops: Mapping[str, Sequence[LoopProfile]], name: str) -> Iterator[B
     yield Table(
         ["Loop", "Selector", "Size", "Workers", "Best", "Its call", "Rivals"],
         [
-            [loop, each.selector, f"{each.n:,}", each.workers, *_verdict(each)]
-            for loop, each in lessons[:MAX_ROWS]
+            [loop, profile.selector, f"{profile.n:,}", profile.workers, *_result_cells(profile)]
+            for loop, profile in profiles[:MAX_ROWS]
         ],
     )
-    if len(lessons) > MAX_ROWS:
-        yield f"Only the first {MAX_ROWS} of {len(lessons):,} lessons are listed."
-    points = [
-        Cost(loop, f"auto, n ≈ {each.n:,}", each.workers, each.workers * call_s)
-        for loop, each in lessons
-        if (call_s := _call_s(each))
-    ]
+    if len(profiles) > MAX_ROWS:
+        yield f"Only the first {MAX_ROWS} of {len(profiles):,} lessons are listed."
+    points = []
+    for loop, profile in profiles:
+        call_s = _call_s(profile)
+        if call_s:
+            variant = f"auto, n ≈ {profile.n:,}"
+            points.append(CostPoint(loop, variant, profile.workers, profile.workers * call_s))
     if points:
         caption = "Cost against P: the workers times the latest calls of auto's favourite."
-        yield loop_plots.costs(points, caption)
+        yield loop_plots.plot_costs(points, caption)
 
 
-def _call_s(lesson: LoopProfile) -> float | None:
-    if lesson.selector != "auto" or "level" not in lesson.values:
+def _call_s(profile: LoopProfile) -> float | None:
+    """Return the time of a call under the best technique, which only `auto` records."""
+    if profile.selector != "auto" or "level" not in profile.values:
         return None
-    return lesson.n * math.exp(min(lesson.values["level"], MAX_LOG))
+    return profile.n * math.exp(min(profile.values["level"], MAX_LOG_TIME))
 
 
-def _verdict(lesson: LoopProfile) -> tuple[str, str, str]:
-    if lesson.selector == "auto":
-        # Each is the logarithm of its time over the favourite's.
-        gaps = {name: gap for name, gap in lesson.values.items() if name in CHOICES}
-        ranked = sorted(gaps, key=gaps.__getitem__)
-        rivals = [
-            f"{name} {math.expm1(min(gaps[name] - gaps[ranked[0]], MAX_LOG)):+.0%} time"
-            for name in ranked[1:]
-        ]
-    elif lesson.selector == "energy":
+def _result_cells(profile: LoopProfile) -> tuple[str, str, str]:
+    """Return the table's cells for the best technique, the time of its call, and its rivals."""
+    if profile.selector == "energy":
         return "-", "-", "(a model of time and power by frequency)"
+    if profile.selector == "auto":
+        ranked, rivals = _rank_by_time(profile)
     else:
-        # A Q-value is named by the last technique and the next.
-        values = defaultdict(list)
-        for key, q in lesson.values.items():
-            if " " in key:
-                values[key.partition(" ")[2]].append(q)
-        means = {name: fmean(each) for name, each in values.items()}
-        ranked = sorted(means, key=lambda name: -means[name])
-        rivals = [f"{name} Q {means[name] - means[ranked[0]]:+.2f}" for name in ranked[1:]]
-    call_s = _call_s(lesson)
+        ranked, rivals = _rank_by_q_value(profile)
+    call_s = _call_s(profile)
     best = ranked[0] if ranked else "-"
     return best, amount(call_s, SECONDS) if call_s else "-", ", ".join(rivals)
+
+
+def _rank_by_time(profile: LoopProfile) -> tuple[list[str], list[str]]:
+    """Return the techniques from the fastest down, and how much slower each rival is."""
+    # Each value is the logarithm of the technique's time over the favourite's.
+    log_ratios = {name: value for name, value in profile.values.items() if name in CHOICES}
+    ranked = sorted(log_ratios, key=log_ratios.__getitem__)
+    rivals = []
+    for name in ranked[1:]:
+        log_ratio = min(log_ratios[name] - log_ratios[ranked[0]], MAX_LOG_TIME)
+        rivals.append(f"{name} {math.expm1(log_ratio):+.0%} time")
+    return ranked, rivals
+
+
+def _rank_by_q_value(profile: LoopProfile) -> tuple[list[str], list[str]]:
+    """Return the techniques from the highest mean Q-value down, and how far each rival trails."""
+    # A Q-value's key is the last technique and the next, with a space between them.
+    q_values = defaultdict(list)
+    for key, q_value in profile.values.items():
+        if " " in key:
+            q_values[key.partition(" ")[2]].append(q_value)
+    means = {name: fmean(values) for name, values in q_values.items()}
+    ranked = sorted(means, key=lambda name: -means[name])
+    return ranked, [f"{name} Q {means[name] - means[ranked[0]]:+.2f}" for name in ranked[1:]]

@@ -1,4 +1,4 @@
-"""The parts of a report, and its HTML. All text is escaped here, so none is ever markup."""
+"""The blocks of a report, and their HTML. All text is escaped here, so none is ever markup."""
 
 import base64
 import html
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from joulepace.common.schema import as_text
 
 # A cell of up to so many characters stays on one line.
-SHORT_CELL = 20
+SHORT_CELL_CHARS = 20
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
@@ -43,20 +43,26 @@ th { font-size: .87rem; color: #52606d; vertical-align: bottom }
 
 @dataclass(frozen=True)
 class Heading:
+    """A heading. Those of level 2 are listed in the contents."""
+
     text: str
     level: int = 2
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table, whose cells are shown as `str` gives them."""
+
     headings: Sequence[str]
     rows: Sequence[Sequence[object]]
 
 
 @dataclass(frozen=True)
 class Picture:
+    """A plot, as SVG, with its caption."""
+
     svg: bytes
-    # For those who cannot see it.
+    # The title is the alternative text, for those who cannot see the picture.
     title: str
     caption: str
 
@@ -66,21 +72,22 @@ Block = str | Heading | Table | Picture
 
 
 def render(blocks: Sequence[Block], footer: str) -> str:
+    """Return the whole page, which needs no other file."""
     links = [
-        f'<li><a href="#at-{at}">{_escaped(each.text)}</a></li>'
-        for at, each in enumerate(blocks)
-        if isinstance(each, Heading) and each.level == 2
+        f'<li><a href="#at-{index}">{_escaped(block.text)}</a></li>'
+        for index, block in enumerate(blocks)
+        if isinstance(block, Heading) and block.level == 2
     ]
     contents = ["<nav><ul>", *links, "</ul></nav>"] if len(links) > 2 else []
-    body = [_html(at, each) for at, each in enumerate(blocks)]
+    body = [_block_html(index, block) for index, block in enumerate(blocks)]
     return _HEAD + "\n".join([*contents, *body, _tag("footer", footer), "</html>\n"])
 
 
-def _html(at: int, block: Block) -> str:
+def _block_html(index: int, block: Block) -> str:
     if isinstance(block, str):
         return _tag("p", block)
     if isinstance(block, Heading):
-        return f'<h{block.level} id="at-{at}">{_escaped(block.text)}</h{block.level}>'
+        return f'<h{block.level} id="at-{index}">{_escaped(block.text)}</h{block.level}>'
     if isinstance(block, Table):
         rows = [_row("th", block.headings), *(_row("td", row) for row in block.rows)]
         return "\n".join(["<div><table>", *rows, "</table></div>"])
@@ -95,7 +102,7 @@ def _row(tag: str, cells: Iterable[object]) -> str:
 
 
 def _cell(tag: str, text: str) -> str:
-    opening = f"{tag} class=long" if len(text) > SHORT_CELL else tag
+    opening = f"{tag} class=long" if len(text) > SHORT_CELL_CHARS else tag
     return f"<{opening}>{_escaped(text)}</{tag}>"
 
 

@@ -8,15 +8,16 @@ import numpy as np
 
 from joulepace.reports import drawing
 from joulepace.reports.drawing import PALETTE
-from joulepace.reports.formats import Wave
-from joulepace.reports.packet_samples import Packet
-from joulepace.reports.page import Block, Heading
+from joulepace.reports.formats import WaveSummary
+from joulepace.reports.packet_samples import PacketSamples
+from joulepace.reports.page import Block, Heading, Picture
 from joulepace.reports.units import counted
 
 _DENSITY = "Density |ψ|²"
 
 
-def section(wave: Wave, name: str) -> Iterator[Block]:
+def section(wave: WaveSummary, name: str) -> Iterator[Block]:
+    """Yield the packet's statistics, and a plot of its density and any trajectories."""
     packet = wave.packet
     figures = [f"mean x {wave.mean_x:.6g}, width {wave.width:.6g}"]
     if wave.mean_y is not None and wave.width_y is not None:
@@ -28,29 +29,42 @@ def section(wave: Wave, name: str) -> Iterator[Block]:
         f"{counted(wave.particles, 'particle')}, {counted(wave.steps, 'step')} to "
         f"t = {packet.time:g}: {'; '.join(figures)}. Units are atomic."
     )
-    is_plane = packet.y is not None
-    *paths, density = drawing.panels(
-        4.2 if is_plane else 3.3, 1, 1 + bool(packet.paths_x), sharex=is_plane, sharey=is_plane
-    )
-    (_plane_density if is_plane else _line_density)(density, packet)
-    density.set_title(f"{_DENSITY} at t = {packet.time:g}")
-    caption = "No trajectories were kept; for them, run with --trajectory-every STEPS."
-    if paths:
-        (_plane_paths if is_plane else _line_paths)(paths[0], packet)
-        paths[0].set_title("Trajectories")
-        caption = f"The paths of {len(packet.paths_x)} of the particles"
-        caption += ", each with a dot at its end." if is_plane else "."
-    title = "Trajectories and density" if paths else "Density"
-    yield drawing.picture(density, title, caption)
+    yield _plot_packet(packet)
 
 
-def _line_paths(axes: Any, packet: Packet) -> None:
+def _plot_packet(packet: PacketSamples) -> Picture:
+    is_2d = packet.y is not None
+    columns = 2 if packet.paths_x else 1
+    all_axes = drawing.panels(4.2 if is_2d else 3.3, 1, columns, sharex=is_2d, sharey=is_2d)
+    density_axes = all_axes[-1]
+    if is_2d:
+        _draw_density_2d(density_axes, packet)
+    else:
+        _draw_density_1d(density_axes, packet)
+    density_axes.set_title(f"{_DENSITY} at t = {packet.time:g}")
+    if not packet.paths_x:
+        caption = "No trajectories were kept; for them, run with --trajectory-every STEPS."
+        return drawing.to_picture(density_axes, "Density", caption)
+
+    path_axes = all_axes[0]
+    caption = f"The paths of {len(packet.paths_x)} of the particles"
+    if is_2d:
+        _draw_paths_2d(path_axes, packet)
+        caption += ", each with a dot at its end."
+    else:
+        _draw_paths_1d(path_axes, packet)
+        caption += "."
+    path_axes.set_title("Trajectories")
+    return drawing.to_picture(density_axes, "Trajectories and density", caption)
+
+
+def _draw_paths_1d(axes: Any, packet: PacketSamples) -> None:
     axes.plot(packet.times, np.transpose(packet.paths_x), color=PALETTE[0], linewidth=0.7)
     axes.set(xlabel="t", ylabel="x")
     axes.margins(x=0)
 
 
-def _line_density(axes: Any, packet: Packet) -> None:
+def _draw_density_1d(axes: Any, packet: PacketSamples) -> None:
     order = np.argsort(packet.x)
     x, density = np.array(packet.x)[order], np.array(packet.density)[order]
     axes.fill_between(x, density, color=PALETTE[0], alpha=0.2, linewidth=0)
@@ -58,14 +72,14 @@ def _line_density(axes: Any, packet: Packet) -> None:
     axes.set(xlabel="x", ylim=(0, None))
 
 
-def _plane_paths(axes: Any, packet: Packet) -> None:
+def _draw_paths_2d(axes: Any, packet: PacketSamples) -> None:
     x, y = np.transpose(packet.paths_x), np.transpose(packet.paths_y)
     axes.plot(x, y, color=PALETTE[0], linewidth=0.7)
     axes.plot(x[-1:].T, y[-1:].T, ".", color=PALETTE[0])
     axes.set(xlabel="x", ylabel="y", aspect="equal")
 
 
-def _plane_density(axes: Any, packet: Packet) -> None:
+def _draw_density_2d(axes: Any, packet: PacketSamples) -> None:
     shading = None
     # Too few particles, or all in one line, make no triangles.
     with contextlib.suppress(ValueError, RuntimeError):

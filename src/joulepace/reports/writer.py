@@ -1,58 +1,59 @@
-"""Puts the sections of some sources together, and writes the page."""
+"""Checks where a report may be written, and writes it."""
 
 import importlib.metadata
-from collections.abc import Iterator, Sequence
+import logging
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
-from joulepace.common.errors import JoulepaceError
-from joulepace.common.files import replace_file
-from joulepace.reports import formats, loops, page, services
-from joulepace.reports import loop_profiles as lessons
-from joulepace.reports import policy_comparison as trials
-from joulepace.reports import wave_packet as waves
-from joulepace.reports.drawing import our_style
-from joulepace.reports.inputs import Source
-from joulepace.reports.state_file import State
+from joulepace.common.errors import InputError, JoulepaceError
+from joulepace.common.files import check_writable_folder, replace_file
+from joulepace.reports import page
+from joulepace.reports.inputs import ReportInput
+
+# These name a state file itself, and the files that SQLite and the controller keep beside it.
+_STATE_FILE_SUFFIXES = ("", "-wal", "-shm", "-journal", ".lock")
 
 
-def write_report(sources: Sequence[Source], path: Path) -> None:
-    with our_style():
-        blocks = list(_blocks(sources))
-    names = ", ".join(each.name for each in sources)
-    text = page.render(blocks, f"By joulepace {importlib.metadata.version('joulepace')}: {names}")
+def check_output(path: Path, input_paths: Sequence[Path] = ()) -> None:
+    """Refuse a path that cannot be written, or whose file is not ours to overwrite.
+
+    Commands call this first, so that neither their work nor a user's file is lost.
+    """
+    real = Path(os.path.realpath(path))
+    for input_path in input_paths:
+        real_input = os.path.realpath(input_path)
+        if any(str(real) == real_input + suffix for suffix in _STATE_FILE_SUFFIXES):
+            raise InputError(
+                f"-o: {path} would overwrite the SOURCE {input_path}; choose another name"
+            )
+    check_writable_folder(real.parent, "-o")
+    if os.path.lexists(real) and not _is_html_or_empty(real):
+        raise InputError(f"-o: {path} exists and is no HTML file; choose another name")
+
+
+def write_report(inputs: Sequence[ReportInput], path: Path) -> None:
+    """Write one page that covers all the inputs."""
+    # matplotlib would otherwise log that it builds its font cache.
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)
+    # It is slow to load and `--help` imports every command, so it is imported only here.
+    from joulepace.reports.sections import build_blocks
+
+    names = ", ".join(report_input.name for report_input in inputs)
+    footer = f"By joulepace {importlib.metadata.version('joulepace')}: {names}"
+    text = page.render(build_blocks(inputs), footer)
     try:
         replace_file(path.resolve(), lambda file: file.write(text.encode()))
     except OSError as error:
         raise JoulepaceError(f"{path}: cannot be written: {error.strerror}") from None
 
 
-def _blocks(sources: Sequence[Source]) -> Iterator[page.Block]:
-    runs: list[tuple[formats.Loops, str]] = []
-    compared: list[formats.Loops] = []
-    packets: list[formats.Wave] = []
-    for source in sources:
-        content, name = source.content, source.name
-        if isinstance(content, formats.Demo):
-            yield from trials.demo(content.govern, name)
-            compared.append(content.qtm_serial)
-            content = content.qtm
-        if isinstance(content, formats.Simulation):
-            yield from trials.simulation(content, name)
-        if isinstance(content, formats.Testbed):
-            yield from trials.testbed(content, name)
-        if isinstance(content, State):
-            yield from services.sections(content, name)
-            content = formats.Lessons(content.lessons)
-        if isinstance(content, formats.Lessons) and content.loops:
-            yield from lessons.section(content.loops, name)
-        # One case gives the same bits on any number of workers.
-        if isinstance(content, formats.Wave) and all(
-            each.packet != content.packet for each in packets
-        ):
-            packets.append(content)
-            yield from waves.section(content, name)
-        if isinstance(content, formats.Loops):
-            runs.append((content, name))
-    yield from loops.cost_section([*compared, *(run for run, _ in runs)])
-    for run, name in runs:
-        yield from loops.section(run, name)
+def _is_html_or_empty(path: Path) -> bool:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        head = file.read(200)
+    # An empty file is a new one, such as `mktemp` makes.
+    if not head:
+        return True
+    return path.suffix.lower() in (".html", ".htm") or head.startswith(b"<!DOCTYPE html")

@@ -1,4 +1,4 @@
-"""The cgroup files of both versions, as ordinary files."""
+"""A quota writes and reads the cgroup files of both versions, which are ordinary files here."""
 
 import pytest
 
@@ -18,14 +18,14 @@ def test_version_2(tmp_path):
     assert ((tmp_path / "ours/cgroup.procs").read_text(), quota.used_s()) == ("42\n", 2.5)
 
 
-@pytest.mark.parametrize("joined", [False, True])
-def test_version_1(tmp_path, joined):
+@pytest.mark.parametrize("one_hierarchy", [False, True])
+def test_version_1(tmp_path, one_hierarchy):
     for name in ("cpu.cfs_period_us", "cpu.cfs_quota_us"):
         put(tmp_path / "cpu/ours" / name, "")
-    if joined:
+    if one_hierarchy:
         (tmp_path / "cpuacct").symlink_to("cpu")
     put(tmp_path / "cpuacct/ours/cpuacct.usage", 2_500_000_000)
     quota = Quota(tmp_path, "ours")
     quota.limit(0.01)
     assert (tmp_path / "cpu/ours/cpu.cfs_quota_us").read_text() == "1000\n"
-    assert (len(quota.folders), quota.used_s()) == (1 if joined else 2, 2.5)
+    assert (len(quota.folders), quota.used_s()) == (1 if one_hierarchy else 2, 2.5)

@@ -1,48 +1,51 @@
-"""What `joulepace qtm` reports of a run, as data and for people."""
+"""Summarises a QTM run as the data of `qtm --json`, and prints that data for people."""
 
 import dataclasses
 from typing import Any
 
-from joulepace.cli.display import figure, say, table, technique_shares
+from joulepace.cli.display import say, table
 from joulepace.pool.energy.objective import Objective
 from joulepace.pool.pool import Pool, recorded_loops
 from joulepace.qtm.result import Result
 from joulepace.reports.formats import heading
-from joulepace.reports.packet_samples import thin
+from joulepace.reports.packet_samples import sample_packet
+from joulepace.reports.units import figure, technique_shares
 
-_FIGURES = (
+_RESULT_KEYS = (
     *("steps", "time", "mean_x", "width", "mean_y", "width_y", "transmission", "seconds"),
     *("energy_j", "basis", "late_steps", "problems"),
 )
 
 
-def summary(result: Result, goal: Objective, pool: Pool) -> dict[str, Any]:
-    """The pool has run this case alone."""
-    packet = thin(
+def summary(result: Result, objective: Objective, pool: Pool) -> dict[str, Any]:
+    """Return what `qtm --json` prints. The pool must have run nothing but this case."""
+    packet = sample_packet(
         result.time, result.x, result.density, result.trajectories, result.trajectory_times
     )
     return {
         **heading("qtm"),
         "particles": len(result.x),
-        **{name: getattr(result, name) for name in _FIGURES},
-        **goal._asdict(),
-        "nodes": [dataclasses.asdict(each) for each in result.nodes],
+        **{name: getattr(result, name) for name in _RESULT_KEYS},
+        **objective._asdict(),
+        "nodes": [dataclasses.asdict(node) for node in result.nodes],
         **recorded_loops(pool),
         "packet": vars(packet),
     }
 
 
-def show(told: dict[str, Any]) -> None:
+def show(output: dict[str, Any]) -> None:
+    """Print a `summary` as text and tables."""
     lines = ["{particles} particles, {steps} steps to t = {time:g}, in {seconds:.2f} s"]
-    beyond = "" if told["transmission"] is None else ", transmission {transmission:.6f}"
-    lines.append("mean x {mean_x:.6f}, width {width:.6f}" + beyond)
-    if told["mean_y"] is not None:
+    lines.append("mean x {mean_x:.6f}, width {width:.6f}")
+    if output["transmission"] is not None:
+        lines[-1] += ", transmission {transmission:.6f}"
+    if output["mean_y"] is not None:
         lines.append("mean y {mean_y:.6f}, width {width_y:.6f}")
-    if told["deadline_s"]:
+    if output["deadline_s"]:
         lines.append("{late_steps} of the steps took over {deadline_s:g} s")
-    lines.append("energy unknown" if told["energy_j"] is None else "{energy_j:.1f} J, {basis}")
-    say("\n".join(lines).format_map(told))
-    for problem in told["problems"]:
+    lines.append("energy unknown" if output["energy_j"] is None else "{energy_j:.1f} J, {basis}")
+    say("\n".join(lines).format_map(output))
+    for problem in output["problems"]:
         say(f"  {problem}")
     say()
     table(
@@ -55,26 +58,27 @@ def show(told: dict[str, Any]) -> None:
                 f"{loop['imbalance']:.0%}",
                 technique_shares(loop["techniques"], loop["calls"]),
             ]
-            for loop in told["loops"]
+            for loop in output["loops"]
         ),
     )
-    if len(told["nodes"]) > 1:
-        _nodes_table(told)
+    if len(output["nodes"]) > 1:
+        _nodes_table(output)
 
 
-def _nodes_table(told: dict[str, Any]) -> None:
+def _nodes_table(output: dict[str, Any]) -> None:
+    """Print each node's joules, in the whole run and in each loop."""
     columns = [
-        {node["name"]: node["energy_j"] for node in each["nodes"]}
-        for each in (told, *told["loops"])
+        {node["name"]: node["energy_j"] for node in usage["nodes"]}
+        for usage in (output, *output["loops"])
     ]
     table(
-        ["Node", "Basis", "Joules", *(f"in {loop['name']}" for loop in told["loops"])],
+        ["Node", "Basis", "Joules", *(f"in {loop['name']}" for loop in output["loops"])],
         (
             [
                 node["name"],
                 node["basis"] or "unknown",
                 *(figure(column.get(node["name"]), ".1f") for column in columns),
             ]
-            for node in told["nodes"]
+            for node in output["nodes"]
         ),
     )

@@ -13,70 +13,76 @@ from joulepace.sim.service.plant import Plant
 from joulepace.sim.service.scenario import Scenario
 from joulepace.sim.service.workloads import WORKLOADS
 from joulepace.sim.testbed.fake_haproxy import FakeHaproxy
-from joulepace.sim.testbed.mock_fleet import MockFleet, open_rig
+from joulepace.sim.testbed.mock_fleet import MockFleet, open_fleet
 from joulepace.sim.trace import Trace
 from joulepace.wire.status import LearnedState
 
 NODES = 4
-OBJECTIVE = LatencyTarget(WORKLOADS["wordpress"].target_ms)
+TARGET = LatencyTarget(WORKLOADS["wordpress"].target_ms)
 INTERVAL_S = 0.2
 # The site's clock runs this much faster, so that a short interval still holds many requests.
-SPEED = 10
+CLOCK_SPEEDUP = 10
 STEP_S = 0.005
-DAY = [0.3, 0.5, 0.7, 1.0, 0.7, 0.5]
+# This is the relative load through one day, which lasts `DAY_S` of real time.
+DAY_SHAPE = [0.3, 0.5, 0.7, 1.0, 0.7, 0.5]
 DAY_S = 6.0
-DAYS = {"performance": 1, "isit-tql": 4, "model": 2}
-DURATION_S = sum(DAYS.values()) * DAY_S
+DAYS_BY_POLICY = {"performance": 1, "isit-tql": 4, "model": 2}
+DURATION_S = sum(DAYS_BY_POLICY.values()) * DAY_S
 
 
 @dataclass(frozen=True)
-class Governed:
+class DemoResult:
+    """How one policy did in the demo. Its fields are keys of `demo --json`."""
+
     policy: str
-    # Each is for one day of the same load.
+    # Every day has the same load.
     days: tuple[Score, ...]
     learned: tuple[LearnedState, ...]
     series: Series
 
 
-def run_governing(progress: Callable[[float], object]) -> list[Governed]:
-    """`progress` gets the seconds that have passed since its last call."""
-    load = Trace(DAY * sum(DAYS.values()), DAY_S * SPEED / len(DAY))
+def run_governing(progress: Callable[[float], object]) -> list[DemoResult]:
+    """Run each policy for its days. `progress` gets the seconds since its last call."""
+    load = Trace(DAY_SHAPE * sum(DAYS_BY_POLICY.values()), DAY_S * CLOCK_SPEEDUP / len(DAY_SHAPE))
     plant = Scenario(
-        WORKLOADS["wordpress"], OBJECTIVE, load, intervals=0, nodes=NODES, peak=0.65
+        WORKLOADS["wordpress"], TARGET, load, intervals=0, nodes=NODES, peak=0.65
     ).plant(0)
-    service = {"target_ms": OBJECTIVE.target_ms, "interval_s": INTERVAL_S}
+    service = {"target_ms": TARGET.target_ms, "interval_s": INTERVAL_S}
     results = []
     with (
-        open_rig(NODES) as rig,
-        contextlib.closing(FakeHaproxy(rig.stats_socket, rig.log_port)) as balancer,
+        open_fleet(NODES) as (fleet, _),
+        contextlib.closing(FakeHaproxy(fleet.stats_socket, fleet.log_port)) as balancer,
     ):
-        for policy, count in DAYS.items():
-            with rig.controller({**service, "policy": policy}):
-                days = [_run_day(rig, plant, balancer, progress) for _ in range(count)]
-                learned = rig.status().services[0].learned
-            moments = [each for _, moments in days for each in moments]
+        for policy, count in DAYS_BY_POLICY.items():
+            with fleet.controller({**service, "policy": policy}):
+                days = [_run_day(fleet, plant, balancer, progress) for _ in range(count)]
+                learned = fleet.status().services[0].learned
+            moments = [moment for _, day_moments in days for moment in day_moments]
             series = series_of(moments, INTERVAL_S, LearningSettings())
-            results.append(Governed(policy, tuple(score for score, _ in days), learned, series))
+            results.append(DemoResult(policy, tuple(score for score, _ in days), learned, series))
     return results
 
 
 def _run_day(
-    rig: MockFleet, plant: Plant, balancer: FakeHaproxy, progress: Callable[[float], object]
+    fleet: MockFleet, plant: Plant, balancer: FakeHaproxy, progress: Callable[[float], object]
 ) -> tuple[Score, list[Moment]]:
-    clusters = rig.clusters
-    scorecard = Scorecard(OBJECTIVE, INTERVAL_S)
-    started_s = rig.wait_for_interval(INTERVAL_S)
-    start, site_started_s = rig.energy(), plant.now_s
+    """Simulate the site for a day at the boards' frequencies, and load the boards to match."""
+    clusters = fleet.clusters
+    scorecard = Scorecard(TARGET, INTERVAL_S)
+    started_s = fleet.wait_for_interval(INTERVAL_S)
+    start_energy = fleet.energy()
+    site_started_s = plant.now_s
     time_s = 0.0
     while time_s < DAY_S:
         time.sleep(STEP_S)
-        before_s, time_s = time_s, min(time.monotonic() - started_s, DAY_S)
+        before_s = time_s
+        time_s = min(time.monotonic() - started_s, DAY_S)
         freqs_khz: list[int | None] = [cluster.current_khz() for cluster in clusters]
-        reading = plant.run(site_started_s + time_s * SPEED, freqs_khz)
+        reading = plant.run(site_started_s + time_s * CLOCK_SPEEDUP, freqs_khz)
         balancer.publish(reading.sample)
         scorecard.add_traffic(before_s, reading.sample.traffic)
         scorecard.add_freqs(before_s, freqs_khz)
         for cluster, node in zip(clusters, reading.nodes, strict=True):
             cluster.add_work((node.utilisation or 0.0) * node.cores * (time_s - before_s))
         progress(time_s - before_s)
-    return scorecard.score(0, DAY_S, start, rig.energy()), scorecard.moments(DAY_S)
+    return scorecard.score(0, DAY_S, start_energy, fleet.energy()), scorecard.moments(DAY_S)

@@ -1,4 +1,4 @@
-"""Speaks for a simulated site as HAProxy would, so that the demo's controller is the real one."""
+"""Imitates HAProxy for a simulated site, so that the demo can use the real controller."""
 
 import contextlib
 import socket
@@ -13,6 +13,8 @@ _COLUMNS = "pxname,svname,scur,stot,req_tot,hrsp_5xx,eresp,econ,qtime,ctime,rtim
 
 
 class FakeHaproxy:
+    """Serves HAProxy's statistics on a socket, and sends its log lines, from simulated traffic."""
+
     def __init__(self, stats_socket: Path, log_port: int) -> None:
         self._connections = self._in_flight = self._begun = self._finished = 0
         self._average_ms = 0.0
@@ -23,16 +25,19 @@ class FakeHaproxy:
         self._thread.start()
 
     def publish(self, sample: Sample) -> None:
-        self._connections, self._in_flight = sample.connections, sample.in_flight
+        """Add a sample to the statistics, and log each request that it answered."""
+        self._connections = sample.connections
+        self._in_flight = sample.in_flight
         self._begun += sample.arrivals
-        for ms in sample.traffic.answered_ms.elements():
-            self._log_answer(ms)
+        for latency_ms in sample.traffic.answered_ms.elements():
+            self._log_answer(latency_ms)
 
-    def _log_answer(self, ms: int) -> None:
-        line = f"[-] {FRONTEND} {BACKEND}/any 0/0/0/{ms}/{ms} 200 0 - - ---- 0/0/0/0/0 0/0"
+    def _log_answer(self, latency_ms: int) -> None:
+        timers = f"0/0/0/{latency_ms}/{latency_ms}"
+        line = f"[-] {FRONTEND} {BACKEND}/any {timers} 200 0 - - ---- 0/0/0/0/0 0/0"
         self._log.sendto(line.encode(), self._log_address)
         self._finished += 1
-        self._average_ms += (ms - self._average_ms) / min(self._finished, AVERAGE_SAMPLES)
+        self._average_ms += (latency_ms - self._average_ms) / min(self._finished, AVERAGE_SAMPLES)
 
     def close(self) -> None:
         # This wakes the thread from `accept`.
@@ -53,6 +58,7 @@ class FakeHaproxy:
                 link.sendall(self._statistics().encode())
 
     def _statistics(self) -> str:
+        """Return the CSV with which HAProxy answers `show stat`."""
         counts = f"{self._in_flight},{self._begun},{self._finished}"
         return (
             f"# {_COLUMNS}\n{FRONTEND},FRONTEND,{self._connections}\n"

@@ -5,10 +5,10 @@ from joulepace.sim.testbed.sites import Site
 
 
 def configuration(port: int, stats_socket: str, log_port: int, site: Site) -> str:
-    """`stats_socket` may be relative to HAProxy's working folder."""
+    """Return the text of haproxy.cfg. `stats_socket` may be relative to HAProxy's folder."""
     server_lines = "".join(
-        f"    server node-{number} 127.0.0.1:{each} maxconn {site.port_limit}\n"
-        for number, each in enumerate(site.ports, 1)
+        f"    server node-{number} 127.0.0.1:{server_port} maxconn {site.port_limit}\n"
+        for number, server_port in enumerate(site.ports, 1)
     )
     return f"""\
 global

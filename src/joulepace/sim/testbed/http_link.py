@@ -6,8 +6,10 @@ import h11
 
 
 class HttpLink:
+    """One end of an HTTP connection, which sends and receives whole messages."""
+
     def __init__(
-        self, is_server: bool, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, is_server: bool
     ) -> None:
         self._state = h11.Connection(h11.SERVER if is_server else h11.CLIENT)
         self._reader = reader
@@ -18,7 +20,7 @@ class HttpLink:
         self._writer.write(b"".join(self._state.send(event) or b"" for event in events))
 
     async def receive(self) -> h11.Request | h11.Response | None:
-        """Read one whole message and return its head. None if the peer closes or talks nonsense."""
+        """Read a whole message and return its head, or None if the peer closes or breaks HTTP."""
         head = None
         try:
             while True:
@@ -35,7 +37,7 @@ class HttpLink:
             return None
 
     def reuse(self) -> bool:
-        """Get ready for the next exchange, if the link can carry one."""
+        """Get ready for the next exchange, and return whether the link can carry one."""
         if self._state.our_state is self._state.their_state is h11.DONE:
             self._state.start_next_cycle()
             return True

@@ -11,26 +11,29 @@ _DTYPES = {"float": "float32", "double": "float64"}
 
 
 def open_model(path: str) -> tuple[Any, dict[str, Any]]:
-    """The session, and a made-up input for it: only the time that it takes matters."""
+    """Return the model's session and made-up inputs for it, since only its time matters."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     inputs = {}
-    for each in session.get_inputs():
-        name = each.type.removeprefix("tensor(").removesuffix(")")
-        # An open first axis is the batch. Another is the length of a text, or the side of an image.
-        open_size = 224 if len(each.shape) == 4 else 128
-        shape = [
-            size if isinstance(size, int) else open_size if axis else 1
-            for axis, size in enumerate(each.shape)
-        ]
-        inputs[each.name] = np.ones(shape, _DTYPES.get(name, name))
+    for tensor in session.get_inputs():
+        type_name = tensor.type.removeprefix("tensor(").removesuffix(")")
+        # A dynamic first axis is the batch. Any other is an image's side or a text's length.
+        dynamic_size = 224 if len(tensor.shape) == 4 else 128
+        shape = []
+        for axis, size in enumerate(tensor.shape):
+            if isinstance(size, int):
+                shape.append(size)
+            else:
+                shape.append(1 if axis == 0 else dynamic_size)
+        inputs[tensor.name] = np.ones(shape, _DTYPES.get(type_name, type_name))
     return session, inputs
 
 
 def serve(path: str, port: int) -> None:
+    """Serve on a loopback port for ever, with one inference at a time."""
     try:
         session, inputs = open_model(path)
         session.run(None, inputs)
@@ -50,8 +53,8 @@ def serve(path: str, port: int) -> None:
             self.end_headers()
             self.wfile.write(body)
 
-        def log_message(self, *words: object) -> None:
-            """HAProxy keeps the log."""
+        def log_message(self, *args: object) -> None:
+            """Log nothing, since HAProxy keeps the log."""
 
     http.server.ThreadingHTTPServer(("127.0.0.1", port), Handler).serve_forever()
 

@@ -25,15 +25,21 @@ PYTHON_MODULE = (sys.executable, "-P", "-m")
 
 
 def big_cluster(state_dir: Path) -> MockCluster:
-    """The cluster that serves requests, on the mock board that lives in `state_dir`."""
+    """Return the cluster that serves requests, on the mock board that `state_dir` holds."""
     clusters = mock_clusters(board_configs.load(BOARD), state_dir)
     return max(clusters, key=lambda cluster: cluster.freqs_khz[-1])
 
 
 class MockFleet:
-    def __init__(self, folder: Path, nodes: int) -> None:
+    """Agents on mock boards, and the controllers that govern them, as child processes.
+
+    The agents live as long as the fleet, while each policy gets a controller of its own. `children`
+    is not closed here; `open_fleet` does that.
+    """
+
+    def __init__(self, folder: Path, nodes: int, children: ChildProcesses) -> None:
         self.folder = folder
-        self.children = ChildProcesses(folder)
+        self._children = children
         self.names = [f"node-{number}" for number in range(1, nodes + 1)]
         self.state_dirs = [folder / name for name in self.names]
         self.clusters = [big_cluster(state_dir) for state_dir in self.state_dirs]
@@ -45,15 +51,15 @@ class MockFleet:
         for name, state_dir, cluster in zip(
             self.names, self.state_dirs, self.clusters, strict=True
         ):
-            # Before its agent starts, or the board would follow this machine's load at first.
+            # Until work is first added to it, a mock board follows this machine's load.
             cluster.add_work(0.0)
             options = ["--name", name, "--mock", BOARD, "--state-dir", state_dir]
             command = [*PYTHON_MODULE, "joulepace", "agent", "--controller", self._endpoint]
-            self.children.start(name, [*command, *options])
+            self._children.start(name, [*command, *options])
 
     @contextlib.contextmanager
     def controller(self, service: Mapping[str, object], use_log: bool = True) -> Iterator[None]:
-        """Run a controller for one service with these keys, once it governs every node."""
+        """Run a controller for one service with these keys, and enter once it governs all nodes."""
         log = f"udp://127.0.0.1:{self.log_port}" if use_log else None
         haproxy = {"socket": self.stats_socket.name, "frontend": FRONTEND, "backend": BACKEND}
         tables: dict[str, Mapping[str, object]] = {
@@ -65,13 +71,17 @@ class MockFleet:
         with path.open("w") as file:
             for title, keys in tables.items():
                 # For these plain values, JSON is TOML too.
-                lines = (f"{key} = {json.dumps(v)}" for key, v in keys.items() if v is not None)
+                lines = (
+                    f"{key} = {json.dumps(value)}"
+                    for key, value in keys.items()
+                    if value is not None
+                )
                 print(title, *lines, sep="\n", file=file)
-        self.children.start("controller", [*PYTHON_MODULE, "joulepace", "controller", path])
-        self.children.wait_until(self._is_governing, "the agents to join the controller")
+        self._children.start("controller", [*PYTHON_MODULE, "joulepace", "controller", path])
+        self._children.wait_until(self._is_governing, "the agents to join the controller")
         yield
-        self.children.check()
-        self.children.stop("controller")
+        self._children.check()
+        self._children.stop("controller")
 
     def wait_for_interval(self, interval_s: float) -> float:
         """Sleep until one of the controller's intervals starts, and return that monotonic time."""
@@ -80,11 +90,12 @@ class MockFleet:
         return start_s
 
     def status(self) -> Status:
+        """Ask the running controller for its status."""
         return ask_status(self._endpoint)
 
     def energy(self) -> Energy:
-        """Of all boards so far."""
-        self.children.check()
+        """Return the energy that all boards have used so far."""
+        self._children.check()
         rails = [rail for node in self.status().nodes for rail in node.rails]
         return Energy(
             sum(rail.energy_j or 0.0 for rail in rails),
@@ -100,9 +111,15 @@ class MockFleet:
 
 
 @contextlib.contextmanager
-def open_rig(nodes: int) -> Iterator[MockFleet]:
-    with tempfile.TemporaryDirectory(prefix="joulepace-") as folder:
-        rig = MockFleet(Path(folder), nodes)
-        with contextlib.closing(rig.children):
-            rig.start_agents()
-            yield rig
+def open_fleet(nodes: int) -> Iterator[tuple[MockFleet, ChildProcesses]]:
+    """Start a fleet's agents in a scratch folder, and yield the fleet and its processes.
+
+    The caller may start further processes there. On exit all are ended, and the folder is removed.
+    """
+    with (
+        tempfile.TemporaryDirectory(prefix="joulepace-") as folder,
+        contextlib.closing(ChildProcesses(Path(folder))) as children,
+    ):
+        fleet = MockFleet(Path(folder), nodes, children)
+        fleet.start_agents()
+        yield fleet, children

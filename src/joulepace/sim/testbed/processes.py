@@ -15,11 +15,12 @@ from pathlib import Path
 from joulepace.common.errors import JoulepaceError
 
 _PR_SET_PDEATHSIG = 1
-START_S = 60.0
-EXIT_S = 5.0
+START_TIMEOUT_S = 60.0
+EXIT_TIMEOUT_S = 5.0
 
 
 def find_program(name: str, packages: str) -> str:
+    """Return a program's path, or raise an error that names the Debian `packages` to install."""
     # Debian puts servers in a folder that is not on an ordinary user's path.
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/usr/local/sbin"])
     program = shutil.which(name, path=path)
@@ -29,27 +30,33 @@ def find_program(name: str, packages: str) -> str:
 
 
 def free_port(kind: socket.SocketKind = socket.SOCK_STREAM) -> int:
-    """Below the range from which Linux gives ports to others, so that it stays free."""
+    """Return a free loopback port below Linux's ephemeral range, so that it stays free."""
     for _ in range(100):
+        port = 10_000 + secrets.randbelow(22_000)
         with socket.socket(socket.AF_INET, kind) as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port := 10_000 + secrets.randbelow(22_000)))
+            probe.bind(("127.0.0.1", port))
             return port
     raise JoulepaceError("no port on 127.0.0.1 can be opened; see that the loopback device is up")
 
 
 class ChildProcesses:
-    """Each child's output goes to `NAME.log` in a folder. Start them from the main thread."""
+    """Named child processes, which run in one folder and write to `NAME.log` there.
+
+    Start them from the main thread, since Linux kills each when the thread that started it ends.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, name: str, command: Sequence[object], pass_fds: Sequence[int] = ()) -> int:
-        """Returns the process id."""
-        prctl, parent_pid = ctypes.CDLL(None).prctl, os.getpid()
+        """Start a command under `name`, and return its process id."""
+        prctl = ctypes.CDLL(None).prctl
+        parent_pid = os.getpid()
 
         def tie_to_parent() -> None:
             prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            # The parent may have died before the signal was asked for.
             if os.getppid() != parent_pid:
                 os._exit(1)
 
@@ -68,6 +75,7 @@ class ChildProcesses:
         return self._processes[name].pid
 
     def check(self) -> None:
+        """Raise an error, with the end of its log, if any child has ended."""
         for name, process in self._processes.items():
             if process.poll() is not None:
                 output = (self._folder / f"{name}.log").read_text(errors="replace")
@@ -76,20 +84,22 @@ class ChildProcesses:
                 )
 
     def wait_until(self, is_ready: Callable[[], object], what: str) -> None:
-        deadline_s = time.monotonic() + START_S
+        """Poll until `is_ready`. Fail if a child ends, or after a timeout, naming `what`."""
+        deadline_s = time.monotonic() + START_TIMEOUT_S
         while not is_ready():
             self.check()
             if time.monotonic() > deadline_s:
-                raise JoulepaceError(f"waited {START_S:g} s in vain for {what}")
+                raise JoulepaceError(f"waited {START_TIMEOUT_S:g} s in vain for {what}")
             time.sleep(0.05)
 
     def stop(self, *names: str) -> None:
+        """Ask these children to end, and kill those that have not done so in time."""
         processes = [self._processes.pop(name) for name in names]
         for process in processes:
             process.terminate()
         for process in processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(EXIT_S)
+                process.wait(EXIT_TIMEOUT_S)
             process.kill()
             process.wait()
 

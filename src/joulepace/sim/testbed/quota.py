@@ -1,4 +1,4 @@
-"""Stands in for frequency on real programs: a cgroup of our own gets f / f_max of one core.
+"""Emulates a lower frequency for real programs: a cgroup of our own gets f / f_max of one core.
 
 Unlike a slower clock, a quota also slows the waits for memory.
 """
@@ -16,23 +16,27 @@ from joulepace.hal.mock import MockCluster
 CGROUPS = Path("/sys/fs/cgroup")
 # With a longer period, a request that follows a pause fits in one quota and is hardly slowed.
 PERIOD_US = 10_000
-LEAST_QUOTA_US = 1000
-FOLLOW_S = 0.02
+MIN_QUOTA_US = 1000
+POLL_INTERVAL_S = 0.02
 
 
 class Quota:
+    """The CPU quota of one cgroup, under version 1 or 2 of the cgroup interface."""
+
     def __init__(self, root: Path, name: str) -> None:
         self._is_v2 = (root / "cgroup.controllers").exists()
-        # In version 1, limiting and counting may be two trees or one.
-        trees = [root] if self._is_v2 else [root / "cpu", root / "cpuacct"]
-        self.folders = list(dict.fromkeys(tree.resolve() / name for tree in trees))
+        # In version 1, limiting and counting may be two hierarchies or one.
+        hierarchies = [root] if self._is_v2 else [root / "cpu", root / "cpuacct"]
+        self.folders = list(dict.fromkeys(hierarchy.resolve() / name for hierarchy in hierarchies))
 
     def add(self, pid: int) -> None:
+        """Move a process into the cgroup."""
         for folder in self.folders:
             sysfs.write(folder / "cgroup.procs", pid)
 
     def limit(self, share: float) -> None:
-        quota_us = max(LEAST_QUOTA_US, round(share * PERIOD_US))
+        """Allow the cgroup this share of one core."""
+        quota_us = max(MIN_QUOTA_US, round(share * PERIOD_US))
         if self._is_v2:
             sysfs.write(self.folders[0] / "cpu.max", f"{quota_us} {PERIOD_US}")
         else:
@@ -40,6 +44,7 @@ class Quota:
             sysfs.write(self.folders[0] / "cpu.cfs_quota_us", quota_us)
 
     def used_s(self) -> float:
+        """Return the CPU time that the cgroup has used so far."""
         if self._is_v2:
             words = (sysfs.read_text(self.folders[0] / "cpu.stat") or "").split()
             return int(words[words.index("usage_usec") + 1]) / 1e6
@@ -48,7 +53,10 @@ class Quota:
 
 @contextlib.contextmanager
 def open_quota(cluster: MockCluster) -> Iterator[Quota]:
-    """A quota that follows the cluster's frequency, and loads it. End its processes inside."""
+    """Make a cgroup whose quota follows the cluster's frequency, and whose work loads it.
+
+    Its processes must end before the block does, since only an empty cgroup can be removed.
+    """
     quota = Quota(CGROUPS, f"joulepace-{os.getpid()}")
     stop = threading.Event()
     with contextlib.ExitStack() as stack:
@@ -61,20 +69,25 @@ def open_quota(cluster: MockCluster) -> Iterator[Quota]:
             raise JoulepaceError(
                 f"cannot make a cgroup ({error}); real workloads need root, and the cpu controller"
             ) from None
-        thread = threading.Thread(target=_follow, args=(quota, cluster, stop), daemon=True)
+        thread = threading.Thread(
+            target=_follow_frequency, args=(quota, cluster, stop), daemon=True
+        )
         thread.start()
         stack.callback(thread.join)
         stack.callback(stop.set)
         yield quota
 
 
-def _follow(quota: Quota, cluster: MockCluster, stop: threading.Event) -> None:
-    share, used_s = 1.0, quota.used_s()
-    while not stop.wait(FOLLOW_S):
-        before_s, used_s = used_s, quota.used_s()
+def _follow_frequency(quota: Quota, cluster: MockCluster, stop: threading.Event) -> None:
+    share = 1.0
+    used_s = quota.used_s()
+    while not stop.wait(POLL_INTERVAL_S):
+        before_s = used_s
+        used_s = quota.used_s()
         # One real core stands for the whole cluster.
         busy_s = (used_s - before_s) / share
         cluster.add_work(busy_s * len(cluster.cpus))
-        if (wanted := cluster.current_khz() / cluster.freqs_khz[-1]) != share:
-            share = wanted
+        new_share = cluster.current_khz() / cluster.freqs_khz[-1]
+        if new_share != share:
+            share = new_share
             quota.limit(share)

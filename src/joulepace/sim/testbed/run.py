@@ -14,22 +14,27 @@ from joulepace.sim.score import Energy, Score, Scorecard
 from joulepace.sim.series import Series, series_of
 from joulepace.sim.testbed import haproxy, sites
 from joulepace.sim.testbed.clients import Clients
-from joulepace.sim.testbed.mock_fleet import MockFleet, open_rig
-from joulepace.sim.testbed.processes import find_program, free_port
+from joulepace.sim.testbed.mock_fleet import MockFleet, open_fleet
+from joulepace.sim.testbed.processes import ChildProcesses, find_program, free_port
 from joulepace.wire.status import LearnedState
+
+# This is out of step with the agents' samples, so that the mean frequency has no bias.
+FREQUENCY_POLL_S = 0.137
 
 
 @dataclass(frozen=True)
 class TestbedPlan:
-    # "modelled", "wordpress" or "inference".
+    """The site, the load and the target that every policy of a testbed run meets."""
+
+    # It is "modelled", "wordpress" or "inference".
     workload: str
     onnx_path: Path | None
     shape: Sequence[float]
-    # As a share of the site's capacity at full speed.
+    # The highest load is this share of the site's capacity at full speed.
     peak: float
     duration_s: float
     think_s: float
-    objective: LatencyTarget
+    target: LatencyTarget
     interval_s: float
     nodes: int
     open_loop: bool
@@ -40,10 +45,12 @@ class TestbedPlan:
 
 @dataclass(frozen=True)
 class TestbedResult:
+    """How one policy did. Its fields, and those of `whole`, are keys of `testbed --json`."""
+
     policy: str
     whole: Score
     last_third: Score
-    # In the interval that holds the highest load.
+    # This is the latency in the interval that holds the highest load.
     peak_latency_ms: float | None
     mean_freq_khz: int
     learned: tuple[LearnedState, ...]
@@ -53,60 +60,68 @@ class TestbedResult:
 def run_testbed(
     plan: TestbedPlan, policies: Sequence[str], progress: Callable[[str, float], object]
 ) -> list[TestbedResult]:
-    """Each policy starts blank. `progress` gets its name, and the seconds replayed so far."""
+    """Replay the plan's load under each policy in turn, each from a blank state.
+
+    `progress` is called with the policy's name and the seconds replayed so far.
+    """
     program = find_program("haproxy", "haproxy")
-    with open_rig(plan.nodes) as rig, contextlib.ExitStack() as stack:
+    with open_fleet(plan.nodes) as (fleet, children), contextlib.ExitStack() as stack:
         if plan.workload == "modelled":
-            site = sites.start_modelled(rig, plan.seed)
+            site = sites.start_modelled(fleet, children, plan.seed)
         else:
-            site = sites.start_real(rig, plan.onnx_path, stack)
-        port, path = free_port(), rig.folder / "haproxy.cfg"
-        path.write_text(haproxy.configuration(port, rig.stats_socket.name, rig.log_port, site))
-        rig.children.start("haproxy", [program, "-db", "-f", path])
-        peak_rps, step_s = (
-            plan.peak * site.cores / site.request_s,
-            plan.duration_s / len(plan.shape),
-        )
+            site = sites.start_real(fleet, children, plan.onnx_path, stack)
+        port = free_port()
+        path = fleet.folder / "haproxy.cfg"
+        path.write_text(haproxy.configuration(port, fleet.stats_socket.name, fleet.log_port, site))
+        children.start("haproxy", [program, "-db", "-f", path])
+        peak_rps = plan.peak * site.cores / site.request_s
+        step_s = plan.duration_s / len(plan.shape)
         load = Load.scaled(plan.shape, peak_rps, step_s, plan.think_s + site.request_s)
-        return [_Replay(plan, rig, port, load, progress).run(policy) for policy in policies]
+        return [
+            _Replay(plan, fleet, children, port, load, progress).run(policy) for policy in policies
+        ]
 
 
 class _Replay:
+    """One replay of the load, under one policy."""
+
     def __init__(
         self,
         plan: TestbedPlan,
-        rig: MockFleet,
+        fleet: MockFleet,
+        children: ChildProcesses,
         port: int,
         load: Load,
         progress: Callable[[str, float], object],
     ) -> None:
         self._plan = plan
-        self._rig = rig
+        self._fleet = fleet
+        self._children = children
         self._port = port
         self._load = load
         self._progress = progress
-        self._scorecard = Scorecard(plan.objective, plan.interval_s)
+        self._scorecard = Scorecard(plan.target, plan.interval_s)
         self._freqs_khz: list[int] = []
 
     def run(self, policy: str) -> TestbedResult:
         plan, load, scorecard = self._plan, self._load, self._scorecard
         service = {
             "policy": policy,
-            "target_ms": plan.objective.target_ms,
-            "statistic": plan.objective.statistic,
+            "target_ms": plan.target.target_ms,
+            "statistic": plan.target.statistic,
             "interval_s": plan.interval_s,
             "freqs_mhz": plan.freqs_mhz,
             # Open-loop clients keep spare connections, whose number says nothing about the load.
             "load": "requests" if plan.open_loop else "connections",
         }
-        with self._rig.controller(service, plan.use_log):
-            start, turn, end = asyncio.run(self._replay(policy))
-            learned = self._rig.status().services[0].learned
+        with self._fleet.controller(service, plan.use_log):
+            start, two_thirds, end = asyncio.run(self._replay(policy))
+            learned = self._fleet.status().services[0].learned
         peak_step = load.rates_rps.index(max(load.rates_rps))
         return TestbedResult(
             policy,
             whole=scorecard.score(0, plan.duration_s, start, end),
-            last_third=scorecard.score(plan.duration_s * 2 / 3, plan.duration_s, turn, end),
+            last_third=scorecard.score(plan.duration_s * 2 / 3, plan.duration_s, two_thirds, end),
             peak_latency_ms=scorecard.latency_ms_at((peak_step + 0.5) * load.step_s),
             mean_freq_khz=sum(self._freqs_khz) // len(self._freqs_khz),
             learned=learned,
@@ -116,23 +131,22 @@ class _Replay:
         )
 
     async def _replay(self, policy: str) -> list[Energy]:
-        """Returns the energy so far at the start, at two thirds and at the end."""
-        plan, rig = self._plan, self._rig
-        started_s = rig.wait_for_interval(plan.interval_s)
-        energies = [rig.energy()]
+        """Send the load. Return the boards' energy at the start, at two thirds and at the end."""
+        plan, fleet = self._plan, self._fleet
+        started_s = fleet.wait_for_interval(plan.interval_s)
+        energies = [fleet.energy()]
         clients = Clients(
             self._port, self._load, self._scorecard, Random(plan.seed), plan.think_s, started_s
         )
         task = asyncio.create_task(clients.run_open() if plan.open_loop else clients.run_closed())
-        for mark_s in (plan.duration_s * 2 / 3, plan.duration_s):
-            while clients.now_s < mark_s:
-                # Out of step with the samples, so that the mean frequency has no bias.
-                await clients.sleep_until(min(mark_s, clients.now_s + 0.137))
-                rig.children.check()
-                freqs_khz = [cluster.current_khz() for cluster in rig.clusters]
+        for until_s in (plan.duration_s * 2 / 3, plan.duration_s):
+            while clients.now_s < until_s:
+                await clients.sleep_until(min(until_s, clients.now_s + FREQUENCY_POLL_S))
+                self._children.check()
+                freqs_khz = [cluster.current_khz() for cluster in fleet.clusters]
                 self._freqs_khz += freqs_khz
                 self._scorecard.add_freqs(clients.now_s, freqs_khz)
                 self._progress(policy, clients.now_s)
-            energies.append(await asyncio.to_thread(rig.energy))
+            energies.append(await asyncio.to_thread(fleet.energy))
         await task
         return energies

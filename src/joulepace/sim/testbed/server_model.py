@@ -9,42 +9,45 @@ from typing import Generic, TypeVar
 
 from joulepace.sim.service.workloads import WORKLOADS
 
-Job = TypeVar("Job")
+RequestT = TypeVar("RequestT")
 
 CORES = 4
 TOP_KHZ = 2_000_000
-_COSTS = WORKLOADS["wordpress"]
+_WORKLOAD = WORKLOADS["wordpress"]
 
 
 def service_s(freq_khz: int) -> float:
-    return _COSTS.scaling_s * TOP_KHZ / freq_khz + _COSTS.fixed_s
+    """Return the mean time that one core takes for a request at this frequency."""
+    return _WORKLOAD.scaling_s * TOP_KHZ / freq_khz + _WORKLOAD.fixed_s
 
 
-class ServerModel(Generic[Job]):
-    """One request at a time on each core, first come first served."""
+class ServerModel(Generic[RequestT]):
+    """A queue of requests, served in order of arrival and one at a time on each core."""
 
     def __init__(self, rng: Random, now_s: float) -> None:
         self._rng = rng
         self._now_s = now_s
-        # How many mean requests one busy core would have finished by now. Running requests end at
-        # a known value of it, whatever the frequency does meanwhile.
+        # Progress counts the mean requests that one busy core would have finished by now. A
+        # running request ends at a known progress, whatever the frequency does meanwhile.
         self._progress = 0.0
-        self._running: list[tuple[float, int, Job]] = []
-        self._waiting: deque[Job] = deque()
+        # This is a heap of (progress at the end, order of starting, request).
+        self._running: list[tuple[float, int, RequestT]] = []
+        self._waiting: deque[RequestT] = deque()
         self._order = itertools.count()
         self._busy_core_s = 0.0
 
-    def submit(self, job: Job) -> None:
-        """A request arrives, at the time last advanced to."""
-        self._waiting.append(job)
+    def submit(self, request: RequestT) -> None:
+        """Add a request that arrives at the time last advanced to."""
+        self._waiting.append(request)
         self._fill_cores()
 
     def next_end_s(self, freq_khz: int) -> float:
+        """Return when the next request will end at this frequency, or infinity if none runs."""
         if not self._running:
             return math.inf
         return self._now_s + max(0.0, self._running[0][0] - self._progress) * service_s(freq_khz)
 
-    def advance(self, to_s: float, freq_khz: int) -> list[Job]:
+    def advance(self, to_s: float, freq_khz: int) -> list[RequestT]:
         """Run until `to_s`, and return the requests that have ended."""
         ended = []
         while (end_s := self.next_end_s(freq_khz)) <= to_s:
@@ -55,7 +58,7 @@ class ServerModel(Generic[Job]):
         return ended
 
     def take_busy_core_s(self) -> float:
-        """The work done since the last call."""
+        """Return the core-seconds of work done since the last call."""
         busy_core_s, self._busy_core_s = self._busy_core_s, 0.0
         return busy_core_s
 
@@ -67,6 +70,6 @@ class ServerModel(Generic[Job]):
 
     def _fill_cores(self) -> None:
         while self._waiting and len(self._running) < CORES:
-            size = self._rng.gammavariate(_COSTS.size_spread**-2, _COSTS.size_spread**2)
+            size = self._rng.gammavariate(_WORKLOAD.size_spread**-2, _WORKLOAD.size_spread**2)
             entry = (self._progress + size, next(self._order), self._waiting.popleft())
             heapq.heappush(self._running, entry)

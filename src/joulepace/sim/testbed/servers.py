@@ -17,19 +17,22 @@ from joulepace.sim.testbed.http_link import HttpLink
 from joulepace.sim.testbed.mock_fleet import big_cluster
 from joulepace.sim.testbed.server_model import ServerModel
 
-# While it is busy, a back end looks at its frequency at least this often.
+# While it is busy, a back end reads its frequency at least this often.
 RECHECK_S = 0.01
 PAGE = b"<!doctype html><title>joulepace testbed</title>\n"
 
 
 class MockServer:
+    """One node's HTTP back end, which runs a `ServerModel` in real time on its mock board."""
+
     def __init__(self, state_dir: Path, rng: Random) -> None:
         self._cluster = big_cluster(state_dir)
         self._server: ServerModel[asyncio.Event] = ServerModel(rng, time.monotonic())
         self._timer: asyncio.TimerHandle | None = None
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        link = HttpLink(True, reader, writer)
+        """Answer the requests of one connection."""
+        link = HttpLink(reader, writer, is_server=True)
         while await link.receive():
             done = asyncio.Event()
             self._advance(done)
@@ -41,7 +44,9 @@ class MockServer:
         link.close()
 
     def _advance(self, arrival: asyncio.Event | None = None) -> None:
-        now_s, freq_khz = time.monotonic(), self._cluster.current_khz()
+        """Bring the model up to now, add any new request, and set a timer for the next change."""
+        now_s = time.monotonic()
+        freq_khz = self._cluster.current_khz()
         for done in self._server.advance(now_s, freq_khz):
             done.set()
         self._cluster.add_work(self._server.take_busy_core_s())

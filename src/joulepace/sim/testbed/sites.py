@@ -8,12 +8,13 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from joulepace.common.errors import JoulepaceError
-from joulepace.sim.testbed import server_model as server
+from joulepace.sim.testbed import server_model
 from joulepace.sim.testbed.mock_fleet import PYTHON_MODULE, MockFleet
-from joulepace.sim.testbed.processes import free_port
+from joulepace.sim.testbed.processes import ChildProcesses, free_port
 from joulepace.sim.testbed.quota import open_quota
 from joulepace.sim.testbed.wordpress import start_wordpress
 
@@ -22,43 +23,56 @@ WARM_UP_REQUESTS = 20
 
 @dataclass(frozen=True)
 class Site:
+    """The running back ends that HAProxy balances, and their capacity."""
+
     ports: Sequence[int]
-    # One request at full speed, and how many the site serves side by side.
+    # A request takes `request_s` at full speed, and the site serves `cores` of them side by side.
     request_s: float
     cores: int
-    # Requests that one port takes at a time. HAProxy queues the rest.
+    # One port takes this many requests at a time, and HAProxy queues the rest. 0 sets no limit.
     port_limit: int = 0
 
 
-def start_modelled(rig: MockFleet, seed: int) -> Site:
+def start_modelled(fleet: MockFleet, children: ChildProcesses, seed: int) -> Site:
+    """Start a modelled back end for each node of the fleet."""
     with contextlib.ExitStack() as stack:
-        # Listening before the back ends exist, so that no early request is refused.
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in rig.names]
-        descriptors = [each.fileno() for each in listeners]
-        nodes = [word for pair in zip(descriptors, rig.state_dirs, strict=True) for word in pair]
-        command = [*PYTHON_MODULE, "joulepace.sim.testbed.servers", seed, *nodes]
-        rig.children.start("backends", command, pass_fds=descriptors)
-        ports = [each.getsockname()[1] for each in listeners]
-    return Site(ports, server.service_s(server.TOP_KHZ), server.CORES * len(ports))
+        # The sockets listen before the back ends exist, so that no early request is refused.
+        listeners = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in fleet.names
+        ]
+        descriptors = [listener.fileno() for listener in listeners]
+        node_arguments = [
+            argument
+            for pair in zip(descriptors, fleet.state_dirs, strict=True)
+            for argument in pair
+        ]
+        command = [*PYTHON_MODULE, "joulepace.sim.testbed.servers", seed, *node_arguments]
+        children.start("backends", command, pass_fds=descriptors)
+        ports = [listener.getsockname()[1] for listener in listeners]
+    return Site(
+        ports, server_model.service_s(server_model.TOP_KHZ), server_model.CORES * len(ports)
+    )
 
 
-def start_real(rig: MockFleet, onnx_path: Path | None, stack: contextlib.ExitStack) -> Site:
-    """One node with one core: WordPress, or else the ONNX model. `stack` ends it."""
+def start_real(
+    fleet: MockFleet, children: ChildProcesses, onnx_path: Path | None, stack: contextlib.ExitStack
+) -> Site:
+    """Start the ONNX model, or else WordPress, on one core of one node. `stack` ends it."""
     if onnx_path and not importlib.util.find_spec("onnxruntime"):
         raise JoulepaceError(
             "onnxruntime is missing; install joulepace with its extra, [inference]"
         )
-    quota = stack.enter_context(open_quota(rig.clusters[0]))
+    quota = stack.enter_context(open_quota(fleet.clusters[0]))
     # A cgroup can only be removed once it is empty.
-    stack.callback(rig.children.close)
+    stack.callback(children.close)
     if onnx_path:
         ports = [free_port()]
         command = [*PYTHON_MODULE, "joulepace.sim.testbed.inference", onnx_path.absolute(), *ports]
-        pids = [rig.children.start("inference", command)]
+        pids = [children.start("inference", command)]
     else:
-        ports, pids = start_wordpress(rig.folder, rig.children)
+        ports, pids = start_wordpress(fleet.folder, children)
     for port in ports:
-        rig.children.wait_until(lambda port=port: _fetch_s(port), "the first answer")  # type: ignore[misc]
+        children.wait_until(partial(_fetch_s, port), "the first answer")
     for pid in pids:
         quota.add(pid)
     times_s = [_fetch_s(port) for _ in range(WARM_UP_REQUESTS) for port in ports]
@@ -66,15 +80,17 @@ def start_real(rig: MockFleet, onnx_path: Path | None, stack: contextlib.ExitSta
 
 
 def _fetch_s(port: int) -> float | None:
-    """None if nothing listens yet."""
+    """Fetch the front page and return how long that took, or None if nothing listens yet."""
     started_s = time.monotonic()
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as link:
+    with contextlib.closing(
+        http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+    ) as connection:
         try:
-            link.request("GET", "/", headers={"Host": "testbed"})
+            connection.request("GET", "/", headers={"Host": "testbed"})
         except ConnectionRefusedError:
             return None
-        answer = link.getresponse()
-        body = answer.read()
-    if answer.status != 200:
-        raise JoulepaceError(f"the site answered {answer.status}: {body[:300]!r}")
+        response = connection.getresponse()
+        body = response.read()
+    if response.status != 200:
+        raise JoulepaceError(f"the site answered {response.status}: {body[:300]!r}")
     return time.monotonic() - started_s

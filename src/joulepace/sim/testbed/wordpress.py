@@ -9,10 +9,10 @@ from joulepace.common.errors import JoulepaceError
 from joulepace.sim.testbed.processes import ChildProcesses, find_program, free_port
 
 PACKAGES = "wordpress wordpress-theme-twentytwentyone php-cli php-mysql mariadb-server"
-SOURCE = Path("/usr/share/wordpress")
+WORDPRESS_DIR = Path("/usr/share/wordpress")
 # The default theme costs more than twice as much for each page.
 THEME = "twentytwentyone"
-# Each serves one request at a time.
+# Each PHP server takes one request at a time.
 PHP_SERVERS = 2
 
 _CONFIG = """<?php
@@ -49,23 +49,25 @@ for ($n = 1; $n <= 10; $n++) {
 
 
 def start_wordpress(folder: Path, children: ChildProcesses) -> tuple[list[int], list[int]]:
-    """Returns the PHP servers' ports, and the ids of all the processes."""
+    """Install and start a site. Return its PHP servers' ports, and the ids of all its processes."""
     php, server, installer = (
         find_program(name, PACKAGES) for name in ("php", "mariadbd", "mariadb-install-db")
     )
     site = folder / "site"
-    if not (SOURCE / "wp-content/themes" / THEME).is_dir():
+    if not (WORDPRESS_DIR / "wp-content/themes" / THEME).is_dir():
         raise JoulepaceError(f"WordPress is not installed; run `apt-get install {PACKAGES}`")
-    shutil.copytree(SOURCE, site, ignore=shutil.ignore_patterns(".htaccess", "wp-config.php"))
+    shutil.copytree(
+        WORDPRESS_DIR, site, ignore=shutil.ignore_patterns(".htaccess", "wp-config.php")
+    )
     (site / "wp-config.php").write_text(_CONFIG % THEME)
     (site / "wp-content/mu-plugins").mkdir(exist_ok=True)
     (site / "wp-content/mu-plugins/offline.php").write_text(_OFFLINE_PLUGIN)
 
-    database = ["--no-defaults", f"--datadir={folder / 'db'}", "--user=root"]
-    _run([installer, *database, "--skip-test-db"], folder)
-    # Its only door is a socket in a folder that no other user may enter.
-    closed = ["--skip-networking", f"--socket={folder / 'db.sock'}"]
-    pids = [children.start("mariadb", [server, *database, *closed])]
+    database_options = ["--no-defaults", f"--datadir={folder / 'db'}", "--user=root"]
+    _run([installer, *database_options, "--skip-test-db"], folder)
+    # The database is reached only by a socket, in a folder that no other user may enter.
+    socket_only = ["--skip-networking", f"--socket={folder / 'db.sock'}"]
+    pids = [children.start("mariadb", [server, *database_options, *socket_only])]
     children.wait_until((folder / "db.sock").exists, "MariaDB")
     _run([php, "-r", _INSTALL], folder)
 

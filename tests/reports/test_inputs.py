@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 import joulepace
-from joulepace.reports.inputs import read_source
+from joulepace.reports.inputs import read_input
 
 from support import REPOSITORY
 from support.processes import JOULEPACE
 from support.reports import Report, report, state_file
 
-LESSONS = REPOSITORY / "tests/data/loops_format_1.json"
+PROFILES = REPOSITORY / "tests/data/loops_format_1.json"
 PLANE = {
     "mass": 1.0,
     "dt": 0.0025,
@@ -25,7 +25,7 @@ PLANE = {
     "particles": 400,
     "initial": {"kind": "gaussian", "sigma": [1.0, 0.8]},
 }
-NASTY = '_<script>&"$\\frac{$ $x$ 速'
+MARKUP_NAME = '_<script>&"$\\frac{$ $x$ 速'
 
 
 @pytest.mark.parametrize("case", [None, PLANE], ids=["line", "plane"])
@@ -37,28 +37,30 @@ def test_a_saved_wave_packet(tmp_path, case, every):
     assert list(shown.pictures) == ["Trajectories and density" if every else "Density"]
     assert f"width {result.width:.6g}" in shown.text
     assert ("--trajectory-every" in shown.text) == (every is None)
-    packet = read_source(tmp_path / "run", "run").content.packet
+    packet = read_input(tmp_path / "run", "run").content.packet
     assert max(packet.density) == pytest.approx(result.density.max(), rel=1e-2)
     # Each path ends where one of the particles is.
     ends = np.array(
-        [[path[-1] for path in each] for each in (packet.paths_x, packet.paths_y) if each]
+        [[path[-1] for path in paths] for paths in (packet.paths_x, packet.paths_y) if paths]
     )
     for end in ends.T:
         assert np.abs(result.x.reshape(len(result.x), -1) - end).max(axis=1).min() < 1e-4
 
 
 def test_names_stay_plain_text(tmp_path):
-    path = state_file(tmp_path / "<b>.db", [{"service": NASTY, "policy": f"{NASTY}\x01"}])
+    path = state_file(
+        tmp_path / "<b>.db", [{"service": MARKUP_NAME, "policy": f"{MARKUP_NAME}\x01"}]
+    )
     shown = report(path)
     assert not shown.tags & {"script", "b"}
-    assert f"Service {NASTY}: {path}" in shown.text
-    assert [texts.count(NASTY) for texts in shown.pictures.values()] == [2, 1]
+    assert f"Service {MARKUP_NAME}: {path}" in shown.text
+    assert [texts.count(MARKUP_NAME) for texts in shown.pictures.values()] == [2, 1]
 
 
 def test_a_pools_state_comes_through_a_pipe(tmp_path):
     done = subprocess.run(
         [*JOULEPACE, "report", "-", "-o", "out.html", "--json"],
-        input=LESSONS.read_bytes(),
+        input=PROFILES.read_bytes(),
         capture_output=True,
         cwd=tmp_path,
     )
@@ -68,19 +70,24 @@ def test_a_pools_state_comes_through_a_pipe(tmp_path):
 
 
 def text(content):
+    """Return a function that writes `content` to a path."""
     return lambda path: path.write_text(content)
 
 
 def arrays(**changes):
+    """Return a function that writes a small QTM result, with these arrays changed."""
+
     def write(path):
-        sound = {"format": 1, "time": 1, "steps": 1, "x": [0, 1], "density": [1, 1]}
+        valid = {"format": 1, "time": 1, "steps": 1, "x": [0, 1], "density": [1, 1]}
         with path.open("wb") as file:
-            np.savez(file, **(sound | {"probability": [0.5, 0.5]} | changes))
+            np.savez(file, **(valid | {"probability": [0.5, 0.5]} | changes))
 
     return write
 
 
 def database(sql):
+    """Return a function that writes a state file, and then changes it by `sql`."""
+
     def write(path):
         with contextlib.closing(sqlite3.connect(state_file(path, [{}] * 300))) as opened:
             opened.executescript(sql)
@@ -89,10 +96,14 @@ def database(sql):
 
 
 def halved(write):
-    return lambda path: (
-        write(path),
-        path.write_bytes((data := path.read_bytes())[: len(data) // 2]),
-    )
+    """Return a function that writes only the first half of what `write` does."""
+
+    def write_half(path):
+        write(path)
+        data = path.read_bytes()
+        path.write_bytes(data[: len(data) // 2])
+
+    return write_half
 
 
 @pytest.mark.parametrize(
@@ -109,7 +120,7 @@ def halved(write):
         (text('{"format": 2, "kind": "new"}'), "upgrade joulepace"),
         (text('{"format": 1, "kind": "simulate"}'), "damaged: workload: missing"),
         (text('{"format": 1, "loops": {}}'), "holds no loop"),
-        (halved(text(LESSONS.read_text())), "cut short"),
+        (halved(text(PROFILES.read_text())), "cut short"),
         (lambda path: path.write_bytes(b"\x89PNG\0\0\0"), "nothing that a report is made from"),
         (arrays(format=2), "upgrade joulepace"),
         (arrays(density=[1]), "shapes of its arrays"),
@@ -145,11 +156,11 @@ def test_a_bad_source_is_refused_and_the_old_report_stays(tmp_path, write, messa
 )
 def test_the_output_overwrites_only_a_page(tmp_path, out, message):
     for name in ("source.html", "other.json"):
-        shutil.copy(LESSONS, tmp_path / name)
+        shutil.copy(PROFILES, tmp_path / name)
     (tmp_path / "link.html").symlink_to("source.html")
     with pytest.raises(joulepace.InputError, match=message):
         report(tmp_path / "source.html", out=tmp_path / out)
-    assert {each.read_text() for each in tmp_path.iterdir()} == {LESSONS.read_text()}
+    assert {file.read_text() for file in tmp_path.iterdir()} == {PROFILES.read_text()}
 
 
 def test_help_does_not_load_matplotlib():
