@@ -1,4 +1,8 @@
-"""The two kinds of board, as their hardware would show them."""
+"""The two kinds of board, seen from their hardware's side.
+
+Each has the `options` that make an agent use it, and `max_w`, which bounds its power. `is_steered`
+tells whether its frequency settings differ from its own, and `advance` lets it run lightly loaded.
+"""
 
 import contextlib
 
@@ -9,40 +13,43 @@ from support.sysfs import FREQS_KHZ, RAILS_UW, Tree, put
 
 
 class MockBoard:
+    """A mock Odroid XU3."""
+
     # Its model gives 6.6 W at rest, and little more under the load that it gets here.
-    most_w = 9.0
+    max_w = 9.0
 
     def __init__(self, state_dir):
         self.options = ["--mock", "odroid-xu3"]
         self._clusters = mock_clusters(board_configs.load("odroid-xu3"), state_dir)
-        self.live(0.0)
+        self.advance(0.0)
 
     def is_steered(self):
         return any(cluster.save() != {"request_khz": "0"} for cluster in self._clusters)
 
-    def live(self, seconds):
+    def advance(self, seconds):
         # Workers use the first lanes.
         self._clusters[-1].add_work(0.1 * seconds, lane=8)
 
 
 class TreeBoard:
-    """Its sensors always show the same, so its energy is known closely."""
+    """A board of ordinary files. Its sensors are constant, so its energy is known closely."""
 
-    most_w = sum(RAILS_UW.values()) / 1e6
+    max_w = sum(RAILS_UW.values()) / 1e6
 
     def __init__(self, root, pins_limits):
         self.options = ["--root", root]
         self.sensors = root / "sys/class/hwmon"
         self._tree = Tree(root)
-        for first in FREQS_KHZ if pins_limits else ():
-            put(self._tree.policy(first) / "scaling_driver", "intel_pstate")
-        self._own = self._settings()
+        if pins_limits:
+            for first_cpu in FREQS_KHZ:
+                put(self._tree.policy(first_cpu) / "scaling_driver", "intel_pstate")
+        self._initial_settings = self._settings()
 
     def is_steered(self):
-        return self._settings() != self._own
+        return self._settings() != self._initial_settings
 
-    def live(self, seconds):
-        # The governor is set before the speed is.
+    def advance(self, seconds):
+        # An agent sets the governor before the speed, which is not a number in between.
         with contextlib.suppress(ValueError):
             self._tree.run(seconds, busy_share=0.1)
 

@@ -1,18 +1,21 @@
-"""How each kind of fault is made. One strikes, yields while it lasts, and then heals."""
+"""Injects each kind of fault.
+
+A fault is a generator. It takes effect, yields for as long as it lasts, and then undoes itself.
+"""
 
 import contextlib
 import resource
 import signal
 import subprocess
 
-from chaos.host import send
+from chaos.host import send_signal
 from chaos.invariants import require
 from chaos.plan import TREES
 from support.processes import JOULEPACE
 
 # While one of these lasts, the host's process is not started again.
-DOWNING = ("kill", "kill-all", "terminate")
-JUMPS = ("-3600", "+3600", "-400d", "+400d", "-30", "+30", "-20y", "+10y")
+ENDING_KINDS = ("kill", "kill-all", "terminate")
+CLOCK_JUMPS = ("-3600", "+3600", "-400d", "+400d", "-30", "+30", "-20y", "+10y")
 
 
 def _kill(rack, host, fault):
@@ -26,46 +29,44 @@ def _terminate(rack, host, fault):
 
 
 def _kill_all(rack, host, fault):
-    """As `kill -9` of a whole container does. Nothing is left to restore the board."""
-    host.is_doomed = host.is_abandoned = True
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for each in host.processes():
-            send(each.pid, number)
+    """Kill every process of a host, as killing a container does. None is left to restore it."""
+    host.kill_all()
     yield
-    if host.name in TREES and not host.processes() and fault.dice < 0.7:
-        words = [*JOULEPACE, "restore", *host.board.options, "--state-dir", host.disk]
-        done = subprocess.run(words, capture_output=True, text=True, timeout=120)
+    if host.name in TREES and not host.processes() and fault.variant < 0.7:
+        command = [*JOULEPACE, "restore", *host.board.options, "--state-dir", host.disk]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
         is_restored = done.returncode == 0 and not host.board.is_steered()
         require(is_restored, "lease", f"`restore` did not restore {host.name}: {done.stderr}")
 
 
-def _frozen(pids):
+def _freeze_pids(pids):
     for pid in pids:
-        send(pid, signal.SIGSTOP)
+        send_signal(pid, signal.SIGSTOP)
     yield
     for pid in pids:
-        send(pid, signal.SIGCONT)
+        send_signal(pid, signal.SIGCONT)
 
 
-def _killed(pids):
+def _kill_pids(pids):
     for pid in pids:
-        send(pid, signal.SIGKILL)
+        send_signal(pid, signal.SIGKILL)
     yield
 
 
-def _worker(host, fault):
+def _worker_pids(host, fault):
+    """Return the id of one of the host's workers in a list, which is empty if it has none."""
     workers = host.processes("joulepace.worker")
     return [fault.pick(workers).pid] if workers else []
 
 
-def _companion(host):
-    return [each.pid for each in host.companions()]
+def _local_agent_pids(host):
+    return [process.pid for process in host.local_agents()]
 
 
 def _partition(rack, host, fault):
     rack.network.unplug(host.name)
     yield
-    if not rack.suffers(host.name, "partition"):
+    if not rack.has_fault(host.name, "partition"):
         rack.network.plug(host.name)
 
 
@@ -78,14 +79,15 @@ def _reload(rack, host, fault):
 
 
 def _jump_clock(rack, host, fault):
-    host.set_clock(fault.pick(JUMPS))
+    host.set_clock(fault.pick(CLOCK_JUMPS))
     yield
     host.set_clock("+0")
 
 
 def _lose_sensor(rack, host, fault):
     sensor = host.board.sensors / fault.pick(["hwmon0", "hwmon2"])
-    sensor.rename(hidden := host.folder / "hidden-sensor")
+    hidden = host.folder / "hidden-sensor"
+    sensor.rename(hidden)
     yield
     hidden.rename(sensor)
 
@@ -106,25 +108,25 @@ def _fill_disk(rack, host, fault):
 
 
 def has_target(host, fault):
-    """A fault waits for its target, so that every one that is counted has struck something."""
+    """Return whether the fault would hit something. It waits until then, so every fault counts."""
     if fault.kind.endswith("worker"):
-        return bool(_worker(host, fault))
-    if fault.kind.endswith("companion"):
-        return bool(_companion(host))
+        return bool(_worker_pids(host, fault))
+    if fault.kind.endswith("local-agent"):
+        return bool(_local_agent_pids(host))
     if fault.kind == "reload":
         return host.is_running and (host.name == "haproxy" or host.catches(signal.SIGHUP))
-    return host.is_alive or fault.kind not in (*DOWNING, "freeze")
+    return host.is_alive or fault.kind not in (*ENDING_KINDS, "freeze")
 
 
 KINDS = {
     "kill": _kill,
     "kill-all": _kill_all,
-    "kill-worker": lambda rack, host, fault: _killed(_worker(host, fault)),
-    "kill-companion": lambda rack, host, fault: _killed(_companion(host)),
+    "kill-worker": lambda rack, host, fault: _kill_pids(_worker_pids(host, fault)),
+    "kill-local-agent": lambda rack, host, fault: _kill_pids(_local_agent_pids(host)),
     "terminate": _terminate,
-    "freeze": lambda rack, host, fault: _frozen([host.process.pid]),
-    "freeze-worker": lambda rack, host, fault: _frozen(_worker(host, fault)),
-    "freeze-companion": lambda rack, host, fault: _frozen(_companion(host)),
+    "freeze": lambda rack, host, fault: _freeze_pids([host.process.pid]),
+    "freeze-worker": lambda rack, host, fault: _freeze_pids(_worker_pids(host, fault)),
+    "freeze-local-agent": lambda rack, host, fault: _freeze_pids(_local_agent_pids(host)),
     "partition": _partition,
     "reload": _reload,
     "jump-clock": _jump_clock,

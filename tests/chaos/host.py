@@ -10,29 +10,33 @@ from typing import NamedTuple
 DISK_BYTES = 24 << 20
 
 
-class Process(NamedTuple):
+class ProcessInfo(NamedTuple):
+    """A living process, as /proc shows it."""
+
     pid: int
     parent: int
     is_frozen: bool
     command: str
 
 
-def send(pid, number):
-    """The suite has a PID namespace of its own, so every id is of a process that it started."""
+def send_signal(pid, number):
+    """Signal a process if it still exists. In the suite's PID namespace, all are its own."""
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, number)
 
 
-def _look_at(pid):
+def _process_info(pid):
+    """Look a process up, or return None if it is gone or a zombie."""
     folder = Path(f"/proc/{pid}")
     with contextlib.suppress(OSError):
         state, parent = (folder / "stat").read_text().rpartition(")")[2].split()[:2]
         if state != "Z":
-            return Process(pid, int(parent), state == "T", (folder / "cmdline").read_text())
+            return ProcessInfo(pid, int(parent), state == "T", (folder / "cmdline").read_text())
     return None
 
 
 def mount_tmpfs(folder, size_bytes):
+    """Mount a small file system on `folder`, in the suite's mount namespace."""
     folder.mkdir(exist_ok=True)
     subprocess.run(
         ["mount", "-t", "tmpfs", "-o", f"size={size_bytes}", "chaos", folder], check=True
@@ -40,18 +44,27 @@ def mount_tmpfs(folder, size_bytes):
 
 
 class Host:
-    def __init__(self, name, folder, logs, enter=(), faketime=None):
-        """`enter` has the words that run a command in its network namespace."""
-        self.name, self.folder, self.disk = name, folder, folder / "disk"
-        self.log, self.output = logs / f"{name}.log", logs / f"{name}.out"
-        self.command = []
-        self.board = self.process = None
+    """One machine of the rack. Call `configure` before `start`.
+
+    `netns_prefix` is put before a command to run it in the host's network namespace. With
+    `faketime`, the path of libfaketime, the host's wall clock can be made to jump.
+    """
+
+    def __init__(self, name, folder, logs, netns_prefix=(), faketime=None):
+        self.name = name
+        self.folder = folder
+        self.disk = folder / "disk"
+        self.log = logs / f"{name}.log"
+        self.output = logs / f"{name}.out"
+        self._command = []
+        self.board = None
+        self.process = None
         self.starts = 0
-        # Whether a fault has told its process to end.
-        self.is_doomed = False
-        # Whether all that could restore its board has been killed.
-        self.is_abandoned = False
-        self._enter = enter
+        # This is set once a fault has told its process to end.
+        self.is_meant_to_end = False
+        # This is set once every process that could restore its board has been killed.
+        self.is_unrestorable = False
+        self._netns_prefix = netns_prefix
         folder.mkdir()
         mount_tmpfs(self.disk, DISK_BYTES)
         self.set_clock("+0")
@@ -68,10 +81,16 @@ class Host:
                 "NO_FAKE_STAT": "1",
             }
 
+    def configure(self, command, board=None):
+        """Set the command of its main process, and any board. These may need its disk."""
+        self._command = command
+        self.board = board
+
     def start(self, *flags):
+        """Start the main process, with these further flags."""
         with self.log.open("a") as log, self.output.open("a") as output:
             self.process = subprocess.Popen(
-                [str(word) for word in (*self._enter, *self.command, *flags)],
+                [str(argument) for argument in (*self._netns_prefix, *self._command, *flags)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=log,
@@ -80,11 +99,24 @@ class Host:
                 start_new_session=True,
             )
         self.starts += 1
-        self.is_doomed = False
+        self.is_meant_to_end = False
 
     def end(self, number=signal.SIGKILL):
-        self.is_doomed = True
+        """Signal the main process to end."""
+        self.is_meant_to_end = True
         self.process.send_signal(number)
+
+    def kill_all(self):
+        """Kill all its processes. They are stopped first, so that none sees another die."""
+        self.is_meant_to_end = True
+        self.is_unrestorable = True
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in self.processes():
+                send_signal(process.pid, number)
+
+    def expect_restoring(self):
+        """Hold the host to restoring its board again, after `kill_all` excused it."""
+        self.is_unrestorable = False
 
     @property
     def is_alive(self):
@@ -92,32 +124,37 @@ class Host:
 
     @property
     def is_running(self):
-        found = self.is_alive and _look_at(self.process.pid)
-        return bool(found) and not found.is_frozen
+        """Return whether the main process is alive and not frozen."""
+        info = _process_info(self.process.pid) if self.is_alive else None
+        return info is not None and not info.is_frozen
 
     def catches(self, number):
-        """A process that is still starting does not."""
+        """Return whether the main process handles a signal, which it does not while it starts."""
         with contextlib.suppress(OSError):
             status = Path(f"/proc/{self.process.pid}/status").read_text()
-            return bool(int(status.partition("SigCgt:")[2].split()[0], 16) >> (number - 1) & 1)
+            caught_mask = int(status.partition("SigCgt:")[2].split()[0], 16)
+            return caught_mask & (1 << (number - 1)) != 0
         return False
 
     def processes(self, module=""):
-        """Those of this host whose command names `module`."""
-        own = Path(f"/run/netns/{self._enter[-1]}").stat().st_ino
+        """Return the processes in this host's network namespace whose command names `module`."""
+        namespace_id = Path(f"/run/netns/{self._netns_prefix[-1]}").stat().st_ino
         found = []
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                if (folder / "ns/net").stat().st_ino == own:
-                    found.append(_look_at(int(folder.name)))
-        return sorted(each for each in found if each and module in each.command)
+                if (folder / "ns/net").stat().st_ino == namespace_id:
+                    found.append(_process_info(int(folder.name)))
+        return sorted(process for process in found if process and module in process.command)
 
-    def companions(self):
+    def local_agents(self):
+        """Return the local agents that the main process has started."""
         found = self.processes("joulepace.agent.local")
-        return [each for each in found if each.parent == self.process.pid]
+        return [process for process in found if process.parent == self.process.pid]
 
     def set_clock(self, offset):
-        (draft := self.folder / "next-clock").write_text(offset)
+        """Shift the wall clock by an offset in libfaketime's notation, such as "+400d"."""
+        draft = self.folder / "next-clock"
+        draft.write_text(offset)
         draft.replace(self.folder / "clock")
 
     def fill_disk(self):

@@ -1,4 +1,4 @@
-"""Which fault strikes where, when and for how long. It follows from the seed alone."""
+"""Plans which fault hits which host, when and for how long, from the seed alone."""
 
 from dataclasses import dataclass
 from random import Random
@@ -12,8 +12,8 @@ TREES = ("web3", "calc2", "local")
 BORROWERS = ("paced", "plain")
 PROGRAMS = (*BORROWERS, "local")
 
-# A round deals each card once: a kind of fault, and the hosts of which one gets it.
-DECK = (
+# A round has each of these once. Each is a kind of fault, and the hosts of which one gets it.
+FAULT_TYPES = (
     *[
         (kind, hosts)
         for kind in ("kill", "freeze", "partition")
@@ -21,8 +21,8 @@ DECK = (
     ],
     *[(kind, hosts) for kind in ("kill", "freeze") for hosts in (("haproxy",), ("local",))],
     *[(kind, hosts) for kind in ("kill-worker", "freeze-worker") for hosts in (LENT, ("local",))],
-    ("kill-companion", ("local",)),
-    ("freeze-companion", ("local",)),
+    ("kill-local-agent", ("local",)),
+    ("freeze-local-agent", ("local",)),
     ("kill-all", (*AGENTS, "local")),
     ("terminate", ("controller",)),
     ("terminate", AGENTS),
@@ -34,53 +34,63 @@ DECK = (
     ("fill-disk", ("controller",)),
     ("fill-disk", (*AGENTS, "local")),
 )
-# The mean time between two faults. They last longer than that, so they overlap.
-GAP_S = 1.0
-# Brief, about as long as a lease, and long enough to show a lease that does not end.
-SPANS_S = ((0.1, 3.0), (5.0, 8.0), (11.5, 13.0))
-SPAN_WEIGHTS = (5, 2, 3)
-BLINK_S = (0.05, 1.0)
+# Faults last longer than the gap between them, so they overlap.
+MEAN_GAP_S = 1.0
+# A fault is brief, about as long as a lease, or long enough to show a lease that does not end.
+DURATION_RANGES_S = ((0.1, 3.0), (5.0, 8.0), (11.5, 13.0))
+DURATION_WEIGHTS = (5, 2, 3)
+BRIEF_OUTAGE_S = (0.05, 1.0)
 
 
 @dataclass(frozen=True)
 class Fault:
+    """One planned fault."""
+
     number: int
     kind: str
     host: str
-    # From the start of its round.
-    at_s: float
-    lasts_s: float
-    # From 0 to 1. It picks the variant, such as which worker or how far a clock jumps.
-    dice: float
+    # This counts from the start of its round.
+    start_s: float
+    duration_s: float
+    # This number from 0 to 1 picks the details, such as which worker or how far a clock jumps.
+    variant: float
 
     def __str__(self):
-        return f"#{self.number} {self.kind} {self.host} for {self.lasts_s:.1f} s"
+        return f"#{self.number} {self.kind} {self.host} for {self.duration_s:.1f} s"
 
     def pick(self, choices):
-        return choices[int(self.dice * len(choices))]
+        """Choose one of `choices` by the fault's variant."""
+        return choices[int(self.variant * len(choices))]
 
 
-def _is_outage(card):
-    kind, hosts = card
+def _is_outage(fault_type):
+    """Return whether a type of fault takes away the controller or HAProxy."""
+    kind, hosts = fault_type
     is_central = hosts in (("controller",), ("haproxy",))
     return is_central and kind in ("kill", "terminate", "freeze", "partition")
 
 
 def rounds(seed, count):
-    """Lists of faults. A smaller count gives the beginning of the same plan."""
+    """Yield each round's faults, `count` in all. A smaller count gives the same plan's start."""
     rng = Random(seed)
-    for first in range(0, count, len(DECK)):
-        faults, at_s, cards = [], 0.0, rng.sample(DECK, len(DECK))
-        # Without its centre a rack has few leases to lose. So two rounds in three have only one
-        # long outage there, at the end.
-        is_storm = first // len(DECK) % 3 == 2
-        if not is_storm:
-            cards.append(cards.pop(cards.index(next(filter(_is_outage, cards)))))
-        for number, card in enumerate(cards, first + 1):
-            (kind, hosts), [span_s] = card, rng.choices(SPANS_S, SPAN_WEIGHTS)
-            if _is_outage(card) and not is_storm:
-                span_s = SPANS_S[-1] if card is cards[-1] else BLINK_S
-            host, lasts_s = rng.choice(hosts), rng.uniform(*span_s)
-            faults.append(Fault(number, kind, host, at_s, lasts_s, rng.random()))
-            at_s += rng.uniform(0, 2 * GAP_S)
+    for first in range(0, count, len(FAULT_TYPES)):
+        faults = []
+        start_s = 0.0
+        fault_types = rng.sample(FAULT_TYPES, len(FAULT_TYPES))
+        # Without the controller or HAProxy there are few leases to lose. So two rounds in three
+        # have only one long outage of those, at the end.
+        allows_long_outages = first // len(FAULT_TYPES) % 3 == 2
+        if not allows_long_outages:
+            first_outage = next(filter(_is_outage, fault_types))
+            fault_types.remove(first_outage)
+            fault_types.append(first_outage)
+        for number, fault_type in enumerate(fault_types, first + 1):
+            kind, hosts = fault_type
+            [range_s] = rng.choices(DURATION_RANGES_S, DURATION_WEIGHTS)
+            if _is_outage(fault_type) and not allows_long_outages:
+                range_s = DURATION_RANGES_S[-1] if fault_type is fault_types[-1] else BRIEF_OUTAGE_S
+            host = rng.choice(hosts)
+            duration_s = rng.uniform(*range_s)
+            faults.append(Fault(number, kind, host, start_s, duration_s, rng.random()))
+            start_s += rng.uniform(0, 2 * MEAN_GAP_S)
         yield faults[: count - first]

@@ -1,4 +1,4 @@
-"""Plays a plan on the rack, and shows every invariant what can be seen."""
+"""Plays a plan of faults on the rack, and passes all that it observes to every invariant."""
 
 import contextlib
 import http.client
@@ -16,190 +16,248 @@ from joulepace.wire.status import Status
 
 from chaos import faults, web
 from chaos.invariants import require
-from chaos.invariants.energy import Energy
-from chaos.invariants.leases import Leases
-from chaos.invariants.loops import Loops
-from chaos.invariants.servers import Servers
-from chaos.invariants.state import State
-from chaos.invariants.survival import Survival
+from chaos.invariants.energy import EnergyInvariant
+from chaos.invariants.leases import LeaseInvariant
+from chaos.invariants.loops import LoopInvariant
+from chaos.invariants.servers import ServerInvariant
+from chaos.invariants.state import StateInvariant
+from chaos.invariants.survival import SurvivalInvariant
 from chaos.plan import AGENTS, GOVERNED, LENT, PROGRAMS
 from chaos.rack import CONTROLLER_ADDRESS, ENDPOINT, HTTP_PORT
 
 TICK_S = 0.1
-LOOK_S = 0.2
+POLL_S = 0.2
 SCRAPE_S = 0.5
 # A longer tick means that the machine stood still, and the product with it.
 LONGEST_TICK_S = 0.3
 RECOVERY_S = 120.0
-NOTE_S = 15.0
+LOG_WAITING_EVERY_S = 15.0
 RESTART_S = 1.0
 
 
-class Seen(NamedTuple):
+class StatusReading(NamedTuple):
+    """One answer of the controller, and when it was asked for and received."""
+
     status: Status
-    # Which of the controller's starts has answered.
+    # This numbers the start of the controller that answered.
     start: int
     asked_s: float
     answered_s: float
 
 
-class Run:
-    def __init__(self, rack, journal):
+class ChaosRun:
+    """Starts a rack, injects faults into it, and restarts its processes as they end.
+
+    Three threads poll the controller, its metrics and HAProxy, and queue what they observe. The
+    invariants are called only from the main thread, once in each tick.
+    """
+
+    def __init__(self, rack, fault_log):
         rack.start()
-        self.struck = Counter()
+        self.injected = Counter()
         self.most_at_once = 0
-        self._rack, self._journal = rack, journal
-        self._energy, self._loops, self._servers = Energy(rack), Loops(rack), Servers(rack)
-        self.invariants = [Leases(rack), self._servers, self._energy, State(rack), self._loops]
-        self.invariants.append(Survival(rack))
+        self._rack = rack
+        self._fault_log = fault_log
+        self._energy = EnergyInvariant(rack)
+        self._loops = LoopInvariant(rack)
+        self.invariants = [
+            LeaseInvariant(rack),
+            ServerInvariant(rack),
+            self._energy,
+            StateInvariant(rack),
+            self._loops,
+            SurvivalInvariant(rack),
+        ]
         self._outputs = {name: rack.hosts[name].output.open() for name in PROGRAMS}
         self._unread = dict.fromkeys(PROGRAMS, "")
-        self._sights = deque()
-        self._seen = None
-        # When each host's last process was found to have ended.
+        self._observations = deque()
+        self._last_reading = None
+        # This holds when each host's last process was found to have ended.
         self._ended_s = {}
-        self._restarts = True
+        self._restarts_hosts = True
         self._started_s = self._ticked_s = time.monotonic()
-        for look in (self._look_at_controller, self._look_at_metrics, self._look_at_haproxy):
-            threading.Thread(target=self._keep_looking, args=(look,), daemon=True).start()
+        for poll in (self._poll_status, self._poll_metrics, self._poll_haproxy):
+            threading.Thread(target=self._poll_forever, args=(poll,), daemon=True).start()
 
     def play(self, plan):
+        """Play each round, with a full recovery after it, and then shut the rack down."""
         self._recover(also_local=True)
         for planned in plan:
             self._play_round(list(planned))
             self._recover()
-        self._wind_up()
+        self._shut_down()
 
-    def note(self, text):
+    def log(self, text):
+        """Write a line with its time to the log of faults, and to standard error."""
         line = f"{time.strftime('%T')} {time.monotonic() - self._started_s:6.1f} s  {text}"
-        for file in (self._journal, sys.stderr):
+        for file in (self._fault_log, sys.stderr):
             print(line, file=file, flush=True)
 
     def _play_round(self, planned):
-        rack, started_s, lasting = self._rack, time.monotonic(), {}
-        while planned or lasting:
+        """Inject each fault once it is due and has a target, and return when all have ended."""
+        rack = self._rack
+        started_s = time.monotonic()
+        # This maps each active fault to when it ends, and to the generator that undoes it.
+        active = {}
+        while planned or active:
             now_s = time.monotonic()
-            for fault, (ends_s, course) in list(lasting.items()):
+            for fault, (ends_s, generator) in list(active.items()):
                 if now_s >= ends_s:
-                    del lasting[fault]
-                    rack.faults.remove(fault)
-                    next(course, None)
+                    del active[fault]
+                    rack.remove_fault(fault)
+                    next(generator, None)
             self._tick()
-            late_s = now_s - started_s - planned[0].at_s if planned else 0.0
-            require(late_s < RECOVERY_S, "recovery", f"{planned[:1]} finds nothing to strike")
-            due = (each for each in planned if now_s >= started_s + each.at_s)
-            if fault := next((f for f in due if faults.has_target(rack.hosts[f.host], f)), None):
-                self.note(fault)
+            late_s = now_s - started_s - planned[0].start_s if planned else 0.0
+            require(late_s < RECOVERY_S, "recovery", f"{planned[:1]} finds no target")
+            fault = self._next_ready(planned, now_s - started_s)
+            if fault:
+                self.log(fault)
                 planned.remove(fault)
-                rack.faults.append(fault)
-                next(course := faults.KINDS[fault.kind](rack, rack.hosts[fault.host], fault))
-                lasting[fault] = time.monotonic() + fault.lasts_s, course
-                self.struck[fault.kind] += 1
-                self.most_at_once = max(self.most_at_once, len(lasting))
+                rack.add_fault(fault)
+                generator = faults.KINDS[fault.kind](rack, rack.hosts[fault.host], fault)
+                next(generator)
+                active[fault] = time.monotonic() + fault.duration_s, generator
+                self.injected[fault.kind] += 1
+                self.most_at_once = max(self.most_at_once, len(active))
+
+    def _next_ready(self, planned, elapsed_s):
+        for fault in planned:
+            host = self._rack.hosts[fault.host]
+            if elapsed_s >= fault.start_s and faults.has_target(host, fault):
+                return fault
+        return None
 
     def _recover(self, also_local=False):
-        """Left alone, all must come back. So each round also starts with something to lose."""
-        started_s, steps = time.monotonic(), dict(self._loops.steps)
+        """Wait until everything works again, so that each round starts with something to lose."""
+        started_s = time.monotonic()
+        steps = dict(self._loops.steps)
         totals_j = dict(self._energy.totals_j)
 
-        def lacking():
-            hosts = self._rack.hosts
-            if not (self._seen and self._seen.asked_s > started_s):
+        def find_problems():
+            reading = self._last_reading
+            if not (reading and reading.asked_s > started_s):
                 return ["the controller does not answer"]
-            leased = {node.name for node in self._seen.status.nodes if node.leased}
-            checks = {
-                "is not governed": [name for name in GOVERNED if name not in leased],
-                "counts no energy": [n for n in AGENTS if self._energy.totals_j[n] <= totals_j[n]],
-                "makes no step": [n for n in PROGRAMS if self._loops.steps[n] <= steps[n]],
-                # Idling saves so little that the policy may well do without it.
-                "parks nothing": ["powered"] * (not self._rack.powered_off()),
-                "steers nothing": ["paced"] * leased.isdisjoint(LENT)
-                + ["local"] * (also_local and not hosts["local"].board.is_steered()),
-            }
-            return [f"{name} {what}" for what, names in checks.items() for name in names]
+            leased = {node.name for node in reading.status.nodes if node.leased}
+            problems = [f"{name} is not governed" for name in GOVERNED if name not in leased]
+            for name in AGENTS:
+                if self._energy.totals_j[name] <= totals_j[name]:
+                    problems.append(f"{name} counts no energy")
+            for name in PROGRAMS:
+                if self._loops.steps[name] <= steps[name]:
+                    problems.append(f"{name} makes no step")
+            # The service `idled` need not park: idling saves so little that it may do without.
+            if not self._rack.powered_off():
+                problems.append("powered parks nothing")
+            if leased.isdisjoint(LENT):
+                problems.append("paced steers nothing")
+            if also_local and not self._rack.hosts["local"].board.is_steered():
+                problems.append("local steers nothing")
+            return problems
 
-        self._wait_for(lacking)
-        self.note(f"all is well after {time.monotonic() - started_s:.1f} s")
+        self._wait_until_clear(find_problems)
+        self.log(f"all is well after {time.monotonic() - started_s:.1f} s")
 
-    def _wind_up(self):
-        rack, self._restarts = self._rack, False
+    def _shut_down(self):
+        """Stop the hosts in order. Every board must be restored, and no process may be left."""
+        rack = self._rack
+        self._restarts_hosts = False
+
+        def find_steering():
+            steered = [host for host in rack.hosts_with_boards() if host.board.is_steered()]
+            problems = [f"{host.name} is steered" for host in steered]
+            if "controller" not in self._ended_s:
+                problems.append("the controller runs")
+            return problems
+
+        def find_processes():
+            names = (*AGENTS, *PROGRAMS)
+            return [f"{name} has processes left" for name in names if rack.hosts[name].processes()]
+
         for name in ("controller", *PROGRAMS):
             rack.hosts[name].end(signal.SIGTERM)
-        self._wait_for(
-            lambda: (
-                [f"{host.name} is steered" for host in rack.boarded() if host.board.is_steered()]
-                + ["the controller runs"] * ("controller" not in self._ended_s)
-            )
-        )
+        self._wait_until_clear(find_steering)
         for name in AGENTS:
             rack.hosts[name].end(signal.SIGTERM)
-        names = (*AGENTS, *PROGRAMS)
-        self._wait_for(
-            lambda: [f"{n} has processes left" for n in names if rack.hosts[n].processes()]
-        )
+        self._wait_until_clear(find_processes)
 
-    def _wait_for(self, lacking):
+    def _wait_until_clear(self, find_problems):
+        """Tick until `find_problems` returns an empty list, which must happen in `RECOVERY_S`."""
         waited_s = 0.0
-        while found := lacking():
-            before_s, waited_s = waited_s, waited_s + self._tick()
-            if waited_s // NOTE_S > before_s // NOTE_S:
-                self.note(f"waiting, as {', '.join(found)}")
-            require(waited_s < RECOVERY_S, "recovery", f"after {RECOVERY_S:g} s: {found}")
+        while problems := find_problems():
+            before_s = waited_s
+            waited_s += self._tick()
+            if waited_s // LOG_WAITING_EVERY_S > before_s // LOG_WAITING_EVERY_S:
+                self.log(f"waiting, as {', '.join(problems)}")
+            require(waited_s < RECOVERY_S, "recovery", f"after {RECOVERY_S:g} s: {problems}")
 
     def _tick(self):
+        """Sleep briefly, check all that was observed, and return the time that counts as passed."""
         time.sleep(TICK_S)
         now_s = time.monotonic()
-        step_s, self._ticked_s = min(now_s - self._ticked_s, LONGEST_TICK_S), now_s
-        while self._sights:
-            event, sight = self._sights.popleft()
-            self._seen = sight if event == "on_status" else self._seen
-            self._tell(event, sight)
+        step_s = min(now_s - self._ticked_s, LONGEST_TICK_S)
+        self._ticked_s = now_s
+        while self._observations:
+            event, observation = self._observations.popleft()
+            if event == "on_status":
+                self._last_reading = observation
+            self._notify(event, observation)
         for name, output in self._outputs.items():
             *lines, self._unread[name] = (self._unread[name] + output.read()).split("\n")
             for line in lines:
-                self._tell("on_news", name, json.loads(line))
-        self._tell("on_tick", step_s)
+                self._notify("on_output", name, json.loads(line))
+        self._notify("on_tick", step_s)
         for host in self._rack.hosts.values():
             self._supervise(host, now_s)
         return step_s
 
     def _supervise(self, host, now_s):
-        """As systemd would, but it waits for a fault to end."""
-        if self._rack.suffers(host.name, "fill-disk"):
+        """Restart a host's process as systemd would, but not while a fault keeps it down."""
+        if self._rack.has_fault(host.name, "fill-disk"):
             host.fill_disk()
         if host.is_alive:
             return
         if host.name not in self._ended_s:
             self._ended_s[host.name] = now_s
-            self._tell("on_exit", host)
-        is_due = host.is_doomed or now_s > self._ended_s[host.name] + RESTART_S
-        if self._restarts and is_due and not self._rack.suffers(host.name, *faults.DOWNING):
+            self._notify("on_exit", host)
+        is_due = host.is_meant_to_end or now_s > self._ended_s[host.name] + RESTART_S
+        if (
+            self._restarts_hosts
+            and is_due
+            and not self._rack.has_fault(host.name, *faults.ENDING_KINDS)
+        ):
             del self._ended_s[host.name]
             host.start()
 
-    def _tell(self, event, *details):
+    def _notify(self, event, *details):
         for invariant in self.invariants:
             getattr(invariant, event)(*details)
 
-    def _keep_looking(self, look):
+    def _poll_forever(self, poll):
         while True:
-            time.sleep(LOOK_S)
-            look()
+            time.sleep(POLL_S)
+            poll()
 
-    def _look_at_controller(self):
-        start, asked_s = self._rack.controller.starts, time.monotonic()
+    def _poll_status(self):
+        start = self._rack.controller.starts
+        asked_s = time.monotonic()
         with contextlib.suppress(JoulepaceError):
             status = ask_status(ENDPOINT, self._rack.identity, timeout_s=1.0)
             if start == self._rack.controller.starts:
-                self._sights.append(("on_status", Seen(status, start, asked_s, time.monotonic())))
+                self._observations.append(
+                    ("on_status", StatusReading(status, start, asked_s, time.monotonic()))
+                )
 
-    def _look_at_metrics(self):
+    def _poll_metrics(self):
         time.sleep(SCRAPE_S)
-        link = http.client.HTTPConnection(CONTROLLER_ADDRESS, HTTP_PORT, timeout=1.0)
-        with contextlib.closing(link), contextlib.suppress(OSError, http.client.HTTPException):
-            link.request("GET", "/metrics")
-            self._sights.append(("on_metrics", link.getresponse().read().decode()))
+        connection = http.client.HTTPConnection(CONTROLLER_ADDRESS, HTTP_PORT, timeout=1.0)
+        with (
+            contextlib.closing(connection),
+            contextlib.suppress(OSError, http.client.HTTPException),
+        ):
+            connection.request("GET", "/metrics")
+            self._observations.append(("on_metrics", connection.getresponse().read().decode()))
 
-    def _look_at_haproxy(self):
-        if (out := web.servers_out()) is not None:
-            self._sights.append(("on_servers", out))
+    def _poll_haproxy(self):
+        out = web.servers_out()
+        if out is not None:
+            self._observations.append(("on_servers", out))

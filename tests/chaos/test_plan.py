@@ -7,7 +7,7 @@ from support import REPOSITORY
 
 
 def planned(seed, count):
-    return [fault for each in plan.rounds(seed, count) for fault in each]
+    return [fault for faults_of_round in plan.rounds(seed, count) for fault in faults_of_round]
 
 
 def test_a_seed_gives_one_plan_whatever_the_count():

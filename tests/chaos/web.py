@@ -15,7 +15,7 @@ ADDRESS = Network.HUB_ADDRESS
 STATS_PORT, LOG_PORT = 9999, 5514
 SITE_PORTS = {name: 8000 + index for index, name in enumerate(SERVICES)}
 SERVER_PORTS = {name: 8100 + index for index, name in enumerate(GOVERNED)}
-# A server that the operator keeps in maintenance.
+# Each service has a server of this name, which the operator keeps in maintenance.
 SPARE = "spare"
 THINK_S = 0.04
 
@@ -47,17 +47,17 @@ defaults
 
 
 def servers_out():
-    """Those in drain or maintenance. None if HAProxy does not answer."""
+    """Return the servers in drain or maintenance, or None if HAProxy does not answer."""
     try:
-        with socket.create_connection((ADDRESS, STATS_PORT), 0.5) as link:
-            link.sendall(b"show servers state\n")
-            lines = link.makefile().read().partition("# ")[2].splitlines()
+        with socket.create_connection((ADDRESS, STATS_PORT), 0.5) as connection:
+            connection.sendall(b"show servers state\n")
+            lines = connection.makefile().read().partition("# ")[2].splitlines()
     except OSError:
         return None
     rows = list(csv.DictReader(lines, delimiter=" "))
     if len(rows) < len(GOVERNED) + len(SERVICES):
         return None
-    # The bits of a forced maintenance and of a forced drain.
+    # The mask has the bits of a forced maintenance and of a forced drain.
     return {row["srv_name"] for row in rows if int(row["srv_admin_state"]) & 0x09}
 
 
@@ -72,31 +72,36 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_OPTIONS(self):
         self.do_GET()
 
-    def log_message(self, *words):
+    def log_message(self, *args):
         pass
 
 
 class _Server(http.server.ThreadingHTTPServer):
+    """One node's web server, which fails every request while the file `switch` exists."""
+
+    def __init__(self, port, switch):
+        super().__init__((ADDRESS, port), _Handler)
+        self.switch = switch
+
     def handle_error(self, request, client_address):
-        """A killed HAProxy resets its connections."""
+        """Ignore the error, since a killed HAProxy resets its connections."""
 
 
-def _be_user(port):
-    link = http.client.HTTPConnection(ADDRESS, port, timeout=2)
+def _run_user(port):
+    connection = http.client.HTTPConnection(ADDRESS, port, timeout=2)
     while True:
         time.sleep(THINK_S)
         with contextlib.suppress(OSError, http.client.HTTPException):
-            link.request("GET", "/")
-            link.getresponse().read()
+            connection.request("GET", "/")
+            connection.getresponse().read()
             continue
-        link.close()
+        connection.close()
 
 
 def start(switches):
-    """A node is powered off while `switches` has a file of its name."""
+    """Start the servers and their users. A node is off while `switches` has a file of its name."""
     for node, port in SERVER_PORTS.items():
-        server = _Server((ADDRESS, port), _Handler)
-        server.switch = switches / node
+        server = _Server(port, switches / node)
         threading.Thread(target=server.serve_forever, daemon=True).start()
     for port in SITE_PORTS.values():
-        threading.Thread(target=_be_user, args=(port,), daemon=True).start()
+        threading.Thread(target=_run_user, args=(port,), daemon=True).start()

@@ -1,59 +1,67 @@
-"""What must hold. Each is judged from hardware, HAProxy, files and `status`, never from inside."""
+"""What must always hold. Each invariant is judged from hardware, HAProxy, files and `status`."""
 
 from collections import Counter
 
 
 class ViolationError(Exception):
-    pass
+    """An invariant does not hold."""
 
 
-def require(holds, invariant, otherwise):
+def require(holds, invariant, message):
+    """Raise `ViolationError` for the named invariant, unless `holds`."""
     if not holds:
-        raise ViolationError(f"{invariant}: {otherwise}")
+        raise ViolationError(f"{invariant}: {message}")
 
 
 class Invariant:
+    """A property that is checked throughout a run, which calls these methods as it observes."""
+
     name = ""
 
     def __init__(self, rack):
         self.rack = rack
-        # How often it was put to the test, and the slowest that the product was.
+        # For the summary, these keep how often each thing was checked, and its longest time.
         self.counts = Counter()
         self.longest_s = Counter()
 
     def on_tick(self, step_s):
-        """`step_s` leaves out time in which the whole machine stood still."""
+        """Let `step_s` pass, which leaves out time in which the whole machine stood still."""
 
-    def on_status(self, seen):
-        """The controller has answered."""
+    def on_status(self, reading):
+        """Check a `StatusReading` from the controller."""
 
     def on_metrics(self, text):
-        """So has its web server."""
+        """Check the text of the controller's /metrics."""
 
-    def on_servers(self, seen):
-        """HAProxy has answered."""
+    def on_servers(self, servers_out):
+        """Check the names of the servers that HAProxy has in drain or maintenance."""
 
     def on_exit(self, host):
-        """A host's process has ended, and has not been started again."""
+        """Check a host whose process has ended, before it is started again."""
 
-    def on_news(self, program, news):
-        """A loop program has printed a line."""
+    def on_output(self, program, record):
+        """Check a line of JSON that a loop program has printed."""
 
-    def require(self, holds, otherwise):
-        require(holds, self.name, otherwise)
+    def require(self, holds, message):
+        require(holds, self.name, message)
 
-    def took(self, what, seconds):
+    def record_time(self, what, seconds):
+        """Keep the longest time that `what` has taken."""
         self.longest_s[what] = max(self.longest_s[what], seconds)
 
 
 class Stopwatch:
-    """Runs while there are causes. It starts again when one ends, which may let a message in."""
+    """Times how long a set of causes has lasted.
+
+    It starts again when any of them ends, since a message may get through at that moment.
+    """
 
     def __init__(self):
         self.seconds = 0.0
         self._causes = set()
 
     def run(self, causes, step_s):
+        """Let `step_s` pass with these causes, and return the seconds so far."""
         goes_on = self._causes and self._causes <= causes
         self.seconds = self.seconds + step_s if goes_on else 0.0
         self._causes = causes

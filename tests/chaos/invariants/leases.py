@@ -5,52 +5,67 @@ from collections import defaultdict
 from chaos.invariants import Invariant, Stopwatch
 from chaos.plan import GOVERNED
 
-# The promises of docs/boards.md, and what a busy machine may add to them.
-AT_ONCE_S, LAPSE_S, GRACE_S = 0.0, 8.0, 3.0
-START_S = 20.0
+# docs/boards.md promises these times to restore a board. A busy machine may add the grace.
+AT_ONCE_S = 0.0
+LAPSE_S = 8.0
+GRACE_S = 3.0
+# A host whose processes were all killed is excused until it has run again for this long.
+RESTART_GRACE_S = 20.0
 
 
-class Leases(Invariant):
+class LeaseInvariant(Invariant):
+    """Checks that each board is restored in time, however its lease ends."""
+
     name = "lease"
 
     def __init__(self, rack):
         super().__init__(rack)
-        self._watches = defaultdict(Stopwatch)
+        self._stopwatches = defaultdict(Stopwatch)
         self._steered = set()
 
     def on_tick(self, step_s):
-        for host in self.rack.boarded():
+        for host in self.rack.hosts_with_boards():
             is_steered = host.board.is_steered()
-            starting = {host.starts} if host.is_abandoned and host.is_running else set()
-            if self._watches[host.name].run(starting, step_s) > START_S or not is_steered:
-                host.is_abandoned = False
-            for what, limit_s, causes in self._ends(host):
-                key = host.name, what
-                seconds = self._watches[key].run(set() if host.is_abandoned else causes, step_s)
+            starting = {host.starts} if host.is_unrestorable and host.is_running else set()
+            restarted_s = self._stopwatches[host.name].run(starting, step_s)
+            if restarted_s > RESTART_GRACE_S or not is_steered:
+                host.expect_restoring()
+            for what, limit_s, causes in self._lease_endings(host):
+                stopwatch = self._stopwatches[host.name, what]
+                seconds = stopwatch.run(set() if host.is_unrestorable else causes, step_s)
                 if is_steered:
                     self.require(
                         seconds <= limit_s + GRACE_S,
                         f"{host.name} is still steered {seconds:.1f} s after {sorted(causes)}",
                     )
-                elif causes and host.name in self._steered and not host.is_abandoned:
+                elif causes and host.name in self._steered and not host.is_unrestorable:
                     self.counts[f"boards restored after {what}"] += 1
-                    self.took(f"to restore after {what}", seconds)
-            (self._steered.add if is_steered else self._steered.discard)(host.name)
+                    self.record_time(f"to restore after {what}", seconds)
+            if is_steered:
+                self._steered.add(host.name)
+            else:
+                self._steered.discard(host.name)
 
-    def _ends(self, host):
-        """Each way in which its lease ends, how soon, and the causes that are at work now."""
-        rack, name = self.rack, host.name
+    def _lease_endings(self, host):
+        """Yield each way in which a host's lease ends, its time limit, and its present causes."""
+        rack = self.rack
+        name = host.name
         if name == "local":
-            companions = host.companions()
+            local_agents = host.local_agents()
             is_dead = not host.processes("joulepace.agent.local") or (
-                host.is_alive and not companions and not rack.suffers(name, "freeze-companion")
+                host.is_alive
+                and not local_agents
+                and not rack.has_fault(name, "freeze-local-agent")
             )
-            silent = rack.cuts(name)
-            silent |= {(f"companion {each.pid}", "frozen") for each in companions if each.is_frozen}
+            silent = rack.outages(name)
+            silent |= {
+                (f"local agent {agent.pid}", "frozen") for agent in local_agents if agent.is_frozen
+            }
         else:
-            is_dead, silent = not host.is_alive, rack.cuts(name, "controller")
-            master = rack.cuts("haproxy" if name in GOVERNED else "paced")
-            yield "its source or program was lost", LAPSE_S, set() if silent else master
-            yield "its node fell silent", LAPSE_S, rack.cuts(name)
+            is_dead = not host.is_alive
+            silent = rack.outages(name, "controller")
+            input_outages = rack.outages("haproxy" if name in GOVERNED else "paced")
+            yield "its source or program was lost", LAPSE_S, set() if silent else input_outages
+            yield "its node fell silent", LAPSE_S, rack.outages(name)
         yield "its agent ended", AT_ONCE_S, {(name, "ended")} if is_dead else set()
         yield "orders ceased", LAPSE_S, silent

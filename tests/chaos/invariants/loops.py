@@ -6,13 +6,15 @@ from chaos.invariants import Invariant
 from chaos.plan import LENT, PROGRAMS
 from chaos.program import arguments, digest, rows
 
-# Of time in which the program has all that it needs. Starting it and its workers counts too.
+# This counts only time in which a program has all it needs, including its and its workers' start.
 HANG_S = 45.0
-# The errors that docs/loops.md and docs/clusters.md foresee.
-FORESEEN = re.compile("no answer from|the pool has no workers")
+# docs/loops.md and docs/clusters.md describe these errors.
+EXPECTED_ERRORS = re.compile("no answer from|the pool has no workers")
 
 
-class Loops(Invariant):
+class LoopInvariant(Invariant):
+    """Checks that each program keeps making steps, and that every step's rows are right."""
+
     name = "loops"
 
     def __init__(self, rack):
@@ -30,15 +32,17 @@ class Loops(Invariant):
         if host.name in PROGRAMS:
             self._stalled_s[host.name] = 0.0
 
-    def on_news(self, program, news):
-        if "error" in news:
-            self.require(FORESEEN.match(news["error"]), f"{program} got: {news['error']}")
+    def on_output(self, program, record):
+        if "error" in record:
+            self.require(
+                EXPECTED_ERRORS.match(record["error"]), f"{program} got: {record['error']}"
+            )
             self.counts["errors for want of a controller or workers"] += 1
-        elif "step" in news:
-            count, *others = arguments(news["step"])
-            is_right = news["digest"] == digest(rows(0, count, *others))
-            self.require(is_right, f"{program} got a wrong row in step {news['step']}")
-            self.took("between two steps", self._stalled_s[program])
+        elif "step" in record:
+            count, *others = arguments(record["step"])
+            is_right = record["digest"] == digest(rows(0, count, *others))
+            self.require(is_right, f"{program} got a wrong row in step {record['step']}")
+            self.record_time("between two steps", self._stalled_s[program])
             self._stalled_s[program] = 0.0
             self.steps[program] += 1
             self.counts["calls checked"] += 1
@@ -46,7 +50,7 @@ class Loops(Invariant):
     def _can_work(self, name):
         rack = self.rack
         if name == "local":
-            return not rack.cuts(name)
+            return not rack.outages(name)
         # With two workers left, each program is due one.
-        workers = [each for each in LENT if not rack.cuts(each)]
-        return len(workers) >= 2 and not rack.cuts(name, "controller")
+        workers = [node for node in LENT if not rack.outages(node)]
+        return len(workers) >= 2 and not rack.outages(name, "controller")

@@ -14,42 +14,43 @@ SETTLE_S = 3.0
 
 
 def query(path, sql, *values):
-    """Read only, as any other program may while the controller runs."""
+    """Query a state file read-only, as any other program may while the controller runs."""
     with contextlib.closing(sqlite3.connect(f"file:{path}?mode=ro", 0.1, uri=True)) as database:
         return database.execute(sql, values).fetchall()
 
 
-class State(Invariant):
+class StateInvariant(Invariant):
+    """Checks the controller's state file against `status`, and all stored files after an exit."""
+
     name = "state"
 
     def __init__(self, rack):
         super().__init__(rack)
         self._rows = []
         self._stored = Counter()
-        # By a controller's start and a service: intervals that met a full disk.
+        # For each start of the controller and each service, this counts intervals lost to a full
+        # disk.
         self._excused = Counter()
         self._full_s = 0.0
 
     def on_tick(self, step_s):
-        if self.rack.suffers("controller", "fill-disk"):
+        if self.rack.has_fault("controller", "fill-disk"):
             self._full_s = time.monotonic()
 
-    def on_status(self, seen):
-        """What `status` has counted must be in the file by now."""
+    def on_status(self, reading):
+        """Check that every interval which `status` has counted is in the file."""
         self.on_tick(0.0)
-        if seen.start != self.rack.controller.starts or not self.rack.controller.is_running:
+        if reading.start != self.rack.controller.starts or not self.rack.controller.is_running:
             return
         sql = "SELECT id, service, * FROM intervals WHERE id > ? ORDER BY id"
         try:
-            self._note(query(self.rack.state_file, sql, self._rows[-1][0] if self._rows else 0))
+            self._add_rows(query(self.rack.state_file, sql, self._rows[-1][0] if self._rows else 0))
         except sqlite3.OperationalError:
             return
-        for service in seen.status.services:
-            key, missing = (
-                (seen.start, service.name),
-                service.intervals - self._stored[service.name],
-            )
-            if seen.asked_s < self._full_s + SETTLE_S:
+        for service in reading.status.services:
+            key = reading.start, service.name
+            missing = service.intervals - self._stored[service.name]
+            if reading.asked_s < self._full_s + SETTLE_S:
                 self._excused[key] = max(self._excused[key], missing)
             self.require(
                 missing <= self._excused[key],
@@ -69,7 +70,7 @@ class State(Invariant):
                 self.counts["other files opened"] += 1
 
     def _check_copy(self):
-        """A copy, so that the recovery of the file itself is left to the next controller."""
+        """Check a copy of the state file, leaving its recovery to the next controller."""
         folder = self.rack.controller.folder / "copy"
         folder.mkdir()
         for path in self.rack.controller.disk.glob("state.db*"):
@@ -86,10 +87,10 @@ class State(Invariant):
         self.require(verdict == [("ok",)], f"the state file is damaged: {verdict}")
         lost = set(self._rows) - set(rows)
         self.require(not lost, f"{len(lost)} of {len(self._rows)} committed intervals are gone")
-        self._note(rows[len(self._rows) :])
+        self._add_rows(rows[len(self._rows) :])
         self.counts["state files opened"] += 1
 
-    def _note(self, rows):
+    def _add_rows(self, rows):
         self._rows += rows
         self._stored.update(row[1] for row in rows)
         self.counts["intervals stored"] = len(self._rows)
