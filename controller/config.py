@@ -1,4 +1,4 @@
-"""The controller's configuration file."""
+"""The controller's configuration file. Each dataclass is a table, and each field a key."""
 
 import dataclasses
 import re
@@ -15,11 +15,11 @@ from joulepace.controller.governor.parking import ParkingSettings
 from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policies.parameters import LearningSettings
 from joulepace.controller.governor.traffic import LatencyTarget, Statistic
-from joulepace.controller.sources.haproxy.source import HaproxySettings
-from joulepace.controller.sources.nginx import NginxSettings
-from joulepace.controller.sources.prometheus import PrometheusSettings
+from joulepace.controller.sources.base import Exclusive
+from joulepace.controller.sources.registry import SourceTables
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
+# The keys of a service that SIGHUP can change.
 RELOADABLE = ("target_ms", "failure_budget", "policy", "guard", "load", "freqs_mhz", "learning")
 
 Mhz = Annotated[
@@ -38,7 +38,9 @@ PolicyName = Annotated[str, OneOf(tuple(POLICIES))]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServiceConfig:
+class _GoverningKeys:
+    """The keys of a service that do not depend on its source. Messages list these first."""
+
     name: Name
     target_ms: TargetMs
     statistic: Statistic = "mean"
@@ -56,52 +58,50 @@ class ServiceConfig:
         | None
     ) = None
     learning: LearningSettings = field(default_factory=LearningSettings)
-    haproxy: HaproxySettings | None = None
-    nginx: NginxSettings | None = None
-    prometheus: PrometheusSettings | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceConfig(SourceTables, _GoverningKeys):
+    """One `[[service]]` table: what to govern, where its latency comes from, and its parking."""
+
     parking: ParkingSettings | None = None
 
     def __post_init__(self) -> None:
-        if sum(source is not None for source in (self.haproxy, self.nginx, self.prometheus)) != 1:
-            raise FieldError(
-                "it needs exactly one source: [service.haproxy], [service.nginx] "
-                "or [service.prometheus]"
-            )
-        if self.prometheus and self.load == "connections":
-            raise FieldError('Prometheus gives a request rate, so it must be "requests"', "load")
-        if self.parking and self.parking.enabled and not (self.haproxy and self.policy == "model"):
-            raise FieldError('it needs [service.haproxy] and the policy "model"', "parking")
-        if self.parking and (strangers := set(self.parking.servers) - set(self.nodes)):
-            problem = f"not one of this service's nodes, which are {', '.join(self.nodes)}"
-            raise FieldError(problem, "parking", "servers", min(strangers))
-        if self.statistic != "mean" and self.haproxy and not self.haproxy.log:
-            raise FieldError(
-                f"{self.statistic} needs the time of every request; "
-                'set `log` in [service.haproxy], or use "mean"',
-                "statistic",
-            )
+        self.source.check(self.signal, self.statistic)
+        if self.parking:
+            self._check_parking(self.parking)
         if self.learning.s_min > self.learning.s_dst:
             problem = f"it must be from 1 to s_dst, which is {self.learning.s_dst}"
             raise FieldError(problem, "learning", "s_min")
 
     @property
     def signal(self) -> LoadSignal:
-        return self.load or ("requests" if self.prometheus else "connections")
+        """How its load is counted: as `load` says, or else as is usual for its source."""
+        return self.load or self.source.default_load
 
     @property
-    def objective(self) -> LatencyTarget:
+    def latency_target(self) -> LatencyTarget:
         return LatencyTarget(self.target_ms, self.statistic, self.failure_budget)
+
+    def _check_parking(self, parking: ParkingSettings) -> None:
+        if parking.enabled and not (self.source.can_park and self.policy == "model"):
+            raise FieldError('it needs [service.haproxy] and the policy "model"', "parking")
+        if unknown := set(parking.servers) - set(self.nodes):
+            problem = f"not one of this service's nodes, which are {', '.join(self.nodes)}"
+            raise FieldError(problem, "parking", "servers", min(unknown))
 
 
 @dataclass(frozen=True)
 class Config:
+    """The whole file."""
+
     format: TomlFormat = TOML_FORMAT
     listen: Annotated[str, address_rule("tcp", 5570)] = "tcp://127.0.0.1:5570"
     state: FilePath = "state.db"
     keys: FilePath | None = None
     http: Annotated[str, address_rule("http", 9570)] | None = None
     http_hosts: tuple[HostName, ...] = ()
-    # For each service. At the default interval, that is almost five weeks.
+    # How many are kept for each service. At the default interval, that is almost five weeks.
     history_intervals: Annotated[int, whole(100, 2_000_000)] = 150_000
     timeouts: Timeouts = DEFAULT_TIMEOUTS
     service: tuple[ServiceConfig, ...] = ()
@@ -112,60 +112,53 @@ class Config:
         if self.http and host_port(self.http, "http") == host_port(self.listen, "tcp"):
             raise FieldError("`listen` has this address; give the page another port", "http")
         services = self.service
-        _once(((each, each.name) for each in services), "name", "give each service its own name")
-        _once(
-            ((each, node) for each in services for node in each.nodes),
-            "nodes",
-            "a node has one frequency, so list it once, under one service",
+        remedy = "give each service its own name"
+        _check_unique((service, Exclusive("name", service.name, remedy)) for service in services)
+        remedy = "a node has one frequency, so list it once, under one service"
+        _check_unique(
+            (service, Exclusive("nodes", node, remedy))
+            for service in services
+            for node in service.nodes
         )
-        _once(
-            (
-                (each, f"{each.haproxy.backend} on {host_port(each.haproxy.log, 'udp')}")
-                for each in services
-                if each.haproxy and each.haproxy.log
-            ),
-            "haproxy.backend",
-            "log lines are told apart by backend, so give each its own backend or log port",
+        _check_unique(
+            (service, value) for service in services for value in service.source.exclusive_values()
         )
 
 
-def _once(values: Iterable[tuple[ServiceConfig, str]], key: str, remedy: str) -> None:
+def _check_unique(values: Iterable[tuple[ServiceConfig, Exclusive]]) -> None:
     seen = set()
-    for service, value in values:
-        if value in seen:
+    for service, (key, value, remedy) in values:
+        if (key, value) in seen:
             raise FieldError(f"{value} appears twice; {remedy}", f"service[{service.name}]", key)
-        seen.add(value)
-
-
-def needs_restart(old: Config, new: Config) -> list[str]:
-    """The keys that differ and that a reload cannot change."""
-    differing = (key for key, value in vars(old).items() if value != vars(new)[key])
-    keys = [key for key in differing if key not in ("service", "history_intervals")]
-    if [each.name for each in old.service] != [each.name for each in new.service]:
-        return [*keys, "the list of services"]
-    for before, after in zip(old.service, new.service, strict=True):
-        changed = (key for key, value in vars(before).items() if value != vars(after)[key])
-        keys += [f"service[{before.name}].{key}" for key in changed if key not in RELOADABLE]
-    return keys
+        seen.add((key, value))
 
 
 def load_config(path: Path) -> Config:
     """Read and check the file. Its relative paths start at its own folder."""
     config = load_toml(path, Config)
-
-    def anchored(text: str) -> str:
-        return str(path.absolute().parent / text)
-
-    def resolved(service: ServiceConfig) -> ServiceConfig:
-        service = dataclasses.replace(service, load=service.signal)
-        if not service.haproxy or host_port(service.haproxy.socket, "tcp"):
-            return service
-        haproxy = dataclasses.replace(service.haproxy, socket=anchored(service.haproxy.socket))
-        return dataclasses.replace(service, haproxy=haproxy)
-
+    folder = path.absolute().parent
+    services = (
+        dataclasses.replace(service.with_paths_from(folder), load=service.signal)
+        for service in config.service
+    )
     return dataclasses.replace(
         config,
-        state=anchored(config.state),
-        keys=config.keys and anchored(config.keys),
-        service=tuple(resolved(each) for each in config.service),
+        state=str(folder / config.state),
+        keys=str(folder / config.keys) if config.keys else None,
+        service=tuple(services),
     )
+
+
+def needs_restart(old: Config, new: Config) -> list[str]:
+    """Return the keys that differ and that a reload cannot change."""
+    keys = [key for key in _changed_keys(old, new) if key not in ("service", "history_intervals")]
+    if [service.name for service in old.service] != [service.name for service in new.service]:
+        return [*keys, "the list of services"]
+    for before, after in zip(old.service, new.service, strict=True):
+        changed = _changed_keys(before, after)
+        keys += [f"service[{before.name}].{key}" for key in changed if key not in RELOADABLE]
+    return keys
+
+
+def _changed_keys(old: object, new: object) -> list[str]:
+    return [key for key, value in vars(old).items() if value != vars(new)[key]]

@@ -1,9 +1,9 @@
-"""Which agents there are, and what each has last said. No I/O."""
+"""Keeps track of the nodes: which are online, and what each has reported. It does no I/O."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from statistics import fmean
+from statistics import fmean, median_high
 
 from joulepace.common.rate_limit import TokenBuckets
 from joulepace.controller.energy_ledger import EnergyLedger, LedgerEntry
@@ -11,200 +11,262 @@ from joulepace.controller.governor.interval import NodeView
 from joulepace.wire.agent_messages import (
     ClusterInfo,
     Hello,
+    MeterReport,
     Orders,
     RailReport,
     Report,
 )
 from joulepace.wire.node_info import settling_s
+from joulepace.wire.pool_messages import CHUNK_PROTOCOL
 from joulepace.wire.status import NodeStatus
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
 MAX_NODES = 10_000
-# For each node, since every start of its agent stays in the ledger.
-STARTS_AT_ONCE = 100
+# How often one node's agent may start. This is limited because every start stays in the ledger.
+STARTS_BURST = 100
 STARTS_PER_S = 0.1
-# Reports kept for a control cycle that is slow to look, or for none.
-MAX_UNSEEN = 10
+# How many earlier reports a node keeps when its service is slow to read them, or it has none.
+MAX_UNREAD_REPORTS = 10
 # On x86 a frequency is a measurement, which wanders by this share when nothing has changed.
-JITTER = 0.02
-# Another node's meter reading is too old to use after this many heartbeats.
+FREQ_JITTER_SHARE = 0.02
+# A reading from another node's meter is too old to use after this many heartbeats.
 METER_STALE_HEARTBEATS = 2.5
-# A node counts as throttled once it has run this far below its orders, for this long.
+# A node is throttled once it has run below this share of its orders for this long. The time is
+# more than the longest heartbeat, so one slow report is never enough.
 THROTTLED_SHARE = 0.96
 THROTTLED_AFTER_S = 1.5
-_NOT_IN_STATUS = ("loans", "refresh_s", "metered")
 
 
 class RefusalError(Exception):
-    """An agent may not join. The message goes to it."""
+    """An agent may not join. The error's message is sent to it."""
 
 
 @dataclass
 class Node:
+    """What the controller knows of one node. The `Fleet` keeps it up to date."""
+
     name: str
     hello: Hello | None = None
-    # The agent's connection. None while it is offline.
+    # The agent's connection, or None while the node is offline.
     route: bytes | None = None
-    heard_s: float = 0.0
-    changed_s: float = -math.inf
+    last_seen_s: float = 0.0
+    freq_changed_s: float = -math.inf
     report: Report | None = None
-    unseen: list[Report] = field(default_factory=list)
+    # The reports since the last `take_view`, or since the frequency changed if that is later.
+    unread_reports: list[Report] = field(default_factory=list)
+    # The orders that were last sent, and when.
     orders: Orders | None = None
     ordered_s: float = 0.0
-    # How long its meter on another node has given no reading.
+    # The total time in which its meter on another node gave no reading.
     unmetered_s: float = 0.0
-    # Since when every report has been below its orders.
+    # Every report since this time has been below its orders.
     slow_since_s: float = math.inf
 
     @property
     def clusters(self) -> tuple[ClusterInfo, ...]:
         return self.hello.clusters if self.hello else ()
 
+    @property
+    def release_problem(self) -> str | None:
+        """The reason why programs of the controller's release cannot use its workers, if so."""
+        hello = self.hello
+        if not (hello and self.route and hello.workers) or hello.chunk_protocol == CHUNK_PROTOCOL:
+            return None
+        return (
+            "it runs another release of joulepace than the controller, so its workers are lent "
+            f"only to programs of its own release (chunk protocol {hello.chunk_protocol}, "
+            f"not {CHUNK_PROTOCOL}); deploy or install the same joulepace on both"
+        )
+
     def is_settled(self, report: Report, now_s: float) -> bool:
-        return now_s - self.changed_s >= settling_s(report.refresh_s)
+        """Return whether the sensors have caught up with the last change of frequency."""
+        return now_s - self.freq_changed_s >= settling_s(report.refresh_s)
 
     def is_slow(self, report: Report) -> bool | None:
-        """Whether a cluster runs below its orders. None without orders, or without a reading."""
+        """Return whether a cluster runs below its orders, or None without orders or a reading."""
         if not (report.leased and self.orders and self.orders.freqs_khz and any(report.freqs_khz)):
             return None
         rows = zip(report.freqs_khz, self.orders.freqs_khz, self.clusters, strict=False)
         return any(
-            ran_khz and ran_khz < THROTTLED_SHARE * min(asked_khz, cluster.freqs_khz[-1])
+            ran_khz < THROTTLED_SHARE * min(asked_khz, cluster.freqs_khz[-1])
             for ran_khz, asked_khz, cluster in rows
+            if ran_khz
         )
 
     def take_view(self, serving: bool) -> NodeView | None:
-        """The mean of the reports since the last call. None until the node has reported."""
-        if self.report is None or self.hello is None:
+        """Average the reports since the last call. Return None until the node has reported."""
+        latest = self.report
+        if latest is None or self.hello is None:
             return None
-        reports, self.unseen = self.unseen or [self.report], []
-        steered = {at: len(each.cpus) for at, each in enumerate(self.clusters) if each.actions_khz}
-        freqs_khz = sorted(khz for at in steered if (khz := self.report.freqs_khz[at]))
-        shares = [
+        reports = self.unread_reports or [latest]
+        self.unread_reports = []
+        steered = [index for index, cluster in enumerate(self.clusters) if cluster.actions_khz]
+        freqs_khz = [khz for index in steered if (khz := latest.freqs_khz[index])]
+        utilisations = [
             share
-            for each in reports
-            for at in steered
-            if (share := each.utilisation[at]) is not None
+            for report in reports
+            for index in steered
+            if (share := report.utilisation[index]) is not None
         ]
-        powers_w = [each.power_w for each in reports if each.power_w is not None]
+        powers_w = [report.power_w for report in reports if report.power_w is not None]
         return NodeView(
             self.name,
-            freqs_khz[len(freqs_khz) // 2] if freqs_khz else None,
-            self.report.leased,
-            fmean(powers_w) if powers_w and self.is_settled(self.report, self.heard_s) else None,
-            fmean(shares) if shares else None,
-            sum(steered.values()),
+            median_high(freqs_khz) if freqs_khz else None,
+            latest.leased,
+            fmean(powers_w) if powers_w and self.is_settled(latest, self.last_seen_s) else None,
+            fmean(utilisations) if utilisations else None,
+            sum(len(self.clusters[index].cpus) for index in steered),
             self.hello.board,
             serving,
         )
 
     def status(self, service: str | None, ledger: EnergyLedger) -> NodeStatus:
-        basis = self.hello.basis if self.hello else ledger.last_basis(self.name)
-        loans = self.orders.loans if self.orders else None
-        readings = vars(self.report) if self.report else {}
-        is_slow = self.is_slow(self.report) if self.report else None
+        """Describe the node for `joulepace status`. `service` is the name of its service."""
+        hello, orders = self.hello, self.orders
+        report = self.report
+        basis = hello.basis if hello else ledger.last_basis(self.name)
+        loans = orders.loans if orders else None
+        problems = report.problems if report else ()
+        if release_problem := self.release_problem:
+            problems += (release_problem,)
         return NodeStatus(
-            **{
-                **{key: value for key, value in readings.items() if key not in _NOT_IN_STATUS},
-                "name": self.name,
-                "online": self.route is not None,
-                "service": service,
-                "board": self.hello.board if self.hello else None,
-                "basis": basis,
-                "energy_j": ledger.saved_j(self.name, basis),
-                "asked_khz": self.orders.freqs_khz if self.orders else None,
-                "workers": self.hello.workers if self.hello and self.route else 0,
-                "workers_lent": sum(each.workers for each in loans or ()),
-                "clusters": tuple(each.name for each in self.clusters),
-                "throttled": is_slow and self.heard_s - self.slow_since_s >= THROTTLED_AFTER_S,
-            }
+            name=self.name,
+            online=self.route is not None,
+            service=service,
+            board=hello.board if hello else None,
+            basis=basis,
+            power_w=report.power_w if report else None,
+            energy_j=ledger.saved_j(self.name, basis),
+            gap_s=report.gap_s if report else None,
+            rails=report.rails if report else (),
+            freqs_khz=report.freqs_khz if report else (),
+            asked_khz=orders.freqs_khz if orders else None,
+            utilisation=report.utilisation if report else (),
+            temperature_c=report.temperature_c if report else None,
+            leased=report.leased if report else False,
+            workers=hello.workers if hello and self.route else 0,
+            workers_lent=sum(loan.workers for loan in loans or ()),
+            problems=problems,
+            clusters=tuple(cluster.name for cluster in self.clusters),
+            throttled=self._is_throttled(),
         )
+
+    def _is_throttled(self) -> bool | None:
+        is_slow = self.is_slow(self.report) if self.report else None
+        if is_slow is None:
+            return None
+        return is_slow and self.last_seen_s - self.slow_since_s >= THROTTLED_AFTER_S
 
 
 class Fleet:
+    """All nodes that are configured or have joined, and the energy that they report."""
+
     def __init__(
         self, expected: Iterable[str], ledger: EnergyLedger, timeouts: Timeouts = DEFAULT_TIMEOUTS
     ) -> None:
-        self._timeouts = timeouts
+        """The `expected` nodes are listed as offline until they join."""
         self.nodes = {name: Node(name) for name in expected}
         self.ledger = ledger
+        self._timeouts = timeouts
         self._by_route: dict[bytes, Node] = {}
-        self._starts = TokenBuckets(STARTS_PER_S, STARTS_AT_ONCE)
+        self._starts = TokenBuckets(STARTS_PER_S, STARTS_BURST)
 
     def greet(self, route: bytes, hello: Hello, now_s: float) -> Node:
-        node = self.nodes.get(hello.name)
-        if node is None and len(self.nodes) >= MAX_NODES:
-            raise RefusalError(f"this controller has its limit of {MAX_NODES} nodes")
-        node = self.nodes[hello.name] = node or Node(hello.name)
+        """Put the node that sent `hello` online, or raise `RefusalError`."""
+        if hello.name not in self.nodes:
+            if len(self.nodes) >= MAX_NODES:
+                raise RefusalError(f"this controller has its limit of {MAX_NODES} nodes")
+            self.nodes[hello.name] = Node(hello.name)
+        node = self.nodes[hello.name]
         if node.route and node.hello and node.hello.seat != hello.seat:
             raise RefusalError(
                 f"another agent named {hello.name} is online; give each board its own --name"
             )
-        is_start = not node.hello or node.hello.run != hello.run
-        if is_start and not self._starts.spend(node.name, 1, now_s):
+        is_new_run = not node.hello or node.hello.run != hello.run
+        if is_new_run and not self._starts.spend(node.name, 1, now_s):
             raise RefusalError(f"{hello.name} keeps starting anew, and must wait; see its log")
-        for earlier in (node, self._by_route.get(route)):
-            if earlier:
-                self.part(earlier)
+        # The node may have had another route, and the route another node.
+        self.set_offline(node)
+        if earlier := self._by_route.get(route):
+            self.set_offline(earlier)
         if node.hello != hello:
             node.unmetered_s = 0.0
-        node.hello, node.route, node.heard_s = hello, route, now_s
+        node.hello = hello
+        node.route = route
+        node.last_seen_s = now_s
         self._by_route[route] = node
         return node
 
     def find(self, route: bytes) -> Node | None:
+        """Return the node that is online on this connection, if there is one."""
         return self._by_route.get(route)
 
-    def record(self, node: Node, report: Report, now_s: float) -> None:
-        if node.hello and node.hello.metered_by:
-            report = self._with_meter(node, node.hello.metered_by, report, now_s)
-        if report.metered:
-            report = self._book_meters(node, report)
-        seen = report if node.is_settled(report, now_s) else replace(report, power_w=None)
-        node.unseen = [*node.unseen[-MAX_UNSEEN:], seen]
-        # An agent reports as soon as it has obeyed, so that report covers the time before.
-        if report.leased and _may_have_moved(node.report, report):
-            node.unseen, node.changed_s = [], now_s
-        node.report, node.heard_s = report, now_s
-        node.slow_since_s = min(node.slow_since_s, now_s) if node.is_slow(report) else math.inf
-        if node.hello and node.hello.basis and report.energy_j is not None:
-            self.ledger.book(
-                LedgerEntry(node.name, node.hello.run, node.hello.basis, report.energy_j)
-            )
+    def online(self) -> list[Node]:
+        """Return the nodes that are online, in the order in which they joined."""
+        return list(self._by_route.values())
 
-    def part(self, node: Node) -> None:
-        """Take a node offline. Its last readings go too: they say nothing about now."""
+    def record(self, node: Node, report: Report, now_s: float) -> None:
+        """Make a report the node's latest, and add its energy to the ledger."""
+        hello = node.hello
+        if hello and hello.metered_by:
+            report = self._with_remote_meter(node, hello.metered_by, report, now_s)
+        if report.metered:
+            report = self._book_meter_channels(node, report)
+        # An agent reports as soon as it has set a frequency, so that report covers the time before.
+        if report.leased and _freq_may_have_changed(node.report, report):
+            node.unread_reports = []
+            node.freq_changed_s = now_s
+        else:
+            usable = report if node.is_settled(report, now_s) else replace(report, power_w=None)
+            node.unread_reports = [*node.unread_reports[-MAX_UNREAD_REPORTS:], usable]
+        node.report = report
+        node.last_seen_s = now_s
+        node.slow_since_s = min(node.slow_since_s, now_s) if node.is_slow(report) else math.inf
+        if hello and hello.basis and report.energy_j is not None:
+            self.ledger.book(LedgerEntry(node.name, hello.run, hello.basis, report.energy_j))
+
+    def record_orders(self, node: Node, orders: Orders, now_s: float) -> None:
+        """Remember the orders that have just been sent to a node."""
+        node.orders = orders
+        node.ordered_s = now_s
+
+    def set_offline(self, node: Node) -> None:
+        """Take a node offline. Its last readings go too, since they are not current."""
         if node.route:
             del self._by_route[node.route]
         node.route = node.report = node.orders = None
-        node.unseen = []
-
-    def online(self) -> list[Node]:
-        return list(self._by_route.values())
+        node.unread_reports = []
 
     def expire(self, now_s: float) -> list[Node]:
+        """Take the nodes that have fallen silent offline, and return them."""
         silence_s = self._timeouts.silence_s
-        silent = [node for node in self.online() if now_s - node.heard_s > silence_s]
+        silent = [node for node in self.online() if now_s - node.last_seen_s > silence_s]
         for node in silent:
-            self.part(node)
+            self.set_offline(node)
         return silent
 
-    def _with_meter(self, node: Node, host_name: str, report: Report, now_s: float) -> Report:
-        """Give a report the power that another node's meter sees."""
+    def _with_remote_meter(
+        self, node: Node, host_name: str, report: Report, now_s: float
+    ) -> Report:
+        """Return the node's report with the power that the meter on `host_name` sees."""
+        heartbeat_s = self._timeouts.heartbeat_s
         host = self.nodes.get(host_name)
-        stale_s = METER_STALE_HEARTBEATS * self._timeouts.heartbeat_s
-        news = host.report if host and now_s - host.heard_s <= stale_s else None
-        channel = (
-            next((each for each in news.metered if each.node == node.name), None) if news else None
-        )
+        channel: MeterReport | None = None
+        why_missing = "is offline"
+        if (
+            host
+            and host.report
+            and now_s - host.last_seen_s <= METER_STALE_HEARTBEATS * heartbeat_s
+        ):
+            channels = (channel for channel in host.report.metered if channel.node == node.name)
+            channel = next(channels, None)
+            why_missing = "gives no reading" if channel else "has no channel for it"
         power_w = channel.power_w if channel else None
         problems = report.problems
         if power_w is None:
-            node.unmetered_s += now_s - node.heard_s
-            why = (
-                "gives no reading" if channel else "has no channel for it" if news else "is offline"
-            )
-            problems += (f"its meter's host, {host_name}, {why}; see that agent and its --meter",)
+            node.unmetered_s += now_s - node.last_seen_s
+            advice = "see that agent and its --meter"
+            problems += (f"its meter's host, {host_name}, {why_missing}; {advice}",)
         return replace(
             report,
             power_w=power_w,
@@ -213,34 +275,41 @@ class Fleet:
             gap_s=node.unmetered_s,
             rails=(*report.rails, RailReport(f"meter:{host_name}"[:64], power_w, None)),
             # The host's reports add their own delay.
-            refresh_s=channel.refresh_s + self._timeouts.heartbeat_s if channel else 0.0,
+            refresh_s=channel.refresh_s + heartbeat_s if channel else 0.0,
             problems=problems,
         )
 
-    def _book_meters(self, host: Node, report: Report) -> Report:
-        """Only for nodes that name this host: the others count for themselves."""
+    def _book_meter_channels(self, host: Node, report: Report) -> Report:
+        """Book the energy of the nodes that the host meters, and return its report.
+
+        A node that does not name this host counts its own energy. Its channel is not booked, and
+        the report gains a problem that says so.
+        """
         problems = report.problems
         for channel in report.metered:
-            fed = self.nodes.get(channel.node)
-            if not (fed and fed.route and fed.hello and host.hello):
+            metered = self.nodes.get(channel.node)
+            if not (metered and metered.route and metered.hello and host.hello):
                 continue
-            if fed.hello.metered_by != host.name:
-                advice = f"start the agent on {fed.name} with --metered-by {host.name}"
-                problems += (f"its meter's channel for {fed.name} is not used; {advice}",)
+            if metered.hello.metered_by != host.name:
+                advice = f"start the agent on {metered.name} with --metered-by {host.name}"
+                problems += (f"its meter's channel for {metered.name} is not used; {advice}",)
             elif channel.energy_j is not None:
-                pair = f"{fed.hello.run}+{host.hello.run}"
-                self.ledger.book_share(fed.name, pair, channel.energy_j)
+                run_pair = f"{metered.hello.run}+{host.hello.run}"
+                self.ledger.book_remote_meter(metered.name, run_pair, channel.energy_j)
         return replace(report, problems=problems)
 
 
-def _may_have_moved(before: Report | None, after: Report) -> bool:
+def _freq_may_have_changed(before: Report | None, after: Report) -> bool:
     # Until its lease began, the board's own governor ran it at any frequency.
     if not (before and before.leased):
         return True
     if before.freqs_khz == after.freqs_khz:
         return False
-    # By the mean, since one core of a server may differ from one report to the next.
-    old_khz, new_khz = (
-        fmean([khz for khz in report.freqs_khz if khz] or [0]) for report in (before, after)
-    )
-    return abs(new_khz - old_khz) > JITTER * old_khz
+    # The means are compared, since one core of a server may differ from one report to the next.
+    before_khz = _mean_freq_khz(before)
+    return abs(_mean_freq_khz(after) - before_khz) > FREQ_JITTER_SHARE * before_khz
+
+
+def _mean_freq_khz(report: Report) -> float:
+    freqs_khz = [khz for khz in report.freqs_khz if khz]
+    return fmean(freqs_khz) if freqs_khz else 0.0

@@ -1,21 +1,29 @@
-"""Holds submitted runs. Each has a folder and a process of its own, and survives a restart."""
+"""Holds submitted jobs. Each has a folder and a process of its own, and survives a restart.
+
+The messages and commands call a job a "run".
+"""
 
 import contextlib
 import hmac
 import logging
 import shutil
 import subprocess
-import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from joulepace.common.errors import InputError, JoulepaceError
 from joulepace.common.files import load_record, save_record
 from joulepace.common.process import describe_exit
 from joulepace.common.schema import as_text
-from joulepace.wire import job_messages as runs
+from joulepace.controller.fleet import Fleet
+from joulepace.wire.agent_messages import Refused
 from joulepace.wire.job_messages import (
+    FORMAT,
+    ORDER_FILE,
+    PIECE_BYTES,
+    PROGRESS_FILE,
+    RESULT_FILE,
+    SUMMARY_FILE,
     Collect,
     JobProgress,
     JobReply,
@@ -30,144 +38,195 @@ log = logging.getLogger(__name__)
 
 MAX_RUNNING = 4
 MAX_KEPT = 200
-# For a run to write its checkpoint when the controller stops.
-EXIT_S = 5.0
+# When the controller stops, a job has this long to write its checkpoint.
+EXIT_TIMEOUT_S = 5.0
 
 
-@dataclass
-class _Run:
-    folder: Path
-    order: JobSpec
-    progress: JobProgress
-    process: subprocess.Popen[bytes] | None = None
+class _Job:
+    """One submitted job: its folder, and its process while it has one."""
+
+    def __init__(self, folder: Path, spec: JobSpec) -> None:
+        self.folder = folder
+        self.spec = spec
+        self._progress = JobProgress("waiting")
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
+    @property
+    def is_queued(self) -> bool:
+        return not (self.is_running or self._progress.is_final)
+
+    def restore(self) -> None:
+        """Read how far the job came before a restart, and queue it again unless it had ended."""
+        self._read_progress()
+        if not self._progress.is_final:
+            self._progress = JobProgress("waiting", self._progress.steps_done)
 
     def status(self) -> JobStatus:
-        order, progress = self.order, self.progress
-        figures = order.particles, order.steps, progress.steps_done
-        return JobStatus(self.folder.name, progress.state, *figures, progress.problem)
+        spec, progress = self.spec, self._progress
+        return JobStatus(
+            self.folder.name,
+            progress.state,
+            spec.particles,
+            spec.steps,
+            progress.steps_done,
+            progress.problem,
+        )
 
-    def read_progress(self) -> None:
-        if (self.folder / runs.PROGRESS_FILE).exists():
-            self.progress = load_record(self.folder / runs.PROGRESS_FILE, JobProgress, runs.FORMAT)
+    def start(self, command: Sequence[str]) -> None:
+        """Start the job's process. If that fails, the job stays queued and says why."""
+        try:
+            # The process stops when its standard input closes, which happens even on SIGKILL.
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        except OSError as error:
+            self._progress = JobProgress("waiting", self._progress.steps_done, as_text(error))
+
+    def poll(self) -> None:
+        """Read a running job's progress, and notice if its process has ended."""
+        if self._process is None:
+            return
+        exit_status = self._process.poll()
+        with contextlib.suppress(InputError):
+            self._read_progress()
+        if exit_status is None:
+            return
+        self.stop(timeout_s=0.0)
+        if not self._progress.is_final:
+            how = describe_exit(exit_status)
+            problem = f"its process ended {how}; it resumes if the controller restarts"
+            self._progress = JobProgress("failed", self._progress.steps_done, problem)
+        log.info("run %s: %s", self.folder.name, self._progress.problem or "done")
+
+    def collect(self, offset: int | None) -> JobReply:
+        """Return the status, and once the job has ended its summary or a part of its result."""
+        summary = self.folder / SUMMARY_FILE
+        if not (self._progress.is_final and summary.exists()):
+            return JobReply(self.status())
+        if offset is None:
+            # The client checks the summary, and can still fetch the result if it is damaged.
+            return JobReply(self.status(), summary.read_text(errors="replace"))
+        with (self.folder / RESULT_FILE).open("rb") as file:
+            file.seek(offset)
+            return JobReply(self.status(), piece=file.read(PIECE_BYTES))
+
+    def ask_to_stop(self) -> None:
+        """Tell the process to write its checkpoint and end, without waiting for that."""
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+
+    def stop(self, timeout_s: float) -> None:
+        """End the process, and kill it if that takes longer than the timeout."""
+        if self._process is None:
+            return
+        self.ask_to_stop()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout_s)
+        self._process.kill()
+        self._process.wait()
+        self._process = None
+
+    def _read_progress(self) -> None:
+        path = self.folder / PROGRESS_FILE
+        if path.exists():
+            self._progress = load_record(path, JobProgress, FORMAT)
 
 
 class JobQueue:
-    def __init__(self, folder: Path, endpoint: str, keys: str | None) -> None:
-        """A run borrows workers at `endpoint`, as any program does."""
+    """Runs the jobs that clients submit, a few at a time, and keeps their results.
+
+    It knows nothing of what a job computes. A job's process is `COMMAND FOLDER ENDPOINT [KEYS]`.
+    That process reads and writes the files that `wire.job_messages` names, and borrows workers at
+    the endpoint as any program does.
+    """
+
+    def __init__(
+        self, folder: Path, command: Sequence[str], endpoint: str, keys: str | None, fleet: Fleet
+    ) -> None:
         self._folder = folder
-        self._arguments = [endpoint, *([keys] if keys else [])]
+        self._command = command
+        self._arguments = [endpoint, keys] if keys else [endpoint]
         self._needs_proof = keys is None
-        self._runs: dict[str, _Run] = {}
-        for path in sorted(folder.glob(f"*/{runs.ORDER_FILE}"), key=lambda p: p.stat().st_mtime):
+        self._fleet = fleet
+        # By id, the oldest first.
+        self._jobs: dict[str, _Job] = {}
+        for path in sorted(folder.glob(f"*/{ORDER_FILE}"), key=lambda path: path.stat().st_mtime):
             try:
-                run = _Run(
-                    path.parent, load_record(path, JobSpec, runs.FORMAT), JobProgress("waiting")
-                )
-                run.read_progress()
+                job = _Job(path.parent, load_record(path, JobSpec, FORMAT))
+                job.restore()
             except InputError as error:
                 log.warning("%s; that run is left as it is", error)
-                continue
-            if not run.progress.is_final:
-                run.progress = JobProgress("waiting", run.progress.steps_done)
-            self._runs[path.parent.name] = run
+            else:
+                self._jobs[path.parent.name] = job
 
     def statuses(self) -> tuple[JobStatus, ...]:
-        return tuple(run.status() for run in self._runs.values())
+        """Return the status of every job, the oldest first."""
+        return tuple(job.status() for job in self._jobs.values())
 
-    def answer(self, request: JobRequest, has_workers: bool) -> JobReply:
-        """Raises `JoulepaceError` or `OSError` with the reason for a refusal."""
+    def answer(self, request: JobRequest) -> JobReply | Refused:
+        """Carry out a client's request to submit, collect or discard a job."""
+        try:
+            return self._carry_out(request)
+        except (JoulepaceError, OSError) as error:
+            return Refused(as_text(error))
+
+    def poll(self) -> None:
+        """Follow the running jobs, and start those whose turn has come."""
+        for job in self._jobs.values():
+            job.poll()
+        running = [job for job in self._jobs.values() if job.is_running]
+        queued = [job for job in self._jobs.values() if job.is_queued]
+        for job in queued[: MAX_RUNNING - len(running)]:
+            job.start([*self._command, str(job.folder), *self._arguments])
+
+    def close(self) -> None:
+        """Stop all jobs. They write their checkpoints at the same time."""
+        for job in self._jobs.values():
+            job.ask_to_stop()
+        for job in self._jobs.values():
+            job.stop(EXIT_TIMEOUT_S)
+
+    def _carry_out(self, request: JobRequest) -> JobReply:
         if self._needs_proof and not hmac.compare_digest(request.proof, UserKey().sign(request.id)):
             raise JoulepaceError(
                 f"you do not have its {key_path()}; submit as the controller's user, "
                 "or set up keys with `joulepace keys`"
             )
         if isinstance(request, Submit):
-            return JobReply(self._accept(request, has_workers).status())
-        run = self._runs.get(request.id)
-        if run is None:
+            return JobReply(self._accept(request).status())
+        job = self._jobs.get(request.id)
+        if job is None:
             raise JoulepaceError(f"it holds no run {request.id}; `joulepace status` lists them")
         if isinstance(request, Collect):
-            return _news(run, request.offset)
-        _end([run], patience_s=0.0)
-        shutil.rmtree(run.folder)
-        del self._runs[request.id]
-        return JobReply(run.status())
+            return job.collect(request.offset)
+        job.stop(timeout_s=0.0)
+        shutil.rmtree(job.folder)
+        del self._jobs[request.id]
+        return JobReply(job.status())
 
-    def tend(self) -> None:
-        """Follow the runs that have a process, and start those whose turn has come."""
-        for run in self._runs.values():
-            if run.process:
-                _follow(run, run.process.poll())
-        free = MAX_RUNNING - sum(run.process is not None for run in self._runs.values())
-        waiting = [run for run in self._runs.values() if not (run.process or run.progress.is_final)]
-        for run in waiting[:free]:
-            self._start(run)
-
-    def close(self) -> None:
-        _end(list(self._runs.values()), EXIT_S)
-
-    def _accept(self, request: Submit, has_workers: bool) -> _Run:
-        known, folder = self._runs.get(request.id), self._folder / request.id
-        if known and known.order == request.order:
+    def _accept(self, request: Submit) -> _Job:
+        known = self._jobs.get(request.id)
+        if known and known.spec == request.order:
             return known
-        if not has_workers:
-            raise JoulepaceError("no agent offers workers; start the agents with --workers")
-        if len(self._runs) >= MAX_KEPT:
+        self._check_workers()
+        if len(self._jobs) >= MAX_KEPT:
             raise JoulepaceError(f"it holds {MAX_KEPT} runs; drop some with `qtm --discard RUN`")
+        folder = self._folder / request.id
         self._folder.mkdir(mode=0o700, exist_ok=True)
         folder.mkdir()
-        save_record(folder / runs.ORDER_FILE, request.order, runs.FORMAT)
-        self._runs[request.id] = _Run(folder, request.order, JobProgress("waiting"))
+        save_record(folder / ORDER_FILE, request.order, FORMAT)
+        job = _Job(folder, request.order)
+        self._jobs[request.id] = job
         log.info("run %s was submitted", request.id)
-        self.tend()
-        return self._runs[request.id]
+        self.poll()
+        return job
 
-    def _start(self, run: _Run) -> None:
-        command = [sys.executable, "-P", "-m", "joulepace.cli.qtm.job", str(run.folder)]
-        try:
-            # It stops when its standard input closes, as that does even if we are killed.
-            run.process = subprocess.Popen(
-                [*command, *self._arguments], stdin=subprocess.PIPE, start_new_session=True
-            )
-        except OSError as error:
-            run.progress = JobProgress("waiting", run.progress.steps_done, as_text(error))
-
-
-def _follow(run: _Run, status: int | None) -> None:
-    with contextlib.suppress(InputError):
-        run.read_progress()
-    if status is None:
-        return
-    _end([run], patience_s=0.0)
-    if not run.progress.is_final:
-        problem = (
-            f"its process ended {describe_exit(status)}; it resumes if the controller restarts"
-        )
-        run.progress = JobProgress("failed", run.progress.steps_done, problem)
-    log.info("run %s: %s", run.folder.name, run.progress.problem or "done")
-
-
-def _news(run: _Run, offset: int | None) -> JobReply:
-    summary = run.folder / runs.SUMMARY_FILE
-    if not (run.progress.is_final and summary.exists()):
-        return JobReply(run.status())
-    if offset is None:
-        # The client judges it, and can still fetch the result if this is damaged.
-        return JobReply(run.status(), summary.read_text(errors="replace"))
-    with (run.folder / runs.RESULT_FILE).open("rb") as file:
-        file.seek(offset)
-        return JobReply(run.status(), piece=file.read(runs.PIECE_BYTES))
-
-
-def _end(ending: Sequence[_Run], patience_s: float) -> None:
-    processes = [run.process for run in ending if run.process]
-    for run in ending:
-        run.process = None
-    for process in processes:
-        assert process.stdin
-        process.stdin.close()
-    for process in processes:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(patience_s)
-        process.kill()
-        process.wait()
+    def _check_workers(self) -> None:
+        """Refuse a job that no node could work on. Jobs run the controller's own release."""
+        offering = [node for node in self._fleet.online() if node.hello and node.hello.workers]
+        if not offering:
+            raise JoulepaceError("no agent offers workers; start the agents with --workers")
+        if all(node.release_problem for node in offering):
+            raise JoulepaceError(f"{offering[0].name}: {offering[0].release_problem}")

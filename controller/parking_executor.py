@@ -1,7 +1,4 @@
-"""Carries out a service's parking: HAProxy commands and the operator's power commands.
-
-`work` runs on the service's poller thread, and all else on the main one.
-"""
+"""Carries out a service's parking, with HAProxy commands and the operator's power commands."""
 
 import logging
 import subprocess
@@ -12,7 +9,13 @@ from collections.abc import Mapping, Sequence
 
 from joulepace.controller.config import ServiceConfig
 from joulepace.controller.governor.cycle import dead_after_s
-from joulepace.controller.governor.parking import Command, Parker, ParkingSettings, ServerState
+from joulepace.controller.governor.parking import (
+    Command,
+    Parker,
+    ParkingSettings,
+    Phase,
+    ServerState,
+)
 from joulepace.controller.governor.policies.base import Policy
 from joulepace.controller.governor.traffic import SourceError
 from joulepace.controller.sources.haproxy.servers import Servers
@@ -20,180 +23,235 @@ from joulepace.controller.store.database import Parked, Store, StoreError
 
 log = logging.getLogger(__name__)
 
-# How long the controller's exit waits for a wake command.
-EXIT_S = 10.0
-# How long it waits for a board to finish shutting down.
-SHUTDOWN_S = 60.0
-# The commands that take a node out, and the state that its server must still be in.
-_NEEDS = {"drain": ["ready"], "maint": ["drain", "ready"], "power-off": ["maint"]}
+# When the controller stops, it waits this long for a wake command to end,
+PROGRAM_TIMEOUT_S = 10.0
+# and at most this long for a board to finish shutting down.
+MAX_SHUTDOWN_WAIT_S = 60.0
+# The commands that take a node out of service, and the states that its server must still be in.
+_REQUIRED_STATES = {"drain": ["ready"], "maint": ["drain", "ready"], "power-off": ["maint"]}
 
 
 class ParkingExecutor:
+    """Does the I/O of parking for one service.
+
+    The `Parker` decides which nodes to take out of service and which to bring back. This class
+    stores each decision before it acts on it, so that no crash leaves a node out for good. It then
+    checks that the command is still safe, and sends it.
+
+    HAProxy may be slow to answer, so two threads take turns, and `_states` says whose turn it is:
+
+    - While it is None, `work` on the poller's thread runs the queued commands and then reads the
+      servers' states into it. So the states always show the effect of every earlier command.
+    - Once it is set, `on_sample` on the main thread gives the states to the parker, queues its
+      commands, and resets it to None.
+
+    Only the main thread uses the parker and the store. `close` takes the lock that `work` holds,
+    and then does both parts itself.
+    """
+
     def __init__(self, config: ServiceConfig, store: Store) -> None:
         assert config.haproxy
         self._name = config.name
         self._store = store
-        # Even with parking off, what an earlier run took out is put back.
+        # Even with parking off, the nodes that an earlier run took out are put back.
         self._settings = config.parking or ParkingSettings(enabled=False)
-        left = [each for each in store.load_parked() if each.service == config.name]
-        self._stored = {each.node: each.phase for each in left}
-        self._server_names = {**{each.node: each.server for each in left}, **self._settings.servers}
-        self.parker = Parker(self._settings, config.nodes, config.interval_s, self._stored)
-        self._nodes = {*config.nodes, *self._stored}
+        left_parked = [row for row in store.load_parked() if row.service == config.name]
+        self._stored_phases = {row.node: row.phase for row in left_parked}
+        self._server_names = {row.node: row.server for row in left_parked} | self._settings.servers
+        self._parker = Parker(self._settings, config.nodes, config.interval_s, self._stored_phases)
+        self._nodes = {*config.nodes, *self._stored_phases}
         timeout_s = dead_after_s(config.interval_s)
         self._servers = Servers(config.haproxy.socket, config.haproxy.backend, timeout_s)
         self._problems: dict[str, str | None] = {}
+        # The power commands that are still running.
         self._programs: list[tuple[Command, subprocess.Popen[bytes]]] = []
-        # The two threads take turns: states are read only when every command has been tried.
         self._commands: deque[Command] = deque()
         self._states: dict[str, ServerState] | None = None
-        # Nodes that turned out, just before their drain, to be no longer ours to take.
-        self._spared: deque[str] = deque()
-        # Whether the balancer may yet obey a command that it has not answered.
-        self._is_in_doubt = False
-        self._working = threading.Lock()
+        # The nodes whose drain was not sent, and which the parker must therefore forget.
+        self._cancelled_drains: deque[str] = deque()
+        # Whether HAProxy may yet carry out a command that it has not answered.
+        self._has_unanswered_command = False
+        self._work_lock = threading.Lock()
 
     @property
     def problem(self) -> str | None:
-        return next(filter(None, list(self._problems.values())), None)
+        """The first of its standing problems, if it has any."""
+        # The copy is needed because the other thread may add to the dictionary.
+        problems = list(self._problems.values())
+        return next((problem for problem in problems if problem), None)
+
+    @property
+    def phases(self) -> Mapping[str, Phase]:
+        """The phase of each node that is out of service, or on its way out or back."""
+        return self._parker.phases
+
+    def is_parked(self, node: str) -> bool:
+        """Return whether a node gets no requests, so that it may run at its slowest."""
+        return self._parker.is_parked(node)
 
     def work(self) -> None:
-        with self._working:
-            if self._states is not None or not (self._settings.enabled or self._stored):
+        """Run the queued commands and read the servers' states, if it is this thread's turn."""
+        with self._work_lock:
+            if self._states is not None or not (self._settings.enabled or self._stored_phases):
                 return
             try:
-                self._obey_all()
-                states = self._read()
-                # A balancer that thaws may answer this before that command, and we would forget
-                # a node that is about to be drained.
-                self._states, self._is_in_doubt = None if self._is_in_doubt else states, False
+                self._run_commands()
+                states = self._read_states()
             except SourceError as error:
                 self._problems["read"] = str(error)
+                return
+            if self._has_unanswered_command:
+                # An HAProxy that was frozen may answer this read before it runs that command, and
+                # the parker would forget a node that is about to be drained. So read once more.
+                self._has_unanswered_command = False
+            else:
+                self._states = states
 
     def on_sample(
-        self, policy: Policy | None, online: Mapping[str, float | None], now_s: float
+        self, policy: Policy | None, powers_w: Mapping[str, float | None], now_s: float
     ) -> None:
+        """Let the parker decide, if it is this thread's turn. `powers_w` has each online node."""
         if self._states is None:
             return
-        while self._spared:
-            self.parker.forget(self._spared.pop())
-        commands = self.parker.on_sample(policy, self._states, online, now_s)
-        if not self._save():
+        self._forget_cancelled_drains()
+        commands = self._parker.on_sample(policy, self._states, powers_w, now_s)
+        if not self._save(self.phases):
             # Without a record of it, a crash would leave the node out for good.
-            commands = [each for each in commands if each.verb not in _NEEDS]
+            commands = [command for command in commands if command.verb not in _REQUIRED_STATES]
         self._commands.extend(commands)
         self._states = None
 
     def close(self) -> None:
-        """Put back every node. What is not seen to be back stays on record for the next start."""
-        with self._working:
+        """Put back every node. One that is not seen to be back stays stored for the next start."""
+        with self._work_lock:
+            # The poller's thread never gets another turn.
             self._states = {}
-            self._spared.extend(node for verb, node in self._commands if verb == "drain")
+            self._cancelled_drains.extend(node for verb, node in self._commands if verb == "drain")
             self._commands.clear()
-            while self._spared:
-                self.parker.forget(self._spared.pop())
-            if self.parker.phases:
+            self._forget_cancelled_drains()
+            if self.phases:
                 self._put_back()
-            self._save()
+                self._save(self._phases_for_next_start())
+            else:
+                self._save({})
+
+    def _forget_cancelled_drains(self) -> None:
+        while self._cancelled_drains:
+            self._parker.forget(self._cancelled_drains.pop())
 
     def _put_back(self) -> None:
-        if wait_s := min(self.parker.shutdown_left_s(time.monotonic()), SHUTDOWN_S):
+        if wait_s := min(self._parker.shutdown_left_s(time.monotonic()), MAX_SHUTDOWN_WAIT_S):
             log.info("%s: waiting %.1f s for a board to shut down, to wake it", self._name, wait_s)
             time.sleep(wait_s)
-        # A board can be woken without HAProxy.
-        self._commands.extend(self.parker.undo(self._read_or_nothing()))
-        self._obey_all()
+        # A board can be woken even if HAProxy does not answer.
+        self._commands.extend(self._parker.undo(self._try_read_states()))
+        self._run_commands()
         for command, process in self._programs:
             try:
-                process.wait(EXIT_S)
+                process.wait(PROGRAM_TIMEOUT_S)
             except subprocess.TimeoutExpired:
                 log.warning("%s: %s is still running for %s", self._name, *command)
-        states = self._read_or_nothing()
-        for node, phase in list(self.parker.phases.items()):
+
+    def _phases_for_next_start(self) -> dict[str, Phase]:
+        """Return the nodes that are not yet back in service after `_put_back`."""
+        states = self._try_read_states()
+        remaining: dict[str, Phase] = {}
+        for node, phase in self.phases.items():
             if node not in states or states[node].admin != "ready":
                 log.warning("%s: %s is left to the next start", self._name, node)
+                remaining[node] = phase
             elif phase in ("off", "waking", "booting"):
-                self.parker.phases[node] = "booting"
-            else:
-                self.parker.forget(node)
+                remaining[node] = "booting"
+        return remaining
 
-    def _read_or_nothing(self) -> dict[str, ServerState]:
+    def _save(self, phases: Mapping[str, Phase]) -> bool:
+        """Store the phases if they have changed, and return whether the store has them."""
         try:
-            return self._read()
-        except SourceError:
-            return {}
-
-    def _still_holds(self, command: Command) -> bool:
-        """The decision is a sample old, and the operator or a reload may have acted since."""
-        if command.verb not in _NEEDS:
-            return True
-        states = self._read_or_nothing()
-        state = states.pop(command.node, None)
-        if state is None or state.admin not in _NEEDS[command.verb]:
-            return False
-        if command.verb == "drain":
-            return any(other[:2] == ("ready", True) for other in states.values())
-        return command.verb == "maint" or not state.requests
-
-    def _save(self) -> bool:
-        phases = dict(self.parker.phases)
-        try:
-            if phases != self._stored:
+            if phases != self._stored_phases:
                 rows = [
-                    Parked(self._name, *each, self._server_of(each[0])) for each in phases.items()
+                    Parked(self._name, node, phase, self._server_of(node))
+                    for node, phase in phases.items()
                 ]
                 self._store.save_parked(self._name, rows)
         except StoreError as error:
             self._problems["store"] = f"parking is suspended: {error}"
             return False
-        self._stored, self._problems["store"] = phases, None
+        self._stored_phases = dict(phases)
+        self._problems["store"] = None
         return True
 
     def _server_of(self, node: str) -> str:
         return self._server_names.get(node, node)
 
-    def _read(self) -> dict[str, ServerState]:
-        found = self._servers.read()
+    def _read_states(self) -> dict[str, ServerState]:
+        """Ask HAProxy for the state of each node's server. Raises `SourceError`."""
+        by_server = self._servers.read()
         states = {
-            node: found[name] for node in self._nodes if (name := self._server_of(node)) in found
+            node: by_server[self._server_of(node)]
+            for node in self._nodes
+            if self._server_of(node) in by_server
         }
-        self._problems["read"] = self._advice(sorted(self._nodes - set(states)), states)
+        self._problems["read"] = self._setup_problem(sorted(self._nodes - set(states)), states)
         return states
 
-    def _advice(self, missing: Sequence[str], states: dict[str, ServerState]) -> str | None:
+    def _try_read_states(self) -> dict[str, ServerState]:
+        try:
+            return self._read_states()
+        except SourceError:
+            return {}
+
+    def _setup_problem(self, missing: Sequence[str], states: dict[str, ServerState]) -> str | None:
         if missing:
             return f"HAProxy has no server {', '.join(missing)}; see `servers` in [service.parking]"
-        if self._settings.power_off and not all(each.checked for each in states.values()):
+        if self._settings.power_off and not all(state.checked for state in states.values()):
             return "a server without `check` is only idled, never powered off"
         return None
 
-    def _obey_all(self) -> None:
+    def _is_still_safe(self, command: Command) -> bool:
+        """Check a command again, since the operator or a reload may have acted in the meantime."""
+        if command.verb not in _REQUIRED_STATES:
+            return True
+        others = self._try_read_states()
+        state = others.pop(command.node, None)
+        if state is None or state.admin not in _REQUIRED_STATES[command.verb]:
+            return False
+        if command.verb == "drain":
+            return any(other.admin == "ready" and other.healthy for other in others.values())
+        return command.verb == "maint" or not state.requests
+
+    def _run_commands(self) -> None:
         while self._commands:
             command = self._commands.popleft()
-            if not self._still_holds(command):
-                self._spared.extend([command.node] if command.verb == "drain" else [])
-                continue
-            log.info("%s: %s %s", self._name, *command)
-            try:
-                if command.verb in ("power-off", "wake"):
-                    self._start_program(command)
-                else:
-                    self._servers.set(self._server_of(command.node), command.verb)
-                    self._problems["command"] = None
-            except (SourceError, OSError) as error:
-                self._is_in_doubt = True
-                self._problems["command"] = f"cannot {command.verb} {command.node}: {error}"
-        for command, process in list(self._programs):
-            if process.poll() is not None:
-                self._programs.remove((command, process))
-                failed = f"{command.verb} of {command.node} ended with status {process.returncode}"
-                self._problems[command.node] = failed if process.returncode else None
+            if self._is_still_safe(command):
+                self._run_command(command)
+            elif command.verb == "drain":
+                self._cancelled_drains.append(command.node)
+        self._reap_programs()
+
+    def _run_command(self, command: Command) -> None:
+        log.info("%s: %s %s", self._name, *command)
+        try:
+            if command.verb in ("power-off", "wake"):
+                self._start_program(command)
+            else:
+                self._servers.set(self._server_of(command.node), command.verb)
+                self._problems["command"] = None
+        except (SourceError, OSError) as error:
+            self._has_unanswered_command = True
+            self._problems["command"] = f"cannot {command.verb} {command.node}: {error}"
 
     def _start_program(self, command: Command) -> None:
         program = self._settings.wake if command.verb == "wake" else self._settings.power_off
         if program is None:
             raise SourceError("`wake` is no longer configured; switch the board on by hand")
         words = [word.replace("{node}", command.node) for word in program]
-        self._programs.append(
-            (command, subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=2))
-        )
+        # The program's output goes to standard error, where the controller's log is.
+        process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=2)
+        self._programs.append((command, process))
+
+    def _reap_programs(self) -> None:
+        for command, process in list(self._programs):
+            if process.poll() is not None:
+                self._programs.remove((command, process))
+                failure = f"{command.verb} of {command.node} ended with status {process.returncode}"
+                self._problems[command.node] = failure if process.returncode else None

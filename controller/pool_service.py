@@ -1,116 +1,113 @@
-"""The controller's service to loops: it lends nodes, keeps lessons and holds runs."""
+"""Answers the programs that run loops on the agents' workers."""
 
 from collections.abc import Sequence
 
-from joulepace.common.errors import JoulepaceError
 from joulepace.common.schema import as_text
-from joulepace.controller.arbiter import Claims
+from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.fleet import Fleet, Node
-from joulepace.controller.jobs import JobQueue
 from joulepace.controller.store.database import Store, StoreError
 from joulepace.controller.worker_allocator import WorkerAllocator
 from joulepace.learning.profiles import merge
 from joulepace.wire.agent_messages import Refused
 from joulepace.wire.codec import Message
-from joulepace.wire.job_messages import JobRequest
-from joulepace.wire.pool_messages import Borrow, Lent, LentNodes, Loan, Profiles, Readings
+from joulepace.wire.pool_messages import Borrow, Lent, LentNodes, Profiles, Readings
 from joulepace.wire.sockets import Listener
-from joulepace.wire.timeouts import Timeouts
 
 
 class PoolService:
+    """The controller's side of `Pool.connect`.
+
+    A program's chunks go straight to its workers, so it knows nothing of the nodes but what the
+    controller tells it. This class does the telling: how many workers the allocator has given it,
+    where they are, and what power their nodes draw. It also stores the profiles of its loops.
+    Only the main thread uses it.
+
+    `on_borrow`, `on_time` and `refresh` return whether any node's orders may have changed.
+    """
+
     def __init__(
         self,
         listener: Listener,
         fleet: Fleet,
         store: Store,
-        runs: JobQueue,
-        lender: WorkerAllocator,
-        claims: Claims,
-        timeouts: Timeouts,
-        now_s: float,
+        allocator: WorkerAllocator,
+        arbiter: Arbiter,
     ) -> None:
-        self.runs = runs
         self._listener = listener
         self._fleet = fleet
         self._store = store
-        self._lender = lender
-        self.claims = claims
-        # After a restart, agents keep their workers until the programs have called in again.
-        self._sure_s = now_s + timeouts.silence_s + 3 * timeouts.heartbeat_s
-        self._told: dict[bytes, Lent] = {}
-        self._told_nodes: dict[bytes, LentNodes] = {}
+        self._allocator = allocator
+        self._arbiter = arbiter
+        # What was last sent to each route, so that a change can be sent at once and only once.
+        self._sent_lent: dict[bytes, Lent] = {}
+        self._sent_nodes: dict[bytes, LentNodes] = {}
 
-    def loans_for(self, node: Node, now_s: float) -> tuple[Loan, ...] | None:
-        return self._lender.loans_for(node.name) or (None if now_s < self._sure_s else ())
-
-    def on_borrow(self, route: bytes, wish: Borrow, now_s: float) -> bool:
-        """Returns whether the agents' orders may have changed, as do `refresh` and `on_time`."""
-        is_news = self._lender.on_borrow(route, wish, now_s)
-        if is_news:
-            self._sure_s = 0.0
-            self._lender.share(self._fleet.online())
-            self._tell_nodes()
-        self._tell(route)
-        return is_news
-
-    def refresh(self) -> bool:
-        """Nodes have come or gone, or have told of their workers."""
-        is_news = self._lender.share(self._fleet.online())
-        for route in self._lender.routes:
-            if self._lender.answer(route, self._fleet.nodes) != self._told.get(route):
-                self._tell(route)
-        self._tell_nodes()
-        return is_news
-
-    def on_report(self, node: Node, span_s: float) -> None:
-        for route in self._lender.holders(node.name):
-            self._pass_on(route, [node], span_s)
+    def on_borrow(self, route: bytes, request: Borrow, now_s: float) -> bool:
+        """Answer a program's request for workers."""
+        has_changed = self._allocator.on_borrow(route, request, now_s)
+        if has_changed:
+            self._allocator.share(self._fleet.online())
+            self._send_changed_nodes()
+        self._send_lent(route, self._lent(route))
+        return has_changed
 
     def on_time(self, now_s: float) -> bool:
-        self.runs.tend()
-        self._lender.expire(now_s)
-        self._told = {}
-        for route in self._lender.routes:
-            if not self._tell(route):
-                self._lender.release(route)
+        """Send each program a heartbeat, and take back the workers of those that have gone."""
+        self._allocator.expire(now_s)
+        self._sent_lent = {}
+        for route in self._allocator.routes:
+            if not self._send_lent(route, self._lent(route)):
+                self._allocator.release(route)
         return self.refresh()
 
-    def on_lessons(self, route: bytes, message: Profiles) -> None:
+    def refresh(self) -> bool:
+        """Update the programs after nodes have come or gone, or have reported on their workers."""
+        has_changed = self._allocator.share(self._fleet.online())
+        for route in self._allocator.routes:
+            lent = self._lent(route)
+            if lent != self._sent_lent.get(route):
+                self._send_lent(route, lent)
+        self._send_changed_nodes()
+        return has_changed
+
+    def on_report(self, node: Node, span_s: float) -> None:
+        """Pass a node's power over the last `span_s` on to the programs that have workers there."""
+        for route in self._allocator.borrowers_on(node.name):
+            self._send_readings(route, [node], span_s)
+
+    def on_profiles(self, route: bytes, message: Profiles) -> None:
+        """Store the profiles that a program sends, and answer with all that the loop has."""
         answer: Message
         try:
-            lessons = merge(self._store.load_profiles(message.loop), message.lessons)
+            profiles = merge(self._store.load_profiles(message.loop), message.lessons)
             if message.lessons:
-                self._store.save_profiles(message.loop, lessons)
-            answer = Profiles(message.loop, tuple(lessons))
+                self._store.save_profiles(message.loop, profiles)
+            answer = Profiles(message.loop, tuple(profiles))
         except StoreError as error:
             answer = Refused(as_text(error))
         if not message.is_quiet:
             self._listener.send(route, answer)
 
-    def on_run(self, route: bytes, request: JobRequest) -> None:
-        has_workers = any(node.hello and node.hello.workers for node in self._fleet.online())
-        try:
-            self._listener.send(route, self.runs.answer(request, has_workers))
-        except (JoulepaceError, OSError) as error:
-            self._listener.send(route, Refused(as_text(error)))
+    def _lent(self, route: bytes) -> Lent:
+        return self._allocator.answer(route, self._fleet.nodes)
 
-    def _tell(self, route: bytes) -> bool:
-        self._told[route] = self._lender.answer(route, self._fleet.nodes)
-        return self._listener.send(route, self._told[route])
+    def _send_lent(self, route: bytes, lent: Lent) -> bool:
+        self._sent_lent[route] = lent
+        return self._listener.send(route, lent)
 
-    def _tell_nodes(self) -> None:
-        told, self._told_nodes = self._told_nodes, {}
-        for route in self._lender.routes:
-            nodes = [self._fleet.nodes[name] for name in self._lender.nodes_of(route)]
-            news = LentNodes(tuple(self.claims.describe(node) for node in nodes))
-            if news == told.get(route):
-                self._told_nodes[route] = news
-            elif self._listener.send(route, news):
-                self._told_nodes[route] = news
-                # So that even the briefest program has a reading.
-                self._pass_on(route, nodes, 0.0)
+    def _send_changed_nodes(self) -> None:
+        sent_before = self._sent_nodes
+        self._sent_nodes = {}
+        for route in self._allocator.routes:
+            nodes = [self._fleet.nodes[name] for name in self._allocator.nodes_of(route)]
+            message = LentNodes(tuple(self._arbiter.describe(node) for node in nodes))
+            if message == sent_before.get(route):
+                self._sent_nodes[route] = message
+            elif self._listener.send(route, message):
+                self._sent_nodes[route] = message
+                # The last readings go along, so that even the briefest program has one.
+                self._send_readings(route, nodes, 0.0)
 
-    def _pass_on(self, route: bytes, nodes: Sequence[Node], span_s: float) -> None:
+    def _send_readings(self, route: bytes, nodes: Sequence[Node], span_s: float) -> None:
         readings = [node.report.reading(node.name, span_s) for node in nodes if node.report]
         self._listener.send(route, Readings(tuple(readings)))

@@ -8,17 +8,24 @@ log = logging.getLogger(__name__)
 
 
 class Problems:
+    """The standing problems of the controller or of one service, at most one on each topic."""
+
     def __init__(self, owner: str) -> None:
         self._owner = owner
         self._by_topic: dict[str, str] = {}
 
-    def note(self, topic: str, problem: str | None) -> None:
-        """None clears the topic."""
+    def set(self, topic: str, problem: str | None) -> None:
+        """Set the problem on a topic, and log it if it is new. None clears the topic."""
         if problem is None:
-            self._by_topic.pop(topic, None)
+            self.clear(topic)
         elif problem != self._by_topic.get(topic):
             self._by_topic[topic] = problem
             log.warning("%s: %s", self._owner, problem)
 
+    def clear(self, topic: str) -> None:
+        """Forget the problem on a topic, if there is one."""
+        self._by_topic.pop(topic, None)
+
     def listed(self) -> tuple[str, ...]:
-        return tuple(as_text(each) for each in self._by_topic.values())
+        """Return the problems, in a form that fits a message."""
+        return tuple(as_text(problem) for problem in self._by_topic.values())

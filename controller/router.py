@@ -1,151 +1,139 @@
-"""The controller's side of the control protocol: who may say what, and what is answered."""
+"""Checks who may send each control message, and passes it to the part that handles it."""
 
-import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 
+from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.fleet import Fleet, Node, RefusalError
+from joulepace.controller.jobs import JobQueue
 from joulepace.controller.pool_service import PoolService
-from joulepace.controller.problems import Problems
 from joulepace.controller.service import Service
-from joulepace.wire.agent_messages import (
-    Goodbye,
-    Hello,
-    Orders,
-    Refused,
-    Rejoin,
-    Report,
-)
+from joulepace.controller.status import StatusReporter
+from joulepace.wire.agent_messages import Goodbye, Hello, Refused, Rejoin, Report
 from joulepace.wire.job_messages import Collect, Discard, JobRequest, Submit
 from joulepace.wire.pool_messages import Borrow, Profiles
 from joulepace.wire.sockets import Envelope, Listener
-from joulepace.wire.status import Status, StatusQuery
-from joulepace.wire.timeouts import Timeouts
+from joulepace.wire.status import StatusQuery
 
 log = logging.getLogger(__name__)
 
 ACCEPTED = (Report, Hello, Goodbye, StatusQuery, Borrow, Profiles, Submit, Collect, Discard)
-# A greeting from a server with 1,024 cpufreq policies takes about 400 kB.
+# A `Hello` from a server with 1,024 cpufreq policies takes about 400 kB.
 MAX_MESSAGE_BYTES = 1 << 20
 
 
 class Router:
+    """The controller's end of the control protocol.
+
+    Agents, programs and commands all share one socket. The router refuses a message whose key has
+    the wrong role, passes any other to its handler, and delivers the arbiter's orders. It decides
+    nothing about a node itself. Only the main thread uses it.
+    """
+
     def __init__(
         self,
         listener: Listener,
         fleet: Fleet,
-        services: Sequence[Service],
-        desk: PoolService,
-        timeouts: Timeouts,
+        service_by_node: Mapping[str, Service],
+        arbiter: Arbiter,
+        pool_service: PoolService,
+        jobs: JobQueue,
+        reporter: StatusReporter,
     ) -> None:
-        self._timeouts = timeouts
-        self._problems = Problems("controller")
-        self.note = self._problems.note
         self._listener = listener
         self._fleet = fleet
-        self._services = services
-        self._desk = desk
-        self._service_of = {node.name: each for each in services for node in each.nodes}
+        self._service_by_node = service_by_node
+        self._arbiter = arbiter
+        self._pool_service = pool_service
+        self._jobs = jobs
+        self._reporter = reporter
 
     def on_message(self, envelope: Envelope, now_s: float) -> None:
+        """Handle one message, and send whatever it calls for."""
         message, route = envelope.message, envelope.route
         node = self._fleet.find(route)
-        if reason := _forbidden(envelope):
-            self._listener.drop("unauthorised", reason)
-            self._listener.send(route, Refused(reason))
+        if reason := _why_forbidden(envelope):
+            self._refuse(route, "unauthorised", reason)
         elif isinstance(message, StatusQuery):
-            self._listener.send(route, self.status())
+            self._listener.send(route, self._reporter.status())
         elif isinstance(message, Borrow):
-            self._order_all_if(self._desk.on_borrow(route, message, now_s), now_s)
+            if self._pool_service.on_borrow(route, message, now_s):
+                self.send_orders(self._fleet.online(), now_s)
         elif isinstance(message, Profiles):
-            self._desk.on_lessons(route, message)
+            self._pool_service.on_profiles(route, message)
         elif isinstance(message, JobRequest):
-            self._desk.on_run(route, message)
+            self._listener.send(route, self._jobs.answer(message))
         elif isinstance(message, Hello):
-            self._greet(route, message, now_s)
+            self._on_hello(route, message, now_s)
         elif node is None:
             self._listener.send(route, Rejoin())
         elif isinstance(message, Report):
-            self._take_report(node, message, now_s)
+            self._on_report(node, message, now_s)
         else:
             log.info("%s left", node.name)
-            self._fleet.part(node)
+            self._fleet.set_offline(node)
 
-    def on_time(self, now_s: float) -> None:
-        self._order_all_if(self._desk.on_time(now_s), now_s)
+    def on_heartbeat(self, now_s: float) -> None:
+        """Drop the agents and programs that have fallen silent, and look after the jobs."""
+        for node in self._fleet.expire(now_s):
+            log.warning("%s has fallen silent", node.name)
+        self._jobs.poll()
+        if self._pool_service.on_time(now_s):
+            self.send_orders(self._fleet.online(), now_s)
 
-    def steer(self, service: Service, now_s: float) -> None:
-        """Pass a service's new frequency on at once."""
-        for node in service.nodes:
-            self._order(node, now_s)
+    def send_orders(self, nodes: Iterable[Node], now_s: float) -> None:
+        """Send each node its orders, if they have changed or are due as a heartbeat."""
+        for node in nodes:
+            if node.route is None:
+                continue
+            orders = self._arbiter.orders_for(node, now_s)
+            # Reports prompt the orders and do not come on the dot, so half a heartbeat is enough.
+            is_due = now_s - node.ordered_s >= orders.timeouts.heartbeat_s / 2
+            if (is_due or orders != node.orders) and self._listener.send(node.route, orders):
+                self._fleet.record_orders(node, orders, now_s)
 
     def release_all(self) -> None:
+        """Give every node back to its own governor."""
         for node in self._fleet.online():
             if node.route:
-                self._listener.send(
-                    node.route, Orders(None, self._timeouts.heartbeat_s, timeouts=self._timeouts)
-                )
+                self._listener.send(node.route, self._arbiter.release_orders())
 
-    def _greet(self, route: bytes, hello: Hello, now_s: float) -> None:
-        # An agent that started before us has several greetings queued.
-        repeated = (known := self._fleet.find(route)) and known.hello == hello
+    def _on_hello(self, route: bytes, hello: Hello, now_s: float) -> None:
+        # An agent that started before the controller has several of these queued.
+        known = self._fleet.find(route)
+        is_repeat = known is not None and known.hello == hello
         try:
             node = self._fleet.greet(route, hello, now_s)
         except RefusalError as refusal:
-            self._listener.drop("refused", refusal)
-            self._listener.send(route, Refused(str(refusal)))
+            self._refuse(route, "refused", str(refusal))
             return
-        if not repeated:
+        if not is_repeat:
             log.info("%s joined: %s", node.name, hello.board)
-        if service := self._service_of.get(node.name):
+        if service := self._service_by_node.get(node.name):
             service.on_joined(node)
-        if hello.workers:
-            self._order_all_if(self._desk.refresh(), now_s)
-        self._order(node, now_s)
+        if hello.workers and self._pool_service.refresh():
+            self.send_orders(self._fleet.online(), now_s)
+        self.send_orders([node], now_s)
 
-    def _take_report(self, node: Node, report: Report, now_s: float) -> None:
+    def _on_report(self, node: Node, report: Report, now_s: float) -> None:
         if not len(report.freqs_khz) == len(report.utilisation) == len(node.clusters):
             self._listener.drop("malformed", f"{node.name} did not report once for each cluster")
             return
-        has_news = report.loans != (node.report.loans if node.report else ())
-        span_s = now_s - node.heard_s
+        loans_before = node.report.loans if node.report else ()
+        span_s = now_s - node.last_seen_s
         self._fleet.record(node, report, now_s)
-        self._desk.on_report(node, span_s)
-        if has_news:
-            self._order_all_if(self._desk.refresh(), now_s)
-        self._order(node, now_s)
+        self._pool_service.on_report(node, span_s)
+        if report.loans != loans_before and self._pool_service.refresh():
+            self.send_orders(self._fleet.online(), now_s)
+        self.send_orders([node], now_s)
 
-    def _order_all_if(self, has_changed: bool, now_s: float) -> None:
-        for node in self._fleet.online() if has_changed else ():
-            self._order(node, now_s)
-
-    def _order(self, node: Node, now_s: float) -> None:
-        service = self._service_of.get(node.name)
-        orders = service.orders_for(node) if service else self._desk.claims.orders_for(node, now_s)
-        heartbeat_s = self._timeouts.heartbeat_s
-        report_s = min(orders.report_s, heartbeat_s)
-        orders = dataclasses.replace(orders, report_s=report_s, timeouts=self._timeouts)
-        if node.hello and node.hello.workers:
-            orders = dataclasses.replace(orders, loans=self._desk.loans_for(node, now_s))
-        is_due = orders != node.orders or now_s - node.ordered_s >= heartbeat_s / 2
-        if node.route and is_due and self._listener.send(node.route, orders):
-            node.orders, node.ordered_s = orders, now_s
-
-    def status(self) -> Status:
-        names = {node: service.config.name for node, service in self._service_of.items()}
-        return Status(
-            nodes=tuple(
-                node.status(names.get(name), self._fleet.ledger)
-                for name, node in sorted(self._fleet.nodes.items())
-            ),
-            services=tuple(service.status() for service in self._services),
-            dropped_messages=dict(self._listener.dropped),
-            problems=self._problems.listed(),
-            runs=self._desk.runs.statuses(),
-        )
+    def _refuse(self, route: bytes, counted_as: str, reason: str) -> None:
+        self._listener.drop(counted_as, reason)
+        self._listener.send(route, Refused(reason))
 
 
-def _forbidden(envelope: Envelope) -> str | None:
+def _why_forbidden(envelope: Envelope) -> str | None:
+    """Return why the sender's key may not send this message. Without keys, anyone may."""
     message, peer = envelope.message, envelope.peer
     if peer is None:
         return None

@@ -1,9 +1,10 @@
-"""One governed service in the controller: ties its control cycle to its nodes and the store."""
+"""One governed service: connects its control cycle to its nodes, its parking and the store."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from random import Random
 
+from joulepace.controller.arbiter import NodeRequest
 from joulepace.controller.config import ServiceConfig
 from joulepace.controller.fleet import Node
 from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL, ControlCycle, Interval
@@ -12,24 +13,35 @@ from joulepace.controller.governor.policies.base import PolicyConfig
 from joulepace.controller.governor.traffic import Sample
 from joulepace.controller.parking_executor import ParkingExecutor
 from joulepace.controller.problems import Problems
-from joulepace.controller.snapshot import ServiceDetail, ServiceTotals
 from joulepace.controller.store.database import Store, StoreError
 from joulepace.controller.store.service_history import ServiceHistory
-from joulepace.wire.agent_messages import Orders
+from joulepace.controller.web.snapshot import ServiceDetail, ServiceTotals
 from joulepace.wire.status import ServiceStatus
 
 log = logging.getLogger(__name__)
 
-_ADVICE = {
+MIN_REPORT_S = 0.02
+# This many misses at full speed, with no success in between, mean that the target is out of reach.
+UNREACHABLE_AFTER_MISSES = 3
+
+_PROBLEM_BY_VERDICT = {
     "failing": "more requests fail than failure_budget allows, so it runs at full speed",
     "stuck": "requests stay open and none ends, so it runs at full speed",
     "too-few": "too few requests to learn from the stats socket; set `log` in [service.haproxy]",
 }
-# This many misses at full speed, with no success in between, mean that the target is out of reach.
-HOPELESS_MISSES = 3
 
 
 class Service:
+    """One `[[service]]` of the configuration, while the controller runs.
+
+    The control cycle and its policy only decide, and do no I/O, so that the simulator can run them
+    too. This class is what they need around them in a real controller. It feeds them the source's
+    samples and the nodes' reports, stores what they learn, and turns their choice into a request
+    to the arbiter.
+
+    `work` runs on the service's poller thread. Everything else belongs to the main thread.
+    """
+
     def __init__(
         self,
         config: ServiceConfig,
@@ -44,105 +56,116 @@ class Service:
         self._rng = rng
         self._watch_only = watch_only
         self._problems = Problems(config.name)
-        self.note = self._problems.note
-        # None until the frequencies are known, which may take a node's greeting.
+        # This is None until the frequencies are known, which may take a node's `Hello`.
         self._cycle: ControlCycle | None = None
         self._history = ServiceHistory(config, store, watch_only)
-        self._attendant = (
-            ParkingExecutor(config, store) if config.haproxy and not watch_only else None
-        )
+        self._parking: ParkingExecutor | None = None
+        if config.source.can_park and not watch_only:
+            self._parking = ParkingExecutor(config, store)
         self._misses_at_top = 0
-        self._tally = ServiceTotals()
-        # What each node that has joined lets a policy choose from.
+        self._totals = ServiceTotals()
+        # The frequencies that each node lets a policy choose from, once it has joined.
         self._actions_khz: dict[str, frozenset[int]] = {}
-        self._survey(nodes)
-        self._start_policy(self._frequencies_khz())
+        self._read_frequencies(nodes)
+        self._start_policy(self._choices_khz())
+
+    @property
+    def name(self) -> str:
+        return self.config.name
 
     @property
     def freq_khz(self) -> int | None:
+        """The frequency that the policy has chosen, or None while the nodes are released."""
         return self._cycle.freq_khz if self._cycle else None
 
+    @property
+    def has_parking(self) -> bool:
+        return self.config.parking is not None
+
     def work(self) -> None:
-        """What may block. The poller's thread calls it before each sample."""
-        if self._attendant:
-            self._attendant.work()
+        """Do the I/O that may block. The poller's thread calls this before each sample."""
+        if self._parking:
+            self._parking.work()
 
     def close(self) -> None:
-        if self._attendant:
-            self._attendant.close()
+        """Put the parked nodes back in service."""
+        if self._parking:
+            self._parking.close()
 
     def reconfigure(self, config: ServiceConfig) -> None:
+        """Start a new policy under reloaded settings, if they differ."""
         if config == self.config:
             return
         try:
             self._history = ServiceHistory(config, self._store, self._watch_only)
         except StoreError as error:
-            self.note("reload", f"not reloaded: {error}")
+            self._problems.set("reload", f"not reloaded: {error}")
             return
-        self.note("reload", None)
+        self._problems.clear("reload")
         self.config = config
-        self._survey(self.nodes)
-        self._start_policy(self._frequencies_khz())
+        self._read_frequencies(self.nodes)
+        self._start_policy(self._choices_khz())
 
     def give_up(self, why: str) -> None:
         """Leave the nodes to their own governor, until one joins or the settings change."""
         self._cycle = None
-        self.note("the policy", why)
+        self._problems.set("the policy", why)
+
+    def set_source_problem(self, problem: str | None) -> None:
+        """Show what is wrong with the latency source, or with None that nothing is."""
+        self._problems.set("the source", problem)
 
     def on_joined(self, node: Node) -> None:
-        # Only this one: after a restart, a whole fleet joins at once.
-        self._survey([node])
-        freqs_khz = self._frequencies_khz()
-        if not (self._cycle and self._cycle.policy.task.freqs_khz == freqs_khz):
-            self._start_policy(freqs_khz)
+        """Learn a node's frequencies, and start a new policy if that changes the choices."""
+        # The other nodes are not read again, since after a restart a whole fleet joins at once.
+        self._read_frequencies([node])
+        choices_khz = self._choices_khz()
+        if not (self._cycle and self._cycle.policy.task.freqs_khz == choices_khz):
+            self._start_policy(choices_khz)
 
     def on_sample(self, sample: Sample, now_s: float, unix_s: float) -> None:
+        """Pass a sample to the control cycle, and store the interval if that has ended."""
         if self._cycle is None:
             return
-        away = self._attendant.parker.phases if self._attendant else {}
-        views = [view for node in self.nodes if (view := node.take_view(node.name not in away))]
+        parked = self._parking_phases()
+        views = [view for node in self.nodes if (view := node.take_view(node.name not in parked))]
         if interval := self._cycle.on_sample(sample, views, now_s):
             self._record(self._cycle, interval, unix_s)
 
     def on_time(self, now_s: float) -> None:
-        was_steering = self.freq_khz is not None
+        """Release the nodes if the source has fallen silent, and let parking take its next step."""
+        was_governing = self.freq_khz is not None
         if self._cycle:
             self._cycle.on_time(now_s)
-        if was_steering and self.freq_khz is None:
-            log.warning("%s: no latency data; its nodes return to their governor", self.config.name)
-        if self._attendant:
+        if was_governing and self.freq_khz is None:
+            log.warning("%s: no latency data; its nodes return to their governor", self.name)
+        if self._parking:
             trusted = self._cycle.policy if self._cycle and self._cycle.is_calm else None
-            online = {node.name: node.report.power_w for node in self.nodes if node.report}
-            self._attendant.on_sample(trusted, online, now_s)
-            self.note("parking", self._attendant.problem)
+            powers_w = {node.name: node.report.power_w for node in self.nodes if node.report}
+            self._parking.on_sample(trusted, powers_w, now_s)
+            self._problems.set("parking", self._parking.problem)
 
-    def orders_for(self, node: Node) -> Orders:
-        # A report for each sample, so that the cycle sees what ran in between two decisions.
-        sample_s = self.config.interval_s / SAMPLES_PER_INTERVAL
-        # Two reports in a sample, so that one of them is sure to tell of its frequency.
-        report_s = max(sample_s / 2, 0.02)
+    def request_for(self, node: Node) -> NodeRequest:
+        """Return what the service asks of one of its nodes."""
+        # With two reports in each sample, one is sure to show the frequency that ran in it.
+        report_s = max(self.config.interval_s / SAMPLES_PER_INTERVAL / 2, MIN_REPORT_S)
         freq_khz = self.freq_khz
         if freq_khz is None or not node.clusters:
-            return Orders(None, report_s)
-        if self._attendant and self._attendant.parker.is_parked(node.name):
-            return Orders(tuple(each.freqs_khz[0] for each in node.clusters), report_s)
-        freqs_khz = (freq_khz if each.actions_khz else each.freqs_khz[-1] for each in node.clusters)
-        return Orders(tuple(freqs_khz), report_s)
+            return NodeRequest(None, report_s)
+        if self._parking and self._parking.is_parked(node.name):
+            return NodeRequest(tuple(cluster.freqs_khz[0] for cluster in node.clusters), report_s)
+        # A cluster that offers the policy no choice is held at its top frequency.
+        freqs_khz = (
+            freq_khz if cluster.actions_khz else cluster.freqs_khz[-1] for cluster in node.clusters
+        )
+        return NodeRequest(tuple(freqs_khz), report_s)
+
+    orders_for = request_for
 
     def status(self) -> ServiceStatus:
-        config, cycle, last = self.config, self._cycle, self._history.last
-        decision = cycle.decision if cycle else None
-        if not any(node.route for node in self.nodes):
-            mode, reason = "waiting", "none of its nodes is online"
-        elif cycle is None:
-            mode, reason = "waiting", "it has no frequencies to choose from, or no table"
-        elif decision is None:
-            mode, reason = "released", "no latency data, so its nodes run their own governor"
-        elif self._watch_only:
-            mhz = cycle.policy.task.freqs_khz[decision.action] / 1000
-            mode, reason = "watching", f"would run {mhz:g} MHz: {decision.reason}"
-        else:
-            mode, reason = "governing", decision.reason
+        """Describe the service for `joulepace status`."""
+        config, last = self.config, self._history.last
+        mode, reason = self._mode_and_reason()
         return ServiceStatus(
             name=config.name,
             policy=config.policy,
@@ -156,84 +179,114 @@ class Service:
             requests=last.requests if last else None,
             intervals=self._history.intervals,
             qsr=self._history.qsr,
-            learned=tuple(cycle.policy.learned()) if cycle else (),
-            parked=dict(self._attendant.parker.phases) if self._attendant else {},
+            learned=tuple(self._cycle.policy.learned()) if self._cycle else (),
+            parked=dict(self._parking_phases()),
             problems=self._problems.listed(),
         )
 
     def detail(self) -> ServiceDetail:
+        """Return what only the page and the metrics show of the service."""
         load = self._history.last.load if self._history.last else None
         policy = self._cycle.policy if self._cycle else None
         return ServiceDetail(
             self.config.interval_s,
             self.config.signal,
-            self._tally,
+            self._totals,
             heat_map=policy.heat_map(load) if policy else None,
-            is_fast=bool(policy and policy.is_fast),
+            is_fast=policy.is_fast if policy else False,
         )
 
-    def _wanted_khz(self) -> list[int]:
+    def _mode_and_reason(self) -> tuple[str, str]:
+        if not any(node.route for node in self.nodes):
+            return "waiting", "none of its nodes is online"
+        if self._cycle is None:
+            return "waiting", "it has no frequencies to choose from, or no table"
+        decision = self._cycle.decision
+        if decision is None:
+            return "released", "no latency data, so its nodes run their own governor"
+        if self._watch_only:
+            mhz = self._cycle.policy.task.freqs_khz[decision.action] / 1000
+            return "watching", f"would run {mhz:g} MHz: {decision.reason}"
+        return "governing", decision.reason
+
+    def _parking_phases(self) -> Mapping[str, str]:
+        return self._parking.phases if self._parking else {}
+
+    def _configured_khz(self) -> list[int]:
         return sorted({round(mhz * 1000) for mhz in self.config.freqs_mhz or ()})
 
-    def _survey(self, nodes: Sequence[Node]) -> None:
-        wanted_khz = self._wanted_khz()
-        for node in nodes:
-            steered = [each for each in node.clusters if each.actions_khz]
-            self._actions_khz[node.name] = frozenset(
-                khz for each in steered for khz in each.actions_khz or ()
-            )
-            for each in steered:
-                self.note(f"node {node.name}", _not_offered(node.name, wanted_khz, each.freqs_khz))
+    def _choices_khz(self) -> list[int]:
+        """Return the configured frequencies, or else all that any of the nodes offers."""
+        # Most nodes are alike, so the duplicates are dropped before the union.
+        distinct = set(self._actions_khz.values())
+        return self._configured_khz() or sorted(set[int]().union(*distinct))
 
-    def _frequencies_khz(self) -> list[int]:
-        return self._wanted_khz() or sorted(set[int]().union(*set(self._actions_khz.values())))
+    def _read_frequencies(self, nodes: Sequence[Node]) -> None:
+        """Record what the nodes offer, and report the configured frequencies that they lack."""
+        configured_khz = self._configured_khz()
+        for node in nodes:
+            steered = [cluster for cluster in node.clusters if cluster.actions_khz]
+            self._actions_khz[node.name] = frozenset(
+                khz for cluster in steered for khz in cluster.actions_khz or ()
+            )
+            for cluster in steered:
+                problem = _missing_frequencies(node.name, configured_khz, cluster.freqs_khz)
+                self._problems.set(f"node {node.name}", problem)
 
     def _start_policy(self, freqs_khz: list[int]) -> None:
-        config, cycle, self._cycle = self.config, self._cycle, None
+        """Make a policy with what the store knows for it, and put it in the running cycle."""
+        config = self.config
+        cycle = self._cycle
+        self._cycle = None
         if not freqs_khz:
             return
-        task = PolicyConfig(
-            config.objective, freqs_khz, config.learning, config.signal, config.guard
+        policy_config = PolicyConfig(
+            config.latency_target, freqs_khz, config.learning, config.signal, config.guard
         )
-        policy = POLICIES[config.policy](task, self._rng)
+        policy = POLICIES[config.policy](policy_config, self._rng)
         try:
             self._history.restore(policy)
         except StoreError as error:
             self.give_up(f"not governed, as its Q-table cannot be read: {error}")
             return
-        self.note("the policy", None)
+        self._problems.clear("the policy")
         self._cycle = cycle or ControlCycle(policy, config.interval_s, self._watch_only)
         self._cycle.replace_policy(policy)
 
     def _record(self, cycle: ControlCycle, interval: Interval, unix_s: float) -> None:
-        self._tally = self._tally.after(interval)
-        self.note("the traffic", _ADVICE.get(interval.verdict))
-        self._watch_for_a_hopeless_target(interval, cycle.policy.task.freqs_khz[-1])
+        self._totals = self._totals.including(interval)
+        self._problems.set("the traffic", _PROBLEM_BY_VERDICT.get(interval.verdict))
+        self._check_target_is_reachable(interval, cycle.policy.task.freqs_khz[-1])
         bases = {node.hello.basis for node in self.nodes if node.route and node.hello}
         basis = "modelled" if "modelled" in bases else "measured"
         try:
             self._history.record(interval, cycle.policy, unix_s, basis)
-            self.note("the store", None)
+            self._problems.clear("the store")
         except StoreError as error:
-            # A full disk is no reason to stop governing. Edited rows go in with the next success.
-            self.note("the store", f"intervals are not being saved: {error}")
+            # A full disk is no reason to stop governing. What was learned is saved next time.
+            self._problems.set("the store", f"intervals are not being saved: {error}")
 
-    def _watch_for_a_hopeless_target(self, interval: Interval, top_khz: int) -> None:
+    def _check_target_is_reachable(self, interval: Interval, top_khz: int) -> None:
         if interval.latency_ms is None or interval.latency_ms <= interval.target_ms:
             self._misses_at_top = 0
         elif interval.verdict == "valid" and interval.asked_khz == top_khz:
             self._misses_at_top += 1
-        hopeless = "even full speed misses the target; raise target_ms, or add nodes"
-        self.note("the target", hopeless if self._misses_at_top >= HOPELESS_MISSES else None)
+        if self._misses_at_top >= UNREACHABLE_AFTER_MISSES:
+            problem = "even full speed misses the target; raise target_ms, or add nodes"
+            self._problems.set("the target", problem)
+        else:
+            self._problems.clear("the target")
 
 
-def _not_offered(node: str, wanted_khz: Sequence[int], offered_khz: Sequence[int]) -> str | None:
+def _missing_frequencies(
+    node: str, configured_khz: Sequence[int], offered_khz: Sequence[int]
+) -> str | None:
     def listed(freqs_khz: Sequence[int]) -> str:
         return ", ".join(f"{khz / 1000:g}" for khz in freqs_khz)
 
-    if missing := [khz for khz in wanted_khz if khz not in offered_khz]:
+    if missing_khz := [khz for khz in configured_khz if khz not in offered_khz]:
         return (
-            f"freqs_mhz: {node} lacks {listed(missing)} and runs the next higher, or its top; "
+            f"freqs_mhz: {node} lacks {listed(missing_khz)} and runs the next higher, or its top; "
             f"it offers {listed(offered_khz)}"
         )
     return None

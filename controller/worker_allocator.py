@@ -1,153 +1,235 @@
-"""Shares the agents' workers among the programs that borrow them. No I/O."""
+"""Shares the agents' workers among the programs that borrow them. It does no I/O."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from joulepace.controller.fleet import Node
-from joulepace.wire.pool_messages import Borrow, Lent, Loan, Offer
+from joulepace.wire.pool_messages import Borrow, Death, Lent, Loan, LoanReport, Offer
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
-# A program that was killed is noticed at once. This is for one that is frozen or cut off.
+# A program that is frozen or cut off loses its workers after this long. A killed one does at once.
 LAPSE_S = 60.0
 MAX_BORROWERS = 100
+# The most that one `Lent` message holds.
 MAX_DEATHS = 200
+MAX_PROBLEMS = 10
+# The chunk protocol of the first release, whose programs ignore the controller's timeouts.
+FIRST_CHUNK_PROTOCOL = 1
 
 
 @dataclass
 class _Borrower:
+    """A program that borrows workers."""
+
     route: bytes
     offer: Offer
-    wish: Borrow
-    heard_s: float
-    # Workers, by node.
-    shares: Counter[str] = field(default_factory=Counter)
+    request: Borrow
+    last_seen_s: float
+    workers_by_node: Counter[str] = field(default_factory=Counter)
 
 
 class WorkerAllocator:
+    """Keeps track of which program has how many workers on which node.
+
+    Programs get equal shares, as far as they want them. A node's workers go only to programs that
+    speak the same version of the chunk protocol, since the two could not read each other's work.
+    A program is known by its route, which stands for its connection to the controller.
+    """
+
     def __init__(self, host: str, timeouts: Timeouts = DEFAULT_TIMEOUTS) -> None:
-        self._timeouts = timeouts
+        """`host` is the address that the controller listens on, which the programs are told."""
+        self.has_had_borrower = False
         self._host = host
+        self._timeouts = timeouts
+        # By the id of their offer, in the order of arrival.
         self._borrowers: dict[str, _Borrower] = {}
-        self._offered: Mapping[str, int] = {}
-        self._is_stale = False
+        # The workers that each node offers, by the version of its chunk protocol.
+        self._offered: dict[int, Counter[str]] = {}
+        self._borrowers_changed = False
 
     @property
     def routes(self) -> list[bytes]:
-        return [each.route for each in self._borrowers.values()]
+        """The routes of all programs that borrow workers or wait for some."""
+        return [borrower.route for borrower in self._borrowers.values()]
 
     @property
     def nodes_offering(self) -> int:
-        return len(self._offered)
+        """The number of nodes that offer workers."""
+        return sum(map(len, self._offered.values()))
 
-    def on_borrow(self, route: bytes, wish: Borrow, now_s: float) -> bool:
-        """Returns whether the agents' orders may have changed."""
-        offer = wish.offer
+    def on_borrow(self, route: bytes, request: Borrow, now_s: float) -> bool:
+        """Record a program's request, and return whether any node's orders may have changed."""
+        offer = request.offer
         known = self._borrowers.get(offer.id) if offer else None
-        if known and known.offer == offer and known.wish.most == wish.most:
-            is_news = known.wish != wish
-            # Its connection may be a new one.
-            known.route, known.wish, known.heard_s = route, wish, now_s
-            return is_news
-        is_news = self.release(route)
+        if known and _asks_for_same_workers(known.request, request):
+            has_changed = known.request != request
+            # The program may have reconnected, and so have a new route.
+            known.route = route
+            known.request = request
+            known.last_seen_s = now_s
+            return has_changed
+        has_changed = self.release(route)
         if offer and not known and len(self._borrowers) < MAX_BORROWERS:
-            self._borrowers[offer.id] = _Borrower(route, offer, wish, now_s)
-            is_news = self._is_stale = True
-        return is_news
+            self._borrowers[offer.id] = _Borrower(route, offer, request, now_s)
+            self._borrowers_changed = True
+            self.has_had_borrower = True
+            return True
+        return has_changed
 
     def release(self, route: bytes) -> bool:
-        return self._keep({id: each for id, each in self._borrowers.items() if each.route != route})
+        """Take a program's workers back, and return whether it was a borrower."""
+        return self._remove(
+            [borrower for borrower in self._borrowers.values() if borrower.route == route]
+        )
 
     def expire(self, now_s: float) -> bool:
-        alive = self._borrowers.items()
-        return self._keep({id: each for id, each in alive if now_s - each.heard_s < LAPSE_S})
+        """Take back the workers of programs that are silent, and return whether there were any."""
+        lapse_s = max(LAPSE_S, self._timeouts.silence_s)
+        borrowers = self._borrowers.values()
+        return self._remove(
+            [borrower for borrower in borrowers if now_s - borrower.last_seen_s >= lapse_s]
+        )
 
     def share(self, nodes: Sequence[Node]) -> bool:
-        """Equal shares, as far as each is wanted. Returns whether anything was shared anew."""
-        offered = {
-            node.name: node.hello.workers for node in nodes if node.hello and node.hello.workers
-        }
-        if offered == self._offered and not self._is_stale:
+        """Share the workers anew if the nodes or the programs have changed, and return whether."""
+        offered: dict[int, Counter[str]] = {}
+        for node in nodes:
+            if node.hello and node.hello.workers:
+                workers_by_node = offered.setdefault(FIRST_CHUNK_PROTOCOL, Counter())
+                workers_by_node[node.name] = node.hello.workers
+        if offered == self._offered and not self._borrowers_changed:
             return False
-        self._offered, self._is_stale = offered, False
-        free, due = Counter(offered), self._fair_counts(sum(offered.values()))
-        # A worker stays where it is if it can, since moving one costs its chunk and a new start.
-        for id, borrower in self._borrowers.items():
-            borrower.shares = _take(borrower.shares & free, due[id])
-            free -= borrower.shares
-        for id, borrower in self._borrowers.items():
-            added = _take(free, due[id] - borrower.shares.total())
-            borrower.shares += added
-            free -= added
+        self._offered = offered
+        self._borrowers_changed = False
+        by_protocol: dict[int, list[_Borrower]] = {}
+        for borrower in self._borrowers.values():
+            by_protocol.setdefault(FIRST_CHUNK_PROTOCOL, []).append(borrower)
+        for protocol, borrowers in by_protocol.items():
+            _share_among(borrowers, offered.get(protocol, Counter()))
         return True
 
     def loans_for(self, node: str) -> tuple[Loan, ...]:
+        """Return whom the workers of a node are to serve."""
         return tuple(
-            Loan(each.offer.for_node(node), each.shares[node], each.wish.dismissed)
-            for each in self._borrowers.values()
-            if each.shares[node]
+            Loan(
+                borrower.offer.for_node(node),
+                borrower.workers_by_node[node],
+                borrower.request.dismissed,
+            )
+            for borrower in self._with_workers_on(node)
         )
 
-    def holders(self, node: str) -> list[bytes]:
-        """The programs that have workers there."""
-        return [each.route for each in self._borrowers.values() if each.shares[node]]
+    def borrowers_on(self, node: str) -> list[bytes]:
+        """Return the routes of the programs that have workers on a node."""
+        return [borrower.route for borrower in self._with_workers_on(node)]
 
     def nodes_of(self, route: bytes) -> list[str]:
+        """Return the nodes on which a program has workers."""
         return [
-            name
-            for each in self._borrowers.values()
-            if each.route == route
-            for name in +each.shares
+            node
+            for borrower in self._borrowers.values()
+            if borrower.route == route
+            for node, workers in borrower.workers_by_node.items()
+            if workers
         ]
 
-    def wish_for(self, node: str, now_s: float) -> tuple[int, ...] | None:
-        """A frequency for each kind of core, if one program has the node and wants to steer it."""
-        holders = [each for each in self._borrowers.values() if each.shares[node]]
-        if len(holders) != 1 or now_s - holders[0].heard_s > self._timeouts.silence_s:
+    def wanted_freqs_khz(self, node: str, now_s: float) -> tuple[int, ...] | None:
+        """Return a frequency for each kind of core, if the node's only program asks for some."""
+        borrowers = self._with_workers_on(node)
+        if len(borrowers) != 1:
             return None
-        return holders[0].wish.freqs_khz.get(node)
+        [borrower] = borrowers
+        is_first_release = borrower.request.chunk_protocol == FIRST_CHUNK_PROTOCOL
+        timeouts = DEFAULT_TIMEOUTS if is_first_release else self._timeouts
+        if now_s - borrower.last_seen_s > timeouts.silence_s:
+            return None
+        return borrower.request.freqs_khz.get(node)
 
     def answer(self, route: bytes, nodes: Mapping[str, Node]) -> Lent:
-        offered = sum(self._offered.values())
-        borrower = next((each for each in self._borrowers.values() if each.route == route), None)
+        """Tell a program how many workers it has, which have died, and why any are missing."""
+        offered = sum(workers_by_node.total() for workers_by_node in self._offered.values())
+        borrower = self._find(route)
         if borrower is None:
             return Lent(0, offered, self._host, timeouts=self._timeouts)
-        reports = [
-            (name, each)
-            for name in borrower.shares
-            if (report := nodes[name].report)
-            for each in report.loans
-            if each.id == borrower.offer.id
-        ]
+        workers = borrower.workers_by_node.total()
+        deaths: list[Death] = []
+        problems: list[str] = []
+        for node, report in _loan_reports(borrower, nodes):
+            deaths += report.deaths
+            if report.problem:
+                workers -= borrower.workers_by_node[node]
+                problems.append(report.problem)
         return Lent(
-            sum(borrower.shares.values())
-            - sum(borrower.shares[name] for name, each in reports if each.problem),
+            workers,
             offered,
             self._host,
-            tuple(death for _, each in reports for death in each.deaths)[-MAX_DEATHS:],
-            tuple(each.problem for _, each in reports if each.problem)[:10],
+            tuple(deaths[-MAX_DEATHS:]),
+            tuple(problems[:MAX_PROBLEMS]),
             self._timeouts,
         )
 
-    def _keep(self, borrowers: dict[str, _Borrower]) -> bool:
-        is_news = len(borrowers) != len(self._borrowers)
-        self._borrowers, self._is_stale = borrowers, self._is_stale or is_news
-        return is_news
+    def _find(self, route: bytes) -> _Borrower | None:
+        borrowers = self._borrowers.values()
+        return next((borrower for borrower in borrowers if borrower.route == route), None)
 
-    def _fair_counts(self, left: int) -> dict[str, int]:
-        """One each, in the order of arrival. Of the rest, what some leave goes to the others."""
-        counts = {id: int(place < left) for place, id in enumerate(self._borrowers)}
-        left -= sum(counts.values())
-        wanted = {id: (each.wish.most or left + 1) - 1 for id, each in self._borrowers.items()}
-        for served, id in enumerate(sorted(wanted, key=wanted.__getitem__)):
-            more = min(wanted[id], -(-left // (len(wanted) - served)))
-            counts[id] += more
-            left -= more
-        return counts
+    def _with_workers_on(self, node: str) -> list[_Borrower]:
+        return [borrower for borrower in self._borrowers.values() if borrower.workers_by_node[node]]
+
+    def _remove(self, borrowers: Sequence[_Borrower]) -> bool:
+        for borrower in borrowers:
+            del self._borrowers[borrower.offer.id]
+            self._borrowers_changed = True
+        return bool(borrowers)
+
+
+def _asks_for_same_workers(old: Borrow, new: Borrow) -> bool:
+    return (old.offer, old.most, old.chunk_protocol) == (new.offer, new.most, new.chunk_protocol)
+
+
+def _loan_reports(
+    borrower: _Borrower, nodes: Mapping[str, Node]
+) -> Iterable[tuple[str, LoanReport]]:
+    """Yield what each node last reported about this program's workers."""
+    for name in borrower.workers_by_node:
+        report = nodes[name].report
+        for loan in report.loans if report else ():
+            if loan.id == borrower.offer.id:
+                yield name, loan
+
+
+def _share_among(borrowers: Sequence[_Borrower], offered: Counter[str]) -> None:
+    free = offered.copy()
+    counts = _fair_counts([borrower.request.most for borrower in borrowers], free.total())
+    # A worker stays where it is if it can, since moving one costs its chunk and a new start.
+    for borrower, count in zip(borrowers, counts, strict=True):
+        borrower.workers_by_node = _take(borrower.workers_by_node & free, count)
+        free -= borrower.workers_by_node
+    for borrower, count in zip(borrowers, counts, strict=True):
+        added = _take(free, count - borrower.workers_by_node.total())
+        borrower.workers_by_node += added
+        free -= added
+
+
+def _fair_counts(limits: Sequence[int | None], workers: int) -> list[int]:
+    """Divide the workers among programs that each want up to a limit, or without one all.
+
+    Each program first gets one worker, in the order of arrival. The rest are shared with max-min
+    fairness: what one program does not want goes to the others.
+    """
+    counts = [1 if index < workers else 0 for index in range(len(limits))]
+    left = workers - sum(counts)
+    wanted = [left if limit is None else limit - 1 for limit in limits]
+    for served, index in enumerate(sorted(range(len(limits)), key=wanted.__getitem__)):
+        more = min(wanted[index], math.ceil(left / (len(limits) - served)))
+        counts[index] += more
+        left -= more
+    return counts
 
 
 def _take(supply: Counter[str], count: int) -> Counter[str]:
-    """Node by node, so that programs share as few nodes as can be."""
+    """Take workers node by node, so that programs share as few nodes as possible."""
     taken: Counter[str] = Counter()
     for node, available in supply.items():
         if count > 0:

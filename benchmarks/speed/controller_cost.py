@@ -1,4 +1,4 @@
-"""What the controller costs with many agents."""
+"""Measures the controller's CPU time and memory with many agents."""
 
 import contextlib
 import itertools
@@ -11,13 +11,13 @@ from deployment import deployed
 from usage import cpu_s, heading, resident_mb, spread
 
 FLEETS = (100, 1000)
-# Each holds two of the service's samples, and all together two of its intervals.
+# Each stretch holds two of the service's samples, and all together hold two of its intervals.
 STRETCH_S = 4
 STRETCHES = 10
 
 
 def controller() -> None:
-    """Both controllers run at once. All the agents of each belong to one governed service."""
+    """Run one controller for each fleet, all at once. Each fleet is one governed service."""
     # A stand-in takes two descriptors.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -28,16 +28,17 @@ def controller() -> None:
             site.children.start("agents", words)
         for site in sites:
             site.wait_until_leased()
+        # Each mark is a time, followed by the CPU time of each controller.
         marks = []
         for _ in range(STRETCHES + 1):
             time.sleep(STRETCH_S)
             marks.append([time.monotonic(), *(cpu_s(site.pid) for site in sites)])
         shares = [
             [
-                100 * (new[at] - old[at]) / (new[0] - old[0])
+                100 * (new[column] - old[column]) / (new[0] - old[0])
                 for old, new in itertools.pairwise(marks)
             ]
-            for at in range(1, len(sites) + 1)
+            for column in range(1, len(sites) + 1)
         ]
         heading(
             *("Agents", "CPU, % of a core", "Quartiles", f"Over {FLEETS[0]} agents", "Quartiles"),
@@ -45,7 +46,8 @@ def controller() -> None:
         )
         for site, own in zip(sites, shares, strict=True):
             site.children.check()
-            held_mb, status = resident_mb(site.pid), site.status()
+            held_mb = resident_mb(site.pid)
+            status = site.status()
             assert all(node.leased and node.energy_j for node in status.nodes)
             assert not status.dropped_messages, status.dropped_messages
             ratios = [ours / base for ours, base in zip(own, shares[0], strict=True)]

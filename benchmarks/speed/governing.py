@@ -1,4 +1,4 @@
-"""What governing costs: the sampler, the agent, the controller, a decision and the log."""
+"""Measures what governing costs: the sampler, the agent, the controller, a decision and the log."""
 
 import argparse
 from functools import partial

@@ -1,4 +1,4 @@
-"""What a running controller spends on HAProxy's log, and how much of it reaches the intervals."""
+"""Measures what HAProxy's log costs a controller, and how much of it reaches the intervals."""
 
 import contextlib
 import itertools
@@ -22,17 +22,18 @@ def log_lines() -> Iterator[bytes]:
     times_ms = (round(rng.lognormvariate(3.5, 1)) for _ in range(50_000))
     return itertools.cycle(
         [
-            f"<134>Dec 25 10:00:00 haproxy[77]: 192.0.2.{at % 250}:{10_000 + at} "
+            f"<134>Dec 25 10:00:00 haproxy[77]: 192.0.2.{index % 250}:{10_000 + index} "
             f"[25/Dec/2026:10:00:00.123] web {BACKEND}/node-0 0/0/1/{ms}/{ms + 1} 200 5120 - - "
-            f'---- 90/90/12/3/0 0/0 "GET /posts/{at}?comments=all HTTP/1.1"\n'.encode()
-            for at, ms in enumerate(times_ms)
+            f'---- 90/90/12/3/0 0/0 "GET /posts/{index}?comments=all HTTP/1.1"\n'.encode()
+            for index, ms in enumerate(times_ms)
         ]
     )
 
 
 def send_for_a_second(link: socket.socket, lines: Iterator[bytes], rate_per_s: int) -> None:
-    """Evenly, one datagram for each line."""
-    started_s, sent = time.monotonic(), 0
+    """Send lines at an even pace, in one datagram each."""
+    started_s = time.monotonic()
+    sent = 0
     while sent < rate_per_s:
         due = min(int((time.monotonic() - started_s) * rate_per_s), rate_per_s)
         for line in itertools.islice(lines, due - sent):
@@ -46,6 +47,7 @@ def stored_requests(site: Deployment) -> int:
 
 
 def intake() -> None:
+    """Print a row for each rate of log lines."""
     heading(
         *("Log lines sent each second", "CPU, % of a core", "Quartiles", "Lost"),
         *("Loss reported", "Resident after 1 s, MB", f"After {SECONDS} s"),
@@ -55,7 +57,9 @@ def intake() -> None:
         with deployed(1, SETTINGS) as site, socket.socket(type=socket.SOCK_DGRAM) as link:
             site.children.wait_until(lambda: site.status().services[0].intervals, "an interval")
             link.connect(("127.0.0.1", site.log_port))
-            shares, held_mb, spent_s = [], [], 0.0
+            shares = []
+            held_mb = []
+            spent_s = 0.0
             for _ in range(SECONDS):
                 started_s, used_s = time.monotonic(), cpu_s(site.pid)
                 send_for_a_second(link, lines, rate_per_s)
@@ -65,7 +69,7 @@ def intake() -> None:
                 held_mb.append(resident_mb(site.pid))
             time.sleep(2 * INTERVAL_S)
             sent = SECONDS * rate_per_s
-            is_reported = any("were lost" in each for each in site.status().services[0].problems)
+            is_reported = any("were lost" in text for text in site.status().services[0].problems)
             print(
                 f"| {sent / spent_s:,.0f} | {spread(shares, '.0f')} "
                 f"| {sent - stored_requests(site):,} of {sent:,} "

@@ -1,4 +1,4 @@
-"""Many agents in one process. Each has its own key and connection, and reports four rails at 1 Hz.
+"""Runs many agents in one process. Each has its own key and connection, and reports at 1 Hz.
 
 Usage: stand_ins.py ADDRESS KEY_FOLDER...
 """
@@ -14,8 +14,6 @@ import zmq
 
 from joulepace.agent.session import ACCEPTED
 from joulepace.wire.agent_messages import (
-    HEARTBEAT_S,
-    SILENCE_S,
     ClusterInfo,
     Hello,
     Orders,
@@ -24,6 +22,7 @@ from joulepace.wire.agent_messages import (
 )
 from joulepace.wire.codec import decode, encode
 from joulepace.wire.keys import load_identity
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS
 
 RAILS_W = {"a15": 1.5, "a7": 0.25, "gpu": 0.1, "mem": 0.05}
 FREQS_KHZ = tuple(range(200_000, 2_000_001, 100_000))
@@ -31,10 +30,14 @@ CLUSTERS = (
     ClusterInfo("a7", (0, 1, 2, 3), FREQS_KHZ[:13], None),
     ClusterInfo("a15", (4, 5, 6, 7), FREQS_KHZ, FREQS_KHZ[4::2]),
 )
+# An answer is read up to one heartbeat after it came, so a lease counts as lapsed that much sooner.
+LAPSE_S = DEFAULT_TIMEOUTS.silence_s - DEFAULT_TIMEOUTS.heartbeat_s
 LAPSED = "lapsed"
 
 
 class StandIn:
+    """Speaks the control protocol like an agent, with made-up readings and no board."""
+
     def __init__(self, context: zmq.Context, address: str, keys: Path) -> None:
         identity = load_identity(keys)
         self._socket = context.socket(zmq.DEALER)
@@ -44,16 +47,16 @@ class StandIn:
         self._socket.connect(address)
         self._hello = Hello(identity.name, identity.name, "run", "Odroid XU3", "measured", CLUSTERS)
         self._orders: Orders | None = None
-        self._started_s = self._heard_s = time.monotonic()
+        self._started_s = self._answered_s = time.monotonic()
 
     def beat(self, now_s: float) -> None:
+        """Read the controller's answers, and send a report or a `Hello`."""
         with contextlib.suppress(zmq.Again):
             while True:
                 answer = decode(self._socket.recv(zmq.NOBLOCK), ACCEPTED)
                 self._orders = answer if isinstance(answer, Orders) else None
-                self._heard_s = now_s
-        # An answer may have waited for up to one beat.
-        if self._orders and now_s - self._heard_s >= SILENCE_S - HEARTBEAT_S:
+                self._answered_s = now_s
+        if self._orders and now_s - self._answered_s >= LAPSE_S:
             print(LAPSED, flush=True)
             self._orders = None
         self._socket.send(encode(self._report(self._orders) if self._orders else self._hello))
@@ -69,7 +72,7 @@ class StandIn:
             energy_j=sum(rail.energy_j for rail in rails),
             gap_s=0.0,
             rails=tuple(rails),
-            freqs_khz=orders.freqs_khz or tuple(each.freqs_khz[-1] for each in CLUSTERS),
+            freqs_khz=orders.freqs_khz or tuple(cluster.freqs_khz[-1] for cluster in CLUSTERS),
             utilisation=(random.random(), random.random()),
             temperature_c=random.uniform(50, 60),
             leased=orders.freqs_khz is not None,
@@ -82,13 +85,13 @@ def main(address: str, *folders: str) -> None:
     context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, len(folders) + 1)
     agents = [StandIn(context, address, Path(folder)) for folder in folders]
-    # Out of step, as boards are. In step, their reports would share the controller's wake-ups.
-    due = sorted((time.monotonic() + random.random(), at) for at in range(len(agents)))
+    # Real boards are out of step. In step, their reports would share the controller's wake-ups.
+    due = sorted((time.monotonic() + random.random(), index) for index in range(len(agents)))
     while True:
-        due_s, at = due[0]
+        due_s, index = due[0]
         time.sleep(max(0, due_s - time.monotonic()))
-        agents[at].beat(time.monotonic())
-        heapq.heapreplace(due, (due_s + HEARTBEAT_S, at))
+        agents[index].beat(time.monotonic())
+        heapq.heapreplace(due, (due_s + DEFAULT_TIMEOUTS.heartbeat_s, index))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a process has used. CPU time, unlike wall time, leaves out the turns of other programs."""
+"""Reads what a process has used. CPU time, unlike wall time, leaves out other programs' turns."""
 
 import contextlib
 import statistics
@@ -8,23 +8,25 @@ from pathlib import Path
 
 
 def cpu_s(pid: int) -> float:
-    """Of all its threads, in the kernel too. The clock is that of `clock_getcpuclockid`."""
+    """Return the CPU time of all threads of a process, in the kernel too."""
+    # This is the clock that `clock_getcpuclockid` would return.
     return time.clock_gettime(~pid << 3 | 2)
 
 
 def resident_mb(pid: int) -> float:
-    """Shared libraries count in full."""
+    """Return the resident memory of a process. Shared libraries count in full."""
     return _memory_mb(pid, "Rss:")
 
 
 def private_mb(pid: int) -> float:
-    """What a forked process adds to its parent's."""
+    """Return the memory that a forked process adds to its parent's."""
     return _memory_mb(pid, "Private_")
 
 
 def forks_of(pid: int) -> list[int]:
-    """The other processes with its command line."""
-    words, found = Path(f"/proc/{pid}/cmdline").read_bytes(), []
+    """Return the other processes that have the same command line."""
+    words = Path(f"/proc/{pid}/cmdline").read_bytes()
+    found = []
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             if int(folder.name) != pid and (folder / "cmdline").read_bytes() == words:
@@ -38,10 +40,11 @@ def _memory_mb(pid: int, prefix: str) -> float:
 
 
 def spread(values: Sequence[float], form: str) -> str:
-    """Two cells of a table: the median, and the quartiles."""
+    """Format two cells of a table: the median, and the quartiles."""
     low, middle, high = statistics.quantiles(values)
     return f"{middle:{form}} | {low:{form}} to {high:{form}}"
 
 
 def heading(*titles: str) -> None:
+    """Print the head of a Markdown table."""
     print(f"\n| {' | '.join(titles)} |\n{'|---' * len(titles)}|")

@@ -1,4 +1,4 @@
-"""One bounded HTTP request, for the sources that are asked over HTTP."""
+"""Makes one HTTP request with limits on its time and size, for nginx and Prometheus."""
 
 import http.client
 import re
@@ -31,8 +31,9 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedire
 
 
 def get(url: str, timeout_s: float) -> tuple[int, str]:
-    """The status and the body."""
-    address, deadline_s = url.partition("?")[0], time.monotonic() + timeout_s
+    """Return the status and the body of the answer, whatever its status. Raises `SourceError`."""
+    address = url.partition("?")[0]
+    deadline_s = time.monotonic() + timeout_s
     try:
         try:
             answer = _OPENER.open(url, timeout=timeout_s)
@@ -40,9 +41,9 @@ def get(url: str, timeout_s: float) -> tuple[int, str]:
             answer = error
         body = bytearray()
         with answer:
-            # In pieces, since the timeout starts afresh with every byte.
-            while piece := answer.read1(1 << 16):
-                body += piece
+            # The body is read in parts, since the socket's timeout starts again with every byte.
+            while part := answer.read1(1 << 16):
+                body += part
                 if len(body) > MAX_ANSWER_BYTES:
                     limit = f"{MAX_ANSWER_BYTES >> 20} MiB"
                     raise SourceError(f"{address} sends more than the limit of {limit}")

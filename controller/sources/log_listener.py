@@ -1,5 +1,6 @@
 """Receives access logs over UDP. Services behind one balancer share one listener."""
 
+import logging
 import math
 import socket
 import struct
@@ -8,36 +9,47 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from joulepace.common.address import HostPort
+from joulepace.common.address import HostPort, host_port
 from joulepace.common.errors import JoulepaceError
 from joulepace.controller.governor.traffic import Request, Traffic
 
+log = logging.getLogger(__name__)
+
 # The kernel caps this at net.core.rmem_max.
 BUFFER_BYTES = 8 << 20
-# Lines read in one go, so that a flood cannot starve the caller.
+# At most this many lines are read in one go, so that a flood cannot starve the caller.
 BATCH = 2000
-# Longer times are booked as the first, and keep four digits from the second on. So there are at
-# most 24,001 distinct ones, which bounds memory.
+MAX_LINE_BYTES = 4096
+# A time over EXACT_MS is rounded up to four digits, and capped at MAX_TIME_MS. So there are at
+# most 24,001 distinct times, which bounds memory.
 MAX_TIME_MS = 600_000
 EXACT_MS = 10_000
-# Long enough for whoever looks at `status` to see a loss.
+# A loss of lines is shown for this long, so that whoever looks at `status` can see it.
 LOSS_SHOWN_S = 60.0
-# From Linux 4.12, a socket's memory figures. The ninth counts the datagrams that found no room.
+# From Linux 4.12, this gives a socket's memory figures. The ninth counts the dropped datagrams.
 _SO_MEMINFO = 55
 _DROPS = struct.Struct("32xI")
 
 
 @dataclass
 class Logged:
+    """What the log has said about one service. Some lines give no time, so they are counted."""
+
     traffic: Traffic = field(default_factory=Traffic)
     lines: int = 0
 
 
 class LogListener:
+    """One UDP port that receives log lines, and sorts their requests by service.
+
+    The main thread drains it whenever lines arrive, and each poller thread takes its own share.
+    """
+
     def __init__(self, address: HostPort, parse: Callable[[bytes], Request | None]) -> None:
         self._address = address
         self._parse = parse
-        self._dropped, self._dropped_s = 0, -math.inf
+        self._dropped = 0
+        self._last_drop_s = -math.inf
         self._lock = threading.Lock()
         self._by_key: dict[str, Logged] = {}
         family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
@@ -58,11 +70,12 @@ class LogListener:
 
     @property
     def warning(self) -> str | None:
-        """Of lines that the kernel had dropped by the last `take`. They may be any service's."""
-        if time.monotonic() - self._dropped_s > LOSS_SHOWN_S:
+        """A warning if the kernel had lately dropped lines, of any service, at the last `take`."""
+        if time.monotonic() - self._last_drop_s > LOSS_SHOWN_S:
             return None
-        # A power of two, so that the text seldom changes, and a flood cannot fill the log.
-        least = 1 << self._dropped.bit_length() >> 1
+        # The count is rounded down to a power of two, so that the text seldom changes and a flood
+        # cannot fill the log.
+        least = 2 ** self._dropped.bit_length() // 2
         return (
             f"log lines on udp://{self._address} come faster than they are read, and at least "
             f"{least} were lost; raise the sysctl net.core.rmem_max to {BUFFER_BYTES} and restart"
@@ -73,7 +86,7 @@ class LogListener:
         with self._lock:
             for count in range(BATCH):
                 try:
-                    request = self._parse(self._socket.recv(4096))
+                    request = self._parse(self._socket.recv(MAX_LINE_BYTES))
                 except OSError:
                     return count
                 if request and (logged := self._by_key.get(request.key)):
@@ -85,13 +98,15 @@ class LogListener:
         return BATCH
 
     def take(self, key: str) -> Logged:
-        """A service's requests since the last call. They are kept from the first call on."""
+        """Return a service's requests since the last call. None are kept before the first."""
         self.drain()
         with self._lock:
             logged = self._by_key.get(key) or Logged()
             self._by_key[key] = Logged()
-            if (dropped := self._count_dropped()) != self._dropped:
-                self._dropped, self._dropped_s = dropped, time.monotonic()
+            dropped = self._count_dropped()
+            if dropped != self._dropped:
+                self._dropped = dropped
+                self._last_drop_s = time.monotonic()
         return logged
 
     def close(self) -> None:
@@ -105,6 +120,35 @@ class LogListener:
             return self._dropped
 
 
+class LogListeners:
+    """All log ports of the controller. Services that name the same address share its listener."""
+
+    def __init__(self, parse: Callable[[bytes], Request | None]) -> None:
+        self._parse = parse
+        self._by_address: dict[HostPort, LogListener] = {}
+
+    def open(self, url: str) -> LogListener:
+        """Return the listener on `udp://HOST:PORT`, and bind the port if this is its first use."""
+        address = host_port(url, "udp")
+        assert address
+        if address not in self._by_address:
+            self._by_address[address] = LogListener(address, self._parse)
+            if not address.is_loopback:
+                log.warning("whoever reaches udp://%s can forge latencies; firewall it", address)
+        return self._by_address[address]
+
+    def filenos(self) -> list[int]:
+        return [listener.fileno() for listener in self._by_address.values()]
+
+    def drain(self) -> int:
+        """Read the lines that are waiting on any port, and return how many."""
+        return sum(listener.drain() for listener in self._by_address.values())
+
+    def close(self) -> None:
+        for listener in self._by_address.values():
+            listener.close()
+
+
 def _rounded_up(time_ms: int) -> int:
     step_ms = 10 if time_ms <= 10 * EXACT_MS else 100
-    return min(time_ms + -time_ms % step_ms, MAX_TIME_MS)
+    return min(math.ceil(time_ms / step_ms) * step_ms, MAX_TIME_MS)

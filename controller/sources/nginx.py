@@ -7,9 +7,10 @@ from typing import Annotated
 from joulepace.common.address import address_rule
 from joulepace.controller.governor.traffic import Request, Sample, SourceError
 from joulepace.controller.sources import http_get
+from joulepace.controller.sources.base import Source, SourceContext, SourceSettings
 from joulepace.controller.sources.log_listener import LogListener
 
-# log_format blog 'joulepace blog $status $request_time';
+# The lines of: log_format blog 'joulepace blog $status $request_time';
 _LINE = re.compile(rb"joulepace (\S{1,64}) (\d{3}) (\d{1,7})\.(\d{3})\s*\Z")
 _STATUS = re.compile(
     r"Active connections: (\d{1,20})\D+\d+ \d+ (\d{1,20})\s+Reading: \d+ Writing: (\d{1,20})",
@@ -17,39 +18,59 @@ _STATUS = re.compile(
 )
 # With no log line yet after this many requests, the log cannot be working.
 SILENT_REQUESTS = 10
+_SWITCHING_PROTOCOLS = 101
 
 
 @dataclass(frozen=True)
-class NginxSettings:
+class NginxSettings(SourceSettings):
+    """The table `[service.nginx]`."""
+
     log: Annotated[str, address_rule("udp", 5514)]
     status: http_get.Url
 
+    def open(self, context: SourceContext) -> Source:
+        return NginxSource(self, context.service, context.logs.open(self.log), context.timeout_s)
+
+    def describe(self) -> str:
+        return f"nginx at {self.status}, by {self.log}"
+
+    @staticmethod
+    def parse_log_line(line: bytes) -> Request | None:
+        return parse_line(line)
+
 
 def log_key(service: str) -> str:
-    """With a space, which no HAProxy backend has."""
+    """Return the key of a service's log lines. Its space sets it apart from HAProxy's backends."""
     return f"nginx {service}"
 
 
 def parse_line(line: bytes) -> Request | None:
+    """Return the request in a line of the access log, or None for any other line."""
     match = _LINE.search(line)
     if not match:
         return None
-    status, time_ms = int(match[2]), int(match[3] + match[4])
+    status = int(match[2])
+    time_ms = int(match[3] + match[4])
     key = log_key(match[1].decode(errors="replace"))
-    return Request(key, None if status == 101 else time_ms, status >= 500)
+    # The time of a WebSocket is its whole life, which is no latency.
+    return Request(key, None if status == _SWITCHING_PROTOCOLS else time_ms, status >= 500)
 
 
-class NginxSource:
+class NginxSource(Source):
+    """Samples a service behind nginx."""
+
     def __init__(
         self, settings: NginxSettings, service: str, listener: LogListener, timeout_s: float
     ) -> None:
-        self.warning: str | None = None
+        super().__init__()
         self._settings = settings
         self._service = service
         self._listener = listener
         self._timeout_s = timeout_s
-        self._last: tuple[int, int] | None = None
-        # Requests that nginx has counted, until the first log line comes.
+        # These two are from the last poll.
+        self._requests: int | None = None
+        self._in_flight = 0
+        # The requests that nginx has counted without logging one, or None once it has.
         self._unlogged: int | None = 0
 
     def poll(self) -> Sample:
@@ -60,19 +81,23 @@ class NginxSource:
             raise SourceError(
                 f"{url} answered {status} {text[:40]!r}; is it nginx's `stub_status`?"
             )
-        # This request counts itself.
-        connections, requests, in_flight = (max(0, int(each) - 1) for each in match.groups())
+        # Each of the counts includes this very request.
+        connections, requests, in_flight = (max(0, int(count) - 1) for count in match.groups())
         logged = self._listener.take(log_key(self._service))
         self.warning = self._listener.warning
-        before, self._last = self._last, (requests, in_flight)
-        if before is None or requests < before[0]:
+        requests_before, in_flight_before = self._requests, self._in_flight
+        self._requests, self._in_flight = requests, in_flight
+        if requests_before is None or requests < requests_before:
             return Sample(connections, in_flight, 0, logged.traffic, broken=True)
-        self._check_log(logged.lines, requests - before[0] - 1)
-        arrivals = max(0, logged.lines + in_flight - before[1])
+        self._check_log(logged.lines, requests - requests_before - 1)
+        arrivals = max(0, logged.lines + in_flight - in_flight_before)
         return Sample(connections, in_flight, arrivals, logged.traffic)
 
     def _check_log(self, lines: int, counted: int) -> None:
-        """nginx counts all its sites together, so only a log that never spoke is surely broken."""
+        """Raise `SourceError` if nginx serves requests and has never logged one.
+
+        It counts all its sites together, so a log that merely falls quiet may be in order.
+        """
         if lines or self._unlogged is None:
             self._unlogged = None
             return

@@ -2,15 +2,18 @@
 
 import json
 import math
+import time
 import urllib.parse
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
-from joulepace.common.schema import Rule, as_text, between
-from joulepace.controller.governor.traffic import Sample, SourceError, Traffic
+from joulepace.common.schema import FieldError, Rule, as_text, between
+from joulepace.controller.governor.interval import LoadSignal
+from joulepace.controller.governor.traffic import Sample, SourceError, Statistic, Traffic
 from joulepace.controller.sources import http_get
+from joulepace.controller.sources.base import Source, SourceContext, SourceSettings
 from joulepace.controller.sources.log_listener import MAX_TIME_MS
 
 Query = Annotated[str, Rule("a PromQL query", str.strip)]
@@ -18,44 +21,64 @@ MAX_RATE_RPS = 1e9
 
 
 @dataclass(frozen=True)
-class PrometheusSettings:
+class PrometheusSettings(SourceSettings):
+    """The table `[service.prometheus]`."""
+
+    default_load: ClassVar[LoadSignal] = "requests"
+
     url: http_get.Url
     latency_s: Query
     requests_per_s: Query
     # How far back the queries look, plus one scrape interval.
     lag_s: Annotated[float, between(0, 3600)]
 
+    def open(self, context: SourceContext) -> Source:
+        return PrometheusSource(self, context.timeout_s, time.monotonic)
 
-class PrometheusSource:
+    def describe(self) -> str:
+        return f"Prometheus at {self.url}"
+
+    def check(self, load: LoadSignal, statistic: Statistic) -> None:
+        if load == "connections":
+            raise FieldError('Prometheus gives a request rate, so it must be "requests"', "load")
+
+
+class PrometheusSource(Source):
+    """Samples a service through Prometheus, as requests that all took the queried latency."""
+
     def __init__(
         self, settings: PrometheusSettings, timeout_s: float, clock: Callable[[], float]
     ) -> None:
-        self.warning: str | None = None
+        super().__init__()
         self._settings = settings
         self._timeout_s = timeout_s
         self._clock = clock
         self._polled_s: float | None = None
         # The part of a request that rounding has left over, so that slow rates add up.
-        self._owed = 0.0
+        self._remainder = 0.0
 
     def poll(self) -> Sample:
         settings = self._settings
-        rate_rps = self._ask("requests_per_s", settings.requests_per_s)
+        rate_rps = self._query("requests_per_s", settings.requests_per_s)
         if not 0 <= rate_rps <= MAX_RATE_RPS:
             raise SourceError(f"the query requests_per_s gives {rate_rps}, which is no rate")
         # Without requests, a latency is 0 / 0.
-        latency_s = self._ask("latency_s", settings.latency_s) if rate_rps else 0.0
+        latency_s = self._query("latency_s", settings.latency_s) if rate_rps else 0.0
         if not latency_s >= 0:
             raise SourceError(f"the query latency_s gives {latency_s} although there are requests")
         now_s = self._clock()
-        before_s, self._polled_s = self._polled_s, now_s
-        self._owed += rate_rps * (0.0 if before_s is None else now_s - before_s)
-        requests = math.floor(self._owed)
-        self._owed -= requests
-        traffic = Traffic(+Counter({round(min(1000 * latency_s, MAX_TIME_MS)): requests}))
+        before_s = self._polled_s
+        self._polled_s = now_s
+        if before_s is not None:
+            self._remainder += rate_rps * (now_s - before_s)
+        requests = math.floor(self._remainder)
+        self._remainder -= requests
+        latency_ms = round(min(1000 * latency_s, MAX_TIME_MS))
+        traffic = Traffic(Counter({latency_ms: requests})) if requests else Traffic()
         return Sample(0, 0, requests, traffic, broken=before_s is None, lag_s=settings.lag_s)
 
-    def _ask(self, key: str, query: str) -> float:
+    def _query(self, key: str, query: str) -> float:
+        """Return the one number that a query gives. `key` names the query in errors."""
         parameters = urllib.parse.urlencode({"query": query})
         url = f"{self._settings.url.rstrip('/')}/api/v1/query?{parameters}"
         status, text = http_get.get(url, self._timeout_s / 2)

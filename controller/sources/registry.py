@@ -1,49 +1,56 @@
-"""Opens each service's latency source."""
+"""The table of latency sources."""
 
-import contextlib
-import logging
-import time
+import dataclasses
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
-from joulepace.common.address import HostPort, host_port
-from joulepace.controller.config import ServiceConfig
-from joulepace.controller.governor.cycle import dead_after_s
+from joulepace.common.schema import FieldError
 from joulepace.controller.governor.traffic import Request
-from joulepace.controller.sources import nginx
-from joulepace.controller.sources.haproxy import log_lines
-from joulepace.controller.sources.haproxy.source import HaproxySource
-from joulepace.controller.sources.log_listener import LogListener
-from joulepace.controller.sources.poller import Source
-from joulepace.controller.sources.prometheus import PrometheusSource
+from joulepace.controller.sources.base import SourceSettings
+from joulepace.controller.sources.haproxy.source import HaproxySettings
+from joulepace.controller.sources.nginx import NginxSettings
+from joulepace.controller.sources.prometheus import PrometheusSettings
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True, kw_only=True)
+class SourceTables:
+    """Every kind of source, under the name of its table. A service sets exactly one of them."""
+
+    haproxy: HaproxySettings | None = None
+    nginx: NginxSettings | None = None
+    prometheus: PrometheusSettings | None = None
+
+    @property
+    def source(self) -> SourceSettings:
+        """The settings of the service's source. Raises `FieldError` unless it has exactly one."""
+        settings: SourceSettings = getattr(self, self._source_name())
+        return settings
+
+    def with_paths_from(self, folder: Path) -> Self:
+        """Return a copy in which the source's relative paths start at `folder`."""
+        change: dict[str, Any] = {self._source_name(): self.source.with_paths_from(folder)}
+        return dataclasses.replace(self, **change)
+
+    def _source_name(self) -> str:
+        names = [name for name in SOURCES if getattr(self, name) is not None]
+        if len(names) != 1:
+            *others, last = (f"[service.{name}]" for name in SOURCES)
+            raise FieldError(f"it needs exactly one source: {', '.join(others)} or {last}")
+        return names[0]
+
+
+# The class of each field above, by the field's name.
+SOURCES: dict[str, type[SourceSettings]] = {
+    field.name: typing.get_args(field.type)[0] for field in dataclasses.fields(SourceTables)
+}
+_LOG_PARSERS = [settings.parse_log_line for settings in SOURCES.values()]
 
 
 def parse_log_line(line: bytes) -> Request | None:
-    return log_lines.parse_line(line) or nginx.parse_line(line)
-
-
-class Sources:
-    def __init__(self, stack: contextlib.ExitStack) -> None:
-        self.listeners: dict[HostPort, LogListener] = {}
-        self._stack = stack
-
-    def open(self, service: ServiceConfig) -> Source:
-        timeout_s = dead_after_s(service.interval_s)
-        if service.prometheus:
-            return PrometheusSource(service.prometheus, timeout_s, time.monotonic)
-        if service.nginx:
-            listener = self._listener(service.nginx.log)
-            return nginx.NginxSource(service.nginx, service.name, listener, timeout_s)
-        assert service.haproxy
-        shared = self._listener(service.haproxy.log) if service.haproxy.log else None
-        return HaproxySource(service.haproxy, shared, service.statistic != "mean", timeout_s)
-
-    def _listener(self, text: str) -> LogListener:
-        address = host_port(text, "udp")
-        assert address
-        if address not in self.listeners:
-            self.listeners[address] = LogListener(address, parse_log_line)
-            self._stack.callback(self.listeners[address].close)
-            if not address.is_loopback:
-                log.warning("whoever reaches udp://%s can forge latencies; firewall it", address)
-        return self.listeners[address]
+    """Parse a line of any source's access log, since different sources may share a log port."""
+    for parse in _LOG_PARSERS:
+        if request := parse(line):
+            return request
+    return None

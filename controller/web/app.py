@@ -1,160 +1,229 @@
-"""What is served at each path, to whom, and how often it is made anew."""
+"""The WSGI application: what is served at each path, to whom, and how long it is cached."""
 
-import asyncio
 import contextlib
 import functools
+import io
 import ipaddress
 import json
 import logging
-import math
 import re
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from http import HTTPStatus
 from importlib import resources
 from pathlib import Path
+from wsgiref.types import StartResponse, WSGIEnvironment
+from wsgiref.util import FileWrapper
 
-from joulepace.common.address import HostPort, host_port
+from joulepace.common.address import HostPort
 from joulepace.common.errors import JoulepaceError
-from joulepace.controller.config import Config
-from joulepace.controller.snapshot import Snapshot
-from joulepace.controller.snapshot_requests import SnapshotRequests
 from joulepace.controller.store.queries import SPANS_S, read_series
 from joulepace.controller.web import assets, metrics
-from joulepace.controller.web.server import Reply, plain, serve
+from joulepace.controller.web.server import serve
+from joulepace.controller.web.snapshot import Snapshot, SnapshotRequests
 
 log = logging.getLogger(__name__)
 
-# An answer is reused for this long, or for so many times the CPU time that it took.
-FRESH_S = 0.5
-FRESH_COSTS = 20
-MAX_FRESH_S = 30.0
+# A response is cached for so many times the CPU time that it took, within these bounds.
+CACHE_PER_CPU_TIME = 20
+MIN_CACHE_S = 0.5
+MAX_CACHE_S = 30.0
 
-_TYPES = {
-    "html": "text/html; charset=utf-8",
-    "css": "text/css; charset=utf-8",
-    "js": "text/javascript; charset=utf-8",
-    "svg": "image/svg+xml",
+_HEADERS = [
+    ("Allow", "GET, HEAD"),
+    ("Cache-Control", "no-store"),
+    (
+        "Content-Security-Policy",
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    ),
+    ("Cross-Origin-Resource-Policy", "same-origin"),
+    ("X-Content-Type-Options", "nosniff"),
+]
+_CONTENT_TYPES = {
+    ".html": "text/html; charset=utf-8",
+    ".css": "text/css; charset=utf-8",
+    ".js": "text/javascript; charset=utf-8",
+    ".svg": "image/svg+xml",
 }
-_HOST = re.compile(r"(?:\[(.+)\]|([^:]+?)\.?)(?::[0-9]*)?")
-_STALLED = plain(HTTPStatus.SERVICE_UNAVAILABLE, "the control loop has stalled")
-_STRANGER = plain(
+_HOST_HEADER = re.compile(r"(?:\[(?P<ipv6>.+)\]|(?P<name>[^:]+?)\.?)(?::[0-9]*)?")
+
+
+@dataclass(frozen=True)
+class SiteSettings:
+    """What the site needs from the controller's configuration."""
+
+    address: HostPort
+    # The names that it is served under, beside IP addresses, localhost and the host in `address`.
+    host_names: Sequence[str]
+    state: Path
+    interval_s_by_service: Mapping[str, float]
+    # A control loop that has not turned for this long has stalled.
+    stalled_after_s: float
+
+
+@dataclass(frozen=True)
+class _Response:
+    body: bytes
+    content_type: str
+    status: HTTPStatus = HTTPStatus.OK
+
+
+def _text(status: HTTPStatus, text: str) -> _Response:
+    return _Response(f"{text}\n".encode(), "text/plain; charset=utf-8", status)
+
+
+def _json(value: object) -> _Response:
+    text = json.dumps(value, default=vars, separators=(",", ":"), allow_nan=False)
+    return _Response(text.encode(), "application/json")
+
+
+_HEALTHY = _text(HTTPStatus.OK, "ok")
+_STALLED = _text(HTTPStatus.SERVICE_UNAVAILABLE, "the control loop has stalled")
+_FAILED = _text(HTTPStatus.INTERNAL_SERVER_ERROR, "it failed; see the controller's log")
+_READ_ONLY = _text(HTTPStatus.METHOD_NOT_ALLOWED, "this server is read-only")
+_NOT_FOUND = _text(HTTPStatus.NOT_FOUND, "not found; there are /, /metrics and /healthz")
+_UNKNOWN_HOST = _text(
     HTTPStatus.FORBIDDEN,
     "not served under this host name; use the IP address, "
     "or add the name to `http_hosts` in the controller's configuration",
 )
 
 
-class _Shared:
-    """An answer that all clients share, so that its cost does not grow with their number."""
+class _CachedResponse:
+    """A response that all clients share, so that its cost does not grow with their number."""
 
-    def __init__(self, make: Callable[[], Reply]) -> None:
-        self._make = make
-        self._making: asyncio.Task[Reply] | None = None
-        self._stale_s = 0.0
-        self._fault = ""
+    def __init__(self, render: Callable[[], _Response]) -> None:
+        self._render = render
+        self._lock = threading.Lock()
+        self._response: _Response | None = None
+        self._expires_s = 0.0
+        self._last_fault = ""
 
-    async def get(self) -> Reply:
-        if self._making is None or time.monotonic() >= self._stale_s:
-            self._stale_s = math.inf
-            self._making = asyncio.create_task(asyncio.to_thread(self._make_anew))
-        # A client that is dropped must not cancel it for the others.
-        return await asyncio.shield(self._making)
+    def get(self) -> _Response:
+        with self._lock:
+            if self._response is None or time.monotonic() >= self._expires_s:
+                self._response, cache_s = self._render_anew()
+                self._expires_s = time.monotonic() + cache_s
+            return self._response
 
-    def _make_anew(self) -> Reply:
-        # Of the whole process, since the control loop does part of the work.
-        started_cpu_s, fresh_s = time.process_time(), FRESH_S
+    def _render_anew(self) -> tuple[_Response, float]:
+        """Return a new response, and for how long it may be cached."""
+        # This is the CPU time of the whole process, since the control loop does part of the work.
+        started_cpu_s = time.process_time()
         try:
-            reply = self._make()
-            cost_s = time.process_time() - started_cpu_s
-            fresh_s = min(max(FRESH_S, FRESH_COSTS * cost_s), MAX_FRESH_S)
+            response = self._render()
         except TimeoutError:
-            reply = _STALLED
+            return _STALLED, MIN_CACHE_S
         except Exception as error:
-            is_known = isinstance(error, JoulepaceError | OSError)
-            fault = str(error) if is_known else f"{error!r}; please report this bug"
-            if fault != self._fault:
+            is_expected = isinstance(error, JoulepaceError | OSError)
+            fault = str(error) if is_expected else f"{error!r}; please report this bug"
+            if fault != self._last_fault:
                 log.warning("the status page: %s", fault)
-            self._fault = fault
-            reply = plain(HTTPStatus.INTERNAL_SERVER_ERROR, "it failed; see the controller's log")
-        self._stale_s = time.monotonic() + fresh_s
-        return reply
+            self._last_fault = fault
+            return _FAILED, MIN_CACHE_S
+        cpu_s = time.process_time() - started_cpu_s
+        return response, min(max(MIN_CACHE_S, CACHE_PER_CPU_TIME * cpu_s), MAX_CACHE_S)
 
 
-class _Site:
-    def __init__(self, config: Config, address: HostPort, hatch: SnapshotRequests) -> None:
-        self._config = config
-        self._hatch = hatch
-        # A control loop that has not turned for this long is halfway to losing its leases.
-        self._stalled_s = config.timeouts.silence_s / 2
-        names = ("localhost", address.host, *config.http_hosts)
-        self._names = {name.lower().removesuffix(".") for name in names}
-        self._has_refused = False
-        self._assets = {
-            f"/{each.name}": Reply(each.read_bytes(), _TYPES[suffix])
-            for each in resources.files(assets).iterdir()
-            if (suffix := each.name.rpartition(".")[2]) in _TYPES
+class Application:
+    """The status page, `/metrics` and `/healthz`. Several threads may call it at once."""
+
+    def __init__(self, settings: SiteSettings, snapshots: SnapshotRequests) -> None:
+        self._settings = settings
+        self._snapshots = snapshots
+        names = ("localhost", settings.address.host, *settings.host_names)
+        self._host_names = {name.lower().removesuffix(".") for name in names}
+        self._has_refused_host = False
+        self._assets = _load_assets()
+        self._cached = {
+            "/metrics": _CachedResponse(self._metrics),
+            "/page/now": _CachedResponse(self._now),
         }
-        self._assets["/"] = self._assets.pop("/index.html")
-        self._made = {
-            "/metrics": _Shared(self._metrics),
-            "/page/now": _Shared(self._now),
-            **{
-                f"/page/history/{span_s}": _Shared(functools.partial(self._history, span_s))
-                for span_s in SPANS_S
-            },
-        }
+        for span_s in SPANS_S:
+            history = functools.partial(self._history, span_s)
+            self._cached[f"/page/history/{span_s}"] = _CachedResponse(history)
 
-    async def answer(self, host: str | None, target: str) -> Reply:
-        path = target.partition("?")[0]
-        if host is not None and not self._is_ours(host):
-            if not self._has_refused:
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        method = environ["REQUEST_METHOD"]
+        response = self._respond(method, environ.get("HTTP_HOST"), environ["PATH_INFO"])
+        headers = [
+            ("Content-Type", response.content_type),
+            ("Content-Length", str(len(response.body))),
+            *_HEADERS,
+        ]
+        start_response(f"{response.status.value} {response.status.phrase}", headers)
+        if method == "HEAD":
+            return []
+        # The server sends a file in place, but would copy plain bytes for every slow client.
+        wrap_file = environ.get("wsgi.file_wrapper", FileWrapper)
+        body: Iterable[bytes] = wrap_file(io.BytesIO(response.body))
+        return body
+
+    def _respond(self, method: str, host: str | None, path: str) -> _Response:
+        if method not in ("GET", "HEAD"):
+            return _READ_ONLY
+        if host is not None and not self._is_own_host(host):
+            if not self._has_refused_host:
                 log.warning("refused a request for %.100r; if it is yours, see `http_hosts`", host)
-            self._has_refused = True
-            return _STRANGER
+            self._has_refused_host = True
+            return _UNKNOWN_HOST
         if path in self._assets:
             return self._assets[path]
-        if path != "/healthz" and path not in self._made:
-            return plain(HTTPStatus.NOT_FOUND, "not found; there are /, /metrics and /healthz")
-        if self._hatch.unattended_s > self._stalled_s:
+        if path != "/healthz" and path not in self._cached:
+            return _NOT_FOUND
+        if self._snapshots.since_poll_s > self._settings.stalled_after_s:
             return _STALLED
-        return plain(HTTPStatus.OK, "ok") if path == "/healthz" else await self._made[path].get()
+        return _HEALTHY if path == "/healthz" else self._cached[path].get()
 
-    def _is_ours(self, host: str) -> bool:
-        """Against DNS rebinding: any web site can point its own name at our address."""
-        if not (match := _HOST.fullmatch(host.lower())):
+    def _is_own_host(self, header: str) -> bool:
+        """Guard against DNS rebinding, in which a web site points its own name at our address."""
+        match = _HOST_HEADER.fullmatch(header.lower())
+        if not match:
             return False
-        with contextlib.suppress(ValueError):
-            return bool(ipaddress.ip_address(match[1] or match[2]))
-        return match[2] in self._names
+        try:
+            ipaddress.ip_address(match["ipv6"] or match["name"])
+        except ValueError:
+            return match["name"] in self._host_names
+        return True
 
     def _snapshot(self) -> Snapshot:
-        return self._hatch.ask().result(self._stalled_s)
+        return self._snapshots.wait_for_snapshot(self._settings.stalled_after_s)
 
-    def _metrics(self) -> Reply:
-        return Reply(metrics.render(self._snapshot()), metrics.CONTENT_TYPE)
+    def _metrics(self) -> _Response:
+        return _Response(metrics.render(self._snapshot()), metrics.CONTENT_TYPE)
 
-    def _now(self) -> Reply:
+    def _now(self) -> _Response:
         snapshot = self._snapshot()
         return _json(
             {"unix_s": snapshot.unix_s, "details": snapshot.details, **vars(snapshot.status)}
         )
 
-    def _history(self, span_s: int) -> Reply:
-        intervals_s = {each.name: each.interval_s for each in self._config.service}
-        return _json(read_series(Path(self._config.state), intervals_s, span_s))
+    def _history(self, span_s: int) -> _Response:
+        settings = self._settings
+        return _json(read_series(settings.state, settings.interval_s_by_service, span_s))
 
 
-def _json(value: object) -> Reply:
-    text = json.dumps(value, default=vars, separators=(",", ":"), allow_nan=False)
-    return Reply(text.encode(), "application/json")
+def _load_assets() -> dict[str, _Response]:
+    """Read the page's files, and return them by the path under which they are served."""
+    by_path = {}
+    for file in resources.files(assets).iterdir():
+        if content_type := _CONTENT_TYPES.get(Path(file.name).suffix):
+            path = "/" if file.name == "index.html" else f"/{file.name}"
+            by_path[path] = _Response(file.read_bytes(), content_type)
+    return by_path
 
 
 @contextlib.contextmanager
-def serve_site(config: Config, hatch: SnapshotRequests) -> Iterator[None]:
-    address = host_port(config.http or "", "http")
-    assert address
-    with serve(address, _Site(config, address, hatch).answer) as bound:
+def serve_site(settings: SiteSettings, snapshots: SnapshotRequests) -> Iterator[None]:
+    """Serve the application until the context ends."""
+    # `snapshots` closes first, so that the server need not wait for requests that want one.
+    with (
+        serve(settings.address, Application(settings, snapshots)) as bound,
+        contextlib.closing(snapshots),
+    ):
         log.info("the status page is at http://%s/", bound)
         if not bound.is_loopback:
             log.warning("the page has no password, so let only your own network reach %s", bound)

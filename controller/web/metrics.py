@@ -1,4 +1,4 @@
-"""A snapshot in Prometheus's text format. Units are base units, and no reading gives no sample."""
+"""Writes a snapshot in Prometheus's text format, in base units. No reading gives no sample."""
 
 import typing
 from collections import Counter
@@ -8,7 +8,7 @@ from importlib import metadata
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
-from joulepace.controller.snapshot import ServiceDetail, Snapshot
+from joulepace.controller.web.snapshot import ServiceDetail, Snapshot
 from joulepace.wire.job_messages import JobState
 from joulepace.wire.status import NodeStatus, ServiceStatus
 
@@ -52,6 +52,8 @@ _VERSION = metadata.version("joulepace")
 
 
 class _Samples(Collector):
+    """Collects samples into their metric families."""
+
     def __init__(self) -> None:
         self._families: dict[str, Metric] = {}
 
@@ -69,7 +71,9 @@ class _Samples(Collector):
 
 
 def render(snapshot: Snapshot) -> bytes:
-    samples, status = _Samples(), snapshot.status
+    """Return the body of `/metrics`."""
+    samples = _Samples()
+    status = snapshot.status
     samples.add("build_info", 1, version=_VERSION)
     samples.add("problems", len(status.problems))
     for reason, count in status.dropped_messages.items():
@@ -108,7 +112,7 @@ def _add_node(samples: _Samples, node: NodeStatus, is_parked: bool) -> None:
     # Two series with the same labels would spoil the scrape.
     uses = Counter(node.clusters)
     clusters = [
-        name if uses[name] == 1 else f"{name}#{at}" for at, name in enumerate(node.clusters)
+        name if uses[name] == 1 else f"{name}#{index}" for index, name in enumerate(node.clusters)
     ]
     for cluster, freq_khz in zip(clusters, node.freqs_khz, strict=False):
         add("node_frequency_hertz", _hertz(freq_khz), cluster=cluster)
@@ -134,11 +138,10 @@ def _add_service(samples: _Samples, service: ServiceStatus, detail: ServiceDetai
     add("failed_requests_total", detail.tally.failed)
     # In any other mode, the last interval may be of any age.
     if service.mode in ("governing", "watching"):
-        add("latency_seconds", service.latency_ms and service.latency_ms / 1000)
-        add(
-            "connections" if detail.signal == "connections" else "requests_per_second", service.load
-        )
+        add("latency_seconds", None if service.latency_ms is None else service.latency_ms / 1000)
+        load_metric = "connections" if detail.signal == "connections" else "requests_per_second"
+        add(load_metric, service.load)
 
 
 def _hertz(freq_khz: int | None) -> int | None:
-    return freq_khz and freq_khz * 1000
+    return None if freq_khz is None else freq_khz * 1000

@@ -1,142 +1,143 @@
-"""A read-only HTTP server on one thread, which no number of clients can make expensive.
+"""Serves a WSGI application with waitress, within limits that no number of clients can exceed.
 
-It shares the interpreter and the descriptors with the governing. So it takes connections at a
-fixed pace, answers one request on each, and makes room by dropping the oldest.
+The server shares the interpreter and the descriptors with the control loop. Waitress limits the
+connections and the size of a request. This module adds what it lacks: a deadline that a dripping
+client cannot extend, one request for each connection, and a limit on the CPU time.
 """
 
-import asyncio
 import contextlib
+import logging
 import socket
 import threading
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
-from http import HTTPStatus
+import time
+from collections.abc import Iterator
+from typing import Any
+from wsgiref.types import WSGIApplication
 
-import h11
+from waitress import wasyncore
+from waitress.channel import HTTPChannel
+from waitress.server import BaseWSGIServer, create_server
+from waitress.task import WSGITask
 
 from joulepace.common.address import HostPort
 from joulepace.common.errors import JoulepaceError
 
+# Beyond this many, connections wait their turn in the kernel's queue, which holds twice as many.
 MAX_CONNECTIONS = 100
-ACCEPT_GAP_S = 0.01
-# Cookies of other programs on the same host come along, so this is not small.
+APPLICATION_THREADS = 4
+# The cookies of other programs on the same host come along, so this is not small.
 MAX_REQUEST_BYTES = 32 << 10
+# From the start of a connection: the time to send the request, and the time to read the answer.
 REQUEST_TIMEOUT_S = 5.0
 CONNECTION_TIMEOUT_S = 30.0
-# The pause after part of a request, or a client could wake us for each byte.
-DRIP_GAP_S = 0.2
-
-_HEADERS = [
-    ("Connection", "close"),
-    ("Allow", "GET, HEAD"),
-    ("Cache-Control", "no-store"),
-    (
-        "Content-Security-Policy",
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    ),
-    ("Cross-Origin-Resource-Policy", "same-origin"),
-    ("X-Content-Type-Options", "nosniff"),
-]
+# The deadlines are checked at least this often.
+POLL_TIMEOUT_S = 0.5
+# After each pass over its sockets, which accepts one connection at most, the server pauses for
+# the longer of this time and so many times the CPU time of the pass.
+MIN_PAUSE_S = 0.01
+PAUSE_PER_CPU_TIME = 9
+# At shutdown, this is the longest wait for an answer that is still being made.
+SHUTDOWN_TIMEOUT_S = 1
 
 
-@dataclass(frozen=True)
-class Reply:
-    body: bytes
-    content_type: str
-    status: int = HTTPStatus.OK
+class _LastTask(WSGITask):
+    """Answers a request, and has the connection closed. WSGI lets no application ask for that."""
+
+    def service(self) -> None:
+        # The type stubs of waitress give this attribute a wrong type.
+        request: Any = self.request
+        request.headers["CONNECTION"] = "close"
+        super().service()
 
 
-def plain(status: int, text: str) -> Reply:
-    return Reply(f"{text}\n".encode(), "text/plain; charset=utf-8", status)
+class _Connection(HTTPChannel):
+    """A connection with fixed deadlines. Waitress's own timeout starts again with every byte."""
+
+    task_class = _LastTask
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._opened_s = time.monotonic()
+
+    def close_if_overdue(self, now_s: float) -> None:
+        has_sent_request = self.requests or self.total_outbufs_len
+        timeout_s = CONNECTION_TIMEOUT_S if has_sent_request else REQUEST_TIMEOUT_S
+        if now_s - self._opened_s > timeout_s:
+            self.handle_close()
 
 
-# From the Host header, if there is one, and the request's target.
-Answer = Callable[[str | None, str], Awaitable[Reply]]
+class _Server:
+    """Runs waitress's event loop. `run` takes a thread, and any other thread may call `stop`."""
+
+    def __init__(self, application: WSGIApplication, listener: socket.socket) -> None:
+        # Waitress warns whenever it is busy or full, so clients could flood the log.
+        logging.getLogger("waitress").setLevel(logging.ERROR)
+        self._stop = threading.Event()
+        self._sockets: dict[int, Any] = {}
+        server = create_server(
+            application,
+            map=self._sockets,
+            sockets=[listener],
+            threads=APPLICATION_THREADS,
+            # Waitress counts its listening socket and its wake-up pipe as connections.
+            connection_limit=MAX_CONNECTIONS + 2,
+            backlog=2 * MAX_CONNECTIONS,
+            max_request_header_size=MAX_REQUEST_BYTES,
+            max_request_body_size=MAX_REQUEST_BYTES,
+            log_socket_errors=False,
+            # The application reads no proxy header. Waitress 2 warns unless this is stated.
+            clear_untrusted_proxy_headers=False,
+            ident="joulepace",
+        )
+        assert isinstance(server, BaseWSGIServer)
+        server.channel_class = _Connection
+        self._server = server
+
+    def run(self) -> None:
+        pause_s = 0.0
+        while not self._stop.wait(pause_s):
+            started_cpu_s = time.thread_time()
+            # select() would fail, since with many agents the descriptors are numbered over 1,023.
+            wasyncore.loop(POLL_TIMEOUT_S, use_poll=True, map=self._sockets, count=1)
+            for connection in self._connections():
+                connection.close_if_overdue(time.monotonic())
+            pause_s = max(MIN_PAUSE_S, PAUSE_PER_CPU_TIME * (time.thread_time() - started_cpu_s))
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._server.pull_trigger()
+
+    def close(self) -> None:
+        """Close everything, once `run` has returned."""
+        for connection in self._connections():
+            connection.handle_close()
+        self._server.task_dispatcher.shutdown(timeout=SHUTDOWN_TIMEOUT_S)
+        wasyncore.close_all(self._sockets)
+
+    def _connections(self) -> list[_Connection]:
+        return [entry for entry in self._sockets.values() if isinstance(entry, _Connection)]
 
 
 @contextlib.contextmanager
-def serve(address: HostPort, answer: Answer) -> Iterator[HostPort]:
-    """Yields the address that it is bound to."""
+def serve(address: HostPort, application: WSGIApplication) -> Iterator[HostPort]:
+    """Serve the application on other threads, and yield the address that is bound."""
     family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
     with socket.socket(family) as listener:
         try:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind((address.host, address.port))
-            listener.listen(2 * MAX_CONNECTIONS)
+            listener.listen()
         except (OSError, TypeError) as error:
             raise JoulepaceError(
                 f"cannot serve the status page on {address}: {getattr(error, 'strerror', error)}; "
                 "give `http` a free port, and an IP address of this machine"
             ) from None
-        listener.setblocking(False)
-        loop = asyncio.new_event_loop()
-        accepting = loop.create_task(_accept(listener, answer))
-        thread = threading.Thread(target=_run, args=(loop, accepting), name="web", daemon=True)
+        server = _Server(application, listener)
+        thread = threading.Thread(target=server.run, name="web", daemon=True)
         thread.start()
         try:
             yield HostPort(*listener.getsockname()[:2])
         finally:
-            loop.call_soon_threadsafe(accepting.cancel)
+            server.stop()
             thread.join()
-
-
-def _run(loop: asyncio.AbstractEventLoop, accepting: asyncio.Task[None]) -> None:
-    # On leaving, the runner cancels the tasks that are left, and closes the loop.
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        runner.run(asyncio.wait([accepting]))
-
-
-async def _accept(listener: socket.socket, answer: Answer) -> None:
-    loop = asyncio.get_running_loop()
-    # The oldest first.
-    attending: list[asyncio.Task[None]] = []
-    while True:
-        # It fails while descriptors are short, or if the client has already gone.
-        with contextlib.suppress(OSError):
-            link, _ = await loop.sock_accept(listener)
-            attending = [each for each in attending if not each.done()]
-            if len(attending) >= MAX_CONNECTIONS:
-                attending.pop(0).cancel()
-            attending.append(loop.create_task(_attend(link, answer)))
-        await asyncio.sleep(ACCEPT_GAP_S)
-
-
-async def _attend(link: socket.socket, answer: Answer) -> None:
-    loop = asyncio.get_running_loop()
-    protocol = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_REQUEST_BYTES)
-    with link, contextlib.suppress(OSError, h11.LocalProtocolError):
-        async with asyncio.timeout(CONNECTION_TIMEOUT_S):
-            request = None
-            try:
-                async with asyncio.timeout(REQUEST_TIMEOUT_S):
-                    request = await _read(link, protocol)
-                reply = await _reply_to(request, answer)
-            except h11.RemoteProtocolError as error:
-                reply = plain(error.error_status_hint, "not a valid HTTP request, or too long")
-            headers = [
-                ("Content-Type", reply.content_type),
-                ("Content-Length", str(len(reply.body))),
-                *_HEADERS,
-            ]
-            reason = HTTPStatus(reply.status).phrase
-            head = h11.Response(status_code=reply.status, reason=reason, headers=headers)
-            await loop.sock_sendall(link, protocol.send(head))
-            if not (request and request.method == b"HEAD"):
-                await loop.sock_sendall(link, reply.body)
-
-
-async def _read(link: socket.socket, protocol: h11.Connection) -> h11.Request:
-    while data := await asyncio.get_running_loop().sock_recv(link, MAX_REQUEST_BYTES + 1):
-        protocol.receive_data(data)
-        if isinstance(event := protocol.next_event(), h11.Request):
-            return event
-        await asyncio.sleep(DRIP_GAP_S)
-    raise ConnectionResetError
-
-
-async def _reply_to(request: h11.Request, answer: Answer) -> Reply:
-    if request.method not in (b"GET", b"HEAD"):
-        return plain(HTTPStatus.METHOD_NOT_ALLOWED, "this server is read-only")
-    host = dict(request.headers).get(b"host")
-    return await answer(None if host is None else host.decode("latin-1"), request.target.decode())
+            server.close()

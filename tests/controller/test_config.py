@@ -1,7 +1,10 @@
+"""Reading the controller's configuration, and the message for each mistake in it."""
+
 import pytest
 
 from joulepace import InputError
-from joulepace.controller.config import load_config
+from joulepace.controller.config import load_config, needs_restart
+from joulepace.wire.timeouts import Timeouts
 
 from support.processes import run, run_json
 
@@ -30,6 +33,13 @@ backend = "nodes"
 log = "udp://127.0.0.1:5514"
 """
 SECOND = GOOD[GOOD.index("[[service]]") :]
+PROMETHEUS = """\
+[service.prometheus]
+url = "http://127.0.0.1:1"
+latency_s = "latency"
+requests_per_s = "rate"
+lag_s = 0
+"""
 
 
 @pytest.fixture
@@ -52,6 +62,20 @@ def test_check_shows_the_settings_and_creates_nothing(path, tmp_path):
 def test_no_service_is_needed(path):
     path.write_text("")
     assert load_config(path).service == ()
+
+
+def test_the_timeouts_have_defaults_and_a_change_takes_a_restart(path):
+    before = load_config(path)
+    path.write_text(GOOD + "[timeouts]\nsilence_s = 30")
+    after = load_config(path)
+    assert (before.timeouts, after.timeouts) == (Timeouts(1, 6), Timeouts(1, 30))
+    assert needs_restart(before, after) == ["timeouts"]
+
+
+def test_the_source_decides_the_default_load(path):
+    assert load_config(path).service[0].load == "connections"
+    path.write_text(GOOD[: GOOD.index("[service.haproxy]")] + PROMETHEUS)
+    assert load_config(path).service[0].load == "requests"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -109,6 +133,23 @@ def test_files_saved_on_windows_and_any_letter_case(path, encoding):
             "[service.learning]",
             '[service.parking]\nwake = "a b"\n[service.learning]',
             "and its arguments",
+        ),
+        ("listen", "timeouts.heartbeat_s = 2\nlisten", "timeouts.heartbeat_s: 2 is not valid"),
+        ("listen", "timeouts.silence_s = 2\nlisten", "timeouts.silence_s: it must be at least 3"),
+        (
+            "[service.haproxy]",
+            f"{PROMETHEUS}[service.haproxy]",
+            "exactly one source: [service.haproxy], [service.nginx] or [service.prometheus]",
+        ),
+        (
+            GOOD[GOOD.index("[service.learning]") :],
+            f'load = "connections"\n{PROMETHEUS}',
+            "service[blog].load: Prometheus gives a request rate",
+        ),
+        (
+            SECOND,
+            SECOND + SECOND.replace("blog", "shop").replace("xu4", "pi"),
+            "service[shop].haproxy.backend: nodes on 127.0.0.1:5514 appears twice",
         ),
         ("listen", "format = 2\nlisten", "format: 2 is not valid"),
         (SECOND, SECOND + SECOND, "service[blog].name: blog appears twice"),

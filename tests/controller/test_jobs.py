@@ -1,4 +1,4 @@
-"""`qtm --submit`, `--collect` and `--discard`."""
+"""Jobs at a real controller, through `qtm --submit`, `--collect` and `--discard`."""
 
 import shutil
 
@@ -26,58 +26,63 @@ xb = 3.0
 """
 
 
-def same(first, second):
+def have_same_arrays(first, second):
     one, other = np.load(first), np.load(second)
     return set(one) == set(other) and all(np.array_equal(one[key], other[key]) for key in one)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_controller_and_gives_the_serial_result(launcher, tmp_path):
-    controller, at = launcher.controller(), ["qtm", "--controller", launcher.address]
-    assert "no agent offers workers" in run(*at, "--submit", status=1).stderr
+    controller = launcher.controller()
+    qtm = ["qtm", "--controller", launcher.address]
+    assert "no agent offers workers" in run(*qtm, "--submit", status=1).stderr
     launcher.agent("a", *WORKERS, 2)
     launcher.node("a")
     case = ["--steps", 400, "--trajectory-every", 2, "--particles", 1501]
-    held = run_json(*at, "--submit", *case, "--schedule", "static", "--workers", 2)["id"]
+    job_id = run_json(*qtm, "--submit", *case, "--schedule", "static", "--workers", 2)["id"]
     eventually(lambda: launcher.status().runs[0].steps_done)
     [job] = children_of(controller.pid)
     controller.kill()
     eventually(lambda: not is_alive(job))
-    assert np.load(tmp_path / f"state.db.runs/{held}/checkpoint.npz")["format"] == 1
+    assert np.load(tmp_path / f"state.db.runs/{job_id}/checkpoint.npz")["format"] == 1
 
     launcher.controller()
-    told = run_json(*at, "--collect", held, "--out", tmp_path / "held.npz")
-    assert (told["steps"], list(told["loops"][0]["techniques"])) == (400, ["static"])
+    summary = run_json(*qtm, "--collect", job_id, "--out", tmp_path / "held.npz")
+    assert (summary["steps"], list(summary["loops"][0]["techniques"])) == (400, ["static"])
     run("qtm", *case, "--out", tmp_path / "serial.npz")
-    assert same(tmp_path / "serial.npz", tmp_path / "held.npz")
+    assert have_same_arrays(tmp_path / "serial.npz", tmp_path / "held.npz")
     assert "400 of 400" in run("status", "--controller", launcher.address).stdout
 
     stranger = {"XDG_STATE_HOME": str(tmp_path / "stranger")}
-    assert "do not have its" in run(*at, "--discard", held, status=1, env=stranger).stderr
-    run(*at, "--discard", held)
+    assert "do not have its" in run(*qtm, "--discard", job_id, status=1, env=stranger).stderr
+    run(*qtm, "--discard", job_id)
     assert list((tmp_path / "state.db.runs").iterdir()) == []
-    assert f"holds no run {held}" in run(*at, "--collect", held, status=1).stderr
+    assert f"holds no run {job_id}" in run(*qtm, "--collect", job_id, status=1).stderr
 
 
-def test_a_crossing_is_told_and_its_output_kept(launcher, tmp_path):
+@pytest.mark.slow
+def test_a_crossing_is_reported_and_its_output_kept(launcher, tmp_path):
     launcher.controller()
     launcher.agent("a", *WORKERS, 1)
     launcher.node("a")
     (tmp_path / "case.toml").write_text(CROSSING)
-    at = ["qtm", "--controller", launcher.address]
-    held = run_json(*at, tmp_path / "case.toml", "--submit")["id"]
-    done = run(*at, "--collect", held, "--out", tmp_path / "out.npz", status=1)
+    qtm = ["qtm", "--controller", launcher.address]
+    job_id = run_json(*qtm, tmp_path / "case.toml", "--submit")["id"]
+    done = run(*qtm, "--collect", job_id, "--out", tmp_path / "out.npz", status=1)
     assert "trajectories crossed in step" in done.stderr
     assert f"holds the run to step {np.load(tmp_path / 'out.npz')['steps']}" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_run_stored_in_format_1_is_taken_up(launcher, tmp_path):
     shutil.copytree(DATA / "runs_format_1", tmp_path / "state.db.runs")
     launcher.controller()
     launcher.agent("a", *WORKERS, 1)
-    told = run_json("qtm", "--controller", launcher.address, "--collect", "0123abcd")
-    assert (told["particles"], told["steps"]) == (101, 7)
+    summary = run_json("qtm", "--controller", launcher.address, "--collect", "0123abcd")
+    assert (summary["particles"], summary["steps"]) == (101, 7)
 
 
+@pytest.mark.slow
 def test_a_damaged_summary_costs_neither_the_result_nor_the_controller(launcher, tmp_path):
     shutil.copytree(DATA / "runs_format_1", tmp_path / "state.db.runs")
     launcher.controller()

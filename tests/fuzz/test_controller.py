@@ -11,18 +11,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from joulepace.controller.router import ACCEPTED
-from joulepace.wire import agent_messages as messages
-from joulepace.wire import job_messages as runs
-from joulepace.wire import pool_messages as lending
+from joulepace.wire.agent_messages import Hello, Orders, Refused, Rejoin, Report
+from joulepace.wire.job_messages import JobReply
+from joulepace.wire.pool_messages import Borrow, Lent, LentNodes, Profiles, Readings
 from joulepace.wire.sockets import Connection
+from joulepace.wire.status import Status, StatusQuery
 
 from support.processes import Launcher, eventually
 from support.strategies import searching, sound
 
-ANSWERS = (
-    *(messages.Orders, messages.Rejoin, messages.Refused, messages.Status, runs.JobReply),
-    *(lending.Lent, lending.LentNodes, lending.Readings, lending.Profiles),
-)
+pytestmark = pytest.mark.slow
+
+ANSWERS = (Orders, Rejoin, Refused, Status, JobReply, Lent, LentNodes, Readings, Profiles)
 SERVICE = """
 [[service]]
 name = "{policy}"
@@ -42,10 +42,10 @@ class Prometheus(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture(scope="module")
-def rack(tmp_path_factory):
+def running(tmp_path_factory):
     with (
         http.server.HTTPServer(("127.0.0.1", 0), Prometheus) as server,
-        contextlib.closing(Launcher(tmp_path_factory.mktemp("rack"))) as launcher,
+        contextlib.closing(Launcher(tmp_path_factory.mktemp("running"))) as launcher,
     ):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
@@ -61,46 +61,44 @@ nodes = st.sampled_from("abc")
 
 
 @st.composite
-def visits(draw):
-    """A greeting, reports that fit it, and anything else."""
-    hello = draw(sound(messages.Hello))
+def conversations(draw):
+    """Draw a `Hello`, followed by reports that fit it and any other messages."""
+    hello = draw(sound(Hello))
     hello = dataclasses.replace(
         hello, name=draw(nodes), seat="s", metered_by=draw(st.none() | nodes)
     )
-    said = [hello]
-    for message in draw(
-        st.lists(sound(messages.Report) | st.one_of(map(sound, ACCEPTED)), max_size=4)
-    ):
-        if isinstance(message, messages.Report):
+    sent = [hello]
+    for message in draw(st.lists(sound(Report) | st.one_of(map(sound, ACCEPTED)), max_size=4)):
+        if isinstance(message, Report):
             count = len(hello.clusters)
             message = dataclasses.replace(
                 message,
                 freqs_khz=(*message.freqs_khz, *[None] * count)[:count],
                 utilisation=(*message.utilisation, *[None] * count)[:count],
                 metered=tuple(
-                    dataclasses.replace(each, node=draw(nodes)) for each in message.metered
+                    dataclasses.replace(channel, node=draw(nodes)) for channel in message.metered
                 ),
             )
-        elif isinstance(message, lending.Borrow):
-            wishes = {draw(nodes): each for each in message.freqs_khz.values()}
-            message = dataclasses.replace(message, freqs_khz=wishes)
-        said.append(message)
-    return said
+        elif isinstance(message, Borrow):
+            freqs_khz = {draw(nodes): khz for khz in message.freqs_khz.values()}
+            message = dataclasses.replace(message, freqs_khz=freqs_khz)
+        sent.append(message)
+    return sent
 
 
 @searching
-@given(visits())
-def test_it_goes_on_and_all_that_it_answers_can_be_read(rack, said):
+@given(conversations())
+def test_it_goes_on_and_all_that_it_answers_can_be_read(running, sent):
     def next_status():
-        assert rack.process.poll() is None, rack.process.output()[-2000:]
+        assert running.process.poll() is None, running.process.output()[-2000:]
         while envelope := link.receive(0.05):
-            if isinstance(envelope.message, messages.Status):
+            if isinstance(envelope.message, Status):
                 return envelope.message
         return None
 
-    with contextlib.closing(Connection(rack.address, ANSWERS, None)) as link:
-        for message in (*said, messages.StatusQuery()):
+    with contextlib.closing(Connection(running.address, ANSWERS, None)) as link:
+        for message in (*sent, StatusQuery()):
             link.send(message)
         status = eventually(next_status)
     assert "report this bug" not in repr(status)
-    assert said[0].name in [node.name for node in status.nodes]
+    assert sent[0].name in [node.name for node in status.nodes]

@@ -1,3 +1,5 @@
+"""No text can corrupt the log or the terminal, and no statement can flood them."""
+
 import logging
 
 from hypothesis import given
@@ -28,7 +30,7 @@ def test_a_statement_that_floods_the_log_is_thinned_out_and_no_other_is():
     throttle = logs.Throttle(lambda: now_s)
 
     def passed(line):
-        record = logging.LogRecord("", logging.INFO, "hub.py", line, "%s left", ("50%",), None)
+        record = logging.LogRecord("", logging.INFO, "router.py", line, "%s left", ("50%",), None)
         return record.getMessage() if throttle.filter(record) else None
 
     assert sum(bool(passed(1)) for _ in range(logs.LINES_AT_ONCE + 7)) == logs.LINES_AT_ONCE

@@ -34,7 +34,7 @@ from_a_client = st.binary(max_size=30) | st.sampled_from(FORGERIES)
 
 
 def outcome(read, *args):
-    """None if it is refused as it should be."""
+    """Return what `read` gives, or None if it refuses with a clear message."""
     try:
         return read(*args)
     except SourceError as error:
@@ -59,7 +59,7 @@ def test_a_haproxy_line_gives_its_own_figures_whatever_was_asked_for(name, time_
 
 @searching
 @given(names, st.integers(0, 2**31), statuses, from_a_client)
-def test_so_does_one_of_nginx_whatever_comes_before(name, time_ms, status, head):
+def test_an_nginx_line_gives_its_own_figures_whatever_comes_before(name, time_ms, status, head):
     line = b"%s nginx: joulepace %s %d %.3f" % (head, name.encode(), status, time_ms / 1000)
     assert nginx.parse_line(line) == Request(nginx.log_key(name), time_ms, status >= 500)
 
@@ -97,7 +97,7 @@ def test_statistics_are_read_by_name_past_any_quoted_text(figures, turn, text):
 @given(damaged(STAT.encode()))
 def test_damaged_statistics_are_refused_or_give_no_negative_count(data):
     now = outcome(stats.parse_snapshot, data.decode(errors="replace"), "queued", "narrow")
-    assert now is None or min(each for each in vars(now).values() if type(each) is int) >= 0
+    assert now is None or min(value for value in vars(now).values() if type(value) is int) >= 0
 
 
 STATES = b"1\n# srv_name srv_op_state srv_admin_state srv_uweight srv_check_state\nn1 2 8 1 6\n\n"
@@ -105,7 +105,7 @@ COUNTS = b"# pxname,svname,qcur,scur,\nnodes,n1,1,2,\n\n"
 
 
 def read_servers(*answers):
-    texts = [each.decode(errors="replace") for each in answers]
+    texts = [answer.decode(errors="replace") for answer in answers]
     with mock.patch.object(stats_socket, "ask", side_effect=texts):
         return outcome(Servers("socket", "nodes", 1).read)
 
@@ -160,10 +160,10 @@ def vector(value):
 
 
 def poll_prometheus(rate, latency):
-    """The second of two polls that are one second apart."""
+    """Return the second of two polls that are one second apart."""
     settings = PrometheusSettings("http://x", "latency", "rate", 0)
     source = PrometheusSource(settings, 1, itertools.count().__next__)
-    answers = [(200, json.dumps(each)) for each in (rate, latency)]
+    answers = [(200, json.dumps(answer)) for answer in (rate, latency)]
     with mock.patch.object(http_get, "get", lambda url, _: answers["latency" in url]):
         return outcome(source.poll) and source.poll()
 

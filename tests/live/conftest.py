@@ -1,3 +1,5 @@
+"""Fixtures for tests that govern a service behind a real HAProxy."""
+
 import pytest
 
 from support.site import Site
@@ -5,6 +7,7 @@ from support.site import Site
 
 @pytest.fixture
 def open_site(launcher):
+    """Give a function that starts a `Site`, which is closed after the test."""
     sites = []
 
     def make(**options):

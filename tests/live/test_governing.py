@@ -4,15 +4,19 @@ import contextlib
 import os
 import signal
 import sqlite3
+import types
 
 import pytest
 
-from support.processes import eventually, is_alive, run, run_json
+from support.processes import SHORT_TIMEOUTS, eventually, is_alive, run, run_json
 from support.sysfs import Tree, put
 from support.watchdog import watchdog_of
 
+pytestmark = pytest.mark.slow
+
 OWN = ["ondemand", "ondemand"]
 OURS = ["userspace", "userspace"]
+with_short_timeouts = pytest.mark.parametrize("timeouts", [SHORT_TIMEOUTS], ids=["short"])
 
 
 def query(launcher, sql):
@@ -26,46 +30,54 @@ def tree(tmp_path):
 
 
 @pytest.fixture
-def held(launcher, site, tree):
-    """An agent and a controller, once the board is held at 600 MHz."""
+def timeouts():
+    """Use the default timeouts, unless the test is marked `with_short_timeouts`."""
+    return
+
+
+@pytest.fixture
+def held(launcher, site, tree, timeouts):
+    """Start an agent and a controller, and wait until the board is held at 600 MHz."""
     agent = launcher.agent("xu3", "--root", tree.root)
-    controller = launcher.controller(site.service(["xu3"], keys="freqs_mhz = [600]"))
+    service = site.service(["xu3"], keys="freqs_mhz = [600]")
+    controller = launcher.controller(service, timeouts=timeouts)
     launcher.node("xu3", lambda node: node.leased)
     assert tree.governors() == OURS
     eventually(lambda: [tree.read(n, "scaling_setspeed") for n in (0, 4)] == ["1400000", "600000"])
-    return agent, controller
+    return types.SimpleNamespace(agent=agent, controller=controller)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_stopped_agent_restores(held, launcher, tree, number):
-    held[0].send_signal(number)
-    assert held[0].wait(20) == 0
+    held.agent.send_signal(number)
+    assert held.agent.wait(20) == 0
     assert tree.governors() == OWN
     assert launcher.node("xu3", lambda node: not node.online).power_w is None
 
 
 def test_a_killed_agents_watchdog_restores_and_ends(held, launcher, tree):
-    watchdog = watchdog_of(held[0])
-    held[0].kill()
+    watchdog = watchdog_of(held.agent)
+    held.agent.kill()
     eventually(lambda: not is_alive(watchdog))
     assert tree.governors() == OWN
     assert not (launcher.folder / "xu3/lease.json").exists()
 
 
+@with_short_timeouts
 def test_a_frozen_agent_loses_the_board_and_wins_it_back(held, launcher, tree):
-    held[0].send_signal(signal.SIGSTOP)
+    held.agent.send_signal(signal.SIGSTOP)
     eventually(lambda: tree.governors() == OWN)
-    held[0].send_signal(signal.SIGCONT)
+    held.agent.send_signal(signal.SIGCONT)
     eventually(lambda: tree.governors() == OURS)
-    held[0].terminate()
-    assert (held[0].wait(20), tree.governors()) == (0, OWN)
-    assert "another program" not in held[0].output()
+    held.agent.terminate()
+    assert (held.agent.wait(20), tree.governors()) == (0, OWN)
+    assert "another program" not in held.agent.output()
 
 
 def test_killed_with_its_watchdog_an_agent_restores_at_its_next_start(held, launcher, tree):
-    os.kill(watchdog_of(held[0]), signal.SIGKILL)
+    os.kill(watchdog_of(held.agent), signal.SIGKILL)
     launcher.node("xu3", lambda node: node.leased and "watchdog" in str(node.problems))
-    for process in held:
+    for process in (held.agent, held.controller):
         process.kill()
         process.wait()
     assert tree.governors() == OURS
@@ -79,18 +91,19 @@ def test_a_board_has_one_agent(held, launcher, tree):
     assert "another agent is steering" in second.output()
 
 
+@with_short_timeouts
 def test_a_frozen_controller_loses_the_board_and_wins_it_back(held, tree):
-    held[1].send_signal(signal.SIGSTOP)
+    held.controller.send_signal(signal.SIGSTOP)
     eventually(lambda: tree.governors() == OWN, timeout_s=10)
-    held[1].send_signal(signal.SIGCONT)
+    held.controller.send_signal(signal.SIGCONT)
     eventually(lambda: tree.governors() == OURS)
 
 
 def test_a_stopped_controller_releases(held, tree):
-    held[1].terminate()
-    assert held[1].wait(20) == 0
+    held.controller.terminate()
+    assert held.controller.wait(20) == 0
     eventually(lambda: tree.governors() == OWN)
-    assert "lapsed" not in held[0].output()
+    assert "lapsed" not in held.agent.output()
 
 
 def test_a_dead_source_hands_the_board_back_until_it_returns(held, launcher, site, tree):
@@ -130,18 +143,20 @@ def test_what_was_learned_survives_sigkill(launcher, site):
     site.keep_busy()
     controller = launcher.controller(site.service(["a"]))
     launcher.agent("a")
-    before = launcher.service(lambda service: "probed" in [each.origin for each in service.learned])
+    before = launcher.service(
+        lambda service: "probed" in [state.origin for state in service.learned]
+    )
     energy_j = launcher.node("a").energy_j
     controller.kill()
     controller.wait()
     site.calm()
     launcher.controller(site.service(["a"]))
     after = launcher.service(lambda service: service.mode == "governing")
-    assert "probed" in [each.origin for each in after.learned]
+    assert "probed" in [state.origin for state in after.learned]
     assert after.intervals >= before.intervals
     # Each interval and its update are committed together.
     valid = query(launcher, "SELECT count(*) FROM intervals WHERE verdict = 'valid'")
-    assert valid == [(sum(each.visits for each in after.learned),)]
+    assert valid == [(sum(state.visits for state in after.learned),)]
     assert launcher.node("a", lambda node: node.power_w).energy_j >= energy_j
 
 

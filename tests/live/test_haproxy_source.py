@@ -17,6 +17,8 @@ from joulepace.controller.sources.registry import parse_log_line
 from support.processes import eventually
 from support.site import UNLOGGED_STATUS
 
+pytestmark = pytest.mark.slow
+
 MEAN = LatencyTarget(80.0)
 
 
@@ -59,7 +61,9 @@ def test_statistics_recover_a_step_that_rtime_hides(site, open_source):
         before.add(collect(exact, 100))
     collect(estimate, 600)
     fetch(site, 128, 150)
-    logged_ms, estimated_ms = (MEAN.latency_ms(collect(each, 128)) for each in (exact, estimate))
+    logged_ms, estimated_ms = (
+        MEAN.latency_ms(collect(source, 128)) for source in (exact, estimate)
+    )
     rtime_ms = int(site.ask("show stat blog 2 -1").splitlines()[1].split(",")[60])
     assert logged_ms >= 150
     assert estimated_ms == pytest.approx(logged_ms, rel=0.1)

@@ -18,6 +18,8 @@ from joulepace.sim.testbed.processes import free_port
 
 from support.processes import eventually, program_or_skip
 
+pytestmark = pytest.mark.slow
+
 RATE = 'sum(rate(haproxy_backend_http_requests_total{proxy="blog"}[1s]))'
 LATENCY = 'haproxy_backend_max_response_time_seconds{proxy="blog"}'
 
@@ -28,18 +30,18 @@ def answers(call):
 
 
 def service(source):
-    """Under a policy that goes by latency alone, since the mock's load is this machine's."""
+    """Return a service whose policy goes by latency alone, as the mock's load is this machine's."""
     keys = 'name = "blog"\ntarget_ms = 500\ninterval_s = 0.5\nnodes = ["a"]\npolicy = "pegasus"'
     return f"[[service]]\n{keys}\n{source}"
 
 
 @pytest.fixture
 def nginx(launcher, site):
-    """Takes the site's requests over from HAProxy."""
+    """Start an nginx that takes the site's requests over from HAProxy."""
     program = program_or_skip("nginx", "nginx-light")
     port, log_port = free_port(), free_port(socket.SOCK_DGRAM)
     temporary = "".join(
-        f"{each}_temp_path .;" for each in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
     (launcher.folder / "nginx.conf").write_text(f"""
         daemon off; master_process off; pid nginx.pid; events {{}}

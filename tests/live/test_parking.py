@@ -14,16 +14,22 @@ from joulepace.sim.testbed.mock_fleet import big_cluster
 
 from support.processes import eventually
 
+pytestmark = pytest.mark.slow
+
 NODES = ["a", "b", "c"]
 
 
 def states(site):
-    return {name: each.admin for name, each in Servers(str(site.socket), "blog", 2).read().items()}
+    servers = Servers(str(site.socket), "blog", 2).read()
+    return {name: server.admin for name, server in servers.items()}
 
 
 @pytest.fixture
 def start(launcher, open_site):
-    """Three lightly loaded nodes. Returns the site, and a function that starts a controller."""
+    """Give a function that starts three lightly loaded nodes, for a `[service.parking]` table.
+
+    It returns the site, and a function that starts a controller.
+    """
     stop = threading.Event()
     clusters = [big_cluster(launcher.folder / name) for name in NODES]
 
@@ -63,13 +69,13 @@ def test_idled_nodes_come_back_at_exit_and_after_a_kill_and_the_operators_stay_o
     eventually(lambda: states(site) == parked)
     second.kill()
     second.wait()
-    # Even a controller that no longer parks.
+    # Even a controller without parking brings the node back.
     launcher.controller(site.service(NODES))
     eventually(lambda: states(site) == {**parked, "b": "ready"})
 
 
 def test_power_commands_run_and_no_request_is_cut(start, launcher):
-    def note(word):
+    def recording(word):
         return [
             sys.executable,
             "-c",
@@ -77,8 +83,11 @@ def test_power_commands_run_and_no_request_is_cut(start, launcher):
             "{node}.power",
         ]
 
-    site, controller = start(f"power_off = {note('off')!r}\nwake = {note('on')!r}\nmin_nodes = 2")
-    process, record = controller(), launcher.folder / "c.power"
+    site, controller = start(
+        f"power_off = {recording('off')!r}\nwake = {recording('on')!r}\nmin_nodes = 2"
+    )
+    process = controller()
+    record = launcher.folder / "c.power"
 
     def keep_asking(user):
         statuses = []
@@ -88,7 +97,7 @@ def test_power_commands_run_and_no_request_is_cut(start, launcher):
         return statuses
 
     with ThreadPoolExecutor(4) as users:
-        assert {status for each in users.map(keep_asking, range(4)) for status in each} == {200}
+        assert {status for seen in users.map(keep_asking, range(4)) for status in seen} == {200}
     eventually(lambda: record.exists() and record.read_text() == "off ")
     assert states(site) == {"a": "ready", "b": "ready", "c": "maint"}
     process.terminate()
@@ -100,7 +109,7 @@ def test_power_commands_run_and_no_request_is_cut(start, launcher):
 def test_a_socket_without_the_right_to_park_is_pointed_out(start, launcher):
     site, controller = start("", level="operator")
     controller()
-    launcher.service(lambda service: any("level admin" in each for each in service.problems))
+    launcher.service(lambda service: any("level admin" in text for text in service.problems))
     assert states(site) == dict.fromkeys(NODES, "ready")
 
 
@@ -133,7 +142,7 @@ def test_a_reload_changes_the_target_and_a_bad_one_changes_nothing(launcher, sit
         ("= 0.2", "= 5", "takes a restart"),
     ]:
         reload(old, new)
-        eventually(lambda: any(problem in each for each in launcher.status().problems))  # noqa: B023
+        eventually(lambda: any(problem in text for text in launcher.status().problems))  # noqa: B023
         assert launcher.status().services[0].target_ms == 500
     reload("= 500", "= 1")
     service = launcher.service(lambda service: "even full speed" in str(service.problems))

@@ -18,20 +18,25 @@ from support.processes import JOULEPACE, eventually, program_or_skip
 
 
 def debian_packages_or_skip(*modules):
+    """Skip the test unless Debian's own Python can import these modules."""
     try:
         subprocess.run(
             [DEBIAN_PYTHON, "-I", "-c", f"import tomllib, {', '.join(modules)}"], check=True
         )
     except (OSError, subprocess.CalledProcessError):
-        pytest.skip(f"needs: apt-get install {' '.join(f'python3-{each}' for each in modules)}")
+        pytest.skip(f"needs: apt-get install {' '.join(f'python3-{module}' for module in modules)}")
 
 
 class Fleet:
-    """Its SSH configuration has the hosts `board`, `stranger` (an unknown key) and `dead`."""
+    """A controller and an sshd for `joulepace deploy` to work on.
+
+    Its SSH configuration has the hosts `board`, `stranger` (an unknown key) and `dead`.
+    """
 
     def __init__(self, launcher, wrapper=(), path=os.defpath):
         """`wrapper` is a command that runs sshd, and `path` is PATH in a session."""
-        self.launcher, self.folder = launcher, launcher.folder
+        self.launcher = launcher
+        self.folder = launcher.folder
         self.keys = self.folder / "keys"
         self.identity = keys.create_controller_key(self.keys)
         sshd = program_or_skip("sshd", "openssh-server")
@@ -71,6 +76,7 @@ class Fleet:
         )
 
     def write(self, *hosts):
+        """Write the inventory, with a dictionary of keys for each host."""
         lines = [f'controller = "{self.launcher.address}"', 'keys = "keys"']
         lines += ['ssh_config = "ssh_config"', "[defaults]"]
         for host in hosts:
@@ -80,11 +86,11 @@ class Fleet:
         (self.folder / "inventory.toml").write_text("\n".join(lines))
 
     def deploy(self, *words, status=0):
-        """Each host's outcome, by its name."""
+        """Run `joulepace deploy`, and return each host's outcome by its name."""
         words = ["deploy", self.folder / "inventory.toml", "--json", *words]
         done = subprocess.run([*JOULEPACE, *words], capture_output=True, text=True, timeout=170)
         assert done.returncode == status, done.stdout + done.stderr
-        return {each["name"]: each for each in json.loads(done.stdout)["hosts"]}
+        return {host["name"]: host for host in json.loads(done.stdout)["hosts"]}
 
     def node(self, name, condition=lambda node: node.online):
         return self.launcher.node(name, condition, self.identity)

@@ -1,4 +1,4 @@
-"""A real HAProxy before a small web server, with one frontend and backend for each site."""
+"""A real HAProxy in front of a small web server, with one frontend and backend for each site."""
 
 import contextlib
 import http.client
@@ -13,11 +13,12 @@ from joulepace.sim.testbed.processes import free_port
 
 from support.processes import eventually, program_or_skip
 
+# HAProxy leaves answers with this status out of its log.
 UNLOGGED_STATUS = 202
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
-    """GET /STATUS/MILLISECONDS"""
+    """Answers `GET /STATUS/MILLISECONDS` with that status, after that delay."""
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -42,6 +43,8 @@ class _Server(http.server.ThreadingHTTPServer):
 
 
 class Site:
+    """Runs HAProxy and its origin server, makes requests, and writes the matching service."""
+
     def __init__(self, launcher, names=("blog",), logs=True, servers=("one",), level="admin"):
         self._program = program_or_skip("haproxy")
         self._launcher = launcher
@@ -80,6 +83,7 @@ class Site:
         self.start("-sf", self.haproxy.pid)
 
     def ask(self, command):
+        """Send a command to the stats socket. The answer is empty if HAProxy gives none."""
         try:
             return stats_socket.ask(str(self.socket), command, 2)
         except SourceError:
@@ -92,7 +96,7 @@ class Site:
             return link.getresponse().status
 
     def keep_busy(self, name="blog", users=2):
-        """Users who keep their connection, until `calm` or for two minutes at most."""
+        """Start users who keep making requests, until `calm` or for two minutes at most."""
 
         def be_user():
             link = http.client.HTTPConnection("127.0.0.1", self.ports[name], timeout=1)
@@ -111,11 +115,13 @@ class Site:
             self._threads[-1].start()
 
     def calm(self):
+        """Stop the users."""
         self._stop.set()
         for thread in self._threads:
             thread.join()
 
     def service(self, nodes, name="blog", policy="isit-tql", keys=""):
+        """Return a `[[service]]` table for this site, with `keys` as further lines."""
         return f"""
 [[service]]
 name = "{name}"

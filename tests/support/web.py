@@ -1,4 +1,4 @@
-"""The status page's server before a made-up fleet, and a browser to look at it."""
+"""The status page's server in front of a made-up fleet, and a browser to look at it."""
 
 import contextlib
 import http.client
@@ -11,16 +11,16 @@ from random import Random
 from prometheus_client.parser import text_string_to_metric_families
 from selenium import webdriver
 
-from joulepace.controller.config import Config, ServiceConfig
+from joulepace.common.address import HostPort
+from joulepace.controller.config import ServiceConfig
 from joulepace.controller.fleet import Fleet
 from joulepace.controller.governor.traffic import Sample, Traffic
 from joulepace.controller.service import Service
-from joulepace.controller.snapshot import Snapshot
-from joulepace.controller.snapshot_requests import SnapshotRequests
 from joulepace.controller.sources.haproxy.source import HaproxySettings
-from joulepace.controller.web.app import serve_site
+from joulepace.controller.web.app import SiteSettings, serve_site
+from joulepace.controller.web.snapshot import Snapshot, SnapshotRequests
 from joulepace.sim.testbed.processes import free_port
-from joulepace.wire.agent_messages import ClusterInfo, Hello, Report
+from joulepace.wire.agent_messages import ClusterInfo, Hello, Orders, Report
 from joulepace.wire.status import Status
 
 from support.processes import program_or_skip
@@ -30,11 +30,13 @@ CLUSTERS = (
     ClusterInfo("a7", (0, 1, 2, 3), (200_000, 1_400_000), None),
     ClusterInfo("a15", (4, 5, 6, 7), FREQS_KHZ, FREQS_KHZ),
 )
-# Markup, and all that ends a label's value.
+STALLED_AFTER_S = 3.0
+# This text has markup, and every character that could end a label's value.
 AWKWARD = '<img src=x><b>bold</b> & "quoted" \\ {a="b"}'
 
 
 def get(port, path, method="GET", **headers):
+    """Make one request on loopback. The response has its body in `text`."""
     link = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
     with contextlib.closing(link):
         link.request(method, path, headers=headers)
@@ -44,14 +46,13 @@ def get(port, path, method="GET", **headers):
 
 
 def samples(text):
-    """By the name without its prefix, and the labels' values in the order of their names."""
-    return {
-        (each.name.removeprefix("joulepace_"), *dict(sorted(each.labels.items())).values()): (
-            each.value
-        )
-        for family in text_string_to_metric_families(text)
-        for each in family.samples
-    }
+    """Parse metrics. A key is the name without its prefix, then the labels' values by name."""
+    values = {}
+    for family in text_string_to_metric_families(text):
+        for sample in family.samples:
+            labels = [value for _, value in sorted(sample.labels.items())]
+            values[sample.name.removeprefix("joulepace_"), *labels] = sample.value
+    return values
 
 
 class Scene:
@@ -65,12 +66,14 @@ class Scene:
         self._rng = Random(1)
 
     def node(self, name, board="odroid-xu4", workers=0, **readings):
+        """Let a node join and report once."""
         hello = Hello(name, "seat", "run", board, "modelled", CLUSTERS, workers)
         node = self.fleet.greet(name.encode(), hello, self.now_s)
         self.report(node, **readings)
         return node
 
     def report(self, node, freq_khz=2_000_000, busy=0.1, **readings):
+        """Record a report, in which `readings` replace the usual values."""
         power_w = 0.8 + (0.3 + 5 * busy) * (freq_khz / 2e6) ** 3
         usual = {
             "power_w": power_w,
@@ -86,18 +89,22 @@ class Scene:
         self.fleet.record(node, Report(**{**usual, **readings}), self.now_s)
 
     def service(self, name, policy, nodes, users, end_unix_s):
-        """Run one interval for each number of users."""
-        names, source = tuple(node.name for node in nodes), HaproxySettings("s", "f", "b")
+        """Add a service, and run one interval for each number of users."""
+        names = tuple(node.name for node in nodes)
+        source = HaproxySettings("s", "f", "b")
         config = ServiceConfig(name=name, target_ms=80, policy=policy, nodes=names, haproxy=source)
         service = Service(config, nodes, self._store, Random(0), watch_only=False)
         self.services.append(service)
-        for at in range(10 * len(users) + bool(users)):
-            count, freq_khz = users[max(at - 1, 0) // 10], service.freq_khz or 2_000_000
+        # The first sample only starts an interval, and each interval then takes ten.
+        counts = users[:1] + [count for count in users for _ in range(10)]
+        for index, count in enumerate(counts):
+            freq_khz = service.freq_khz or 2_000_000
             work_ms = 18 * (2e6 / freq_khz) ** 0.8
             busy = min(count * work_ms / 1200, 0.95)
             latency_ms = work_ms * (1 + busy**2 / (1 - busy) / 2) * self._rng.gauss(1, 0.04)
             for node in nodes:
-                node.orders = service.orders_for(node)
+                orders = Orders(service.request_for(node).freqs_khz, report_s=1.0)
+                self.fleet.record_orders(node, orders, self.now_s)
                 self.report(node, freq_khz, busy)
                 self.now_s += 1 / len(nodes)
                 self.report(node, freq_khz, busy)
@@ -106,36 +113,41 @@ class Scene:
                 self.report(node, freq_khz, busy)
             requests = 7 * count * len(nodes)
             sample = Sample(count, 0, requests, Traffic(Counter({round(latency_ms): requests})))
-            service.on_sample(sample, self.now_s, end_unix_s - 20 * len(users) + 2 * at)
+            service.on_sample(sample, self.now_s, end_unix_s - 20 * len(users) + 2 * index)
         return service
 
     def snapshot(self, runs=()):
-        self._store.save_ledger(ledger := self.fleet.ledger)
-        owner = {node.name: each.config.name for each in self.services for node in each.nodes}
+        ledger = self.fleet.ledger
+        self._store.save_ledger(ledger)
+        owner = {node.name: service.name for service in self.services for node in service.nodes}
         nodes = tuple(
             node.status(owner.get(name), ledger) for name, node in self.fleet.nodes.items()
         )
-        status = Status(nodes, tuple(each.status() for each in self.services), {}, (), runs)
-        details = {each.config.name: each.detail() for each in self.services}
+        status = Status(nodes, tuple(service.status() for service in self.services), {}, (), runs)
+        details = {service.name: service.detail() for service in self.services}
         return Snapshot(time.time(), status, details, ledger.saved_totals_j())
 
 
-class Stage:
+class SiteUnderTest:
     """Serves `snapshot`, from a thread that stands in for the control loop."""
 
-    def __init__(self, state, snapshot, services=(), **keys):
-        self.port, self.snapshot, self.taken = free_port(), snapshot, 0
+    def __init__(self, state, snapshot, services=(), http_hosts=()):
+        self.port = free_port()
+        self.snapshot = snapshot
+        self.snapshots_taken = 0
         self.url = f"http://127.0.0.1:{self.port}/"
         self.clock_s = 0.0
         self.is_stalled = False
-        self._wake, self._stop = threading.Event(), threading.Event()
-        self._hatch = SnapshotRequests(self._wake.set, lambda: self.clock_s)
-        configs = tuple(each.config for each in services)
-        config = Config(state=str(state), http=f"127.0.0.1:{self.port}", service=configs, **keys)
-        self._site = serve_site(config, self._hatch)
+        self._wake = threading.Event()
+        self._stop = threading.Event()
+        self._requests = SnapshotRequests(self._wake.set, lambda: self.clock_s)
+        intervals_s = {service.name: service.config.interval_s for service in services}
+        address = HostPort("127.0.0.1", self.port)
+        settings = SiteSettings(address, http_hosts, state, intervals_s, STALLED_AFTER_S)
+        self._site = serve_site(settings, self._requests)
         self._stack = contextlib.ExitStack()
         self.close = self._stack.close
-        self._thread = threading.Thread(target=self._attend, daemon=True)
+        self._thread = threading.Thread(target=self._run_control_loop, daemon=True)
 
     def __enter__(self):
         self._stack.enter_context(self._site)
@@ -147,15 +159,15 @@ class Stage:
         self._stop.set()
         self._thread.join()
 
-    def _attend(self):
+    def _run_control_loop(self):
         while not self._stop.is_set():
             self._wake.wait(0.05)
             self._wake.clear()
             if not self.is_stalled:
-                self._hatch.attend(self._take)
+                self._requests.poll(self._take)
 
     def _take(self):
-        self.taken += 1
+        self.snapshots_taken += 1
         if isinstance(self.snapshot, Exception):
             raise self.snapshot
         return self.snapshot
@@ -163,6 +175,7 @@ class Stage:
 
 @contextlib.contextmanager
 def chromium(folder):
+    """Start a headless browser with its profile in `folder`."""
     options = webdriver.ChromeOptions()
     options.binary_location = program_or_skip("chromium")
     # Root has no sandbox. The rest keeps the browser from calling any other host.

@@ -15,7 +15,7 @@ _SWITCHING_PROTOCOLS = 101
 
 
 def parse_line(line: bytes) -> Request | None:
-    """Its key is the backend, and its time %Ta. None for any other kind of line."""
+    """Return a line's request, with the backend as its key and %Ta as its time, or else None."""
     match = _LINE.search(line, 0, _MAX_LINE_BYTES)
     if not match:
         return None

@@ -1,6 +1,7 @@
 """Reads and sets the state of a backend's servers, for parking."""
 
 import csv
+from typing import Literal
 
 from joulepace.common.schema import Name, check
 from joulepace.controller.governor.parking import ServerState
@@ -13,7 +14,7 @@ _MAINT_BITS = 0x01 | 0x02 | 0x20 | 0x40
 _RUNNING = 2
 _CHECK_CONFIGURED = 0x02
 
-_SETTINGS = {
+_SETTINGS_BY_VERB = {
     "drain": ["state drain"],
     "maint": ["state maint"],
     "ready": ["state ready"],
@@ -23,7 +24,7 @@ _SETTINGS = {
 
 
 class Servers:
-    """Every name is checked, so that none can hold a second command."""
+    """The servers of one backend. Every name is checked, so that none can hold a second command."""
 
     def __init__(self, socket: str, backend: str, timeout_s: float) -> None:
         self._socket = socket
@@ -31,6 +32,7 @@ class Servers:
         self._timeout_s = timeout_s
 
     def read(self) -> dict[str, ServerState]:
+        """Return each server's state by its name. Raises `SourceError`."""
         # The states come first: a server that was drained then has no more requests than are read.
         states = self._table(f"show servers state {self._backend}", " ")
         counts = self._table(f"show stat {self._backend} 4 -1", ",")
@@ -41,9 +43,10 @@ class Servers:
             raise SourceError(f"HAProxy's list of servers cannot be read ({error!r:.80})") from None
 
     def set(self, server: str, verb: str) -> None:
+        """Apply one of the parker's commands to a server. Raises `SourceError`."""
         check("server", Name, server)
         command = ";".join(
-            f"set server {self._backend}/{server} {each}" for each in _SETTINGS[verb]
+            f"set server {self._backend}/{server} {setting}" for setting in _SETTINGS_BY_VERB[verb]
         )
         if answer := self._ask(command).strip():
             raise SourceError(
@@ -69,16 +72,22 @@ class Servers:
 
 
 def _count(row: dict[str, str], column: str) -> int:
-    """A negative one could make a busy server seem drained."""
-    if (count := int(row[column])) < 0:
+    """Read a count, and refuse a negative one, which could make a busy server seem drained."""
+    count = int(row[column])
+    if count < 0:
         raise ValueError(f"{column} is {count}")
     return count
 
 
 def _state(row: dict[str, str], requests: int) -> ServerState:
     bits = int(row["srv_admin_state"])
+    admin: Literal["ready", "drain", "maint"] = "ready"
+    if bits & _MAINT_BITS:
+        admin = "maint"
+    elif bits & _DRAIN_BITS:
+        admin = "drain"
     return ServerState(
-        "maint" if bits & _MAINT_BITS else "drain" if bits & _DRAIN_BITS else "ready",
+        admin,
         # With a weight of zero, it serves as little as if it were down.
         int(row["srv_op_state"]) == _RUNNING and int(row["srv_uweight"]) > 0,
         requests,

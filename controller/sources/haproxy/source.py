@@ -1,16 +1,20 @@
-"""Samples one service: load from the stats socket, and latency from the log or else from there."""
+"""Samples a service behind HAProxy, through its stats socket and, if there is one, its log."""
 
+import dataclasses
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, ClassVar, Self
 
 from joulepace.common.address import address_rule, host_port
-from joulepace.common.schema import Name, Rule
-from joulepace.controller.governor.traffic import Sample, SourceError, Traffic
-from joulepace.controller.sources.haproxy import stats, stats_socket
+from joulepace.common.schema import FieldError, Name, Rule
+from joulepace.controller.governor.interval import LoadSignal
+from joulepace.controller.governor.traffic import Request, Sample, SourceError, Statistic, Traffic
+from joulepace.controller.sources.base import Exclusive, Source, SourceContext, SourceSettings
+from joulepace.controller.sources.haproxy import log_lines, stats, stats_socket
 from joulepace.controller.sources.log_listener import Logged, LogListener
 
-# Frontends and backends only: with their servers, the answer can be a hundred times longer.
+# This asks for frontends and backends only. With servers, the answer can be 100 times longer.
 COMMAND = "show info;show stat -1 3 -1"
 # The log is judged over this many polls that saw traffic, and distrusted below this share of it.
 LOG_CHECK_POLLS = 10
@@ -29,15 +33,58 @@ SocketAddress = Annotated[
 
 
 @dataclass(frozen=True)
-class HaproxySettings:
+class HaproxySettings(SourceSettings):
+    """The table `[service.haproxy]`."""
+
+    can_park: ClassVar[bool] = True
+
     socket: SocketAddress
     frontend: Name
     backend: Name
     log: Annotated[str, address_rule("udp", 5514)] | None = None
     timer: stats.Timer = "rtime"
 
+    def open(self, context: SourceContext) -> Source:
+        listener = context.logs.open(self.log) if self.log else None
+        needs_log = context.statistic != "mean"
+        return HaproxySource(self, listener, needs_log, context.timeout_s)
 
-class HaproxySource:
+    def describe(self) -> str:
+        times = self.log or f"its {self.timer}"
+        return f"HAProxy at {self.socket} ({self.frontend}, {self.backend}), by {times}"
+
+    def check(self, load: LoadSignal, statistic: Statistic) -> None:
+        if statistic != "mean" and not self.log:
+            raise FieldError(
+                f"{statistic} needs the time of every request; "
+                'set `log` in [service.haproxy], or use "mean"',
+                "statistic",
+            )
+
+    def with_paths_from(self, folder: Path) -> Self:
+        if host_port(self.socket, "tcp"):
+            return self
+        return dataclasses.replace(self, socket=str(folder / self.socket))
+
+    def exclusive_values(self) -> list[Exclusive]:
+        if not self.log:
+            return []
+        value = f"{self.backend} on {host_port(self.log, 'udp')}"
+        remedy = "log lines are told apart by backend, so give each its own backend or log port"
+        return [Exclusive("haproxy.backend", value, remedy)]
+
+    @staticmethod
+    def parse_log_line(line: bytes) -> Request | None:
+        return log_lines.parse_line(line)
+
+
+class HaproxySource(Source):
+    """Reads the load from the stats socket, and the time of each request from the log.
+
+    Without a log, or while most requests are missing from it, the mean latency is estimated from
+    the socket's moving averages. A percentile cannot be, which is what `needs_log` says.
+    """
+
     def __init__(
         self,
         settings: HaproxySettings,
@@ -45,8 +92,7 @@ class HaproxySource:
         needs_log: bool,
         timeout_s: float,
     ) -> None:
-        # Set while the source works less well than it could.
-        self.warning: str | None = None
+        super().__init__()
         self._settings = settings
         self._listener = listener
         self._needs_log = needs_log
@@ -55,16 +101,16 @@ class HaproxySource:
         self._logged_and_counted: deque[tuple[int, int]] = deque(maxlen=LOG_CHECK_POLLS)
 
     def poll(self) -> Sample:
-        """Blocks for at most the timeout. Raises `SourceError`."""
         settings = self._settings
         try:
             answer = stats_socket.ask(settings.socket, COMMAND, self._timeout_s)
             now = stats.parse_snapshot(answer, settings.frontend, settings.backend, settings.timer)
         except SourceError as error:
             raise SourceError(f"HAProxy at {settings.socket} {error}") from None
-        # After the statistics, so that every request that they count has been logged.
+        # The log is read after the statistics, so that it has every request that they count.
         logged = self._listener.take(settings.backend) if self._listener else None
-        before, self._last = self._last, now
+        before = self._last
+        self._last = now
         if before is None or not now.follows(before):
             traffic = logged.traffic if logged else Traffic()
             return Sample(now.connections, now.in_flight, 0, traffic, broken=True)
@@ -77,10 +123,11 @@ class HaproxySource:
         return Sample(now.connections, now.in_flight, now.begun - before.begun, traffic)
 
     def _log_is_whole(self, logged: Logged, counted: int) -> bool:
+        """Compare the log with HAProxy's own count, and set the warning if lines are missing."""
         if logged.lines or counted:
             self._logged_and_counted.append((logged.lines, counted))
-        lines = sum(each for each, _ in self._logged_and_counted)
-        requests = sum(each for _, each in self._logged_and_counted)
+        lines = sum(count for count, _ in self._logged_and_counted)
+        requests = sum(count for _, count in self._logged_and_counted)
         is_whole = lines >= MIN_LOGGED_SHARE * requests
         if self._listener and (overflow := self._listener.warning):
             self.warning = overflow
@@ -100,8 +147,10 @@ class HaproxySource:
 
 
 def _estimate(before: stats.StatsReading, after: stats.StatsReading) -> Traffic:
+    """Estimate the traffic between two readings of the stats socket."""
     # Failures are in none of the averages, so their times are unknown.
     failed = after.failed_since(before)
     answered = max(0, after.finished - before.finished - failed)
     total_ms = answered * stats.mean_between_ms(before, after) if answered else 0.0
-    return Traffic(failed_ms=+Counter({0: failed}), estimated=answered, estimated_ms=total_ms)
+    failed_ms = Counter({0: failed}) if failed > 0 else Counter[int]()
+    return Traffic(failed_ms=failed_ms, estimated=answered, estimated_ms=total_ms)

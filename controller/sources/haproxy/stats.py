@@ -16,7 +16,9 @@ AVERAGE_SAMPLES = 512
 
 @dataclass(frozen=True)
 class StatsReading:
-    # Changes at a reload.
+    """The counters of one frontend and its backend, at one moment."""
+
+    # This changes at a reload.
     pid: str
     uptime_s: int
     # From 2.2, an average is a true mean until it has AVERAGE_SAMPLES. Before, it climbs from 0.
@@ -31,7 +33,7 @@ class StatsReading:
     client_errors: int = 0
 
     def follows(self, before: "StatsReading") -> bool:
-        """False after a reload, a restart or `clear counters all`."""
+        """Return whether the counters ran on, with no reload, restart or `clear counters all`."""
         return (
             self.pid == before.pid
             and self.uptime_s >= before.uptime_s
@@ -41,7 +43,7 @@ class StatsReading:
         )
 
     def failed_since(self, before: "StatsReading") -> int:
-        """Includes clients that gave up waiting, which are in no average.
+        """Count the failures, including clients that gave up waiting, which are in no average.
 
         HAProxy counts each as an abort and a 4xx. One that leaves in mid-answer is only an abort.
         """
@@ -53,12 +55,13 @@ class StatsReading:
 def parse_snapshot(
     answer: str, frontend: str, backend: str, timer: Timer = "rtime"
 ) -> StatsReading:
+    """Read one service's counters from HAProxy's answer. Raises `SourceError`."""
     head, found, table = ("\n" + answer).partition("\n# ")
     if not found:
         raise SourceError(f"answered {answer.strip()[:80]!r}; is this HAProxy's stats socket?")
     info = dict(re.findall(r"^(\w+): (.*)$", head, re.MULTILINE))
     try:
-        # By name, since the columns differ between releases.
+        # The columns are found by name, since they differ between releases.
         lines = csv.DictReader(table.splitlines())
         rows = {(row.get("pxname") or "", row.get("svname") or ""): row for row in lines}
     except csv.Error as error:
@@ -86,8 +89,9 @@ def parse_snapshot(
 
 def _row(rows: dict[tuple[str, str], dict[str, str]], name: str, kind: str) -> dict[str, str]:
     if (name, kind) not in rows:
-        names = [proxy for proxy, each in rows if each == kind]
-        hint, listed = suggest(name, names), as_text(", ".join(names)[:500])
+        names = [proxy for proxy, row_kind in rows if row_kind == kind]
+        hint = suggest(name, names)
+        listed = as_text(", ".join(names)[:500])
         raise SourceError(f"has no {kind.lower()} named {name}{as_text(hint)}; it has {listed}")
     return rows[name, kind]
 
@@ -97,7 +101,7 @@ def _whole(text: str | None) -> int | None:
 
 
 def _number(row: dict[str, str], column: str) -> int:
-    """An empty field means "unknown", never zero."""
+    """Return a column that must be there. An empty one means "unknown", never zero."""
     value = _whole(row.get(column))
     if value is None:
         raise SourceError(f"gives no {column} for {row['pxname']}; is that proxy in `mode http`?")
@@ -105,15 +109,15 @@ def _number(row: dict[str, str], column: str) -> int:
 
 
 def mean_between_ms(before: StatsReading, after: StatsReading) -> float:
-    """The mean time of the requests that ended between two snapshots. There must be some.
+    """Return the mean time of the requests that ended between two readings. There must be some.
 
     The new average is a blend of the old one and of that mean, so solve for the mean. HAProxy
     rounds to whole milliseconds, so a single result may be far off, even negative. Summed over
-    consecutive snapshots, each weighted by its requests, those errors cancel but for the two ends.
+    consecutive readings, each weighted by its requests, those errors cancel but for the two ends.
     """
     decay = 1 - 1 / AVERAGE_SAMPLES
     if after.true_start:
-        old, new = (min(each.finished, AVERAGE_SAMPLES) for each in (before, after))
+        old, new = (min(reading.finished, AVERAGE_SAMPLES) for reading in (before, after))
         kept = old / new * decay ** (after.finished - before.finished - (new - old))
     else:
         kept = decay ** (after.finished - before.finished)

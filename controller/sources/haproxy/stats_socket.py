@@ -1,4 +1,4 @@
-"""One command over HAProxy's stats socket."""
+"""Sends one command over HAProxy's stats socket."""
 
 import socket
 import struct
@@ -11,7 +11,7 @@ MAX_ANSWER_BYTES = 32 << 20
 
 
 def ask(address: str, command: str, timeout_s: float) -> str:
-    """`address` is a Unix socket's path or `tcp://HOST:PORT`."""
+    """Return HAProxy's answer, or raise `SourceError`. `address` is a path or `tcp://HOST:PORT`."""
     assert command.isprintable(), "a line break would start a second command"
     deadline_s = time.monotonic() + timeout_s
     answer = bytearray()
@@ -42,7 +42,8 @@ def ask(address: str, command: str, timeout_s: float) -> str:
 def _connect(address: str, timeout_s: float) -> socket.socket:
     if remote := host_port(address, "tcp"):
         link = socket.create_connection((remote.host, remote.port), timeout_s)
-        # Or after a partition the kernel would still deliver a drain that we have given up on.
+        # Closing discards unsent data. Otherwise, after a partition, the kernel would still deliver
+        # a drain that has been given up on.
         link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         return link
     link = socket.socket(socket.AF_UNIX)

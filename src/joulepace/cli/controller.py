@@ -1,6 +1,7 @@
-"""`joulepace controller`."""
+"""`joulepace controller` runs the central process, or checks its configuration."""
 
 import dataclasses
+import sys
 from pathlib import Path
 
 import click
@@ -9,9 +10,12 @@ from joulepace.cli import options
 from joulepace.common.address import control_endpoint, host_port
 from joulepace.common.errors import InputError
 from joulepace.controller.config import Config, ServiceConfig, load_config
-from joulepace.controller.daemon import run_controller
+from joulepace.controller.daemon import ControllerOptions, run_controller
 from joulepace.controller.store.database import check_path
 from joulepace.wire.keys import Keyring
+
+# The controller starts this for each submitted job. `-P` keeps its folder out of the module path.
+JOB_COMMAND = (sys.executable, "-P", "-m", "joulepace.cli.qtm.job")
 
 
 @click.command("controller")
@@ -40,7 +44,9 @@ def command(
     check_path(Path(config.state))
     keyring = Keyring(Path(config.keys)) if config.keys else None
     if not check:
-        run_controller(config, read_config, endpoint, keyring, watch_only)
+        run_controller(
+            config, ControllerOptions(endpoint, keyring, watch_only, JOB_COMMAND, read_config)
+        )
     elif as_json:
         options.print_json(config)
     else:
@@ -51,28 +57,23 @@ def _show(path: Path, config: Config) -> None:
     keys = f"the keys in {config.keys}" if config.keys else "no keys"
     click.echo(f"{path} is valid. The controller listens on {config.listen} with {keys}.")
     click.echo(f"State: {config.state}, with {config.history_intervals} intervals of each service")
-    if page := config.http and host_port(config.http, "http"):
+    page = host_port(config.http, "http") if config.http else None
+    if page:
         reach = "this machine only" if page.is_loopback else "anyone who can reach that address"
         click.echo(f"Status page and metrics: http://{page}/, for {reach}")
-    for each in config.service:
-        freqs = ", ".join(f"{mhz:g}" for mhz in each.freqs_mhz or ()) or "the boards' default"
-        click.echo(
-            f"\n{each.name}: {each.statistic} latency up to {each.target_ms:g} ms\n"
-            f"  policy   {each.policy}, every {each.interval_s:g} s, by {each.signal}\n"
-            f"  nodes    {', '.join(each.nodes)}\n"
-            f"  MHz      {freqs}\n"
-            f"  latency  from {_source(each)}"
-        )
-        if each.parking and each.parking.enabled:
-            how = "powers them off" if each.parking.power_off else "idles them"
-            click.echo(f"  parking  {how}, and keeps at least {each.parking.min_nodes}")
+    for service in config.service:
+        _show_service(service)
 
 
-def _source(service: ServiceConfig) -> str:
-    if haproxy := service.haproxy:
-        times = haproxy.log or f"its {haproxy.timer}"
-        return f"HAProxy at {haproxy.socket} ({haproxy.frontend}, {haproxy.backend}), by {times}"
-    if service.nginx:
-        return f"nginx at {service.nginx.status}, by {service.nginx.log}"
-    assert service.prometheus
-    return f"Prometheus at {service.prometheus.url}"
+def _show_service(service: ServiceConfig) -> None:
+    freqs = ", ".join(f"{mhz:g}" for mhz in service.freqs_mhz or ()) or "the boards' default"
+    click.echo(
+        f"\n{service.name}: {service.statistic} latency up to {service.target_ms:g} ms\n"
+        f"  policy   {service.policy}, every {service.interval_s:g} s, by {service.signal}\n"
+        f"  nodes    {', '.join(service.nodes)}\n"
+        f"  MHz      {freqs}\n"
+        f"  latency  from {service.source.describe()}"
+    )
+    if service.parking and service.parking.enabled:
+        how = "powers them off" if service.parking.power_off else "idles them"
+        click.echo(f"  parking  {how}, and keeps at least {service.parking.min_nodes}")

@@ -1,4 +1,4 @@
-"""`joulepace status`."""
+"""`joulepace status` shows what a running controller knows."""
 
 from pathlib import Path
 
@@ -8,8 +8,11 @@ from joulepace.cli import options
 from joulepace.cli.display import figure, learned_table, mhz, say, table
 from joulepace.common.address import control_endpoint
 from joulepace.wire.client import ask_status
+from joulepace.wire.job_messages import JobStatus
 from joulepace.wire.keys import load_identity
-from joulepace.wire.status import NodeStatus, ServiceStatus
+from joulepace.wire.status import NodeStatus, ServiceStatus, Status
+
+MAX_CLUSTERS_SHOWN = 3
 
 
 @click.command("status")
@@ -37,8 +40,12 @@ def command(address: str, learned: bool, keys: Path | None, insecure: bool, as_j
     if status.runs:
         table(
             ["Run", "State", "Particles", "Steps"],
-            ([r.id, r.state, r.particles, f"{r.steps_done} of {r.steps}"] for r in status.runs),
+            map(_run_row, status.runs),
         )
+    _show_problems(status)
+
+
+def _show_problems(status: Status) -> None:
     for run in status.runs:
         if run.problem:
             say(f"! run {run.id}: {run.problem}")
@@ -54,12 +61,11 @@ def command(address: str, learned: bool, keys: Path | None, insecure: bool, as_j
 
 def _node_row(node: NodeStatus) -> list[str]:
     gap = f" ({node.gap_s:.0f} s missing)" if node.gap_s and node.gap_s >= 1 else ""
-    state = "governed" if node.leased else "online" if node.online else "offline"
     return [
         node.name,
-        "throttled" if node.throttled else state,
-        _per_cluster([mhz(each) for each in node.freqs_khz]),
-        _per_cluster([figure(each, ".0%") for each in node.utilisation]),
+        _node_state(node),
+        _per_cluster([mhz(khz) for khz in node.freqs_khz]),
+        _per_cluster([figure(share, ".0%") for share in node.utilisation]),
         figure(node.temperature_c, unit=" C"),
         figure(node.power_w, ".2f", " W"),
         figure(node.energy_j, unit=" J") + gap,
@@ -68,14 +74,28 @@ def _node_row(node: NodeStatus) -> list[str]:
     ]
 
 
+def _node_state(node: NodeStatus) -> str:
+    if node.throttled:
+        return "throttled"
+    if node.leased:
+        return "governed"
+    return "online" if node.online else "offline"
+
+
+def _run_row(run: JobStatus) -> list[object]:
+    return [run.id, run.state, run.particles, f"{run.steps_done} of {run.steps}"]
+
+
 def _per_cluster(cells: list[str]) -> str:
-    """A server can have a cluster for every CPU."""
-    return "/".join(cells[:3]) + ("/..." if len(cells) > 3 else "") or "-"
+    """Join the first few cells, since a server can have a cluster for every CPU."""
+    if len(cells) > MAX_CLUSTERS_SHOWN:
+        cells = [*cells[:MAX_CLUSTERS_SHOWN], "..."]
+    return "/".join(cells) or "-"
 
 
 def _show_service(service: ServiceStatus) -> None:
-    at = f" at {mhz(service.freq_khz)} MHz" if service.freq_khz else ""
-    say(f"{service.name} ({service.policy}): {service.mode}{at}: {service.reason}")
+    speed = f" at {mhz(service.freq_khz)} MHz" if service.freq_khz else ""
+    say(f"{service.name} ({service.policy}): {service.mode}{speed}: {service.reason}")
     latency = figure(service.latency_ms, unit=" ms")
     traffic = f"{figure(service.requests)} requests, load {figure(service.load)}"
     say(f"  last interval: {service.statistic} {latency} of {service.target_ms:g} ms, {traffic}")

@@ -1,4 +1,4 @@
-"""Runs that a controller holds for its clients: the messages, and the files of each run."""
+"""The messages and files of a job, which a controller runs for a client. Users call it a run."""
 
 import re
 from dataclasses import dataclass
@@ -8,21 +8,23 @@ from joulepace.common.schema import Positive, Rule, Text, whole
 from joulepace.wire.codec import Message
 from joulepace.wire.pool_messages import WorkerCount
 
+# The version of the files in a job's folder.
 FORMAT = 1
-# In a run's folder. The controller writes the first, and the run's process the others.
-ORDER_FILE, PROGRESS_FILE, SUMMARY_FILE, RESULT_FILE = (
-    "order.json",
-    "progress.json",
-    "summary.json",
-    "result.npz",
-)
+# The controller writes this file, which holds the `JobSpec`.
+ORDER_FILE = "order.json"
+# The job's process writes these.
+PROGRESS_FILE = "progress.json"
+SUMMARY_FILE = "summary.json"
+RESULT_FILE = "result.npz"
+
 MAX_CASE_BYTES = 1 << 17
+# One `JobReply` carries at most this much of the result.
 PIECE_BYTES = 1 << 19
 
 JobId = Annotated[
     str, Rule("a run's 8 digits and letters, from `status`", re.compile(r"[0-9a-f]{8}").fullmatch)
 ]
-# A run waits for its turn, or for workers.
+# A job is "waiting" for its turn or for workers.
 JobState = Literal["waiting", "running", "done", "failed"]
 FINAL_STATES = ("done", "failed")
 _Count = Annotated[int, whole(0, 1 << 62)]
@@ -30,7 +32,9 @@ _Count = Annotated[int, whole(0, 1 << 62)]
 
 @dataclass(frozen=True)
 class JobSpec:
-    # The text of a case file. None: the built-in case.
+    """What a job is to compute. The fields are the options of `joulepace qtm`."""
+
+    # The text of a case file, or None for the built-in case.
     case: Annotated[str, Rule("up to 128 kB", lambda text: len(text) <= MAX_CASE_BYTES)] | None
     particles: _Count
     steps: _Count
@@ -43,6 +47,8 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class JobProgress:
+    """How far a job has come, as its process writes it to `PROGRESS_FILE`."""
+
     state: JobState
     steps_done: _Count = 0
     problem: Text | None = None
@@ -54,6 +60,8 @@ class JobProgress:
 
 @dataclass(frozen=True)
 class JobStatus:
+    """A job as `joulepace status` shows it."""
+
     id: JobId
     state: JobState
     particles: int
@@ -64,39 +72,45 @@ class JobStatus:
 
 @dataclass(frozen=True)
 class JobRequest(Message):
-    """Each is answered with `JobReply`."""
+    """The base of a client's requests about a job. Each is answered with a `JobReply`."""
 
-    # The client draws it, so that a request which is sent again starts no second run.
+    # The client chooses the id, so that a request which is sent again starts no second job.
     id: JobId
-    # Where the control channel has no keys: the id, signed with the user's private key.
+    # Where the control channel has no keys, this is the id signed with the user's private key.
     proof: bytes
 
 
 @dataclass(frozen=True)
 class Submit(JobRequest):
+    """Asks the controller to run a new job."""
+
     kind = "submit"
     order: JobSpec
 
 
 @dataclass(frozen=True)
 class Collect(JobRequest):
+    """Asks for a job's status, and once it has ended for its summary or its result."""
+
     kind = "collect"
-    # Into the result file. None asks for none of it.
+    # Where in the result file the reply is to start. None asks for the summary instead.
     offset: _Count | None = None
 
 
 @dataclass(frozen=True)
 class Discard(JobRequest):
-    """Stop the run, and delete its files."""
+    """Asks the controller to stop a job and delete its files."""
 
     kind = "discard"
 
 
 @dataclass(frozen=True)
 class JobReply(Message):
+    """The controller's answer to a `JobRequest`."""
+
     kind = "run-news"
     run: JobStatus
-    # What `qtm --json` prints. None until there is a result.
+    # What `qtm --json` prints, or None until there is a result.
     summary: str | None = None
-    # Empty at the end of the file.
+    # The part of the result file that was asked for. It is empty at the end of the file.
     piece: bytes = b""

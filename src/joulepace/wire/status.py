@@ -12,11 +12,15 @@ from joulepace.wire.node_info import Basis
 
 @dataclass(frozen=True)
 class StatusQuery(Message):
+    """Asks the controller for its `Status`."""
+
     kind = "status-query"
 
 
 @dataclass(frozen=True)
 class NodeStatus:
+    """A node and its latest readings. None means that there is no reading."""
+
     name: Name
     online: bool
     service: Name | None = None
@@ -31,22 +35,24 @@ class NodeStatus:
     utilisation: tuple[float | None, ...] = ()
     temperature_c: float | None = None
     leased: bool = False
-    # Offered for loops, and how many of those are lent out.
+    # The workers that it offers for loops, and how many of those are lent.
     workers: int = 0
     workers_lent: int = 0
     problems: tuple[Text, ...] = ()
-    # The names that go with `freqs_khz`.
+    # The names of the clusters, in the order of `freqs_khz`.
     clusters: tuple[Name, ...] = ()
-    # Whether it stays below the frequency that was asked for. None while none is.
+    # Whether it stays below the frequency that was asked for. It is None without orders.
     throttled: bool | None = None
 
 
 @dataclass(frozen=True)
 class LearnedState:
+    """The frequency that a policy has found best for one range of load."""
+
     load: Literal["connections", "requests"]
     load_from: float
     load_to: float
-    # None until the probes are done.
+    # This is None until the probes are done.
     freq_khz: int | None
     visits: int
     origin: Text
@@ -54,7 +60,7 @@ class LearnedState:
 
 @dataclass(frozen=True)
 class ServiceStatus:
-    """`load`, `latency_ms` and `requests` describe the last interval."""
+    """A governed service. Its `load`, `latency_ms` and `requests` are of the last interval."""
 
     name: Name
     policy: Text
@@ -69,13 +75,15 @@ class ServiceStatus:
     intervals: int
     qsr: float | None
     learned: tuple[LearnedState, ...]
-    # The phase of each node that is out of service by our doing.
+    # The phase of each node that the controller has taken out of service.
     parked: dict[Name, Text]
     problems: tuple[Text, ...]
 
 
 @dataclass(frozen=True)
 class Status(Message):
+    """The state of a controller, which `joulepace status --json` prints."""
+
     kind = "status"
     nodes: tuple[NodeStatus, ...]
     services: tuple[ServiceStatus, ...]

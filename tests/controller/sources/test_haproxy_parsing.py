@@ -1,3 +1,5 @@
+"""Reading HAProxy's log lines and statistics, mostly from captures of real releases."""
+
 import csv
 import dataclasses
 import itertools
@@ -15,7 +17,7 @@ def capture(name):
     return (DATA / "haproxy" / f"stat_{name}.csv").read_text()
 
 
-def snapshot(finished, average_ms, true_start=True):
+def reading(finished, average_ms, true_start=True):
     return StatsReading("1", 0, true_start, 0, 0, finished, finished, 0, average_ms)
 
 
@@ -107,8 +109,8 @@ def test_what_cannot_be_used_says_why(answer, backend, problem):
     "change", [{"pid": "2"}, {"finished": 12}, {"begun": 12}, {"uptime_s": -1}]
 )
 def test_a_reload_is_noticed(change):
-    before = snapshot(5000, 20)
-    assert snapshot(5001, 20).follows(before)
+    before = reading(5000, 20)
+    assert reading(5001, 20).follows(before)
     assert not dataclasses.replace(before, **change).follows(before)
 
 
@@ -121,7 +123,7 @@ def test_the_lag_is_undone_on_a_real_step():
         requests = window[-1][0] - window[0][0]
         true_ms = (window[-1][2] - window[0][2]) / requests
         total_ms = sum(
-            (b[0] - a[0]) * mean_between_ms(snapshot(*a[:2]), snapshot(*b[:2]))
+            (b[0] - a[0]) * mean_between_ms(reading(*a[:2]), reading(*b[:2]))
             for a, b in itertools.pairwise(window)
             if b[0] > a[0]
         )
@@ -136,11 +138,11 @@ def test_the_lag_is_undone_on_a_real_step():
 @pytest.mark.parametrize(
     ("before", "after", "mean_ms"),
     [
-        (snapshot(0, 0), snapshot(100, 52), 52),
-        (snapshot(100, 20), snapshot(400, 50), 60),  # (400 x 50 - 100 x 20) / 300
+        (reading(0, 0), reading(100, 52), 52),
+        (reading(100, 20), reading(400, 50), 60),  # (400 x 50 - 100 x 20) / 300
         # 256 more at 100 ms bring the mean to 60; 355 more halve the rest of the way.
-        (snapshot(256, 20), snapshot(867, 80), 100),
-        (snapshot(0, 0, False), snapshot(355, 26, False), 52),
+        (reading(256, 20), reading(867, 80), 100),
+        (reading(0, 0, False), reading(355, 26, False), 52),
     ],
 )
 def test_the_first_requests_after_a_start(before, after, mean_ms):

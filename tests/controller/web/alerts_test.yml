@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each rule has a series that must fire it, and one that must not.
-rule_files: [../../examples/alerts.yml]
+rule_files: [../../../examples/alerts.yml]
 tests:
   - interval: 1m
     input_series:

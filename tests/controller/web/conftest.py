@@ -12,19 +12,21 @@ from support.web import AWKWARD, Scene
 
 @pytest.fixture(scope="session")
 def varied(tmp_path_factory):
-    """Three services, and a node in each kind of trouble."""
+    """Make a snapshot and a state file with three services, and a node in each kind of trouble."""
     state = tmp_path_factory.mktemp("varied") / "state.db"
     with open_store(state) as store:
-        scene, now_s = Scene(store), time.time()
+        scene = Scene(store)
+        now_s = time.time()
         users = [8] * 14 + [14] * 14 + [22] * 4 + [11] * 3
         scene.service("blog", "isit-tql", [scene.node("a")], users, now_s)
-        users = [round(20 + 10 * math.sin(at)) for at in range(5)]
-        scene.service("shop", "model", [hot := scene.node("hot")], users, now_s)
+        users = [round(20 + 10 * math.sin(index)) for index in range(5)]
+        hot = scene.node("hot")
+        scene.service("shop", "model", [hot], users, now_s)
         scene.service("new", "pid", [scene.node("lost")], [], now_s)
         for _ in range(3):
             scene.now_s += 1
             scene.report(hot, 200_000, temperature_c=91.0)
-        scene.fleet.part(scene.fleet.nodes["lost"])
+        scene.fleet.set_offline(scene.fleet.nodes["lost"])
         nothing = dict.fromkeys(["power_w", "energy_j", "temperature_c"])
         scene.node("odd", AWKWARD, 4, problems=(AWKWARD,), freqs_khz=(None, None), **nothing)
         snapshot = scene.snapshot((JobStatus("0123abcd", "failed", 501, 1000, 420, AWKWARD),))

@@ -47,7 +47,7 @@ def test_units_are_base_units(varied, found):
     assert found["service_latency_seconds", "blog"] == blog.latency_ms / 1000
     assert found["node_frequency_hertz", "a15", "hot"] == 2e8
     assert found["energy_joules_total", "modelled", "a"] == varied.snapshot.status.nodes[0].energy_j
-    met, missed = (found["service_intervals_total", "blog", each] for each in ("met", "missed"))
+    met, missed = (found["service_intervals_total", "blog", target] for target in ("met", "missed"))
     assert (met + missed, met / 35) == (35, blog.qsr)
     assert (found["node_throttled", "a"], found["node_throttled", "hot"]) == (0, 1)
 
@@ -70,7 +70,7 @@ def test_a_label_holds_any_text(found):
 
 
 def test_only_saved_joules_are_exported_and_their_order_does_not_matter():
-    entries = [LedgerEntry("n", str(each), "measured", each) for each in (0.1, 0.2, 0.3)]
+    entries = [LedgerEntry("n", str(joules), "measured", joules) for joules in (0.1, 0.2, 0.3)]
     ledger = EnergyLedger(entries)
     assert ledger.saved_totals_j() == EnergyLedger(entries[::-1]).saved_totals_j()
     ledger.book(LedgerEntry("n", "trial", "modelled", 5.0))

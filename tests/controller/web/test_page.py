@@ -1,31 +1,35 @@
 """The status page in a real browser. It is one test, since starting that is most of the cost."""
 
+import pytest
+
 from joulepace.controller.store.database import open_store
 
 from support.processes import eventually
-from support.web import AWKWARD, Scene, Stage, chromium, resize
+from support.web import AWKWARD, Scene, SiteUnderTest, chromium, resize
 
 
+@pytest.mark.slow
 def test_the_page(varied, tmp_path):
-    with chromium(tmp_path / "profile") as browser, Stage(**vars(varied)) as stage:
+    with chromium(tmp_path / "profile") as browser, SiteUnderTest(**vars(varied)) as site:
         page = Page(browser)
-        browser.get(stage.url)
+        browser.get(site.url)
         check_the_services(page, varied.snapshot)
         check_the_fleet(page)
         check_a_narrow_window(page)
         loaded = page.run("return performance.getEntriesByType('resource').map(e => e.name)")
-        assert {url.startswith(stage.url) for url in loaded} == {True}
+        assert {url.startswith(site.url) for url in loaded} == {True}
         assert browser.get_log("browser") == []
-        check_a_large_fleet_without_services(page, stage, tmp_path)
-        check_that_a_stall_shows(page, stage)
+        check_a_large_fleet_without_services(page, site, tmp_path)
+        check_that_a_stall_shows(page, site)
 
 
 class Page:
     def __init__(self, browser):
-        self.browser, self.run = browser, browser.execute_script
+        self.browser = browser
+        self.run = browser.execute_script
 
     def all(self, selector, what="e.textContent"):
-        """In one go, as the page may replace an element at any time."""
+        """Read all matching elements in one go, since the page may replace one at any time."""
         code = f"return [...document.querySelectorAll(arguments[0])].map(e => {what})"
         return self.run(code, selector)
 
@@ -48,7 +52,9 @@ def check_the_services(page, snapshot):
     assert page.all(f"{blog} th.present") == ["9\N{EN DASH}11"]
     chosen = page.all(f"{blog} td.best", "[e.cellIndex, e.parentNode.firstChild.textContent]")
     learned = snapshot.status.services[0].learned[:3]
-    assert [text for _, text in sorted(chosen)] == [f"{e.freq_khz // 1000} MHz" for e in learned]
+    assert [text for _, text in sorted(chosen)] == [
+        f"{state.freq_khz // 1000} MHz" for state in learned
+    ]
     assert max(map(float, page.all(f"{shop} td.cell:not(.hot)"))) <= 80
     assert "∞" in page.all(f"{shop} td.hot")
 
@@ -79,13 +85,13 @@ def check_a_narrow_window(page):
     assert page.all("html", "e.scrollWidth - e.clientWidth") == [0]
 
 
-def check_a_large_fleet_without_services(page, stage, folder):
+def check_a_large_fleet_without_services(page, site, folder):
     with open_store(folder / "large.db") as store:
         scene = Scene(store)
-        for at in range(300):
-            scene.node(f"n{at}")
-        scene.fleet.part(scene.fleet.nodes["n299"])
-        stage.snapshot = scene.snapshot()
+        for index in range(300):
+            scene.node(f"n{index}")
+        scene.fleet.set_offline(scene.fleet.nodes["n299"])
+        site.snapshot = scene.snapshot()
     eventually(lambda: page.all("#summary")[0].startswith("299 of 300 nodes online"))
     assert (page.all("[data-service]"), page.all("#no-service", "e.hidden")) == ([], [False])
     assert page.all("#nodes td:first-child")[:4] == ["n299", "n0", "n1", "n2"]
@@ -94,19 +100,19 @@ def check_a_large_fleet_without_services(page, stage, folder):
     assert page.all("#nodes td:first-child") == ["n298"]
 
 
-def check_that_a_stall_shows(page, stage):
+def check_that_a_stall_shows(page, site):
     def banner():
         return page.all("#gone:not([hidden])")
 
     def has_stalled():
-        stage.clock_s += 10
+        site.clock_s += 10
         return banner() and "has stalled" in banner()[0]
 
     eventually(lambda: not banner())
-    stage.is_stalled = True
+    site.is_stalled = True
     eventually(has_stalled)
-    stage.is_stalled = False
+    site.is_stalled = False
     eventually(lambda: not banner())
-    stage.close()
+    site.close()
     eventually(lambda: banner() and "does not answer" in banner()[0])
     assert page.all("#nodes td:first-child") == ["n298"]

@@ -1,38 +1,43 @@
-"""Who gets an answer, and what clients can cost."""
+"""Who gets an answer from the web server, and what its clients can cost."""
 
 import contextlib
+import io
+import re
+import select
 import socket
 import sqlite3
+import threading
+from pathlib import Path
 
 import pytest
 
 from joulepace import JoulepaceError
 from joulepace.common.address import HostPort
 from joulepace.controller.store.queries import MAX_POINTS, read_series
-from joulepace.controller.web import app as site
-from joulepace.controller.web import server
+from joulepace.controller.web import app, server
 
+from support import web
 from support.processes import eventually
-from support.web import Stage, get
+from support.web import SiteUnderTest, get
 
 
 @pytest.fixture
-def stage(varied):
-    with Stage(**vars(varied), http_hosts=("Pace.example.org",)) as stage:
-        yield stage
+def site(varied):
+    with SiteUnderTest(**vars(varied), http_hosts=("Pace.example.org",)) as site:
+        yield site
 
 
-def connect(stage):
-    return socket.create_connection(("127.0.0.1", stage.port), timeout=30)
+def connect(site):
+    return socket.create_connection(("127.0.0.1", site.port), timeout=30)
 
 
-def exchange(stage, request):
-    with connect(stage) as link, link.makefile("rb") as answer:
+def exchange(site, request):
+    with connect(site) as link, link.makefile("rb") as answer:
         link.sendall(request)
         return answer.read()
 
 
-def test_only_our_own_host_names_are_served(stage):
+def test_only_our_own_host_names_are_served(site):
     ours = ["localhost:80", "LOCALHOST.", "127.0.0.1", "[::1]:9570", "pace.example.org:443"]
     others = [
         "example.org",
@@ -41,78 +46,158 @@ def test_only_our_own_host_names_are_served(stage):
         "[localhost]",
         "",
     ]
-    statuses = {host: get(stage.port, "/metrics", Host=host).status for host in ours + others}
+    statuses = {host: get(site.port, "/metrics", Host=host).status for host in ours + others}
     assert statuses == dict.fromkeys(ours, 200) | dict.fromkeys(others, 403)
-    assert "http_hosts" in get(stage.port, "/", Host="example.org").text
-    # As HAProxy's health checks ask.
-    assert exchange(stage, b"GET /healthz HTTP/1.0\r\n\r\n").endswith(b"\r\n\r\nok\n")
+    assert "http_hosts" in get(site.port, "/", Host="example.org").text
+    # HAProxy's health checks send no host name.
+    assert exchange(site, b"GET /healthz HTTP/1.0\r\n\r\n").endswith(b"\r\n\r\nok\n")
 
 
-def test_it_only_reads_and_only_its_own_files(stage):
-    assert {get(stage.port, "/", method).status for method in ("POST", "PUT", "DELETE")} == {405}
-    strangers = ["/../site.py", "/__init__.py", "/state.db", "/page/history/1"]
-    assert {get(stage.port, path).status for path in strangers} == {404}
-    page = get(stage.port, "/?from=bookmark")
+def test_it_only_reads_and_only_its_own_files(site):
+    assert {get(site.port, "/", method).status for method in ("POST", "PUT", "DELETE")} == {405}
+    others = ["/../site.py", "/__init__.py", "/state.db", "/page/history/1"]
+    assert {get(site.port, path).status for path in others} == {404}
+    page = get(site.port, "/?from=bookmark")
     assert "default-src 'none'" in page.headers["Content-Security-Policy"]
-    head = exchange(stage, b"HEAD / HTTP/1.0\r\n\r\n")
+    head = exchange(site, b"HEAD / HTTP/1.0\r\n\r\n")
     assert head.endswith(b"\r\n\r\n")
     assert f"Content-Length: {len(page.text.encode())}\r\n".encode() in head
 
 
-def test_a_bad_request_is_refused(stage):
-    assert exchange(stage, b"\x16\x03\x01 hello\r\n\r\n").startswith(b"HTTP/1.1 400")
-    endless = b"GET / HTTP/1.1\r\nCookie: ".ljust(server.MAX_REQUEST_BYTES + 1, b"a")
-    assert exchange(stage, endless).startswith(b"HTTP/1.1 431")
+def test_a_bad_request_is_refused(site):
+    # Waitress 2 takes the first word for a method, which is then refused.
+    assert re.match(rb"HTTP/1\.[01] 40[05]", exchange(site, b"\x16\x03\x01 hello\r\n\r\n"))
+    assert re.match(rb"HTTP/1\.[01] 400", exchange(site, b"GET / HTTP/1.1\r\nno colon\r\n\r\n"))
+    endless = b"GET / HTTP/1.1\r\nCookie: ".ljust(server.MAX_REQUEST_BYTES, b"a")
+    assert re.match(rb"HTTP/1\.[01] 431", exchange(site, endless))
 
 
-def test_idle_clients_make_room_for_others_and_are_dropped_in_the_end(stage, monkeypatch):
+def count_descriptors():
+    return len(list(Path("/proc/self/fd").iterdir()))
+
+
+def is_closed(link):
+    """Return whether the server has closed a connection without answering. This does not wait."""
+    if not select.select([link], [], [], 0)[0]:
+        return False
+    with contextlib.suppress(ConnectionResetError):
+        assert link.recv(1) == b""
+    return True
+
+
+def test_a_connection_gets_one_answer_and_no_body_is_buffered(site):
+    answer = exchange(site, b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n" * 3)
+    assert (answer.count(b"200 OK"), answer.count(b"Connection: close\r\n")) == (1, 1)
+    head = f"POST / HTTP/1.1\r\nContent-Length: {server.MAX_REQUEST_BYTES + 1}\r\n\r\n"
+    assert exchange(site, head.encode()).startswith(b"HTTP/1.1 413")
+
+
+def test_a_client_beyond_the_limit_waits_until_another_has_ended(varied, monkeypatch):
     monkeypatch.setattr(server, "MAX_CONNECTIONS", 5)
-    for name in ("REQUEST_TIMEOUT_S", "CONNECTION_TIMEOUT_S"):
+    monkeypatch.setattr(server, "REQUEST_TIMEOUT_S", 1000)
+    with SiteUnderTest(**vars(varied)) as site, contextlib.ExitStack() as stack:
+        slow = [stack.enter_context(connect(site)) for _ in range(4)]
+        slow[0].sendall(b"GET /heal")
+        assert get(site.port, "/healthz").status == 200
+        stack.enter_context(connect(site))
+        waiting = stack.enter_context(connect(site))
+        waiting.sendall(b"GET /healthz HTTP/1.0\r\n\r\n")
+        assert select.select([waiting], [], [], 0.3)[0] == []
+        slow[0].sendall(b"thz HTTP/1.1\r\n\r\n")
+        assert slow[0].recv(12) == b"HTTP/1.1 200"
+        assert waiting.recv(12) == b"HTTP/1.0 200"
+
+
+def test_idle_and_dripping_clients_are_dropped_so_that_others_get_their_turn(varied, monkeypatch):
+    monkeypatch.setattr(server, "MAX_CONNECTIONS", 4)
+    monkeypatch.setattr(server, "REQUEST_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(server, "CONNECTION_TIMEOUT_S", 1000)
+    with SiteUnderTest(**vars(varied)) as site, contextlib.ExitStack() as stack:
+        idle, *dripping = (stack.enter_context(connect(site)) for _ in range(6))
+        health_check = stack.enter_context(connect(site))
+        health_check.sendall(b"GET /healthz HTTP/1.0\r\n\r\n")
+
+        def all_are_dropped():
+            for link in dripping:
+                with contextlib.suppress(ConnectionError):
+                    link.sendall(b"G")
+            return all(map(is_closed, [idle, *dripping]))
+
+        eventually(all_are_dropped, timeout_s=20)
+        assert health_check.recv(12) == b"HTTP/1.0 200"
+
+
+def test_a_client_that_does_not_read_its_answer_is_dropped(monkeypatch):
+    monkeypatch.setattr(server, "MAX_CONNECTIONS", 1)
+    monkeypatch.setattr(server, "CONNECTION_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(server, "REQUEST_TIMEOUT_S", 1000)
+
+    def send_more_than_the_kernel_buffers(environ, start_response):
+        start_response("200 OK", [])
+        return environ["wsgi.file_wrapper"](io.BytesIO(bytes(64 << 20)))
+
+    with (
+        server.serve(HostPort("127.0.0.1", 0), send_more_than_the_kernel_buffers) as address,
+        connect(address) as deaf,
+        connect(address) as second,
+    ):
+        for link in (deaf, second):
+            link.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        assert second.recv(12) == b"HTTP/1.0 200"
+
+
+def test_shutdown_waits_for_no_client_and_leaves_nothing_open(varied, monkeypatch):
+    for name in ("REQUEST_TIMEOUT_S", "POLL_TIMEOUT_S", "SHUTDOWN_TIMEOUT_S"):
         monkeypatch.setattr(server, name, 1000)
-    with contextlib.ExitStack() as stack:
-        idle = [stack.enter_context(connect(stage)) for _ in range(20)]
-        idle[-1].sendall(b"GET /heal")
-        assert get(stage.port, "/healthz").status == 200
-        assert [link.recv(1) for link in idle[:16]] == [b""] * 16
-        idle[-1].sendall(b"thz HTTP/1.0\r\n\r\n")
-        assert idle[-1].recv(12) == b"HTTP/1.1 200"
-    monkeypatch.setattr(server, "REQUEST_TIMEOUT_S", 0.05)
-    assert exchange(stage, b"GET /heal") == b""
+    monkeypatch.setattr(web, "STALLED_AFTER_S", 1000)
+    threads_before = set(threading.enumerate())
+    descriptors_before = count_descriptors()
+    site = SiteUnderTest(**vars(varied))
+    site.is_stalled = True
+    with site, connect(site) as idle, connect(site) as scraper:
+        scraper.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+        assert get(site.port, "/healthz").status == 200
+        closing = threading.Thread(target=site.close, daemon=True)
+        closing.start()
+        eventually(lambda: not closing.is_alive(), timeout_s=20)
+        assert is_closed(idle)
+    eventually(lambda: set(threading.enumerate()) <= threads_before)
+    assert count_descriptors() <= descriptors_before
 
 
-def test_many_clients_cost_the_control_loop_one_snapshot(stage, monkeypatch):
-    for name in ("FRESH_S", "MAX_FRESH_S"):
-        monkeypatch.setattr(site, name, 1000)
-    assert (get(stage.port, "/healthz").status, stage.taken) == (200, 0)
-    assert {get(stage.port, f"/metrics?{at}").status for at in range(10)} == {200}
-    assert stage.taken == 1
+def test_many_clients_cost_the_control_loop_one_snapshot(site, monkeypatch):
+    for name in ("MIN_CACHE_S", "MAX_CACHE_S"):
+        monkeypatch.setattr(app, name, 1000)
+    assert (get(site.port, "/healthz").status, site.snapshots_taken) == (200, 0)
+    assert {get(site.port, f"/metrics?{index}").status for index in range(10)} == {200}
+    assert site.snapshots_taken == 1
 
 
-def test_a_stalled_control_loop_is_not_healthy(stage):
-    stage.is_stalled = True
+def test_a_stalled_control_loop_is_not_healthy(site):
+    site.is_stalled = True
 
     def is_refused():
-        stage.clock_s += 4
-        return get(stage.port, "/healthz").status == 503
+        site.clock_s += web.STALLED_AFTER_S + 1
+        return get(site.port, "/healthz").status == 503
 
     eventually(is_refused)
-    assert (get(stage.port, "/metrics").status, get(stage.port, "/").status) == (503, 200)
-    stage.is_stalled = False
-    eventually(lambda: get(stage.port, "/healthz").status == 200)
+    assert (get(site.port, "/metrics").status, get(site.port, "/").status) == (503, 200)
+    site.is_stalled = False
+    eventually(lambda: get(site.port, "/healthz").status == 200)
 
 
-def test_a_fault_in_a_snapshot_stays_with_the_page(stage, varied, caplog):
-    stage.snapshot = ZeroDivisionError()
-    assert get(stage.port, "/page/now").status == 500
+def test_a_fault_in_a_snapshot_stays_with_the_page(site, varied, caplog):
+    site.snapshot = ZeroDivisionError()
+    assert get(site.port, "/page/now").status == 500
     assert "ZeroDivisionError" in caplog.text
-    stage.snapshot = varied.snapshot
-    eventually(lambda: get(stage.port, "/page/now").status == 200)
+    site.snapshot = varied.snapshot
+    eventually(lambda: get(site.port, "/page/now").status == 200)
 
 
-def test_a_port_in_use_is_explained(stage):
+def test_a_port_in_use_is_explained(site):
     with (
         pytest.raises(JoulepaceError, match="give `http` a free port"),
-        server.serve(HostPort("127.0.0.1", stage.port), None),
+        server.serve(HostPort("127.0.0.1", site.port), None),
     ):
         pass
 
@@ -120,7 +205,7 @@ def test_a_port_in_use_is_explained(stage):
 def test_a_long_history_is_thinned_and_keeps_its_one_miss(varied, tmp_path):
     path = tmp_path / "long.db"
     path.write_bytes(varied.state.read_bytes())
-    rows = [(1e9 + 20 * at, 900 if at == 4000 else 50) for at in range(5000)]
+    rows = [(1e9 + 20 * index, 900 if index == 4000 else 50) for index in range(5000)]
     with contextlib.closing(sqlite3.connect(path)) as database, database:
         database.executemany(
             "INSERT INTO intervals VALUES (NULL, 'blog', 'model', ?, 20, 'valid', 1, 1, 0, ?, 80,"
@@ -130,6 +215,6 @@ def test_a_long_history_is_thinned_and_keeps_its_one_miss(varied, tmp_path):
     # The scene's own intervals are now in the future, as after a clock that was set back.
     points = read_series(path, {"blog": 20}, 86_400)["blog"]
     assert MAX_POINTS / 2 <= len(points) <= MAX_POINTS + 1
-    assert sum(each["intervals"] for each in points) == 86_400 / 20 + 1
-    assert [each["worst_ms"] for each in points if each["missed"]] == [900]
-    assert {each["power_w"] for each in points} == {None}
+    assert sum(point["intervals"] for point in points) == 86_400 / 20 + 1
+    assert [point["worst_ms"] for point in points if point["missed"]] == [900]
+    assert {point["power_w"] for point in points} == {None}

@@ -1,0 +1,112 @@
+"""What the status page and the metrics show, and how it gets from the control loop to them."""
+
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from joulepace.controller.governor.cycle import Interval
+from joulepace.controller.governor.interval import LoadSignal
+from joulepace.controller.governor.policies.heat_map import HeatMap
+from joulepace.wire.node_info import Basis
+from joulepace.wire.status import Status
+
+
+@dataclass(frozen=True)
+class ServiceTotals:
+    """A service's counts since the controller started."""
+
+    # Intervals, by whether they met the target. One without a latency counts as neither.
+    met: int = 0
+    missed: int = 0
+    requests: int = 0
+    failed: int = 0
+
+    def including(self, interval: Interval) -> "ServiceTotals":
+        """Return the totals with one more interval counted."""
+        met, missed = self.met, self.missed
+        if interval.latency_ms is not None:
+            if interval.latency_ms <= interval.target_ms:
+                met += 1
+            else:
+                missed += 1
+        return ServiceTotals(
+            met, missed, self.requests + interval.requests, self.failed + interval.failed
+        )
+
+
+@dataclass(frozen=True)
+class ServiceDetail:
+    """What the page and the metrics show of a service beyond its `ServiceStatus`."""
+
+    interval_s: float
+    signal: LoadSignal
+    tally: ServiceTotals
+    heat_map: HeatMap | None
+    # Whether its policy decides at every sample, so that an interval has no single frequency.
+    is_fast: bool
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The controller's state at one moment. It never changes, so any thread may read it."""
+
+    unix_s: float
+    status: Status
+    details: Mapping[str, ServiceDetail]
+    # By node and basis, for every node that the state file knows.
+    saved_energy_j: Mapping[tuple[str, Basis], float]
+
+
+class SnapshotRequests:
+    """Lets the web server's threads ask the control loop for a snapshot.
+
+    Only the control loop may read the controller's state, and it never waits for the web server.
+    A snapshot is taken only on request, so a page that nobody looks at costs nothing.
+    """
+
+    def __init__(self, wake: Callable[[], None], clock: Callable[[], float]) -> None:
+        """`wake` interrupts the control loop's sleep."""
+        self._wake = wake
+        self._clock = clock
+        self._polled_s = clock()
+        self._lock = threading.Lock()
+        self._pending: Future[Snapshot] | None = None
+        self._is_closed = False
+
+    @property
+    def since_poll_s(self) -> float:
+        """The time since the control loop last called `poll`."""
+        return self._clock() - self._polled_s
+
+    def wait_for_snapshot(self, timeout_s: float) -> Snapshot:
+        """Ask for a snapshot. Raises `TimeoutError` if the control loop has stalled or ended."""
+        with self._lock:
+            if self._is_closed:
+                raise TimeoutError
+            if self._pending is None:
+                self._pending = Future()
+            pending = self._pending
+        self._wake()
+        return pending.result(timeout_s)
+
+    def poll(self, take_snapshot: Callable[[], Snapshot]) -> None:
+        """Take a snapshot if one has been asked for. The control loop calls this at every turn."""
+        self._polled_s = self._clock()
+        with self._lock:
+            pending = self._pending
+            self._pending = None
+        if pending:
+            try:
+                pending.set_result(take_snapshot())
+            except Exception as error:
+                # A fault in showing the state must not end the governing.
+                pending.set_exception(error)
+
+    def close(self) -> None:
+        """Fail the waiting and all later requests, since the control loop has ended."""
+        with self._lock:
+            self._is_closed = True
+            if self._pending:
+                self._pending.set_exception(TimeoutError())
+                self._pending = None
