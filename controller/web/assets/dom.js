@@ -2,7 +2,7 @@
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children.flat(Infinity).filter((each) => each !== null && each !== false));
+  element.append(...children.flat(Infinity).filter((child) => child !== null && child !== false));
   return element;
 }
 
@@ -28,11 +28,11 @@ export function badge(text, tone) {
 }
 
 export function problemList(problems) {
-  const items = problems.map((each) => html("li", {}, each));
+  const items = problems.map((problem) => html("li", {}, problem));
   return items.length > 0 && html("ul", { class: "problems" }, items);
 }
 
-/** Each row has `cells`, and `remarks` that go on a line below. */
+/** Make a table. Each row has `cells`, and `remarks` that go on a line below. */
 export function table(headings, rows) {
   const remark = (text) =>
     html("tr", { class: "remark" }, html("td", { colspan: headings.length }, html("div", {}, text)));
@@ -40,6 +40,6 @@ export function table(headings, rows) {
     html("tr", {}, cells.map((cell) => html("td", {}, cell))),
     remarks.map(remark),
   ]);
-  const head = html("tr", {}, headings.map((each) => html("th", { scope: "col" }, each)));
+  const head = html("tr", {}, headings.map((heading) => html("th", { scope: "col" }, heading)));
   return html("table", { class: "list" }, html("thead", {}, head), html("tbody", {}, body));
 }

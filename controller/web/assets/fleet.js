@@ -1,4 +1,4 @@
-// The nodes, their workers, and the runs that the controller holds.
+// Shows the nodes, their workers, and the runs that the controller holds.
 
 import { badge, html, table } from "./dom.js";
 import { count, figure, joules, mhz, percent } from "./format.js";
@@ -8,7 +8,7 @@ const MAX_ROWS = 250;
 const URGENCY = { bad: 0, warn: 1, good: 2, quiet: 2 };
 const RUN_TONES = { waiting: "warn", running: "good", done: "quiet", failed: "bad" };
 
-/** The nodes with a `state` and a `tone` each, those in trouble first. */
+/** Return the nodes with a `state` and a `tone` each, those in trouble first. */
 export function judgeNodes(now) {
   const parked = new Map(now.services.flatMap((service) => Object.entries(service.parked)));
   const judge = (node) => {
@@ -39,7 +39,7 @@ export function fleetSummary(nodes) {
   return parts.join(" · ");
 }
 
-/** The table, or false, and a note on what is not in it. */
+/** Return the table, or false if it has no rows, and a note on what is not in it. */
 export function nodeTable(nodes, filter) {
   const word = filter.trim().toLowerCase();
   const found = nodes.filter((node) => `${node.name} ${node.service ?? ""} ${node.state}`.toLowerCase().includes(word));
@@ -68,9 +68,9 @@ function nodeRow(node) {
   return { cells, remarks: node.problems };
 }
 
-/** A server can have a cluster for every CPU. */
+/** Fit one value for each cluster into a cell, although a server can have a cluster for every CPU. */
 function perCluster(values, text) {
-  const known = values.filter((each) => each !== null);
+  const known = values.filter((value) => value !== null);
   if (!known.length) return "–";
   if (values.length <= 3) return values.map(text).join(" / ");
   return [...new Set([Math.min(...known), Math.max(...known)].map(text))].join(" to ");

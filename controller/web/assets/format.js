@@ -1,8 +1,8 @@
-// Figures as text. A missing one is a dash, never a zero.
+// Formats figures as text. A missing one is a dash, never a zero.
 
 export const LOAD_UNITS = { connections: "users", requests: "requests/s" };
 
-/** Three significant digits, or all that are before the point. */
+/** Format a number with three significant digits, or with all that are before the point. */
 export function figure(value, unit = "") {
   if (value === null) return "–";
   const digits = Math.abs(value) >= 100 ? Math.round(value) : Number(value.toPrecision(3));

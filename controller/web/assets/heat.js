@@ -1,4 +1,4 @@
-// What a policy has learned: a column for each range of load, and a row for each frequency.
+// Shows what a policy has learned: a column for each range of load, and a row for each frequency.
 
 import { html } from "./dom.js";
 import { LOAD_UNITS, count, figure, mhz } from "./format.js";
@@ -7,14 +7,14 @@ import { LOAD_UNITS, count, figure, mhz } from "./format.js";
 const KINDS = {
   q: {
     about: "Q-values: the reward that it expects from each frequency at each load.",
-    // Within a column, since that is where the choice is made.
+    // A value is compared within its column, since that is where the choice is made.
     look(value, column, action) {
-      const alike = column.values.filter((each) => each * value > 0).map(Math.abs);
+      const alike = column.values.filter((other) => other * value > 0).map(Math.abs);
       return {
         text: value === null ? "" : String(Number(value.toPrecision(2))),
         isHot: value < 0,
         depth: value === null ? 0 : 0.15 + (0.6 * Math.abs(value)) / Math.max(...alike),
-        marks: [column.origin === "borrowed" && "second-hand", column.marked.includes(action) && "probe"],
+        marks: [column.origin === "borrowed" && "inferred", column.marked.includes(action) && "probe"],
       };
     },
     key: [
@@ -22,7 +22,7 @@ const KINDS = {
       ["filled hot", "punished for misses"],
       ["", "never tried"],
       ["probe", "probed"],
-      ["second-hand", "borrowed from neighbouring loads"],
+      ["inferred", "borrowed from neighbouring loads"],
     ],
   },
   latency_ms: {
@@ -33,29 +33,29 @@ const KINDS = {
         text: value === null ? "∞" : figure(value >= 10 ? Math.round(value) : Number(value.toFixed(1))),
         isHot: share > 1,
         depth: share > 1 ? Math.min(0.25 * share, 0.7) : 0.75 - 0.6 * share,
-        marks: [column.marked.includes(action) && "second-hand"],
+        marks: [column.marked.includes(action) && "inferred"],
       };
     },
     key: [
       ["filled", "within the target"],
       ["filled hot", "over it (∞: the cores cannot keep up)"],
-      ["second-hand", "unsure by over 20%"],
+      ["inferred", "unsure by over 20%"],
     ],
   },
 };
 
 export function heatTable(map, targetMs) {
   const row = (heading, cells) => html("tr", {}, html("th", { scope: "row" }, heading), cells);
-  const each = (make) => map.columns.map(make);
+  const perColumn = (make) => map.columns.map(make);
   const body = map.freqs_khz.map((freqKhz, action) =>
-    row(`${mhz(freqKhz)} MHz`, each((column) => cell(KINDS[map.quantity], column, action, targetMs))),
+    row(`${mhz(freqKhz)} MHz`, perColumn((column) => cell(KINDS[map.quantity], column, action, targetMs))),
   );
-  const loads = each((column) =>
+  const loads = perColumn((column) =>
     html("th", { scope: "col", class: column.is_present ? "present" : "" }, loadRange(column)),
   );
   const sources = map.quantity === "q" && [
-    row("how", each((column) => html("td", { class: `origin ${column.origin}` }, column.origin))),
-    row("intervals", each((column) => html("td", { class: "quiet" }, column.visits))),
+    row("how", perColumn((column) => html("td", { class: `origin ${column.origin}` }, column.origin))),
+    row("intervals", perColumn((column) => html("td", { class: "quiet" }, column.visits))),
   ];
   return html(
     "table",
@@ -84,5 +84,5 @@ function cell(kind, column, action, targetMs) {
 
 function loadRange({ load_from: from, load_to: to }) {
   const digits = to - from < 0.2 ? 2 : to - from < 2 ? 1 : 0;
-  return [from, to].map((each) => Number(each.toFixed(digits))).join("–");
+  return [from, to].map((load) => Number(load.toFixed(digits))).join("–");
 }

@@ -14,8 +14,8 @@ const FILTER_FROM_NODES = 10;
 const byId = (id) => document.getElementById(id);
 const cards = new Map();
 let now = null;
-let heardS = null;
-// Each service's points. Undefined before the first answer, and null after a failure.
+let answeredS = null;
+// These are each service's points. They are undefined before the first answer, and null after a failure.
 let history;
 let historyDueMs = 0;
 let hasChosenSpan = false;
@@ -33,11 +33,11 @@ async function poll() {
     showGone(error.status);
     return;
   }
-  heardS = Date.now() / 1000;
+  answeredS = Date.now() / 1000;
   showGone(null);
   if (!hasChosenSpan && now.services.length) {
     hasChosenSpan = true;
-    if (Object.values(now.details).every((each) => each.interval_s < 3)) byId("span").value = "300";
+    if (Object.values(now.details).every((detail) => detail.interval_s < 3)) byId("span").value = "300";
   }
   showNow();
   if (now.services.length && performance.now() >= historyDueMs) fetchHistory();
@@ -55,11 +55,11 @@ async function fetchHistory() {
   showPlots();
 }
 
-/** `status` is that of the failed request, undefined without an answer, and null if all is well. */
+/** Show the banner. `status` is the failed request's: undefined without an answer, null if all is well. */
 function showGone(status) {
   const isGone = status !== null;
   const what = { 500: "cannot give its status; see its log", 503: "has stalled" }[status] ?? "does not answer";
-  const since = heardS ? ` This is how things stood on ${day(heardS)} at ${clock(heardS)}.` : "";
+  const since = answeredS ? ` This is how things stood on ${day(answeredS)} at ${clock(answeredS)}.` : "";
   const boards = status === 500 ? "" : " Boards that do not hear from it return to their own governor.";
   show(byId("gone"), isGone && `The controller ${what}.${since}${boards}`);
   byId("gone").hidden = !isGone;
@@ -74,7 +74,7 @@ function showNow() {
   const dropped = Object.entries(now.dropped_messages).map(([why, number]) => `${number} ${why}`);
   show(byId("problems"), problemList([...now.problems, ...(dropped.length ? [`dropped messages: ${dropped.join(", ")}`] : [])]));
   const names = now.services.map((service) => service.name);
-  // After a restart there may be others.
+  // After a restart the controller may have other services.
   if (names.join(" ") !== [...cards.keys()].join(" ")) {
     cards.clear();
     for (const name of names) cards.set(name, new ServiceCard(name));

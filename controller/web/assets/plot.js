@@ -1,4 +1,4 @@
-// One quantity against time, as SVG.
+// Plots one quantity against time, as SVG.
 
 import { html, show, svg } from "./dom.js";
 import { clock, day, figure } from "./format.js";
@@ -20,11 +20,11 @@ export class Plot {
     this.image.addEventListener("pointerleave", () => point(null));
   }
 
-  /** `spec` has a title, a unit, a note, and the keys of the `value` and of the `wanted` one. */
+  /** Draw the points. `spec` has a title, a unit, a note, and the keys of the `value` and of the `wanted` one. */
   draw(spec, points, [fromS, toS], emptyText) {
     const right = this.image.clientWidth - MARGIN.right;
     const bottom = HEIGHT - MARGIN.bottom;
-    const known = points.filter((each) => each[spec.value] !== null);
+    const known = points.filter((point) => point[spec.value] !== null);
     const x = (unixS) => MARGIN.left + ((unixS - fromS) / (toS - fromS)) * (right - MARGIN.left);
     Object.assign(this, { spec, points: known.length ? points : [], x });
     this.image.setAttribute("aria-label", `${spec.title} against time`);
@@ -33,9 +33,9 @@ export class Plot {
       this.image.replaceChildren(svg("text", place, points.length ? spec.missing : emptyText));
       return;
     }
-    const misses = spec.marksMisses ? points.filter((each) => each.missed) : [];
-    const wanted = Math.max(...points.map((each) => each[spec.wanted] ?? 0));
-    const highest = Math.max(...known.map((each) => each[spec.value]), ...misses.map((each) => each.worst_ms));
+    const misses = spec.marksMisses ? points.filter((point) => point.missed) : [];
+    const wanted = Math.max(...points.map((point) => point[spec.wanted] ?? 0));
+    const highest = Math.max(...known.map((point) => point[spec.value]), ...misses.map((point) => point.worst_ms));
     // One outage must not flatten the line that matters against the axis.
     const levels = valueTicks(Math.max(wanted, spec.marksMisses ? Math.min(highest, 3 * wanted) : highest));
     const y = (value) => bottom - Math.min(value / levels.at(-1), 1) * (bottom - MARGIN.top);
@@ -50,13 +50,13 @@ export class Plot {
         .map(([unixS, text]) => svg("text", { x: x(unixS), y: HEIGHT - 4, "text-anchor": "middle" }, text)),
       svg("path", { class: "value", d: steps(points, spec.value, x, y) }),
       svg("path", { class: "wanted", d: steps(points, spec.wanted, x, y) }),
-      ...misses.map((each) =>
-        svg("circle", { class: "miss", cx: x((each.from_s + each.to_s) / 2), cy: y(each.worst_ms), r: 2.5 }),
+      ...misses.map((point) =>
+        svg("circle", { class: "miss", cx: x((point.from_s + point.to_s) / 2), cy: y(point.worst_ms), r: 2.5 }),
       ),
     );
   }
 
-  /** Mark a point and put its figure in the caption, or with null none. */
+  /** Mark a point and put its figure in the caption. Null removes the mark. */
   read(point) {
     const { title, unit, note, value, marksMisses } = this.spec;
     let aside = note ? `${unit}; ${note}` : unit;
@@ -71,13 +71,13 @@ export class Plot {
   }
 
   nearest(clientX) {
-    const at = clientX - this.image.getBoundingClientRect().left;
-    const distance = (point) => Math.abs(this.x((point.from_s + point.to_s) / 2) - at);
-    return this.points.reduce((best, each) => (best && distance(best) <= distance(each) ? best : each), null);
+    const pointerX = clientX - this.image.getBoundingClientRect().left;
+    const distance = (point) => Math.abs(this.x((point.from_s + point.to_s) / 2) - pointerX);
+    return this.points.reduce((best, point) => (best && distance(best) <= distance(point) ? best : point), null);
   }
 }
 
-/** Each value holds for its interval. The line breaks where there is no reading, or no interval. */
+/** Return a path in which each value holds for its interval. It breaks where there is no reading. */
 function steps(points, key, x, y) {
   let path = "";
   let last = null;
@@ -97,8 +97,8 @@ function steps(points, key, x, y) {
 function valueTicks(highest) {
   const rough = (highest || 1) / 4;
   const unit = 10 ** Math.floor(Math.log10(rough));
-  const step = unit * ([1, 2, 2.5, 5].find((each) => each * unit >= rough) ?? 10);
-  return Array.from({ length: Math.ceil((highest || 1) / step) + 1 }, (_, at) => at * step);
+  const step = unit * ([1, 2, 2.5, 5].find((factor) => factor * unit >= rough) ?? 10);
+  return Array.from({ length: Math.ceil((highest || 1) / step) + 1 }, (_, index) => index * step);
 }
 
 function levelText(level) {
@@ -106,7 +106,7 @@ function levelText(level) {
 }
 
 function timeTicks(fromS, toS, most) {
-  const stepS = TIME_STEPS_S.find((each) => (toS - fromS) / each <= most) ?? toS - fromS;
+  const stepS = TIME_STEPS_S.find((step) => (toS - fromS) / step <= most) ?? toS - fromS;
   const offsetS = 60 * new Date(1000 * toS).getTimezoneOffset();
   const ticks = [];
   for (let atS = Math.ceil((fromS - offsetS) / stepS) * stepS + offsetS; atS <= toS; atS += stepS) {

@@ -1,4 +1,4 @@
-// One service: its last decision, its plots, and what its policy has learned.
+// Shows one service: its last decision, its plots, and what its policy has learned.
 
 import { badge, html, problemList, show } from "./dom.js";
 import { LOAD_UNITS, count, figure, mhz } from "./format.js";
@@ -19,7 +19,7 @@ export class ServiceCard {
       for (const plot of Object.values(this.plots)) if (plot.spec) plot.read(point);
     };
     const names = ["latency", "load", "frequency", "power"];
-    this.plots = Object.fromEntries(names.map((each) => [each, new Plot(each, pointAt)]));
+    this.plots = Object.fromEntries(names.map((name) => [name, new Plot(name, pointAt)]));
     this.pointed = null;
     this.head = html("div");
     this.heat = html("div", { class: "scroll" });
@@ -55,15 +55,15 @@ export class ServiceCard {
     if (present) this.heat.scrollLeft = present.offsetLeft - this.heat.clientWidth / 2;
   }
 
-  /** `points` is null if the history cannot be had. */
+  /** Draw the plots. `points` is null if the history cannot be read. */
   plot(service, detail, points, nowS, spanS) {
     const emptyText = points ? "No interval yet" : "The history cannot be read";
     points ??= [];
     const lastS = points.at(-1)?.to_s ?? nowS;
     // A silence shows as a gap on the right, but does not push the history out of sight.
     const endS = Math.min(Math.max(nowS, lastS), lastS + spanS / 4);
-    const range = [Math.min(...points.map((each) => each.from_s), endS - 1), endS];
-    const bases = [...new Set(points.map((each) => each.basis).filter(Boolean))].sort();
+    const range = [Math.min(...points.map((point) => point.from_s), endS - 1), endS];
+    const bases = [...new Set(points.map((point) => point.basis).filter(Boolean))].sort();
     const specs = {
       latency: {
         title: `Latency, ${service.statistic}`, unit: "ms", note: "dashed: the target; dots: misses",
@@ -92,7 +92,7 @@ function record(service, detail) {
     sentences.push(`Last interval: ${latency}${count(service.requests, "request")}, ${load}.`);
   }
   if (service.qsr !== null) {
-    // Rounded down, so that 100% means no miss at all.
+    // The share is rounded down, so that 100% means no miss at all.
     const met = Math.floor(1000 * service.qsr + 1e-9) / 10;
     sentences.push(`${count(service.intervals, "interval")} so far; the target was met in ${met}% of the busy ones.`);
   }

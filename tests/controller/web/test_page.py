@@ -47,7 +47,7 @@ def check_the_services(page, snapshot):
     assert last == "Waiting: none of its nodes is online."
 
     assert page.all(f"{blog} .origin") == ["probed", "borrowed", "probed", "probing"]
-    assert page.all(f"{blog} td.second-hand", "e.cellIndex") == [2] * 8
+    assert page.all(f"{blog} td.inferred", "e.cellIndex") == [2] * 8
     assert set(page.all(f"{blog} td.probe", "e.cellIndex")) == {1, 3, 4}
     assert page.all(f"{blog} th.present") == ["9\N{EN DASH}11"]
     chosen = page.all(f"{blog} td.best", "[e.cellIndex, e.parentNode.firstChild.textContent]")
