@@ -89,6 +89,7 @@ def unevenness(final, mass):
 
 
 def plain_rows():
+    """Yield (name, final state, share of tolerance, note) for each plain 1-D run."""
     for reference in REFERENCES:
         for particles in (501, 1001, 1501):
             final = run(reference["case"], particles)
@@ -96,6 +97,7 @@ def plain_rows():
 
 
 def adaptive_rows():
+    """Yield such a row for each adaptive run."""
     for reference in REFERENCES:
         case = {**reference["case"], "adaptive": True}
         for particles in (501, 1501):
@@ -106,6 +108,7 @@ def adaptive_rows():
 
 
 def plane_rows():
+    """Yield such a row for each 2-D run."""
     larger = [("free_gaussian_2d", 10_000), ("two_gaussians_2d", 10_000)]
     for name, particles in [(name, 4000) for name in PLANE_CASES] + larger:
         final = run(PLANE_CASES[name], particles)

@@ -158,6 +158,7 @@ class Host:
         draft.replace(self.folder / "clock")
 
     def fill_disk(self):
+        """Take all the free space of its disk, until `free_disk`."""
         with (self.disk / "ballast").open("ab", buffering=0) as file, contextlib.suppress(OSError):
             while True:
                 file.write(bytes(1 << 20))

@@ -21,6 +21,7 @@ THINK_S = 0.04
 
 
 def haproxy_configuration(controller_address):
+    """Return the text of HAProxy's configuration, with a site for each service."""
     text = f"""\
 global
   nbthread 1
@@ -62,6 +63,8 @@ def servers_out():
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
+    """Answers users and HAProxy's checks alike, with 503 while the node is powered off."""
+
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):

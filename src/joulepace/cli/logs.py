@@ -47,6 +47,8 @@ class Throttle(logging.Filter):
 
 
 class _PlainFormatter(logging.Formatter):
+    """Formats a record, with any traceback, and makes the whole of it `plain`."""
+
     def format(self, record: logging.LogRecord) -> str:
         return plain(super().format(record))
 

@@ -42,9 +42,11 @@ class Gaussian:
 
     @property
     def half_extent(self) -> float:
+        """Return how far from x0 the particles are placed by default."""
         return EXTENT_SIGMAS * self.sigma
 
     def log_amplitude(self, x: Field) -> Field:
+        """Return C, the logarithm of |ψ|, at each position."""
         return (
             -((x - self.x0) ** 2) / (4 * self.sigma**2) - math.log(2 * math.pi * self.sigma**2) / 4
         )

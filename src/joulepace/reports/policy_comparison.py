@@ -25,6 +25,7 @@ def simulation_section(run: formats.SimulationOutput, name: str) -> Iterator[Blo
     """Yield the section for the output of `simulate`."""
 
     def share(result: formats.SimulatedPolicy, key: str) -> str:
+        """Format one of a result's shares, with its 95% interval if there is one."""
         error = result.ci95.get(key)
         return figure(getattr(result, key), ".1%") + (f" ±{100 * error:.1f}" if error else "")
 

@@ -42,6 +42,8 @@ def serve(path: str, port: int) -> None:
     one_core = threading.Lock()
 
     class Handler(http.server.BaseHTTPRequestHandler):
+        """Answers every GET with the index of the model's largest output."""
+
         protocol_version = "HTTP/1.1"
         disable_nagle_algorithm = True
 

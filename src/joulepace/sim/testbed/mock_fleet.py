@@ -48,6 +48,7 @@ class MockFleet:
         self._endpoint = f"tcp://127.0.0.1:{free_port()}"
 
     def start_agents(self) -> None:
+        """Start an agent on each mock board. They wait for a controller."""
         for name, state_dir, cluster in zip(
             self.names, self.state_dirs, self.clusters, strict=True
         ):

@@ -104,6 +104,7 @@ class _Replay:
         self._freqs_khz: list[int] = []
 
     def run(self, policy: str) -> TestbedResult:
+        """Replay the load under a new controller with this policy, and score the result."""
         plan, load, scorecard = self._plan, self._load, self._scorecard
         service = {
             "policy": policy,
