@@ -20,6 +20,12 @@ from joulepace.common.errors import InputError
 BUNDLED_LIBRARIES = (
     # Debian 12's version cannot read the functions that a newer one has pickled.
     "cloudpickle",
+    # These decode a user's board file. Deploy could not install their packages under a prefix.
+    "bs4",
+    "chardet",
+    # bs4 imports these.
+    "soupsieve",
+    "typing_extensions",
 )
 
 _COMPILED_SUFFIXES = (".pyx", ".pxd", ".c", ".h")

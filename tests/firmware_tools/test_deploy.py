@@ -11,6 +11,7 @@ from joulepace.wire import keys
 
 from support.fleet import Fleet, debian_packages_or_skip
 from support.processes import is_alive, run
+from support.sysfs import Tree
 
 pytestmark = pytest.mark.slow
 
@@ -75,6 +76,20 @@ def test_from_a_dry_run_to_an_uninstall(fleet):
     assert list(snapshot(two)) == [two / "etc/theirs"]
     assert keys.authorised_peers(fleet.keys) == []
     assert not keys.is_revoked(fleet.keys, "one")
+
+
+def test_a_host_reads_a_board_file_with_the_libraries_that_it_was_sent(fleet):
+    prefix = fleet.folder / "prefix"
+    fleet.write({"name": "one", "prefix": prefix, "mock": "odroid-xu3"})
+    fleet.deploy("--wait", "0")
+    board = fleet.folder / "board.toml"
+    board.write_text('name = "Плата"\nextends = "odroid-xu3"\n', "cp1251")
+    options = ["--json", "--board", board, "--root", Tree(fleet.folder / "xu3").root]
+    options += ["--state-dir", fleet.folder / "state"]
+    command = [prefix / "usr/local/bin/joulepace", "doctor", *options]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Плата" in str(json.loads(done.stdout))
+    assert done.stderr == ""
 
 
 def test_an_upgrade_a_failed_one_and_a_revoked_key(fleet):

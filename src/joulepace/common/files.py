@@ -34,15 +34,23 @@ _Version = Annotated[int, whole(1, 1 << 30)]
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """Return the text of a user's file, however an editor has saved it, with plain newlines."""
+    """Return the text of a user's file, however an editor has saved it, with plain newlines.
+
+    UTF-8, and UTF-16 with a byte-order mark, are read exactly. Any other encoding is guessed, which
+    can go wrong when there are only a few letters to judge by.
+    """
+    # This takes 4 MB, which an agent without a board file of the user's own does not need.
+    from bs4.dammit import UnicodeDammit
+
     data = _read_bytes(path, max_bytes)
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
+    if b"\0" in data and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise InputError(f"{path}: not a text file; save it as UTF-8 text")
+    if not data:
+        # The library would log a warning about it.
+        return ""
+    # It follows a byte-order mark, else takes valid UTF-8, and only then lets chardet guess.
+    # chardet or charset-normalizer alone takes some short UTF-8 files for another encoding.
+    text = UnicodeDammit(data, user_encodings=["utf-8"]).unicode_markup or ""
     return re.sub(r"\r\n?", "\n", text)
 
 
