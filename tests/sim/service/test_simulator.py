@@ -8,7 +8,7 @@ import pytest
 from joulepace.controller.governor.policies.base import Policy
 from joulepace.controller.governor.traffic import LatencyTarget, Traffic
 from joulepace.sim.load import Load
-from joulepace.sim.service import _governors
+from joulepace.sim.service import _engine
 from joulepace.sim.service.plant import Plant
 from joulepace.sim.service.scenario import Scenario
 from joulepace.sim.service.simulation import PolicyResult, run_policy, run_seed, score, summarise
@@ -42,7 +42,7 @@ def steady(rate_rps, open_loop, freq_khz, seconds=2000, workload=TEXTBOOK):
     ],
 )
 def test_the_kernels_governors(name, table, inputs, expected_mhz):
-    assert _governors.trace(name, table, inputs) == [1000 * mhz for mhz in expected_mhz]
+    assert _engine.governor_choices(name, table, inputs) == [1000 * mhz for mhz in expected_mhz]
 
 
 def test_open_arrivals_follow_erlangs_formula():

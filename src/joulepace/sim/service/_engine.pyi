@@ -5,6 +5,8 @@ from joulepace.sim.service.workloads import Workload
 CORES: int
 GOVERNORS: tuple[str, ...]
 
+def governor_choices(name: str, freqs_khz: Sequence[int], inputs: Sequence[int]) -> list[int]: ...
+
 class Engine:
     def __init__(
         self,

@@ -1,3 +1,0 @@
-from collections.abc import Sequence
-
-def trace(name: str, freqs_khz: Sequence[int], inputs: Sequence[int]) -> list[int]: ...
