@@ -40,7 +40,11 @@ def references(run):
 
 def rate(policy, known, setting):
     scores = [
-        score(case, run_policy(case, lambda task, rng: policy(task, setting), seed), *reference)
+        score(
+            case,
+            run_policy(case, lambda config, rng: policy(config, rng, setting), seed),
+            *reference,
+        )
         for (case, seed), reference in known
     ]
     by_case = [scores[at : at + len(SEEDS)] for at in range(0, len(scores), len(SEEDS))]

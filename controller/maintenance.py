@@ -2,7 +2,8 @@
 
 from joulepace.controller.energy_ledger import EnergyLedger
 from joulepace.controller.problems import Problems
-from joulepace.controller.store.database import Store, StoreError
+from joulepace.controller.store.database import Store
+from joulepace.controller.store.errors import StoreError
 
 SAVE_EVERY_S = 1.0
 # This is rare, because finding the intervals that are too old means scanning all that are not.

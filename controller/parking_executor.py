@@ -19,7 +19,9 @@ from joulepace.controller.governor.parking import (
 from joulepace.controller.governor.policies.base import Policy
 from joulepace.controller.governor.traffic import SourceError
 from joulepace.controller.sources.haproxy.servers import Servers
-from joulepace.controller.store.database import Parked, Store, StoreError
+from joulepace.controller.store.database import Store
+from joulepace.controller.store.errors import StoreError
+from joulepace.controller.store.records import Parked
 
 log = logging.getLogger(__name__)
 

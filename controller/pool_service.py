@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from joulepace.common.schema import as_text
 from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.fleet import Fleet, Node
-from joulepace.controller.store.database import Store, StoreError
+from joulepace.controller.store.database import Store
+from joulepace.controller.store.errors import StoreError
 from joulepace.controller.worker_allocator import WorkerAllocator
 from joulepace.learning.profiles import merge
 from joulepace.wire.agent_messages import Refused

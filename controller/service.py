@@ -13,7 +13,8 @@ from joulepace.controller.governor.policies.base import PolicyConfig
 from joulepace.controller.governor.traffic import Sample
 from joulepace.controller.parking_executor import ParkingExecutor
 from joulepace.controller.problems import Problems
-from joulepace.controller.store.database import Store, StoreError
+from joulepace.controller.store.database import Store
+from joulepace.controller.store.errors import StoreError
 from joulepace.controller.store.service_history import ServiceHistory
 from joulepace.controller.web.snapshot import ServiceDetail, ServiceTotals
 from joulepace.wire.status import ServiceStatus
@@ -120,7 +121,7 @@ class Service:
         # The other nodes are not read again, since after a restart a whole fleet joins at once.
         self._read_frequencies([node])
         choices_khz = self._choices_khz()
-        if not (self._cycle and self._cycle.policy.task.freqs_khz == choices_khz):
+        if not (self._cycle and self._cycle.policy.config.freqs_khz == choices_khz):
             self._start_policy(choices_khz)
 
     def on_sample(self, sample: Sample, now_s: float, unix_s: float) -> None:
@@ -159,8 +160,6 @@ class Service:
             freq_khz if cluster.actions_khz else cluster.freqs_khz[-1] for cluster in node.clusters
         )
         return NodeRequest(tuple(freqs_khz), report_s)
-
-    orders_for = request_for
 
     def status(self) -> ServiceStatus:
         """Describe the service for `joulepace status`."""
@@ -205,7 +204,7 @@ class Service:
         if decision is None:
             return "released", "no latency data, so its nodes run their own governor"
         if self._watch_only:
-            mhz = self._cycle.policy.task.freqs_khz[decision.action] / 1000
+            mhz = self._cycle.policy.config.freqs_khz[decision.action] / 1000
             return "watching", f"would run {mhz:g} MHz: {decision.reason}"
         return "governing", decision.reason
 
@@ -256,7 +255,7 @@ class Service:
     def _record(self, cycle: ControlCycle, interval: Interval, unix_s: float) -> None:
         self._totals = self._totals.including(interval)
         self._problems.set("the traffic", _PROBLEM_BY_VERDICT.get(interval.verdict))
-        self._check_target_is_reachable(interval, cycle.policy.task.freqs_khz[-1])
+        self._check_target_is_reachable(interval, cycle.policy.config.freqs_khz[-1])
         bases = {node.hello.basis for node in self.nodes if node.route and node.hello}
         basis = "modelled" if "modelled" in bases else "measured"
         try:

@@ -12,6 +12,7 @@ from joulepace.controller.governor.interval import NodeView
 from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policies.base import IntervalOutcome, Observation, PolicyConfig
 from joulepace.controller.governor.policies.parameters import LearningSettings
+from joulepace.controller.governor.policies.q_learning import QLearner
 from joulepace.controller.governor.traffic import LatencyTarget, Sample, Traffic
 
 STATES = 1000
@@ -36,7 +37,7 @@ class Governed:
         self._turn = 0
         for _ in range(STATES):
             self.decide()
-        assert self._policy.table is None or len(self._policy.table.rows) == STATES
+        assert not isinstance(self._policy, QLearner) or len(self._policy.table.rows) == STATES
 
     def decide(self) -> float:
         """The CPU seconds that the policy took."""
@@ -46,7 +47,7 @@ class Governed:
         )
         self._turn += 1
         step = self._step(users, FREQS_KHZ[decision.action])
-        latency_ms = TASK.objective.latency_ms(step.so_far)
+        latency_ms = TASK.target.latency_ms(step.so_far)
         outcome = IntervalOutcome(users, decision, decision.action, latency_ms, next_users)
         started_s = time.thread_time()
         policy.observe(step)

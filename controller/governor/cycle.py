@@ -1,7 +1,4 @@
-"""The control cycle of one service: samples and the time go in, a frequency comes out.
-
-It decides when an interval ends and whether the policy may learn from it. It does no I/O.
-"""
+"""This module holds the control cycle, which turns one service's samples into a frequency."""
 
 import math
 from collections.abc import Sequence
@@ -15,15 +12,21 @@ from joulepace.controller.governor.policies.base import (
     Observation,
     Policy,
 )
-from joulepace.controller.governor.traffic import FAILED_TARGETS, LatencyTarget, Sample, Traffic
+from joulepace.controller.governor.traffic import (
+    FAILURE_LATENCY_FACTOR,
+    LatencyTarget,
+    Sample,
+    Traffic,
+)
 
 SAMPLES_PER_INTERVAL = 10
-# The most that rounding adds to estimated requests' summed time: 512 ms for each of three averages.
+# Rounding adds at most this to the summed time of estimated requests: 512 ms for each of the three
+# averages that HAProxy reports.
 ESTIMATE_ERROR_MS = 1536
-# An interval that waits for enough requests is stretched by at most this factor.
-MAX_STRETCH = 10
+# An interval that waits for enough requests is lengthened by at most this factor.
+MAX_INTERVAL_FACTOR = 10
 
-# Only "valid" intervals teach the policy, and a "failing" one that full speed has cured.
+# A verdict says how an interval ended. `ControlCycle` explains each one.
 Verdict = Literal[
     "valid", "failing", "stuck", "idle", "waking", "reload", "too-few", "nodes-changed", "watched"
 ]
@@ -31,6 +34,8 @@ Verdict = Literal[
 
 @dataclass(frozen=True)
 class Interval:
+    """This is the summary of one finished control interval, as it is stored and shown."""
+
     duration_s: float
     verdict: Verdict
     load: float
@@ -45,212 +50,273 @@ class Interval:
 
 
 def dead_after_s(interval_s: float) -> float:
-    """How long a source may be silent. The floor keeps a busy machine from raising false alarms."""
+    """Return how long a source may be silent before it counts as dead.
+
+    The floor of one second keeps a busy machine from raising false alarms.
+    """
     return max(interval_s / 2, 1.0)
 
 
 class ControlCycle:
+    """The control cycle of one service takes samples and the time, and gives a frequency.
+
+    It stands between a source and a policy, so that no policy has to cope with bad data. It groups
+    samples into intervals, judges whether the policy may learn from each, and overrides the policy
+    when requests fail or the source falls silent. It does no I/O.
+
+        State      Frequency               Is entered
+        released   the nodes' governor's   at the start, and when the source is dead
+        starting   the nodes' governor's   by a first sample, which only starts the clock
+        governing  the policy's            by the second sample, and by the verdicts below
+        idle       `Policy.choose_idle`    by the verdict "idle"
+        alarmed    the highest             by the verdicts "failing" and "stuck"
+
+    Each interval ends with a verdict, which leads to the next state:
+
+        Verdict        Meaning                                        Next state
+        valid          The policy learns from it, and may explore.    governing
+        failing        Too many requests failed, or none ended.       alarmed
+        stuck          Requests stay open, and none came or ended.    alarmed
+        idle           There was no traffic.                          idle
+        waking         A request has cut an idle interval short.      governing
+        reload         The source's counters restarted.               governing
+        too-few        Too few requests came for an estimate.         governing
+        nodes-changed  Not the same nodes were leased throughout.     governing
+        watched        The controller only watches.                   governing
+
+    The policy also learns from a "failing" interval if the next one, at full speed, is "valid". A
+    policy that decides at every sample needs no "waking", so for it the idle state is governing.
+    """
+
     def __init__(self, policy: Policy, interval_s: float, watch_only: bool = False) -> None:
         self.policy = policy
-        # None until the source has been heard, and again while it is dead.
+        # There is no decision while the cycle is released or starting.
         self.decision: Decision | None = None
         self._interval_s = interval_s
         self._watch_only = watch_only
-        self._window: IntervalAccumulator | None = None
-        self._heard_s = self._changed_s = -math.inf
+        # This gathers the open interval, of which there is none while the cycle is released.
+        self._current: IntervalAccumulator | None = None
+        self._last_sample_s = -math.inf
+        self._freq_changed_s = -math.inf
+        # This is the load for which the open interval's frequency was chosen.
         self._load = 0.0
-        self._resting = self._alarmed = False
-        # A failing interval, until the next one tells whether its frequency was to blame.
-        self._suspect: IntervalOutcome | None = None
-        # What this interval's first decision did, if the guard has broken it off.
-        self._rescued: IntervalOutcome | None = None
-
-    @property
-    def _objective(self) -> LatencyTarget:
-        return self.policy.task.objective
+        self._is_idle = False
+        self._is_alarmed = False
+        # A failing interval waits here until the next one shows whether its frequency was to blame.
+        self._pending_failure: IntervalOutcome | None = None
+        # If the guard has overridden this interval's first decision, this is what that one did.
+        self._overridden_outcome: IntervalOutcome | None = None
 
     @property
     def freq_khz(self) -> int | None:
-        """What the nodes should run at. None leaves them to their own governor."""
+        """Return the frequency that the nodes should run, or None for their own governor."""
         if self.decision is None or self._watch_only:
             return None
-        return self.policy.task.freqs_khz[self.decision.action]
+        return self.policy.config.freqs_khz[self.decision.action]
 
     @property
     def is_calm(self) -> bool:
-        """Whether the source is alive and requests are being answered."""
-        return self.decision is not None and not self._alarmed
+        """Return whether the source is alive and requests are being answered."""
+        return self.decision is not None and not self._is_alarmed
 
     def replace_policy(self, policy: Policy) -> None:
-        """Go on at full speed, until the new policy has something to go on."""
+        """Switch to another policy, and run at full speed until it has a sample to decide on."""
         self.policy = policy
-        self._suspect = self._rescued = None
-        self._resting = False
-        if self._window and self.decision:
-            self._changed_s = self._heard_s
-            self.decision = Decision(policy.task.top, "full speed, as the settings have changed")
-            self._open_window(self._heard_s)
+        self._pending_failure = None
+        self._overridden_outcome = None
+        self._is_idle = False
+        if self._current and self.decision:
+            self._freq_changed_s = self._last_sample_s
+            self.decision = Decision(policy.config.top, "full speed, as the settings have changed")
+            self._open_interval(self._last_sample_s)
 
     def on_time(self, now_s: float) -> None:
-        if self._window and now_s - self._heard_s > dead_after_s(self._interval_s):
-            self._window = self.decision = self._suspect = None
+        """Release the nodes if the source has been silent for too long."""
+        if self._current and now_s - self._last_sample_s > dead_after_s(self._interval_s):
+            self._current = None
+            self.decision = None
+            self._pending_failure = None
 
     def on_sample(self, sample: Sample, nodes: Sequence[NodeView], now_s: float) -> Interval | None:
-        """Returns the interval that this sample has completed, if any."""
+        """Take in a sample, update the decision, and return the interval that it ends, if any."""
         self.on_time(now_s)
-        window, before_khz = self._window, self.freq_khz
-        span_s, self._heard_s = now_s - self._heard_s, now_s
-        if window is None:
+        current = self._current
+        previous_khz = self.freq_khz
+        span_s = now_s - self._last_sample_s
+        self._last_sample_s = now_s
+        if current is None:
             # Its traffic may be of any age, so this sample only starts the clock.
-            self._open_window(now_s)
+            self._open_interval(now_s)
             return None
-        # Such a sample counts towards the interval, but tells of the frequency before.
-        lagging = now_s - self._changed_s <= sample.lag_s
-        window.add(sample, nodes, now_s, lagging)
+        # A lagging sample counts towards the interval, but shows the previous frequency.
+        lagging = now_s - self._freq_changed_s <= sample.lag_s
+        current.add(sample, nodes, now_s, lagging)
         serving = [node for node in nodes if node.serving]
-        step = Observation(
-            sample, span_s, serving, window.traffic, self._left_s(window), self._interval_s
+        observation = Observation(
+            sample, span_s, serving, current.traffic, self._time_left_s(current), self._interval_s
         )
         usable = span_s > 0 and not (sample.broken or self._watch_only)
         if usable and not lagging:
-            self.policy.observe(step)
+            self.policy.observe(observation)
         interval = None
         if self.decision is None:
+            self._is_alarmed = False
             # One sample says too little about the load to explore on.
-            self._alarmed = False
-            self._decide(window, explore=False)
-            self._open_window(now_s)
-        elif not lagging and (verdict := self._verdict(window, sample)):
-            interval = self._close(window, self.decision, verdict)
-            self._open_window(now_s)
-        elif usable and not self._alarmed and (not lagging or self.policy.is_fast):
-            self._adjust(window, step, self.decision, lagging)
-        if self.freq_khz != before_khz:
-            self._changed_s = now_s
+            self._decide(current, explore=False)
+            self._open_interval(now_s)
+        elif not lagging and (verdict := self._verdict(current, sample)):
+            interval = self._close_interval(current, self.decision, verdict)
+            self._open_interval(now_s)
+        elif usable and not self._is_alarmed and (not lagging or self.policy.is_fast):
+            self._adjust(current, observation, self.decision, lagging)
+        if self.freq_khz != previous_khz:
+            self._freq_changed_s = now_s
         return interval
 
-    def _open_window(self, now_s: float) -> None:
-        self._window = IntervalAccumulator(now_s, self.policy.task.signal)
-        self._rescued = None
+    @property
+    def _target(self) -> LatencyTarget:
+        return self.policy.config.target
 
-    def _left_s(self, window: IntervalAccumulator) -> float:
-        """Intervals end on multiples of their length, so that others can tell where they lie."""
-        due_s = math.ceil(window.start_s / self._interval_s + 0.5) * self._interval_s
-        return due_s - window.end_s
+    def _open_interval(self, now_s: float) -> None:
+        self._current = IntervalAccumulator(now_s, self.policy.config.signal)
+        self._overridden_outcome = None
+
+    def _time_left_s(self, current: IntervalAccumulator) -> float:
+        """Return the time until the open interval is due to end.
+
+        Intervals end on multiples of their length, so that others can tell where they lie.
+        """
+        due_s = math.ceil(current.start_s / self._interval_s + 0.5) * self._interval_s
+        return due_s - current.end_s
 
     def _adjust(
-        self, window: IntervalAccumulator, step: Observation, decision: Decision, lagging: bool
+        self,
+        current: IntervalAccumulator,
+        observation: Observation,
+        previous: Decision,
+        lagging: bool,
     ) -> None:
-        self.decision = self.policy.adjust(step, decision)
-        if lagging and self.decision.action < decision.action:
-            self.decision = decision
-        if self.decision.is_rescue and not decision.is_rescue and window.ran_khz:
-            # It was going to miss, even if it had not yet.
+        """Let the policy revise its decision within an interval, but not slow down on old data."""
+        self.decision = self.policy.adjust(observation, previous)
+        if lagging and self.decision.action < previous.action:
+            self.decision = previous
+        if self.decision.is_override and not previous.is_override and current.ran_khz:
+            # The interval was going to miss even if it had not yet, so the worse figure counts.
             latency_ms = max(
-                self._objective.latency_ms(each) or 0.0
-                for each in (window.traffic, step.sample.traffic)
+                self._target.latency_ms(current.traffic) or 0.0,
+                self._target.latency_ms(observation.sample.traffic) or 0.0,
             )
-            ran_action = self._nearest_action(window.ran_khz)
-            self._rescued = IntervalOutcome(
-                self._load, decision, ran_action, latency_ms, window.load or 0.0
+            ran_action = self._nearest_action(current.ran_khz)
+            self._overridden_outcome = IntervalOutcome(
+                self._load, previous, ran_action, latency_ms, current.load or 0.0
             )
 
-    def _verdict(self, window: IntervalAccumulator, sample: Sample) -> Verdict | None:
-        """None while the interval goes on."""
-        traffic = window.traffic
-        if self._resting and (traffic.requests or sample.arrivals):
+    def _verdict(self, current: IntervalAccumulator, sample: Sample) -> Verdict | None:
+        """Return the verdict with which the open interval ends, or None if it goes on."""
+        traffic = current.traffic
+        if self._is_idle and (traffic.requests or sample.arrivals):
             return "waking"
-        # Half a sample early, or jitter would add one to every other interval.
-        if self._left_s(window) > self._interval_s * 0.5 / SAMPLES_PER_INTERVAL:
+        # It may end half a sample early, or jitter would add a sample to every other interval.
+        if self._time_left_s(current) > self._interval_s * 0.5 / SAMPLES_PER_INTERVAL:
             return None
-        if window.broken:
+        if current.broken:
             return "reload"
         if not traffic.requests:
-            if self._resting or not window.always_waiting:
+            if self._is_idle or not current.always_in_flight:
                 return "idle"
-            # Nothing new came, so these may be WebSockets or downloads rather than victims.
-            if not window.arrivals:
+            # Nothing new came, so these may be WebSockets or downloads rather than slow requests.
+            if not current.arrivals:
                 return "stuck"
-            if window.duration_s <= self._objective.target_ms / 1000:
+            if current.duration_s <= self._target.target_ms / 1000:
                 return None
-        failing = not traffic.requests or self._objective.over_budget(traffic)
-        if not failing and self._is_too_rough(traffic):
-            return "too-few" if window.duration_s >= MAX_STRETCH * self._interval_s else None
+        failing = not traffic.requests or self._target.over_budget(traffic)
+        if not failing and self._needs_more_requests(traffic):
+            is_overdue = current.duration_s >= MAX_INTERVAL_FACTOR * self._interval_s
+            return "too-few" if is_overdue else None
         if self._watch_only:
             return "watched"
         if failing:
             return "failing"
-        return "valid" if window.steady_leases else "nodes-changed"
+        return "valid" if current.steady_leases else "nodes-changed"
 
-    def _is_too_rough(self, traffic: Traffic) -> bool:
-        """Whether an estimate needs more requests. A clear miss does not, and must not go on."""
-        if not traffic.estimated or traffic.is_telling:
+    def _needs_more_requests(self, traffic: Traffic) -> bool:
+        """Return whether an estimate is too rough. A clear miss never is, and must not go on."""
+        if not traffic.estimated or traffic.has_enough_requests:
             return False
         least_total_ms = traffic.estimated_ms - ESTIMATE_ERROR_MS
-        return least_total_ms <= self._objective.target_ms * traffic.estimated
+        return least_total_ms <= self._target.target_ms * traffic.estimated
 
-    def _close(self, window: IntervalAccumulator, decision: Decision, verdict: Verdict) -> Interval:
+    def _close_interval(
+        self, current: IntervalAccumulator, decision: Decision, verdict: Verdict
+    ) -> Interval:
+        """Summarise the open interval, let the policy learn from it, and enter the next state."""
         interval = Interval(
-            duration_s=window.duration_s,
+            duration_s=current.duration_s,
             verdict=verdict,
-            load=self._load if window.load is None else window.load,
-            requests=window.traffic.requests,
-            failed=window.traffic.failed,
-            latency_ms=self._latency_ms(window, verdict),
-            target_ms=self._objective.target_ms,
+            load=self._load if current.load is None else current.load,
+            requests=current.traffic.requests,
+            failed=current.traffic.failed,
+            latency_ms=self._latency_ms(current, verdict),
+            target_ms=self._target.target_ms,
             asked_khz=self.freq_khz,
-            ran_khz=window.ran_khz,
-            power_w=window.power_w,
+            ran_khz=current.ran_khz,
+            power_w=current.power_w,
             reason=decision.reason,
         )
-        self._teach(interval, decision, window)
-        self._alarmed = verdict in ("failing", "stuck")
+        self._learn(interval, decision, current)
+        self._is_alarmed = verdict in ("failing", "stuck")
         if verdict == "idle":
-            self.decision, self._resting = self.policy.rest(), not self.policy.is_fast
-        elif self._alarmed:
+            self.decision = self.policy.choose_idle()
+            self._is_idle = not self.policy.is_fast
+        elif self._is_alarmed:
             self._load = interval.load
-            self.decision = Decision(self.policy.task.top, f"full speed, as requests are {verdict}")
+            reason = f"full speed, as requests are {verdict}"
+            self.decision = Decision(self.policy.config.top, reason)
         else:
-            # If intervals keep being spoilt, a probe would be repeated for ever.
-            self._decide(window, explore=verdict == "valid")
+            # Only a valid interval leads to exploring, or a probe could be repeated for ever.
+            self._decide(current, explore=verdict == "valid")
         return interval
 
-    def _latency_ms(self, window: IntervalAccumulator, verdict: Verdict) -> float | None:
-        if window.traffic.estimated and verdict in ("waking", "reload", "too-few"):
+    def _latency_ms(self, current: IntervalAccumulator, verdict: Verdict) -> float | None:
+        if current.traffic.estimated and verdict in ("waking", "reload", "too-few"):
             # After a reload, or from a handful of requests, an estimate would mislead.
             return None
-        if not window.traffic.requests and verdict in ("failing", "watched"):
+        if not current.traffic.requests and verdict in ("failing", "watched"):
             # A stuck node logs nothing: requests came, and none was answered.
-            return FAILED_TARGETS * self._objective.target_ms
-        return self._objective.latency_ms(window.traffic)
+            return FAILURE_LATENCY_FACTOR * self._target.target_ms
+        return self._target.latency_ms(current.traffic)
 
-    def _teach(self, interval: Interval, decision: Decision, window: IntervalAccumulator) -> None:
-        """Failures that full speed does not cure are an outage. Learning from one would rule out
-        each frequency in turn, and they would stay ruled out after it.
+    def _learn(self, interval: Interval, decision: Decision, current: IntervalAccumulator) -> None:
+        """Pass an interval to the policy if its frequency explains its latency.
+
+        Failures that full speed does not cure are an outage. Learning from one would rule out each
+        frequency in turn, and they would stay ruled out after it.
         """
-        suspect, self._suspect = self._suspect, None
-        if not (window.steady_leases and interval.ran_khz and interval.latency_ms is not None):
+        pending_failure = self._pending_failure
+        self._pending_failure = None
+        if not (current.steady_leases and interval.ran_khz and interval.latency_ms is not None):
             return
         ran_action = self._nearest_action(interval.ran_khz)
-        latency_ms = (
-            self._objective.latency_ms(window.after_lag or Traffic()) or interval.latency_ms
+        after_lag_ms = self._target.latency_ms(current.after_lag or Traffic())
+        outcome = self._overridden_outcome or IntervalOutcome(
+            self._load, decision, ran_action, after_lag_ms or interval.latency_ms, interval.load
         )
-        whole = IntervalOutcome(self._load, decision, ran_action, latency_ms, interval.load)
-        outcome = self._rescued or whole
         if interval.verdict == "valid":
-            if suspect:
-                self.policy.learn(suspect)
+            if pending_failure:
+                self.policy.learn(pending_failure)
             self.policy.learn(outcome)
-        elif interval.verdict == "failing" and outcome.decision.action != self.policy.task.top:
-            self._suspect = outcome
+        elif interval.verdict == "failing" and outcome.decision.action != self.policy.config.top:
+            self._pending_failure = outcome
 
-    def _decide(self, window: IntervalAccumulator, explore: bool) -> None:
-        if window.load is not None:
-            self._load = window.load
-        self._resting = False
-        choose = self.policy.choose if explore else self.policy.best_known
-        self.decision = choose(self._load)
+    def _decide(self, current: IntervalAccumulator, explore: bool) -> None:
+        if current.load is not None:
+            self._load = current.load
+        self._is_idle = False
+        if explore:
+            self.decision = self.policy.choose(self._load)
+        else:
+            self.decision = self.policy.best_known(self._load)
 
     def _nearest_action(self, freq_khz: int) -> int:
-        freqs_khz = self.policy.task.freqs_khz
+        freqs_khz = self.policy.config.freqs_khz
         return min(range(len(freqs_khz)), key=lambda action: abs(freqs_khz[action] - freq_khz))

@@ -1,4 +1,4 @@
-"""Gathers the samples of one control interval."""
+"""This module gathers the samples of one control interval."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,50 +8,49 @@ from typing import Literal
 
 from joulepace.controller.governor.traffic import Sample, Traffic
 
+# The load is measured as the number of open connections, or as requests a second.
 LoadSignal = Literal["connections", "requests"]
 
 
 @dataclass(frozen=True)
 class NodeView:
-    """What the control cycle knows of one online node."""
+    """This is what the control cycle knows of one online node."""
 
     name: str
-    # What its steered clusters really run at.
+    # This is what its governed clusters really run at.
     freq_khz: int | None
     leased: bool
     power_w: float | None
-    # Of the steered clusters.
+    # These two cover only the governed clusters.
     utilisation: float | None = None
     cores: int = 0
     board: str = ""
-    # False while it is parked.
+    # A parked node is not serving.
     serving: bool = True
 
 
-def load_of(sample: Sample, span_s: float, signal: LoadSignal) -> float:
-    if signal == "connections":
-        return sample.connections
-    return sample.arrivals / span_s if span_s > 0 else 0.0
-
-
 class IntervalAccumulator:
+    """An accumulator sums the traffic, load, frequency and power of the interval that is open."""
+
     def __init__(self, start_s: float, signal: LoadSignal) -> None:
-        self.start_s = self.end_s = start_s
+        self.start_s = start_s
+        self.end_s = start_s
         self.traffic = Traffic()
-        # The part of it since the source caught up with the frequency. None if it never lagged.
+        # This is the traffic since the source caught up with the frequency, if it ever lagged.
         self.after_lag: Traffic | None = None
         self.arrivals = 0
         self.broken = False
-        # Whether requests were in flight at every sample.
-        self.always_waiting = True
+        # This says whether requests were in flight at every sample.
+        self.always_in_flight = True
         self._signal = signal
         self._loads: list[float] = []
         self._spans_s: list[float] = []
         self._freqs_khz: Counter[int] = Counter()
-        self._powers_w: list[float | None] = []
+        self._powers_w: list[float] = []
         self._leased_sets: set[frozenset[str]] = set()
 
     def add(self, sample: Sample, nodes: Sequence[NodeView], now_s: float, lagging: bool) -> None:
+        """Add a sample. It is `lagging` if it still shows the frequency before the last change."""
         if lagging:
             self.after_lag = Traffic()
         elif self.after_lag:
@@ -60,16 +59,15 @@ class IntervalAccumulator:
         self.end_s = now_s
         self.traffic.add(sample.traffic)
         self.arrivals += sample.arrivals
-        self.broken |= sample.broken
-        self.always_waiting &= sample.in_flight > 0
-        if not sample.broken and span_s > 0:
-            self._loads.append(load_of(sample, span_s, self._signal))
+        if sample.in_flight <= 0:
+            self.always_in_flight = False
+        if sample.broken:
+            self.broken = True
+        elif span_s > 0:
+            by_connections = self._signal == "connections"
+            self._loads.append(sample.connections if by_connections else sample.arrivals / span_s)
             self._spans_s.append(span_s)
-        leased = [node for node in nodes if node.leased and node.serving]
-        self._freqs_khz.update(node.freq_khz for node in leased or nodes if node.freq_khz)
-        self._leased_sets.add(frozenset(node.name for node in leased))
-        powers_w = [node.power_w for node in nodes if node.power_w is not None]
-        self._powers_w.append(sum(powers_w) if nodes and len(powers_w) == len(nodes) else None)
+        self._add_nodes(nodes)
 
     @property
     def duration_s(self) -> float:
@@ -77,21 +75,29 @@ class IntervalAccumulator:
 
     @property
     def load(self) -> float | None:
-        """Over the later half: one sample jumps about, and the earlier half is old news."""
+        """Return the mean load of the later half: one sample is noisy, and the rest is stale."""
         half = len(self._loads) // 2
         return fmean(self._loads[half:], self._spans_s[half:]) if self._loads else None
 
     @property
     def ran_khz(self) -> int | None:
-        """The frequency that was reported most often."""
+        """Return the frequency that was reported most often."""
         return self._freqs_khz.most_common(1)[0][0] if self._freqs_khz else None
 
     @property
     def power_w(self) -> float | None:
-        known_w = [each for each in self._powers_w if each is not None]
-        return fmean(known_w) if known_w else None
+        """Return the nodes' mean total power, over the samples in which every node had one."""
+        return fmean(self._powers_w) if self._powers_w else None
 
     @property
     def steady_leases(self) -> bool:
-        """Whether the same nodes, and at least one, obeyed from start to end."""
+        """Return whether the same nodes, and at least one, were leased from start to end."""
         return len(self._leased_sets) == 1 and frozenset() not in self._leased_sets
+
+    def _add_nodes(self, nodes: Sequence[NodeView]) -> None:
+        leased = [node for node in nodes if node.leased and node.serving]
+        self._freqs_khz.update(node.freq_khz for node in leased or nodes if node.freq_khz)
+        self._leased_sets.add(frozenset(node.name for node in leased))
+        powers_w = [node.power_w for node in nodes if node.power_w is not None]
+        if nodes and len(powers_w) == len(nodes):
+            self._powers_w.append(sum(powers_w))

@@ -1,4 +1,4 @@
-"""What a latency source reports, and how requests are judged against a target."""
+"""This module defines what a source reports, and how requests are judged against a target."""
 
 import math
 import operator
@@ -8,30 +8,33 @@ from typing import Literal, NamedTuple
 
 Statistic = Literal["mean", "p50", "p90", "p95", "p99"]
 
-# A failed request counts as taking at least this many targets: a quick 503 is no quick answer.
-FAILED_TARGETS = 2
+# A failed request counts as taking at least this many times the target, since a quick 503 is not a
+# quick answer.
+FAILURE_LATENCY_FACTOR = 2
 # With fewer requests, the mean recovered from HAProxy's averages is mostly rounding error.
 MIN_ESTIMATED_REQUESTS = 100
 MIN_REQUESTS = 5
+# Logs count in whole milliseconds, so a quick service reads as 0. Policies take it as this.
+MIN_LATENCY_MS = 0.5
 
 
 class Request(NamedTuple):
-    """One line of a log."""
+    """This is one finished request, as a line of a log describes it."""
 
-    # Tells services apart.
+    # The key tells services apart.
     key: str
-    # From the request's first byte to the response's last. None for a tunnel.
+    # The time runs from the request's first byte to the response's last. A tunnel has none.
     time_ms: int | None
     failed: bool
 
 
 @dataclass
 class Traffic:
-    """Requests that have ended. Times are counted in whole milliseconds, which bounds memory."""
+    """Traffic counts finished requests by their time in whole milliseconds, which bounds memory."""
 
     answered_ms: Counter[int] = field(default_factory=Counter)
     failed_ms: Counter[int] = field(default_factory=Counter)
-    # Answers that are known only through a running average, and the estimate of their summed time.
+    # These count the answers that are known only through a running average, and their summed time.
     estimated: int = 0
     estimated_ms: float = 0.0
 
@@ -45,20 +48,21 @@ class Traffic:
 
     @property
     def answered_total_ms(self) -> float:
-        return (
-            sum(map(operator.mul, self.answered_ms, self.answered_ms.values())) + self.estimated_ms
-        )
+        """Return the summed time of all the requests that were answered."""
+        timed_ms: int = sum(map(operator.mul, self.answered_ms, self.answered_ms.values()))
+        return timed_ms + self.estimated_ms
 
     @property
     def requests(self) -> int:
         return self.answered + self.failed
 
     @property
-    def is_telling(self) -> bool:
-        """Whether there are enough requests for their latency to be acted on."""
+    def has_enough_requests(self) -> bool:
+        """Return whether there are enough requests for their latency to be acted on."""
         return self.requests >= (MIN_ESTIMATED_REQUESTS if self.estimated else MIN_REQUESTS)
 
     def add(self, other: "Traffic") -> None:
+        """Count the requests of `other` in this traffic too."""
         self.answered_ms.update(other.answered_ms)
         if other.failed_ms:
             self.failed_ms.update(other.failed_ms)
@@ -68,15 +72,15 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Sample:
-    """One poll of a source: the gauges now, and the traffic since the poll before."""
+    """A sample is one poll of a source: its gauges, and the traffic since the poll before."""
 
     connections: int
     in_flight: int
     arrivals: int
     traffic: Traffic
-    # The counters have restarted, so some traffic is unaccounted for.
+    # A sample is broken if the counters have restarted, so that some traffic is unaccounted for.
     broken: bool = False
-    # For so long after a change of frequency, the source still shows the old one.
+    # For this long after a change of frequency, the source still shows the old one.
     lag_s: float = 0.0
 
 
@@ -86,6 +90,8 @@ class SourceError(Exception):
 
 @dataclass(frozen=True)
 class LatencyTarget:
+    """A target is a limit on one statistic of the latency, which each interval should meet."""
+
     target_ms: float
     statistic: Statistic = "mean"
     # With a larger share of failed requests, an interval misses, however fast the rest were.
@@ -93,22 +99,23 @@ class LatencyTarget:
 
     @property
     def percent(self) -> int:
-        """Of a percentile."""
+        """Return the number of a percentile, such as 95. The statistic must not be the mean."""
         return int(self.statistic[1:])
 
     def over_budget(self, traffic: Traffic) -> bool:
+        """Return whether more requests have failed than the failure budget allows."""
         return traffic.failed > self.failure_budget * traffic.requests
 
     def latency_ms(self, traffic: Traffic) -> float | None:
-        """The figure to hold against the target. None without requests."""
+        """Return the statistic to compare with the target, or None if there are no requests."""
         requests = traffic.requests
         if not requests:
             return None
-        least_ms = FAILED_TARGETS * self.target_ms
-        failed_ms = [(max(ms, least_ms), n) for ms, n in traffic.failed_ms.items()]
+        least_ms = FAILURE_LATENCY_FACTOR * self.target_ms
+        failed_ms = [(max(ms, least_ms), count) for ms, count in traffic.failed_ms.items()]
         if self.statistic == "mean":
-            total_ms = max(0.0, traffic.answered_total_ms) + sum(ms * n for ms, n in failed_ms)
-            latency_ms = total_ms / requests
+            failed_total_ms = sum(ms * count for ms, count in failed_ms)
+            latency_ms = (max(0.0, traffic.answered_total_ms) + failed_total_ms) / requests
         else:
             latency_ms = _percentile([*traffic.answered_ms.items(), *failed_ms], self.percent)
         if self.over_budget(traffic):
@@ -116,11 +123,11 @@ class LatencyTarget:
         return latency_ms
 
 
-def _percentile(times_ms: list[tuple[float, int]], percent: int) -> float:
-    """By nearest rank."""
-    rank = math.ceil(sum(n for _, n in times_ms) * percent / 100)
-    for ms, n in sorted(times_ms):
-        rank -= n
+def _percentile(counts_by_ms: list[tuple[float, int]], percent: int) -> float:
+    """Return a percentile by the nearest-rank method."""
+    rank = math.ceil(sum(count for _, count in counts_by_ms) * percent / 100)
+    for ms, count in sorted(counts_by_ms):
+        rank -= count
         if rank <= 0:
             return float(ms)
     raise ValueError("a percentile needs the times of single requests")

@@ -1,4 +1,4 @@
-"""The stored intervals as CSV."""
+"""This module writes the stored intervals as CSV, for `joulepace history`."""
 
 import contextlib
 import csv
@@ -9,26 +9,11 @@ from typing import TextIO
 
 from joulepace.common.errors import InputError
 from joulepace.common.schema import as_text, suggest
-from joulepace.controller.store.database import read_state
+from joulepace.controller.store.connections import StateReader
+from joulepace.controller.store.records import IntervalRecord
 
-COLUMNS = (
-    "ended_unix_s",
-    "service",
-    "policy",
-    "duration_s",
-    "verdict",
-    "load",
-    "requests",
-    "failed",
-    "latency_ms",
-    "target_ms",
-    "asked_khz",
-    "ran_khz",
-    "power_w",
-    "basis",
-    "reason",
-)
-# Each is read by itself: while a reader holds on, the controller's log can only grow.
+COLUMNS = IntervalRecord._fields
+# Rows are read in batches, because the controller's log can only grow while a reader holds on.
 BATCH_ROWS = 1000
 _BATCH = f"""
 SELECT id, {", ".join(COLUMNS)} FROM intervals
@@ -39,22 +24,23 @@ ORDER BY id LIMIT :rows
 
 
 def write_csv(path: Path, out: TextIO, service: str | None, since_unix_s: float | None) -> None:
-    """In the order in which they were stored, up to the newest at the start."""
-    with read_state(path) as database:
-        if service is not None:
-            _check_service(database, path, service)
-        (last,) = database.execute("SELECT max(id) FROM intervals").fetchone()
-    values = {"after": -1, "last": last, "service": service, "since": since_unix_s}
-    writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(["ended_utc", *COLUMNS])
-    while True:
-        # Opened anew, since a controller may have started or stopped while `out` kept us waiting.
-        with read_state(path) as database:
-            rows = database.execute(_BATCH, {**values, "rows": BATCH_ROWS}).fetchall()
-        if not rows:
-            return
-        writer.writerows([_utc(row[1]), *map(_cell, row[1:])] for row in rows)
-        values["after"] = rows[-1][0]
+    """Write the intervals in the order in which they were stored, up to the newest at the start."""
+    with contextlib.closing(StateReader(path)) as reader:
+        with reader.connect() as database:
+            if service is not None:
+                _check_service(database, path, service)
+            (last_id,) = database.execute("SELECT max(id) FROM intervals").fetchone()
+        values = {"after": -1, "last": last_id, "service": service, "since": since_unix_s}
+        writer = csv.writer(out, lineterminator="\n")
+        writer.writerow(["ended_utc", *COLUMNS])
+        while True:
+            # A controller may have started or stopped while `out` blocked, so connect again.
+            with reader.connect() as database:
+                rows = database.execute(_BATCH, {**values, "rows": BATCH_ROWS}).fetchall()
+            if not rows:
+                return
+            writer.writerows([_utc_text(row[1]), *map(_safe_cell, row[1:])] for row in rows)
+            values["after"] = rows[-1][0]
 
 
 def _check_service(database: sqlite3.Connection, path: Path, service: str) -> None:
@@ -67,15 +53,16 @@ def _check_service(database: sqlite3.Connection, path: Path, service: str) -> No
         )
 
 
-def _utc(unix_s: float) -> str | None:
+def _utc_text(unix_s: float) -> str | None:
+    """Return a time in ISO 8601, or None if the stored value is not a time."""
     with contextlib.suppress(OverflowError, OSError, TypeError, ValueError):
         stamp = datetime.fromtimestamp(unix_s, UTC).isoformat(timespec="milliseconds")
         return stamp.replace("+00:00", "Z")
     return None
 
 
-def _cell(value: object) -> object:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+def _safe_cell(value: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     if value is None or isinstance(value, int | float):
         return value
     text = value if isinstance(value, str) and value.isprintable() else as_text(value)

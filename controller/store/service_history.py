@@ -1,45 +1,89 @@
-"""A service's side of the store: its policy's knowledge, its intervals, and their tally."""
+"""This module converts between a running service and the store's plain records."""
 
 import json
+from typing import Protocol, cast
 
-from joulepace.controller.config import ServiceConfig
 from joulepace.controller.governor.cycle import Interval
 from joulepace.controller.governor.policies.base import Policy
-from joulepace.controller.store.database import Store, TableKey
+from joulepace.controller.store.database import Store
+from joulepace.controller.store.errors import StoreError
+from joulepace.controller.store.records import IntervalRecord, LearningKey, QRowRecord
+from joulepace.learning.table import Origin, Row
+
+
+class ServiceSettings(Protocol):
+    """These are the parts of a service's configuration by which its history is filed."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def policy(self) -> str: ...
+
+    @property
+    def target_ms(self) -> float: ...
 
 
 class ServiceHistory:
-    """Of one service under one policy and target. Its methods raise `StoreError`."""
+    """A history saves and restores what one service has done and learned.
 
-    def __init__(self, config: ServiceConfig, store: Store, watching: bool) -> None:
+    It covers one policy and one target, and counts the intervals that met that target, over all
+    runs of the controller. Its constructor and methods raise `StoreError`.
+    """
+
+    def __init__(self, config: ServiceSettings, store: Store, watch_only: bool) -> None:
+        counts = store.count_intervals(config.name, config.policy, config.target_ms, watch_only)
         self.last: Interval | None = None
+        self.intervals = counts.total
+        self._with_latency = counts.with_latency
+        self._met_target = counts.met_target
         self._config = config
         self._store = store
-        self.intervals, self._judged, self._met = store.count_intervals(
-            config.name, config.policy, config.target_ms, watching
-        )
 
     @property
     def qsr(self) -> float | None:
-        return self._met / self._judged if self._judged else None
+        """Return the share of the intervals with a latency that met the target, if any had one."""
+        return self._met_target / self._with_latency if self._with_latency else None
 
     def restore(self, policy: Policy) -> None:
-        self._store.load_policy(self._key(policy), policy)
+        """Give a new policy what was learned earlier under the same settings."""
+        key = self._key(policy)
+        rows = {record.state: _to_row(record) for record in self._store.load_q_rows(key)}
+        models = self._store.load_models(key)
+        try:
+            policy.load_rows(rows)
+            for model in models:
+                policy.load_model(model)
+        except (ValueError, TypeError) as error:
+            raise StoreError(f"{self._store.path}: {error}; check the file and its disk") from None
 
     def record(self, interval: Interval, policy: Policy, unix_s: float, basis: str) -> None:
+        """Count an interval that ended at `unix_s`, and store it with what the policy learned."""
         self.last = interval
         self.intervals += 1
         if interval.latency_ms is not None:
-            self._judged += 1
-            self._met += interval.latency_ms <= interval.target_ms
-        labels = {
-            "service": self._config.name,
-            "policy": self._config.policy,
-            "ended_unix_s": unix_s,
-            "basis": None if interval.power_w is None else basis,
-        }
-        self._store.save_interval(labels, interval, self._key(policy), policy)
+            self._with_latency += 1
+            if interval.latency_ms <= interval.target_ms:
+                self._met_target += 1
+        record = IntervalRecord(
+            ended_unix_s=unix_s,
+            service=self._config.name,
+            policy=self._config.policy,
+            basis=None if interval.power_w is None else basis,
+            **vars(interval),
+        )
+        q_rows = [_to_record(state, row) for state, row in policy.edited_rows().items()]
+        self._store.save_interval(record, self._key(policy), q_rows, policy.export_model())
+        policy.mark_rows_stored()
 
-    def _key(self, policy: Policy) -> TableKey:
-        setting = {"policy": self._config.policy, **policy.setting()}
-        return TableKey(f"service:{self._config.name}", json.dumps(setting, sort_keys=True))
+    def _key(self, policy: Policy) -> LearningKey:
+        setting = {"policy": self._config.policy, **policy.learning_context()}
+        return LearningKey(f"service:{self._config.name}", json.dumps(setting, sort_keys=True))
+
+
+def _to_row(record: QRowRecord) -> Row:
+    return Row(record.q, record.epsilon, record.visits, cast(Origin, record.origin), record.probes)
+
+
+def _to_record(state: int, row: Row) -> QRowRecord:
+    return QRowRecord(state, row.q, row.epsilon, row.visits, row.origin, row.probes)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from joulepace import InputError
 from joulepace.controller.governor.parking import ServerState
-from joulepace.controller.governor.policies.states import MAX_STATES, state_of
+from joulepace.controller.governor.policies.q_learning import MAX_STATES, state_of
 from joulepace.controller.governor.traffic import Request, SourceError
 from joulepace.controller.sources import http_get, nginx
 from joulepace.controller.sources.haproxy import log_lines, stats, stats_socket

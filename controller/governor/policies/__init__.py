@@ -1,22 +1,24 @@
-"""The table of policies."""
+"""This table names the policies. A new one is a subclass of `base.Policy` and a line here."""
 
-from collections.abc import Callable
-from functools import partial
-from random import Random
-
-from joulepace.controller.governor.policies.base import Policy, PolicyConfig
+from joulepace.controller.governor.policies.base import Policy
 from joulepace.controller.governor.policies.feedback import Pegasus, Pid
 from joulepace.controller.governor.policies.model.policy import ModelPolicy
-from joulepace.controller.governor.policies.q_learning import QLearner
+from joulepace.controller.governor.policies.performance import Performance
+from joulepace.controller.governor.policies.q_learning import Aes, Ce, IsitTql, Islt, Itlt
 
-POLICIES: dict[str, Callable[[PolicyConfig, Random], Policy]] = {
-    "model": lambda task, rng: ModelPolicy(task),
-    "isit-tql": partial(QLearner, borrows=True, probes=True),
-    "itlt": partial(QLearner, borrows=True),
-    "islt": partial(QLearner, probes=True),
-    "aes": QLearner,
-    "ce": partial(QLearner, counter=True),
-    "pid": lambda task, rng: Pid(task),
-    "pegasus": lambda task, rng: Pegasus(task),
-    "performance": lambda task, rng: Policy(task),
+POLICIES: dict[str, type[Policy]] = {
+    "model": ModelPolicy,
+    "isit-tql": IsitTql,
+    "itlt": Itlt,
+    "islt": Islt,
+    "aes": Aes,
+    "ce": Ce,
+    "pid": Pid,
+    "pegasus": Pegasus,
+    "performance": Performance,
 }
+
+
+def parking_policies() -> list[str]:
+    """Return the names of the policies that can park nodes."""
+    return [name for name, policy in POLICIES.items() if policy.can_park]

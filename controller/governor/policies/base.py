@@ -1,126 +1,158 @@
-"""What every policy is told, and what it answers. A policy does no I/O and reads no clock."""
+"""This module defines the interface of a policy: what it is given, and what it answers."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from random import Random
+from typing import Any, ClassVar
 
 from joulepace.controller.governor.interval import LoadSignal, NodeView
 from joulepace.controller.governor.policies.heat_map import HeatMap
 from joulepace.controller.governor.policies.parameters import LearningSettings
 from joulepace.controller.governor.traffic import LatencyTarget, Sample, Traffic
-from joulepace.learning.table import QTable
+from joulepace.learning.table import Row
 from joulepace.wire.status import LearnedState
 
 
 @dataclass(frozen=True)
 class PolicyConfig:
-    objective: LatencyTarget
-    # Ascending. An action is an index into these.
+    """This is the problem that a policy is to solve: a target, and frequencies to choose from."""
+
+    target: LatencyTarget
+    # The frequencies ascend, and an action is an index into them.
     freqs_khz: Sequence[int]
     learning: LearningSettings = field(default_factory=LearningSettings)
     signal: LoadSignal = "connections"
-    # Whether a Q-learner may break off a frequency that is about to miss the target.
+    # The guard lets a Q-learner abandon a frequency that is about to miss the target.
     guard: bool = False
 
     @property
     def top(self) -> int:
+        """Return the action of the highest frequency."""
         return len(self.freqs_khz) - 1
 
 
 @dataclass(frozen=True)
 class Decision:
+    """A decision is the action that a policy has chosen, with its reason."""
+
     action: int
-    # Completes "the frequency is ... because it is".
+    # The reason completes the sentence "The frequency was chosen because it is ...".
     reason: str
     is_probe: bool = False
-    # The decision before this one has failed, and is to be judged on what it did so far.
-    is_rescue: bool = False
+    # An override ends a decision that has failed, which is then judged on what it did so far.
+    is_override: bool = False
 
 
 @dataclass(frozen=True)
 class Observation:
-    """One sample, and where it stands in its interval."""
+    """An observation is one sample, with the serving nodes and its position in its interval."""
 
     sample: Sample
+    # This is the time since the sample before.
     span_s: float
     nodes: Sequence[NodeView]
-    # The interval's traffic so far, this sample's included.
+    # This is the interval's traffic so far, including this sample's.
     so_far: Traffic
+    # This is the time until the interval is due to end.
     left_s: float
     interval_s: float
 
 
 @dataclass(frozen=True)
 class IntervalOutcome:
-    """One interval that can be learned from."""
+    """This is the result of one decision, from an interval that is fit to learn from."""
 
     load: float
     decision: Decision
-    # What really ran, which a thermal cap can hold below the decision.
+    # This is what really ran, which a thermal cap can hold below the decision.
     ran_action: int
     latency_ms: float
     next_load: float
 
 
-class Policy:
-    """The base of all policies. As it stands, it is `performance`: always the top frequency."""
+class Policy(ABC):
+    """A policy chooses the frequency at which a service's nodes run.
 
-    # Stored between runs, if the policy has one.
-    table: QTable | None = None
-    # It decides at every sample, so an interval need not end for it to react.
-    is_fast = False
-    can_park = False
+    It does no I/O and reads no clock, so the controller and the simulator run the same object. A
+    subclass must implement only `best_known`. The control cycle calls:
 
-    def __init__(self, task: PolicyConfig) -> None:
-        self.task = task
+        observe, then adjust   for each usable sample within an interval
+        learn, then choose     at the end of a valid interval
+        best_known             at the start, and after an interval that is not fit to learn from
+        choose_idle            after an interval without traffic
 
-    def observe(self, step: Observation) -> None:
-        """Called for every sample, before any decision on it."""
+    The other methods show what it has learned, save and restore that, and advise the parker.
+    """
 
-    def adjust(self, step: Observation, decision: Decision) -> Decision:
-        """The decision for the rest of an interval."""
-        return decision
+    # A fast policy decides at every sample, so an interval need not end for it to react.
+    is_fast: ClassVar[bool] = False
+    # A policy that can park nodes implements `cluster_power_w` and `idle_power_w`.
+    can_park: ClassVar[bool] = False
+
+    def __init__(self, config: PolicyConfig, rng: Random | None = None) -> None:
+        """Set up a policy, which must draw any random numbers from `rng`."""
+        self.config = config
+        self._rng = rng or Random(0)
+
+    @abstractmethod
+    def best_known(self, load: float) -> Decision:
+        """Return the best decision for a load, without exploring or changing any state."""
 
     def choose(self, load: float) -> Decision:
-        """The decision for a new interval."""
+        """Return the decision for a new interval, which may explore."""
         return self.best_known(load)
 
-    def best_known(self, load: float) -> Decision:
-        """A choice that explores nothing and changes nothing."""
-        return Decision(self.task.top, "full speed")
-
-    def rest(self) -> Decision:
-        """The choice for as long as there is no traffic."""
+    def choose_idle(self) -> Decision:
+        """Return the decision for as long as there is no traffic."""
         return self.best_known(0)
 
-    def learn(self, outcome: IntervalOutcome) -> None:
-        """Called for each interval that can be learned from."""
+    def observe(self, observation: Observation) -> None:  # noqa: B027
+        """Take in a sample, before any decision on it."""
+
+    def adjust(self, observation: Observation, decision: Decision) -> Decision:
+        """Return the decision for the rest of an interval, given the one in force."""
+        return decision
+
+    def learn(self, outcome: IntervalOutcome) -> None:  # noqa: B027
+        """Learn from the result of an interval."""
 
     def learned(self) -> list[LearnedState]:
+        """Return the frequency that it has learned for each range of load, for `status`."""
         return []
 
     def heat_map(self, load: float | None) -> HeatMap | None:
-        """None if it learns nothing. `load` is the last interval's."""
+        """Return what it has learned for the page, if anything. `load` is the last interval's."""
         return None
 
-    def setting(self) -> dict[str, object]:
-        """All that gives its stored knowledge a meaning."""
-        return {"freqs_khz": list(self.task.freqs_khz), "statistic": self.task.objective.statistic}
+    def learning_context(self) -> dict[str, object]:
+        """Return the settings without which its saved rows and model would have no meaning."""
+        return {"freqs_khz": list(self.config.freqs_khz), "statistic": self.config.target.statistic}
 
-    def memory(self) -> dict[str, Any] | None:
-        """What it has learned beside a table, fit for JSON."""
+    def edited_rows(self) -> Mapping[int, Row]:
+        """Return the rows of its Q-table that have changed since `mark_rows_stored`, by state."""
+        return {}
+
+    def mark_rows_stored(self) -> None:  # noqa: B027
+        """Note that the edited rows have been saved."""
+
+    def load_rows(self, rows: Mapping[int, Row]) -> None:  # noqa: B027
+        """Put saved rows into its Q-table. Raise `ValueError` if they do not fit."""
+
+    def export_model(self) -> dict[str, Any] | None:
+        """Return what it has learned apart from a Q-table, in a form that JSON can hold."""
         return None
 
-    def recall(self, memory: dict[str, Any]) -> None:
-        """Take back what `memory` gave. Raises `ValueError` if it does not fit."""
+    def load_model(self, model: dict[str, Any]) -> None:  # noqa: B027
+        """Restore what `export_model` returned. Raise `ValueError` if it does not fit."""
 
     def cluster_power_w(self, nodes: int, headroom: float) -> float | None:
-        """For parking: what that many nodes would draw at the present load.
+        """Return the power that so many nodes would draw at the present load.
 
-        None if they could not carry `headroom` times that load, or if it cannot tell.
+        Return None if they could not carry `headroom` times that load, or if it cannot tell.
         """
         return None
 
     def idle_power_w(self) -> float:
-        """For parking: what a node draws with no requests, at the slowest frequency."""
+        """Return the power that one node draws with no requests, at the lowest frequency."""
         return 0.0

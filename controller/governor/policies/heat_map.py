@@ -1,4 +1,4 @@
-"""What a policy has learned, laid out by load and frequency for people to look at."""
+"""These records show what a policy has learned on the page, whose JSON has their field names."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,28 +8,31 @@ from joulepace.controller.governor.interval import LoadSignal
 
 
 @dataclass(frozen=True)
-class Column:
-    """One range of load. Its lists go by action."""
+class HeatMapColumn:
+    """A column covers one range of load, and has a value for each action."""
 
     load_from: float
     load_to: float
-    # As in `LearnedState`.
+    # This has the same meaning as in `LearnedState`.
     origin: str
-    # None: a Q-value that was never set, or a latency that has no bound.
+    # None stands for a Q-value that was never set, or for a latency that has no bound.
     values: Sequence[float | None]
-    # What it would choose.
+    # This is the action that the policy would choose.
     best: int | None
+    # This says whether the present load lies in the range.
     is_present: bool
     visits: int | None = None
-    # The actions that were probed, or whose latency is little more than a guess.
+    # These are the actions that were probed, or whose latency is little more than a guess.
     marked: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
 class HeatMap:
+    """A heat map lays out Q-values or predicted latencies by load and frequency."""
+
     quantity: Literal["q", "latency_ms"]
     load: LoadSignal
     freqs_khz: Sequence[int]
-    columns: Sequence[Column]
-    # Ranges far from the present load, which did not fit.
+    columns: Sequence[HeatMapColumn]
+    # This counts the ranges far from the present load that did not fit.
     left_out: int = 0

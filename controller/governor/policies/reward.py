@@ -1,9 +1,10 @@
-"""The ISIT-TQL paper's reward (Eq. 7)."""
+"""This module defines the reward, by which the Q-learners learn and every policy is scored."""
 
 from joulepace.controller.governor.policies.parameters import LearningSettings
 
 
 def reward(latency_ms: float, target_ms: float, learning: LearningSettings) -> float:
+    """Return the reward of the ISIT-TQL paper's Eq. 7: negative for a miss, else 1 / slack."""
     slack_ms = target_ms - latency_ms
     if slack_ms < 0:
         return learning.beta0 * slack_ms / target_ms

@@ -1,4 +1,4 @@
-"""The options that describe a load, for `simulate` and `testbed`."""
+"""These options describe a load, for `simulate` and `testbed`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -34,12 +34,14 @@ _OPTIONS = (
 
 
 def load(function: F) -> F:
+    """Add the options that describe a load to a command."""
     for option in reversed(_OPTIONS):
         function = option(function)
     return function
 
 
 def shape(name: str, start: str | None, end: str | None) -> str | Trace:
+    """Turn `--load`, `--from` and `--to` into the name of a built-in shape, or a trace."""
     if name.lower() in SHAPES:
         if start or end:
             raise InputError("--from and --to go with a trace file")

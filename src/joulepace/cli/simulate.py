@@ -1,4 +1,4 @@
-"""`joulepace simulate`."""
+"""This module defines `joulepace simulate`, which compares policies in simulated time."""
 
 import functools
 import math
@@ -12,6 +12,7 @@ from joulepace.cli import load_options, options
 from joulepace.cli.display import energy, figure, progress_bar, say, table
 from joulepace.common.errors import InputError
 from joulepace.common.schema import OneOf, between, whole
+from joulepace.controller.governor.policies import parking_policies
 from joulepace.controller.governor.traffic import LatencyTarget, Statistic
 from joulepace.pool.pool import Pool
 from joulepace.reports.formats import heading
@@ -19,7 +20,7 @@ from joulepace.sim.series import Series
 from joulepace.sim.service.scenario import INTERVAL_S, Event, Parking, Scenario
 from joulepace.sim.service.simulation import (
     SIMULATED_POLICIES,
-    follow_seed,
+    run_seed_with_series,
     summarise,
     typical_series,
 )
@@ -68,7 +69,11 @@ def _count(low: int, high: int) -> options.Checked:
 @click.option(
     "--event", type=options.Checked(Event), help="Halfway: deploy, node-loss or target-cut."
 )
-@click.option("--parking", type=options.Checked(Parking), help="For model: idle or power-off.")
+@click.option(
+    "--parking",
+    type=options.Checked(Parking),
+    help=f"For {', '.join(parking_policies())}: idle or power-off.",
+)
 @click.option("--guard", is_flag=True, help="Give the Q-learners the guard.")
 @options.as_json
 def command(
@@ -96,8 +101,8 @@ def command(
         raise InputError("--users goes with closed arrivals")
     if event == "node-loss" and nodes < 2:
         raise InputError("--event node-loss needs at least two nodes")
-    if parking and "model" not in policies:
-        raise InputError("--parking goes with --policy model")
+    if parking and set(policies).isdisjoint(parking_policies()):
+        raise InputError(f"--parking goes with --policy {' or '.join(parking_policies())}")
     shape = load_options.shape(load, start, end)
     if isinstance(shape, Trace):
         whole_trace = math.ceil(len(shape.counts) * shape.step_s / INTERVAL_S - 1e-6)
@@ -129,7 +134,7 @@ def command(
             "nodes": nodes,
             "event": event,
             "parking": parking,
-            **vars(scenario.objective),
+            **vars(scenario.target),
         }
         options.print_json(
             {**heading("simulate"), "basis": "modelled", **setting, "results": results}
@@ -139,53 +144,54 @@ def command(
 
 
 def _run(scenario: Scenario, policies: list[str], seeds: range) -> list[dict[str, Any]]:
+    """Run the seeds in parallel, and return each policy's entry in `results`."""
     workers = min(len(seeds), len(os.sched_getaffinity(0)))
-    follow = functools.partial(follow_seed, scenario, policies)
-    scores, rewards = defaultdict(list), defaultdict(list)
+    run_one_seed = functools.partial(run_seed_with_series, scenario, policies)
+    scores = defaultdict(list)
+    rewards = defaultdict(list)
     first: dict[str, Series] = {}
     with Pool(workers) as pool, progress_bar() as bar:
-        for at in bar.track(range(0, len(seeds), workers), description="Simulating"):
-            for run in pool.map(follow, seeds[at : at + workers]):
+        for start in bar.track(range(0, len(seeds), workers), description="Simulating"):
+            for run in pool.map(run_one_seed, seeds[start : start + workers]):
                 for policy, (score, series) in run.items():
                     scores[policy].append(score)
                     rewards[policy].append(series.reward)
                     first.setdefault(policy, series)
     return [
         {
-            "policy": each,
-            **summarise(scores[each]),
-            "series": typical_series(first[each], rewards[each]),
+            "policy": policy,
+            **summarise(scores[policy]),
+            "series": typical_series(first[policy], rewards[policy]),
         }
-        for each in policies
+        for policy in policies
     ]
 
 
 def _show(scenario: Scenario, seeds: int, results: list[dict[str, Any]]) -> None:
     def share(result: dict[str, Any], name: str) -> str:
         half_width = result["ci95"][name]
-        return figure(result[name], ".1%") + (
-            "" if half_width is None else f" ±{100 * half_width:.1f}"
-        )
+        text = figure(result[name], ".1%")
+        return text if half_width is None else f"{text} ±{100 * half_width:.1f}"
 
-    objective = scenario.objective
+    target = scenario.target
     say(
         f"Simulated: {scenario.intervals} intervals, "
-        f"{objective.statistic} latency up to {objective.target_ms:g} ms."
+        f"{target.statistic} latency up to {target.target_ms:g} ms."
     )
     say(f"Means of {seeds} seeds, with 95% intervals. Energy is modelled, for whole boards.\n")
     table(
         ["Policy", "Energy", "Saving", "QSR", "PNQ", "PNR", "Reward", "Switches"],
         (
             [
-                each["policy"],
-                energy(each["energy_j"], None),
-                share(each, "saving"),
-                share(each, "qsr"),
-                figure(each["pnq"], ".4f"),
-                figure(each["pnr"], ".1e"),
-                figure(each["reward"], ".1f"),
-                figure(each["switches"]),
+                result["policy"],
+                energy(result["energy_j"], None),
+                share(result, "saving"),
+                share(result, "qsr"),
+                figure(result["pnq"], ".4f"),
+                figure(result["pnr"], ".1e"),
+                figure(result["reward"], ".1f"),
+                figure(result["switches"]),
             ]
-            for each in results
+            for result in results
         ),
     )

@@ -1,1 +1,1 @@
-"""Q-tables, exploration and transfer, for both jobs. Nothing here does I/O."""
+"""This package has the learning methods that policies and pools share. Nothing here does I/O."""

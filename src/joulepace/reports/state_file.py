@@ -12,7 +12,7 @@ from pathlib import Path
 from joulepace.common.errors import InputError
 from joulepace.common.schema import check, parse
 from joulepace.controller.governor.policies.parameters import LearningSettings
-from joulepace.controller.store.database import read_state
+from joulepace.controller.store.connections import read_state
 from joulepace.learning.profiles import LoopProfile
 from joulepace.sim.series import MAX_POINTS, Figure
 from joulepace.wire.node_info import Basis

@@ -1,1 +1,1 @@
-"""Things to try joulepace on: a model service, load, the demo and the live testbed."""
+"""This package has things to try joulepace on: simulated services and loops, and a live testbed."""

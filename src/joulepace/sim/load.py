@@ -1,4 +1,4 @@
-"""Load over time."""
+"""This module describes load over time, and generates its built-in shapes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,17 +11,18 @@ STEPS_PER_INTERVAL = 7
 
 @dataclass(frozen=True)
 class Load:
-    """Request rates, one for each of some equally long steps."""
+    """A load is a series of request rates, each of which holds for `step_s`."""
 
     rates_rps: Sequence[float]
     step_s: float
-    # From one request of a closed-loop user to the next, on idle servers at full speed.
+    # This is the time between two requests of a closed-loop user, on idle servers at full speed.
     cycle_s: float
 
     @classmethod
     def scaled(
         cls, shape: Sequence[float], peak_rps: float, step_s: float, cycle_s: float
     ) -> "Load":
+        """Return a load of that shape whose highest rate is `peak_rps`."""
         highest = max(shape)
         return cls([peak_rps * level / highest for level in shape], step_s, cycle_s)
 
@@ -30,9 +31,11 @@ class Load:
         return len(self.rates_rps) * self.step_s
 
     def users_for(self, rate_rps: float) -> int:
+        """Return the number of closed-loop users that would make this rate on idle servers."""
         return round(rate_rps * self.cycle_s)
 
     def users(self, time_s: float) -> int:
+        """Return the number of closed-loop users at a time. The last rate holds for ever."""
         step = min(int(time_s / self.step_s), len(self.rates_rps) - 1)
         return self.users_for(self.rates_rps[step])
 
@@ -42,17 +45,17 @@ def _waves(steps: int, period: float) -> list[float]:
 
 
 def gradual(steps: int, rng: Random) -> list[float]:
-    """Three smooth waves between a fifth of the peak and the peak."""
+    """Return three smooth waves between a fifth of the peak and the peak."""
     return _waves(steps, steps / 3)
 
 
 def daily(steps: int, rng: Random) -> list[float]:
-    """One such wave."""
+    """Return one smooth wave between a fifth of the peak and the peak."""
     return _waves(steps, steps)
 
 
 def sudden(steps: int, rng: Random) -> list[float]:
-    """Jumps among twelve levels in the same range, at any moment, every 5 to 15 intervals."""
+    """Return jumps among twelve levels from a fifth of the peak up, every 5 to 15 intervals."""
     levels = [0.2 + 0.8 * level / 11 for level in range(12)]
     shape: list[float] = []
     while len(shape) < steps:

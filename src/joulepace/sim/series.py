@@ -1,4 +1,4 @@
-"""The course of one policy's run, in few enough points to save and to plot."""
+"""This module reduces the course of one policy's run to few enough points to save and to plot."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ _Column = tuple[Figure | None, ...]
 
 
 class Moment(NamedTuple):
-    """One interval. The latency is None if it was idle."""
+    """This summarises one interval of a run. An idle interval has no latency."""
 
     latency_ms: float | None
     target_ms: float
@@ -29,7 +29,7 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True)
 class Series:
-    """Each point stands for one interval or for several in a row. None: unknown."""
+    """A series has a point for each interval, or for several in a row. None means unknown."""
 
     # These three are totals, up to the end of the point.
     intervals: _Column
@@ -41,7 +41,7 @@ class Series:
     requests_per_s: _Column
     power_w: _Column
     freq_khz: _Column
-    # The worst latency that missed the target, if any did.
+    # This is the worst latency that missed the target, if any did.
     missed_ms: _Column
 
     def __post_init__(self) -> None:
@@ -50,26 +50,38 @@ class Series:
                 raise FieldError("it must be as long as intervals", name)
 
 
-def series_of(moments: Sequence[Moment], interval_s: float, learning: LearningSettings) -> Series:
-    size = math.ceil(len(moments) / MAX_POINTS)
-    points, rewards = [], 0.0
-    for start in range(0, len(moments), size):
-        some = moments[start : start + size]
-        judged = [(each.latency_ms, each.target_ms) for each in some if each.latency_ms is not None]
-        rewards += sum(reward(*each, learning) for each in judged)
-        latency_ms, target_ms, requests, power_w, freq_khz = zip(*some, strict=True)
-        rates = [each / interval_s for each in requests]
-        means = map(mean_of_known, (latency_ms, target_ms, rates, power_w, freq_khz))
-        missed_ms = max((ms for ms, limit_ms in judged if ms > limit_ms), default=None)
-        done = start + len(some)
-        points.append((done, *map(rounded, (done * interval_s, rewards, *means, missed_ms))))
+def series_of(intervals: Sequence[Moment], interval_s: float, learning: LearningSettings) -> Series:
+    """Average consecutive intervals into a series of at most `MAX_POINTS`."""
+    point_size = math.ceil(len(intervals) / MAX_POINTS)
+    points = []
+    total_reward = 0.0
+    for start in range(0, len(intervals), point_size):
+        group = intervals[start : start + point_size]
+        latencies_ms, targets_ms, requests, powers_w, freqs_khz = zip(*group, strict=True)
+        pairs = zip(latencies_ms, targets_ms, strict=True)
+        judged = [(ms, target_ms) for ms, target_ms in pairs if ms is not None]
+        total_reward += sum(reward(ms, target_ms, learning) for ms, target_ms in judged)
+        done = start + len(group)
+        figures = (
+            done * interval_s,
+            total_reward,
+            mean_of_known(latencies_ms),
+            mean_of_known(targets_ms),
+            mean_of_known(count / interval_s for count in requests),
+            mean_of_known(powers_w),
+            mean_of_known(freqs_khz),
+            max((ms for ms, target_ms in judged if ms > target_ms), default=None),
+        )
+        points.append((done, *map(rounded, figures)))
     return Series(*zip(*points, strict=True))
 
 
 def mean_of_known(values: Iterable[float | None]) -> float | None:
-    known = [each for each in values if each is not None]
+    """Return the mean of the values that are not None, if there are any."""
+    known = [value for value in values if value is not None]
     return fmean(known) if known else None
 
 
 def rounded(value: float | None) -> float | None:
+    """Round to six significant digits, which keeps a saved series short."""
     return None if value is None else float(f"{value:.6g}")

@@ -1,4 +1,4 @@
-"""Reads a traffic trace: a table with a time and a count of requests in each row."""
+"""This module reads a traffic trace: a table with a time and a count of requests in each row."""
 
 import contextlib
 import csv
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from dateutil import parser as dates
 
@@ -18,49 +19,59 @@ from joulepace.common.errors import InputError
 from joulepace.common.files import read_text
 
 MAX_BYTES = 64 << 20
-# Of a time or a count.
-MAX_CELL_LETTERS = 80
-# How far down a header is looked for, past titles and comments.
+# No time or count is longer than this.
+MAX_CELL_CHARS = 80
+# The header is looked for this far down, past titles and comments.
 MAX_TITLE_ROWS = 50
 _TIME_COLUMN = re.compile(r"time(stamp)?|date(.?time)?|epoch|time.?\(?s\)?|seconds")
 _COUNT_COLUMN = re.compile(r"requests?(.?count)?|count|hits")
 _NUMBER = re.compile(r"[+-]?(\d++\.?\d*+|\.\d++)(e[+-]?\d++)?", re.IGNORECASE | re.ASCII)
 # No trace in seconds reaches this. One that does counts thousandths, millionths or billionths.
-_MOST_SECONDS = 1e11
+_MAX_TIME_S = 1e11
 _DAY_S = 86_400
 _COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d([0-2]\d[0-5]\d([0-5]\d)?)?")
 
 
 @dataclass(frozen=True)
 class Trace:
+    """A trace has the number of requests in each of some equally long periods."""
+
     counts: Sequence[float]
     step_s: float
 
 
 @dataclass(frozen=True)
 class _Row:
+    """This is one row of a trace file, with its line number and its two cells as text."""
+
     line: int
     time: str
     count: str
 
 
+class _Header(NamedTuple):
+    """This is the header of a trace file, and what it says of the rows below."""
+
+    line: int
+    separator: str
+    cells: list[str]
+    time_column: int
+    count_column: int
+
+
 def read_trace(path: Path, start: str | None = None, end: str | None = None) -> Trace:
-    """The rows from `start` up to `end`, which must be equally spaced in time."""
+    """Read the rows from `start` up to `end`, which must be equally spaced in time."""
     try:
         rows = _rows(read_text(path, MAX_BYTES).split("\n"))
         times_s = _times_s(rows)
         low_s = _bound_s("--from", start) if start else -math.inf
         high_s = _bound_s("--to", end) if end else math.inf
-        chosen = sorted(
-            (
-                (time_s, row)
-                for time_s, row in zip(times_s, rows, strict=True)
-                if low_s <= time_s < high_s
-            ),
-            key=lambda pair: pair[0],
-        )
+        timed_rows = zip(times_s, rows, strict=True)
+        chosen = [(time_s, row) for time_s, row in timed_rows if low_s <= time_s < high_s]
+        chosen.sort(key=lambda pair: pair[0])
         if len(chosen) < 2:
-            first, last = (rows[times_s.index(pick(times_s))].time for pick in (min, max))
+            first = rows[times_s.index(min(times_s))].time
+            last = rows[times_s.index(max(times_s))].time
             raise _TraceError(f"fewer than two rows are selected; it runs from {first} to {last}")
         _check_spacing(chosen)
         counts = [_count(row) for _, row in chosen]
@@ -72,7 +83,7 @@ def read_trace(path: Path, start: str | None = None, end: str | None = None) -> 
 
 
 class _TraceError(Exception):
-    pass
+    """The trace is unfit. `read_trace` adds the file's name to the message."""
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -84,35 +95,38 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _rows(lines: Sequence[str]) -> list[_Row]:
-    header_line, separator, header, time_at, count_at = _header(lines)
+    """Return the rows under the header, skipping blanks, comments and repeated headers."""
+    header = _find_header(lines)
     rows = []
-    for number, line in enumerate(lines[header_line:], header_line + 1):
-        cells = _cells(line, separator)
-        if not any(cells) or cells[0].startswith("#") or cells == header:
+    for number, line in enumerate(lines[header.line :], header.line + 1):
+        cells = _cells(line, header.separator)
+        if not any(cells) or cells[0].startswith("#") or cells == header.cells:
             continue
-        if len(cells) <= max(time_at, count_at) or any(cells[len(header) :]):
+        is_short = len(cells) <= max(header.time_column, header.count_column)
+        if is_short or any(cells[len(header.cells) :]):
             raise _TraceError(f"line {number}: {line[:80]!r} does not have the header's columns")
-        if max(len(cells[time_at]), len(cells[count_at])) > MAX_CELL_LETTERS:
+        row = _Row(number, cells[header.time_column], cells[header.count_column])
+        if max(len(row.time), len(row.count)) > MAX_CELL_CHARS:
             raise _TraceError(f"line {number}: {line[:80]!r} is too long for a time and a count")
-        rows.append(_Row(number, cells[time_at], cells[count_at]))
+        rows.append(row)
     if not rows:
         raise _TraceError("there are no rows under the header")
     return rows
 
 
-def _header(lines: Sequence[str]) -> tuple[int, str, list[str], int, int]:
+def _find_header(lines: Sequence[str]) -> _Header:
     for (number, line), separator in itertools.product(
         enumerate(lines[:MAX_TITLE_ROWS], 1), ",;\t| "
     ):
         cells = _cells(line, separator)
         names = [cell.lower().lstrip("# ") for cell in cells]
-        times = [at for at, name in enumerate(names) if _TIME_COLUMN.fullmatch(name)]
-        counts = [at for at, name in enumerate(names) if _COUNT_COLUMN.fullmatch(name)]
+        times = [column for column, name in enumerate(names) if _TIME_COLUMN.fullmatch(name)]
+        counts = [column for column, name in enumerate(names) if _COUNT_COLUMN.fullmatch(name)]
         # A title may well hold both words, but a header split on spaces holds nothing else.
         if times and counts and (separator != " " or len(names) == 2):
             if len(times) + len(counts) > 2:
                 raise _TraceError(f"line {number}: keep one time column and one of requests")
-            return number, separator, cells, times[0], counts[0]
+            return _Header(number, separator, cells, times[0], counts[0])
     raise _TraceError("no header was found; it must name the columns `time` and `requests`")
 
 
@@ -129,13 +143,16 @@ def _count(row: _Row) -> float:
 
 
 def _time_s(text: str, day_first: bool, may_be_compact: bool = True) -> float | None:
-    """A time without a zone is taken as UTC, where no hour is ever skipped or repeated."""
+    """Parse a time into seconds, or return None if it is not one.
+
+    A time without a zone is taken as UTC, where no hour is ever skipped or repeated.
+    """
     if _NUMBER.fullmatch(text) and not (may_be_compact and _COMPACT_DATE.fullmatch(text)):
         value = float(text)
-        while _MOST_SECONDS <= abs(value) < math.inf:
+        while _MAX_TIME_S <= abs(value) < math.inf:
             value /= 1000
         return None if math.isinf(value) else value
-    # As web servers log it: 10/Jul/1995:00:00:00.
+    # Web servers log a time as 10/Jul/1995:00:00:00.
     text = re.sub(r"^\[?(\d+/[A-Za-z]+/\d{4}):([^]]*)]?$", r"\1 \2", text)
     with contextlib.suppress(ValueError, ArithmeticError), warnings.catch_warnings(action="ignore"):
         try:
@@ -143,28 +160,31 @@ def _time_s(text: str, day_first: bool, may_be_compact: bool = True) -> float | 
             moment = datetime.fromisoformat(re.sub(r"^(\d{8})(?=\d)", r"\1T", text))
         except ValueError:
             # After a leading year, the month always comes first.
-            day_first &= not re.match(r"\d{4}", text)
+            if re.match(r"\d{4}", text):
+                day_first = False
             moment = dates.parse(text, default=datetime(1970, 1, 1), dayfirst=day_first)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     return None
 
 
 def _times_s(rows: Sequence[_Row]) -> list[float]:
-    """10/07 and 07/10 are told apart by which reading keeps the rows together."""
+    """Parse every row's time, putting the day first or second as keeps the rows closest."""
     # A count of seconds may pass for 2001010100 in one row, and hardly in all.
     is_compact = all(_COMPACT_DATE.fullmatch(row.time) for row in rows if row.time.isdecimal())
     readings = []
     for day_first in (False, True):
         times_s = []
         for row in rows:
-            if (time_s := _time_s(row.time, day_first, is_compact)) is None:
+            time_s = _time_s(row.time, day_first, is_compact)
+            if time_s is None:
                 raise _TraceError(
                     f"line {row.line}: {row.time[:40]!r} is not a time; write 1995-07-13T06:00:00"
                 )
             times_s.append(time_s)
         readings.append(times_s)
     times_s = min(readings, key=lambda times_s: max(times_s) - min(times_s))
-    span_s, first = max(times_s) - min(times_s), rows[0]
+    span_s = max(times_s) - min(times_s)
+    first = rows[0]
     if readings[0] != readings[1] and span_s >= _DAY_S * (len(rows) - 1) > 0:
         raise _TraceError(
             f"line {first.line}: {first.time!r} could have its day first or "
@@ -182,7 +202,7 @@ def _times_s(rows: Sequence[_Row]) -> list[float]:
 
 
 def _past_midnight(times_s: Sequence[float]) -> list[float]:
-    """Times of day without a date: a step back of over half a day is the next day."""
+    """Unwrap times of day without a date, in which a step back of over half a day is a new day."""
     result = [times_s[0]]
     for before_s, time_s in itertools.pairwise(times_s):
         step_s = time_s - before_s

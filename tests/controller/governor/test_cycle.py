@@ -6,13 +6,14 @@ import pytest
 from joulepace.controller.governor.cycle import ControlCycle
 from joulepace.controller.governor.interval import NodeView
 from joulepace.controller.governor.policies import POLICIES
-from joulepace.controller.governor.policies.base import Decision, Policy, PolicyConfig
+from joulepace.controller.governor.policies.base import Decision, PolicyConfig
+from joulepace.controller.governor.policies.performance import Performance
 from joulepace.controller.governor.traffic import LatencyTarget, Sample, Traffic
 
 FREQS_KHZ = [600_000, 1_200_000, 2_000_000]
 
 
-class Recorder(Policy):
+class Recorder(Performance):
     """Explores at 1.2 GHz, plays safe at 2.0 and rests at 0.6."""
 
     def __init__(self, signal="connections"):
@@ -22,7 +23,7 @@ class Recorder(Policy):
     def choose(self, load):
         return Decision(1, "exploring")
 
-    def rest(self):
+    def choose_idle(self):
         return Decision(0, "resting")
 
     def learn(self, outcome):

@@ -4,6 +4,7 @@ The target is 80 ms throughout. Eq. 7 then pays 1 / slack for a success, with th
 8 ms, and 10 x slack / 80 for a miss.
 """
 
+import dataclasses
 from collections import Counter
 from random import Random
 
@@ -12,8 +13,8 @@ import pytest
 from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policies.base import Decision, IntervalOutcome, PolicyConfig
 from joulepace.controller.governor.policies.parameters import LearningSettings
+from joulepace.controller.governor.policies.q_learning import load_range, state_of
 from joulepace.controller.governor.policies.reward import reward
-from joulepace.controller.governor.policies.states import load_range, state_of
 from joulepace.controller.governor.traffic import LatencyTarget
 from joulepace.learning.table import Row
 from joulepace.learning.transfer import probe_points
@@ -111,26 +112,26 @@ def test_adaptive_epsilon_follows_the_size_of_updates(name):
 
 def test_ce_explores_uniformly():
     policy = make("ce", FREQS_KHZ[:3])
-    policy.table.rows[5] = Row([-3, 0, 1.5], epsilon=0.6)
+    policy.load_rows({5: Row([-3, 0, 1.5], epsilon=0.6)})
     assert shares(policy, 5) == pytest.approx([0.2, 0.2, 0.6], abs=0.012)
 
 
 def test_aes_explores_by_softmax():
     policy = make("aes", FREQS_KHZ[:3])
-    policy.table.rows[5] = Row([-3, 0, 1.5], epsilon=0.6)
+    policy.load_rows({5: Row([-3, 0, 1.5], epsilon=0.6)})
     # e^-2 : 1 : e is 0.03512 : 0.25950 : 0.70538. Times 0.6, and 0.4 more for the best.
     assert shares(policy, 5) == pytest.approx([0.0211, 0.1557, 0.8232], abs=0.012)
 
 
 def test_ties_are_broken_at_random():
     policy = make("aes", FREQS_KHZ[:3])
-    policy.table.rows[5] = Row([0, -1, 0], epsilon=0)
+    policy.load_rows({5: Row([0, -1, 0], epsilon=0)})
     assert shares(policy, 5) == pytest.approx([0.5, 0, 0.5], abs=0.012)
 
 
 def with_donors(name, **learning):
     policy = make(name, FREQS_KHZ[:2], **learning)
-    policy.table.rows.update(
+    policy.load_rows(
         {
             7: Row([100, 100], epsilon=0.0),  # Too far.
             8: Row([1, 4], epsilon=0.1),
@@ -162,7 +163,7 @@ def test_borrowing_with_a_theta_for_each_side():
 def test_a_state_borrows_once():
     policy = with_donors("itlt")
     policy.choose(10)
-    policy.table.rows[10].q, policy.table.rows[10].epsilon = [7, 7], 0.9
+    policy.load_rows({10: dataclasses.replace(policy.table.rows[10], q=[7, 7], epsilon=0.9)})
     policy.choose(10)
     assert policy.table.rows[10].q == [7, 7]
 
@@ -225,7 +226,7 @@ def test_isit_tql_stops_probing_when_donors_appear():
     policy = make("isit-tql")
     assert step(policy, 5, lambda action: 200).is_probe
     for state in (4, 6):
-        policy.table.rows[state] = Row([0, 0, 0, 0, 0, 1, 0, 0], epsilon=0)
+        policy.load_rows({state: Row([0, 0, 0, 0, 0, 1, 0, 0], epsilon=0)})
     assert policy.choose(5) == Decision(5, "the best known for this load")
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from joulepace.controller.governor.cycle import ControlCycle
 from joulepace.controller.governor.interval import NodeView
-from joulepace.controller.governor.policies import latency_budget as guard
+from joulepace.controller.governor.policies import latency_budget
 from joulepace.controller.governor.policies.base import Observation, PolicyConfig
 from joulepace.controller.governor.policies.feedback import Bands, Gains, Pegasus, Pid
 from joulepace.controller.governor.policies.model.curves import Curves
@@ -25,7 +25,7 @@ from joulepace.sim.service.workloads import WORKLOADS
 from support import one_core
 
 FREQS_KHZ = list(range(600_000, 2_000_001, 200_000))
-TASK = PolicyConfig(LatencyTarget(80.0), FREQS_KHZ)
+CONFIG = PolicyConfig(LatencyTarget(80.0), FREQS_KHZ)
 BLOG = Scenario(WORKLOADS["wordpress"], LatencyTarget(80.0), "daily", intervals=60)
 
 
@@ -72,17 +72,17 @@ def test_a_regression_shrugs_off_one_outlier_and_follows_a_change():
     ],
 )
 def test_the_guard_for_a_mean(so_far, allowed_ms):
-    assert guard.allowed_ms(LatencyTarget(80.0), so_far, 100, caution=1) == allowed_ms
+    assert latency_budget.allowed_ms(LatencyTarget(80.0), so_far, 100, z_score=1) == allowed_ms
 
 
 def test_the_guard_for_a_percentile_counts_slow_requests():
-    def allowed_ms(slow, caution=0):
-        return guard.allowed_ms(
-            LatencyTarget(80.0, "p95"), answered(ms10=1000 - slow, ms81=slow), 1000, caution
+    def allowed_ms(slow, z_score=0):
+        return latency_budget.allowed_ms(
+            LatencyTarget(80.0, "p95"), answered(ms10=1000 - slow, ms81=slow), 1000, z_score
         )
 
     assert allowed_ms(0) > 80 == pytest.approx(allowed_ms(50), rel=0.01)
-    assert allowed_ms(50) > allowed_ms(50, caution=2) > allowed_ms(100) > allowed_ms(101) == 0
+    assert allowed_ms(50) > allowed_ms(50, z_score=2) > allowed_ms(100) > allowed_ms(101) == 0
 
 
 def feed(policy, latency_ms):
@@ -92,13 +92,13 @@ def feed(policy, latency_ms):
 
 
 def test_pid_by_hand():
-    policy = Pid(TASK, Gains(set_point=0.5, proportional=1, integral=2, derivative=0))
+    policy = Pid(CONFIG, gains=Gains(set_point=0.5, proportional=1, integral=2, derivative=0))
     # The errors are -ln 2, -ln 2 and 0. From 7: -1.39, -1.39, and then +0.69 for the change.
     assert [feed(policy, ms) for ms in (20, 20, 40)] == [6, 4, 5]
 
 
 def test_pegasus_by_hand():
-    policy = Pegasus(TASK, Bands(panic=1.35, high=1, low=0.8, descent=1))
+    policy = Pegasus(CONFIG, bands=Bands(panic=1.35, high=1, low=0.8, descent=1))
     assert [feed(policy, ms) for ms in (30, 30, 30, 70, 90, 30, 110)] == [6, 5, 4, 4, 5, 4, 7]
 
 
@@ -110,7 +110,7 @@ def settle(
     estimated=False,
 ):
     """Runs a noiseless service for ten intervals. Returns the frequency of each sample, in GHz."""
-    cycle, ran = ControlCycle(policy or ModelPolicy(TASK), 20.0), []
+    cycle, ran = ControlCycle(policy or ModelPolicy(CONFIG), 20.0), []
     for now_s in range(-2, 200, 2):
         ghz = (cycle.freq_khz or 2_000_000) / 1e6
         ran.append(ghz)
@@ -147,9 +147,9 @@ def test_a_target_out_of_reach_holds_full_speed():
 
 
 def test_what_it_learned_survives_json():
-    first, second = ModelPolicy(TASK), ModelPolicy(TASK)
+    first, second = ModelPolicy(CONFIG), ModelPolicy(CONFIG)
     settle(lambda ghz: 70 + 2 / ghz, policy=first)
-    second.recall(json.loads(json.dumps(first.memory())))
+    second.load_model(json.loads(json.dumps(first.export_model())))
     assert settle(lambda ghz: 70 + 2 / ghz, policy=second).index(0.6) <= 4
 
 
@@ -157,8 +157,8 @@ def test_what_it_learned_survives_json():
     "changes",
     [
         {},
-        {"workload": WORKLOADS["mobilenet"], "objective": LatencyTarget(300.0), "shape": "sudden"},
-        {"objective": LatencyTarget(80.0, "p95")},
+        {"workload": WORKLOADS["mobilenet"], "target": LatencyTarget(300.0), "shape": "sudden"},
+        {"target": LatencyTarget(80.0, "p95")},
         {"open_loop": True},
         {"users": 3600},
         {"slowness": (1, 1.5)},
@@ -179,8 +179,8 @@ def test_pooled_connections_are_not_mistaken_for_users():
     """A proxy in front keeps 120 connections open, whatever the load and the latency."""
 
     class Pooled(ModelPolicy):
-        def __init__(self, task, rng):
-            super().__init__(dataclasses.replace(task, signal="connections"))
+        def __init__(self, config, rng):
+            super().__init__(dataclasses.replace(config, signal="connections"))
 
         def observe(self, step):
             super().observe(
@@ -219,13 +219,13 @@ def test_one_core_with_few_requests_is_not_run_into_a_queue(keep_alive, unknown_
 
 
 def test_a_sample_without_utilisation_is_not_learned_as_an_idle_one():
-    policy, sample = ModelPolicy(TASK), Sample(9, 1, 50, answered(ms70=50))
+    policy, sample = ModelPolicy(CONFIG), Sample(9, 1, 50, answered(ms70=50))
     for busy in (0.9, None):
-        before = policy.memory()
+        before = policy.export_model()
         policy.observe(
             Observation(sample, 2, [NodeView("a", 10**6, True, None, busy, 4)], Traffic(), 9, 20)
         )
-        assert (policy.memory() == before) is (busy is None)
+        assert (policy.export_model() == before) is (busy is None)
 
 
 def test_power_is_not_learned_from_a_node_under_its_own_governor():
@@ -234,4 +234,4 @@ def test_power_is_not_learned_from_a_node_under_its_own_governor():
     alone, mixed = Curves(), Curves()
     alone.learn_power([steered], 2_000_000)
     mixed.learn_power([steered, free], 2_000_000)
-    assert mixed.memory() == alone.memory() != Curves().memory()
+    assert mixed.export() == alone.export() != Curves().export()

@@ -93,7 +93,7 @@ def test_the_big_cluster_is_steered_and_the_little_one_held_at_its_top(path):
     with open_store(path) as store:
         bench = Bench(store)
         bench.run(1)
-        assert bench.service.orders_for(bench.node).freqs_khz == (1_400_000, 600_000)
+        assert bench.service.request_for(bench.node).freqs_khz == (1_400_000, 600_000)
 
 
 def test_a_restart_resumes_in_the_middle_of_probing(path):

@@ -13,9 +13,9 @@ from click.testing import CliRunner
 
 from joulepace import InputError
 from joulepace.cli import history
-from joulepace.controller.store import csv_export as export
-from joulepace.controller.store import database as store_module
-from joulepace.controller.store.database import Parked, open_store
+from joulepace.controller.store import csv_export
+from joulepace.controller.store.database import open_store
+from joulepace.controller.store.records import Parked
 from joulepace.learning.profiles import LoopProfile
 
 from support import REPOSITORY
@@ -73,7 +73,7 @@ def test_format_1_opens_whole(path):
 
 
 def test_pruning_takes_only_the_oldest_intervals_of_each_service(path, monkeypatch):
-    monkeypatch.setattr(store_module, "PRUNE_BATCH", 10)
+    monkeypatch.setattr("joulepace.controller.store.database.PRUNE_BATCH_ROWS", 10)
     before = exported(path)
     with open_store(path) as store:
         assert [store.prune(keep=8) for _ in range(5)] == [True] * 4 + [False]
@@ -157,7 +157,7 @@ def test_an_empty_file_is_a_new_one(path):
 
 
 def test_the_export_can_be_narrowed(path, monkeypatch):
-    monkeypatch.setattr(export, "BATCH_ROWS", 7)
+    monkeypatch.setattr(csv_export, "BATCH_ROWS", 7)
     (path.parent / "c.toml").write_text(f'state = "{path.name}"')
     [last] = exported(
         path.parent / "c.toml", "--service", "shop", "--since", "2023-11-14T22:13:10Z"

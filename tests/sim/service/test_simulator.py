@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+import statistics
 
 import pytest
 
-from joulepace.controller.governor.policies.base import Policy
+from joulepace.controller.governor.policies.performance import Performance
 from joulepace.controller.governor.traffic import LatencyTarget, Traffic
 from joulepace.sim.load import Load
-from joulepace.sim.service import _engine
+from joulepace.sim.service._engine import governor_choices
 from joulepace.sim.service.plant import Plant
 from joulepace.sim.service.scenario import Scenario
 from joulepace.sim.service.simulation import PolicyResult, run_policy, run_seed, score, summarise
@@ -23,7 +24,7 @@ BLOG = Scenario(WORKLOADS["wordpress"], LatencyTarget(80.0), "sudden", intervals
 
 
 def steady(rate_rps, open_loop, freq_khz, seconds=2000, workload=TEXTBOOK):
-    plant = Plant(workload, Load([rate_rps], 1.0, 1.0), open_loop, nodes=1, seed=3)
+    plant = Plant(workload, Load([rate_rps], 1.0, 1.0), open_loop, slowness=[1.0], seed=3)
     readings = [plant.run(10.0 * step, [freq_khz]) for step in range(1, seconds // 10 + 1)]
     traffic = Traffic()
     for reading in readings:
@@ -42,7 +43,7 @@ def steady(rate_rps, open_loop, freq_khz, seconds=2000, workload=TEXTBOOK):
     ],
 )
 def test_the_kernels_governors(name, table, inputs, expected_mhz):
-    assert _engine.governor_choices(name, table, inputs) == [1000 * mhz for mhz in expected_mhz]
+    assert governor_choices(name, table, inputs) == [1000 * mhz for mhz in expected_mhz]
 
 
 def test_open_arrivals_follow_erlangs_formula():
@@ -116,18 +117,18 @@ def test_the_oracle_is_the_cheapest_frequency_that_meets_the_target(seed):
             reading = plant.run(2.0 * step, [freq_khz] * 4)
             traffic.add(reading.sample.traffic)
             energy_j += reading.energy.boards_j
-        runs += [energy_j] if case.objective.latency_ms(traffic) <= 80 else []
+        runs += [energy_j] if case.target.latency_ms(traffic) <= 80 else []
     assert run_policy(case, "oracle", seed)[0].energy_j == pytest.approx(min(runs))
 
 
 def test_a_policy_sees_only_what_live_sources_give():
     seen = []
 
-    class Spy(Policy):
+    class Spy(Performance):
         def observe(self, step):
             seen.append(step)
 
-    run_policy(dataclasses.replace(BLOG, intervals=1), lambda task, rng: Spy(task), 0)
+    run_policy(dataclasses.replace(BLOG, intervals=1), Spy, 0)
     kinds = {type(each).__module__ for step in seen for each in (step, step.sample, *step.nodes)}
     assert len(seen) == 11
     assert all(name.startswith("joulepace.controller.") for name in kinds)
@@ -150,7 +151,15 @@ def test_the_figures():
         }
     )  # fmt: skip
     summary = summarise([{"a": 1, "b": None}, {"a": 2, "b": None}, {"a": 3, "b": 5}])
-    assert summary == {"a": 2, "b": 5, "ci95": {"a": pytest.approx(4.30 / math.sqrt(3)), "b": None}}
+    half_width = pytest.approx(4.302653 / math.sqrt(3))
+    assert summary == {"a": 2, "b": 5, "ci95": {"a": half_width, "b": None}}
+
+
+@pytest.mark.parametrize(("seeds", "t"), [(2, 12.706), (9, 2.306), (26, 2.060), (121, 1.980)])
+def test_a_confidence_interval_follows_the_table_of_students_t(seeds, t):
+    half_width = summarise([{"a": seed} for seed in range(seeds)])["ci95"]["a"]
+    standard_error = statistics.stdev(range(seeds)) / math.sqrt(seeds)
+    assert half_width / standard_error == pytest.approx(t, abs=0.0005)
 
 
 def test_the_kernels_governors_save_a_little_and_switch_a_lot():

@@ -1,1 +1,5 @@
-"""The `model` policy. docs/policies.md explains it."""
+"""This package holds the `model` policy, which docs/policies.md explains.
+
+`curves` fits CPU time, latency and power, and `demand` predicts the request rate. `estimate` joins
+the two into predictions for each frequency, from which `policy` chooses.
+"""

@@ -1,12 +1,12 @@
-"""What a service costs in CPU time, latency and power, at any frequency and load.
+"""This module fits a service's CPU time, latency and power as functions of frequency and load.
 
-Three small regressions share all evidence. `slowness` is ln(top frequency / frequency).
+Throughout, `speed` is the frequency over the top frequency, and `log_slowdown` is -ln(speed).
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,126 +14,175 @@ from joulepace.controller.governor.interval import NodeView
 from joulepace.learning.regression import Regression, Vector
 
 # Above this, utilisation says nothing about the length of the queue.
-SATURATED = 0.97
-# Whatever the fit says, saturation must look dangerous.
-LEAST_KNEE = 0.1
-# Power is taken this many deviations low, so that a frequency that may be cheaper gets tried.
-OPTIMISM = 1.0
+SATURATED_UTILISATION = 0.97
+# The queueing term has at least this weight, so that saturation looks slow whatever the fit says.
+MIN_QUEUEING_COEFFICIENT = 0.1
+# Power is predicted this many standard deviations low, so that an untried frequency gets tried.
+POWER_OPTIMISM_STDDEVS = 1.0
 
 
-def _stack(*columns: Any) -> Vector:
-    """With a leading 1. Numbers give one row of features, and arrays a row for each element."""
+def _with_intercept(*columns: Any) -> Vector:
+    """Stack basis functions after a constant 1. Numbers give one row, and arrays one for each."""
     return np.array([columns[0] * 0 + 1, *columns]).T
 
 
-def _cost_features(slowness: Any, busy: Any) -> Vector:
-    # The bend is zero at both ends of the Odroids' range, so it hardly competes with the slope.
-    return _stack(slowness, slowness * (slowness - 1.2), busy)
+def _curvature(log_slowdown: Any) -> Any:
+    # This is zero at both ends of the Odroids' range, so it hardly competes with the linear term.
+    return log_slowdown * (log_slowdown - 1.2)
 
 
-def _latency_features(slowness: Any, busy: Any) -> Vector:
-    busy = np.minimum(busy, SATURATED)
-    square = busy * busy
-    knee = -np.log1p(-busy) - busy - square / 2
-    return _stack(slowness, slowness * (slowness - 1.2), square, knee)
+def _cost_basis(log_slowdown: Any, utilisation: Any) -> Vector:
+    return _with_intercept(log_slowdown, _curvature(log_slowdown), utilisation)
 
 
-def _power_features(speed: Any, busy: Any) -> Vector:
+def _latency_basis(log_slowdown: Any, utilisation: Any) -> Vector:
+    utilisation = np.minimum(utilisation, SATURATED_UTILISATION)
+    square = utilisation * utilisation
+    # This is -ln(1 - utilisation) without the first two terms of its series.
+    queueing = -np.log1p(-utilisation) - utilisation - square / 2
+    return _with_intercept(log_slowdown, _curvature(log_slowdown), square, queueing)
+
+
+def _power_basis(speed: Any, utilisation: Any) -> Vector:
     cube = speed**3
-    return _stack(speed, cube, busy, busy * speed, busy * cube)
+    return _with_intercept(speed, cube, utilisation, utilisation * speed, utilisation * cube)
+
+
+class _PowerCurve(NamedTuple):
+    """This is the power of one type of board, which is fitted in units of its first reading."""
+
+    unit_w: float
+    regression: Regression
 
 
 class Curves:
+    """Three small regressions describe a service at every frequency and load.
+
+    So each sample improves the prediction for all of them, where a table would learn one cell.
+    """
+
     def __init__(self) -> None:
-        # ln(core seconds for each request).
-        self.cost = Regression([0, 0.8, 0, 0], [10, 0.2, 0.1, 0.1], drift=0.005, jump=0.2)
-        # ln(the target's statistic, in ms).
-        self.latency = Regression(
+        # This predicts ln(core seconds for each request).
+        self._cost = Regression([0, 0.8, 0, 0], [10, 0.2, 0.1, 0.1], drift=0.005, jump=0.2)
+        # This predicts ln(the target's statistic, in ms).
+        self._latency = Regression(
             [0, 0.8, 0, 0.1, 0.4], [10, 0.2, 0.1, 0.2, 0.3], drift=0.005, jump=0.2
         )
-        # A node's power over its first reading, for each kind of board.
-        self._power: dict[str, tuple[float, Regression]] = {}
+        self._power_by_board: dict[str, _PowerCurve] = {}
 
-    def doubt(self) -> None:
-        """The service may have changed."""
-        self.cost.doubt()
-        self.latency.doubt()
+    @property
+    def knows_cost(self) -> bool:
+        """Return whether the CPU time of a request has ever been measured."""
+        return bool(self._cost.updates)
 
-    def learn_cost(self, slowness: float, busy: float, core_s: float, requests: int) -> None:
+    @property
+    def latency_updates(self) -> int:
+        """Return the number of measurements behind the latency curve."""
+        return self._latency.updates
+
+    @property
+    def latency_noise_scale(self) -> float:
+        """Return the learned factor on the variance that `learn_latency` is given."""
+        return self._latency.noise_scale
+
+    def allow_jump(self) -> None:
+        """Let the cost and the latency jump, because the service may have changed."""
+        self._cost.allow_jump()
+        self._latency.allow_jump()
+
+    def learn_cost(
+        self, log_slowdown: float, utilisation: float, core_s: float, requests: int
+    ) -> None:
+        """Learn from the `core_s` of CPU time that so many requests took."""
         # Whatever else runs on a node weighs most when the requests are few.
-        variance = 0.2 / requests + 0.01**2 + (0.01 / busy) ** 2
-        value = math.log(core_s / requests)
-        before = self.cost.coefficients[0]
-        if self.cost.update(_cost_features(slowness, busy), value, variance):
+        variance = 0.2 / requests + 0.01**2 + (0.01 / utilisation) ** 2
+        log_cost = math.log(core_s / requests)
+        previous_intercept = self._cost.coefficients[0]
+        changed = self._cost.update(_cost_basis(log_slowdown, utilisation), log_cost, variance)
+        if changed:
             # A request that costs more takes longer, and that is not worth a miss to find out.
-            self.latency.doubt()
-            if self.latency.updates:
-                self.latency.coefficients[0] += max(0.0, self.cost.coefficients[0] - before)
+            self._latency.allow_jump()
+            if self._latency.updates:
+                rise = max(0.0, self._cost.coefficients[0] - previous_intercept)
+                self._latency.shift_intercept(rise)
 
     def learn_latency(
-        self, slowness: float, busy: float, latency_ms: float, variance: float
+        self, log_slowdown: float, utilisation: float, latency_ms: float, variance: float
     ) -> None:
-        self.latency.update(_latency_features(slowness, busy), math.log(latency_ms), variance)
-        self.latency.coefficients[-1] = max(self.latency.coefficients[-1], LEAST_KNEE)
+        """Learn from a measured statistic, whose logarithm has that `variance`."""
+        basis = _latency_basis(log_slowdown, utilisation)
+        self._latency.update(basis, math.log(latency_ms), variance)
+        self._latency.raise_coefficient_to(-1, MIN_QUEUEING_COEFFICIENT)
 
     def learn_power(self, nodes: Sequence[NodeView], top_khz: int) -> None:
-        readings = defaultdict(list)
+        """Learn from the mean power of the leased nodes of each type of board."""
+        readings_by_board = defaultdict(list)
         for node in nodes:
             # Under its own governor, a node's mean power is not that of the frequency last seen.
             if node.leased and node.power_w and node.freq_khz and node.utilisation is not None:
-                readings[node.board].append(
-                    (node.freq_khz / top_khz, node.utilisation, node.power_w)
-                )
-        for board, rows in readings.items():
-            speed, busy, power_w = np.array(rows).T
-            if board not in self._power:
-                self._power[board] = float(power_w.mean()), _power_regression()
-            unit_w, regression = self._power[board]
-            features = _power_features(speed, busy).sum(axis=0) / len(rows)
-            regression.update(features, float(power_w.sum()) / len(rows) / unit_w, 0.01**2)
+                reading = node.freq_khz / top_khz, node.utilisation, node.power_w
+                readings_by_board[node.board].append(reading)
+        for board, readings in readings_by_board.items():
+            speed, utilisation, power_w = np.array(readings).T
+            if board not in self._power_by_board:
+                self._power_by_board[board] = _new_power_curve(float(power_w.mean()))
+            unit_w, regression = self._power_by_board[board]
+            mean_basis = _power_basis(speed, utilisation).sum(axis=0) / len(readings)
+            regression.update(mean_basis, float(power_w.sum()) / len(readings) / unit_w, 0.01**2)
 
-    def busy(self, slowness: Vector, rps_per_core: float, caution: float) -> Vector:
-        """Utilisation, raised by `caution` deviations. Above 1, a backlog grows."""
-        if not self.cost.updates:
-            return np.zeros_like(slowness)
-        base, slope, _, contention = self.cost.coefficients.tolist()
-        guess = np.minimum(1.0, np.exp(slope * slowness + (base + contention / 2)) * rps_per_core)
-        mean, variance = self.cost.predict(_cost_features(slowness, guess))
-        result: Vector = rps_per_core * np.exp(mean + caution * np.sqrt(np.abs(variance)))
+    def utilisation(self, log_slowdown: Vector, rps_per_core: float, z_score: float) -> Vector:
+        """Predict utilisation, `z_score` standard deviations high. Above 1, a backlog grows."""
+        if not self._cost.updates:
+            return np.zeros_like(log_slowdown)
+        # The cost depends on the utilisation, so a first guess takes the cores as half busy.
+        intercept, slope, _, contention = self._cost.coefficients.tolist()
+        rough_cost_s = np.exp(slope * log_slowdown + (intercept + contention / 2))
+        guess = np.minimum(1.0, rough_cost_s * rps_per_core)
+        mean, variance = self._cost.predict(_cost_basis(log_slowdown, guess))
+        result: Vector = rps_per_core * np.exp(mean + z_score * np.sqrt(np.abs(variance)))
         return result
 
-    def saturated_cost_s(self, slowness: Vector) -> Vector:
-        """Core seconds for each request while all cores are busy. Zero if they are unknown."""
-        if not self.cost.updates:
-            return np.zeros_like(slowness)
-        return np.exp(self.cost.predict(_cost_features(slowness, np.ones_like(slowness)))[0])
+    def saturated_cost_s(self, log_slowdown: Vector) -> Vector:
+        """Predict a request's core seconds while all cores are busy, or 0 if they are unknown."""
+        if not self._cost.updates:
+            return np.zeros_like(log_slowdown)
+        mean, _ = self._cost.predict(_cost_basis(log_slowdown, np.ones_like(log_slowdown)))
+        return np.exp(mean)
 
-    def log_latency(self, slowness: Vector, busy: Vector) -> tuple[Vector, Vector]:
-        return self.latency.predict(_latency_features(slowness, busy))
+    def log_latency(self, log_slowdown: Vector, utilisation: Vector) -> tuple[Vector, Vector]:
+        """Predict the mean and the variance of ln(the target's statistic, in ms)."""
+        return self._latency.predict(_latency_basis(log_slowdown, utilisation))
 
-    def power_w(self, board: str, speed: Vector, busy: Vector) -> Vector | None:
-        if board not in self._power:
+    def power_w(self, board: str, speed: Vector, utilisation: Vector) -> Vector | None:
+        """Predict one node's power optimistically, or None if that board has had no reading."""
+        if board not in self._power_by_board:
             return None
-        unit_w, regression = self._power[board]
-        mean, variance = regression.predict(_power_features(speed, np.minimum(busy, 1.0)))
-        result: Vector = unit_w * (mean - OPTIMISM * np.sqrt(np.abs(variance)))
+        unit_w, regression = self._power_by_board[board]
+        mean, variance = regression.predict(_power_basis(speed, np.minimum(utilisation, 1.0)))
+        result: Vector = unit_w * (mean - POWER_OPTIMISM_STDDEVS * np.sqrt(np.abs(variance)))
         return result
 
-    def memory(self) -> dict[str, Any]:
-        power = {board: [unit_w, each.memory()] for board, (unit_w, each) in self._power.items()}
-        return {"cost": self.cost.memory(), "latency": self.latency.memory(), "power": power}
+    def export(self) -> dict[str, Any]:
+        """Return the fits in a form that JSON can hold."""
+        power = {
+            board: [unit_w, regression.export()]
+            for board, (unit_w, regression) in self._power_by_board.items()
+        }
+        return {"cost": self._cost.export(), "latency": self._latency.export(), "power": power}
 
-    def recall(self, memory: dict[str, Any]) -> None:
-        self.cost.recall(memory["cost"])
-        self.latency.recall(memory["latency"])
-        for board, (unit_w, saved) in memory["power"].items():
-            self._power[board] = float(unit_w), _power_regression()
-            self._power[board][1].recall(saved)
-        self.doubt()
+    def load(self, saved: dict[str, Any]) -> None:
+        """Restore what `export` returned, allowing that the service has changed since."""
+        self._cost.load(saved["cost"])
+        self._latency.load(saved["latency"])
+        for board, (unit_w, saved_regression) in saved["power"].items():
+            curve = _new_power_curve(float(unit_w))
+            curve.regression.load(saved_regression)
+            self._power_by_board[board] = curve
+        self.allow_jump()
 
 
-def _power_regression() -> Regression:
-    """Until readings say otherwise, slower is cheaper."""
-    return Regression(
-        [0.6, 0.05, 0.15, 0, 0.1, 0.3], [0.5, 0.2, 0.3, 0.2, 0.3, 0.5], drift=0.001, jump=0.05
-    )
+def _new_power_curve(unit_w: float) -> _PowerCurve:
+    """Return a curve by which slower is cheaper, until readings say otherwise."""
+    prior_means = [0.6, 0.05, 0.15, 0, 0.1, 0.3]
+    prior_stddevs = [0.5, 0.2, 0.3, 0.2, 0.3, 0.5]
+    return _PowerCurve(unit_w, Regression(prior_means, prior_stddevs, drift=0.001, jump=0.05))

@@ -1,4 +1,4 @@
-"""All that the policy believes about a service, kept up to date from its samples."""
+"""This module learns from a service's samples, and predicts what each frequency would do."""
 
 import math
 from collections import Counter
@@ -10,189 +10,234 @@ from numpy.typing import NDArray
 
 from joulepace.controller.governor.interval import NodeView
 from joulepace.controller.governor.policies.base import Observation, PolicyConfig
-from joulepace.controller.governor.policies.model.curves import SATURATED, Curves
+from joulepace.controller.governor.policies.model.curves import SATURATED_UTILISATION, Curves
 from joulepace.controller.governor.policies.model.demand import Demand
-from joulepace.controller.governor.traffic import MIN_ESTIMATED_REQUESTS, Traffic
+from joulepace.controller.governor.traffic import MIN_ESTIMATED_REQUESTS, MIN_LATENCY_MS, Traffic
 from joulepace.learning.regression import Vector
 
 # No plan loads the cores beyond this.
-MOST_BUSY = 0.995
+MAX_UTILISATION = 0.995
 # Below this utilisation, requests in flight are taken to wait for something other than a core.
-BUSY = 0.85
+CPU_BOUND_UTILISATION = 0.85
 # The present queue is expected to grow by this many times its square root.
-QUEUE_GROWTH = 1.25
-# A queue that clears within this share of a sample says little about the next one.
-PASSING_SHARE = 0.25
+QUEUE_GROWTH_STDDEVS = 1.25
+# A queue that clears within this share of a sample says little about the next sample.
+TRANSIENT_QUEUE_SHARE = 0.25
 # Where power readings cannot tell frequencies apart, this tips the choice to the slower.
 SLOWER_BIAS = 0.01
-# One passing queue can spend all the slow requests that a percentile allows. So it plans for this
+# One brief queue can use up all the slow requests that a percentile allows. So the plan is for this
 # much more load, for each factor of ten by which those are rare.
 TAIL_HEADROOM = 0.015
 # A percentile is taken from enough requests for this many to lie above it.
-TAIL_REQUESTS = 2
-# Samples are pooled only while their utilisation stays this close.
-POOLED_BUSY = 0.15
-# The deviation that rounding gives the summed time of requests known by HAProxy's averages.
-ROUNDING_MS = 300
+MIN_TAIL_REQUESTS = 2
+# Samples are batched only while their utilisation stays this close.
+BATCH_UTILISATION_TOLERANCE = 0.15
+# Rounding gives this standard deviation to the summed time of requests known by HAProxy's averages.
+ROUNDING_STDDEV_MS = 300
 
 
 class Estimate:
-    def __init__(self, task: PolicyConfig) -> None:
-        self._objective = objective = task.objective
-        self.curves = Curves()
-        self.demand = Demand(task.signal == "connections", objective.target_ms / 1000)
-        self.nodes: Sequence[NodeView] = ()
-        self._top_khz = task.freqs_khz[-1]
-        self._speed = np.array(task.freqs_khz) / self._top_khz
-        self._slowness = -np.log(self._speed)
-        self._is_mean = objective.statistic == "mean"
-        self._tail_share = 1.0 if self._is_mean else 1 - objective.percent / 100
-        self._mean_s = 0.0
-        # The mean latency over the target's statistic.
+    """The estimate is all that the `model` policy believes about a service.
+
+    It feeds the samples that are fit for it to `Curves` and `Demand`, and answers the policy's
+    questions with arrays that have one element for each action.
+    """
+
+    def __init__(self, config: PolicyConfig) -> None:
+        target = config.target
+        self._target = target
+        self._curves = Curves()
+        self._demand = Demand(config.signal == "connections", target.target_ms / 1000)
+        self._nodes: Sequence[NodeView] = ()
+        self._top_khz = config.freqs_khz[-1]
+        self._speed = np.array(config.freqs_khz) / self._top_khz
+        self._log_slowdown = -np.log(self._speed)
+        self._is_mean = target.statistic == "mean"
+        self._tail_share = 1.0 if self._is_mean else 1 - target.percent / 100
+        self._mean_latency_s = 0.0
+        # This is the mean latency divided by the target's statistic.
         self._mean_share = 1.0 if self._is_mean else 0.5
-        # Below 1 when the balancer loads the nodes unevenly.
+        # This falls below 1 when the balancer loads the nodes unevenly.
         self._evenness = 1.0
-        # Requests beyond two for each core, and the rate that would clear them in one sample.
+        # This rate would clear, in one sample, the requests beyond two for each core.
         self._backlog_rps = 0.0
-        self._is_busy = False
+        self._is_cpu_bound = False
         self._in_flight = 0
-        # Samples of one frequency and load, gathered until they hold enough requests.
-        self._pool = Traffic()
-        self._pool_busy = self._pool_slowness = 0.0
+        # Samples of one frequency and load are batched until they hold enough requests.
+        self._batch = Traffic()
+        self._batch_utilisation = 0.0
+        self._batch_log_slowdown = 0.0
+
+    @property
+    def node_count(self) -> int:
+        """Return the number of nodes that served in the last sample."""
+        return len(self._nodes)
 
     @property
     def cores(self) -> float:
-        """As many evenly loaded ones as would serve as well."""
-        return self._evenness * sum(node.cores for node in self.nodes)
+        """Return the number of evenly loaded cores that would serve as well as the real ones."""
+        return self._evenness * sum(node.cores for node in self._nodes)
 
     @property
     def rate_rps(self) -> float:
-        return self.demand.rate_for(self._mean_s)
+        """Return the request rate to expect at the present latency."""
+        return self._demand.rate_for(self._mean_latency_s)
 
-    def observe(self, step: Observation) -> None:
-        traffic = step.sample.traffic
+    @property
+    def latency_updates(self) -> int:
+        """Return the number of measurements behind its predictions of latency."""
+        return self._curves.latency_updates
+
+    @property
+    def knows_capacity(self) -> bool:
+        """Return whether it can predict the load at which the nodes would miss the target."""
+        return bool(self.cores and self._curves.knows_cost and self.latency_updates)
+
+    def observe(self, observation: Observation) -> None:
+        """Learn from a sample, and take over its nodes and its queue as the present ones."""
+        traffic = observation.sample.traffic
+        nodes = observation.nodes
         if traffic.answered:
-            self._mean_s = max(traffic.answered_total_ms / traffic.answered, 0.0) / 1000
-        self.demand.observe(step, self._mean_s)
-        if {node.board for node in step.nodes} != {node.board for node in self.nodes}:
-            self.curves.doubt()
-        self.nodes = step.nodes
+            self._mean_latency_s = max(traffic.answered_total_ms / traffic.answered, 0.0) / 1000
+        self._demand.observe(observation, self._mean_latency_s)
+        if {node.board for node in nodes} != {node.board for node in self._nodes}:
+            self._curves.allow_jump()
+        self._nodes = nodes
         # The fastest node shows what was asked for: the others may be throttled, or top out lower.
-        ran_khz = max((node.freq_khz or 0 for node in step.nodes if node.leased), default=0)
-        shares = [node.utilisation for node in step.nodes if node.utilisation is not None]
-        # Read as idle, a gap would teach that idle cores answer slowly.
-        is_gap = bool(self.curves.cost.updates) and len(shares) < len(step.nodes)
+        ran_khz = max((node.freq_khz or 0 for node in nodes if node.leased), default=0)
+        utilisations = [node.utilisation for node in nodes if node.utilisation is not None]
+        # If a missing utilisation were read as 0, it would teach that idle cores answer slowly.
+        has_gap = self._curves.knows_cost and len(utilisations) < len(nodes)
         if ran_khz:
-            self.curves.learn_power(step.nodes, self._top_khz)
-            if traffic.answered and not (is_gap or self._objective.over_budget(traffic)):
-                self._learn(step, math.log(self._top_khz / ran_khz))
+            self._curves.learn_power(nodes, self._top_khz)
+            if traffic.answered and not (has_gap or self._target.over_budget(traffic)):
+                self._learn(observation, math.log(self._top_khz / ran_khz))
         # A server that mostly waits, as on a database, has many requests in flight and no backlog.
-        self._is_busy = max(shares) > BUSY if shares else self._is_busy
-        self._in_flight = step.sample.in_flight if self._is_busy else 0
+        if utilisations:
+            self._is_cpu_bound = max(utilisations) > CPU_BOUND_UTILISATION
+        self._in_flight = observation.sample.in_flight if self._is_cpu_bound else 0
         waiting = max(0.0, self._in_flight - 2 * self.cores)
-        self._backlog_rps = waiting / step.span_s
+        self._backlog_rps = waiting / observation.span_s
 
-    def planned_rps(self, limit_ms: float, caution: float) -> float:
-        """The rate to be ready for, if the latency is to be at that limit."""
-        rate_rps = self.demand.rate_for(limit_ms * self._mean_share / 1000)
-        # Users who wait are in the think-time account already.
-        backlog_rps = self._backlog_rps if self.demand.think_s is None else 0.0
-        return rate_rps + backlog_rps + caution * self.demand.doubt_rps
+    def planned_rps(self, limit_ms: float, z_score: float) -> float:
+        """Return the rate to be ready for at that latency, `z_score` standard deviations high."""
+        rate_rps = self._demand.rate_for(limit_ms * self._mean_share / 1000)
+        # The closed model already counts the users who are waiting.
+        backlog_rps = self._backlog_rps if self._demand.think_s is None else 0.0
+        return rate_rps + backlog_rps + z_score * self._demand.stddev_rps
 
     def meets(
-        self, rps_per_core: float, limit_ms: float, caution: float, requests: float = math.inf
+        self, rps_per_core: float, limit_ms: float, z_score: float, requests: float = math.inf
     ) -> NDArray[np.bool_]:
-        """For each action, whether so many requests would stay within the limit, with `caution`
-        deviations to spare.
+        """Return for each action whether so many requests would stay within the limit.
+
+        They must do so with a margin of `z_score` standard deviations.
         """
-        rps_per_core *= 1 if self._is_mean else 1 - TAIL_HEADROOM * math.log10(self._tail_share)
-        busy = self.curves.busy(self._slowness, rps_per_core, caution)
-        mean, variance = self.curves.log_latency(self._slowness, busy)
-        # For a percentile, the guard allows for luck.
+        if not self._is_mean:
+            rps_per_core *= 1 - TAIL_HEADROOM * math.log10(self._tail_share)
+        utilisation = self._curves.utilisation(self._log_slowdown, rps_per_core, z_score)
+        mean, variance = self._curves.log_latency(self._log_slowdown, utilisation)
+        # For a percentile, the latency budget already allows for sampling noise.
         if self._is_mean:
-            variance = variance + self.curves.latency.noise_scale * self._noise(requests, busy)
-        within = mean + caution * np.sqrt(np.abs(variance)) <= math.log(limit_ms)
-        result: NDArray[np.bool_] = within & (busy <= MOST_BUSY)
+            noise_variance = self._sampling_variance(requests, utilisation)
+            variance = variance + self._curves.latency_noise_scale * noise_variance
+        within = mean + z_score * np.sqrt(np.abs(variance)) <= math.log(limit_ms)
+        result: NDArray[np.bool_] = within & (utilisation <= MAX_UTILISATION)
         return result
 
     def forecast(self, rps_per_core: float) -> tuple[Vector, Vector]:
-        """For each action, the likeliest latency in ms, and the deviation of its logarithm.
+        """Return each action's likeliest latency in ms, and the standard deviation of its log.
 
         The latency is infinite where the cores could not keep up.
         """
-        busy = self.curves.busy(self._slowness, rps_per_core, 0.0)
-        mean, variance = self.curves.log_latency(self._slowness, busy)
-        return np.where(busy <= MOST_BUSY, np.exp(mean), np.inf), np.sqrt(np.abs(variance))
+        utilisation = self._curves.utilisation(self._log_slowdown, rps_per_core, 0.0)
+        mean, variance = self._curves.log_latency(self._log_slowdown, utilisation)
+        latency_ms = np.where(utilisation <= MAX_UTILISATION, np.exp(mean), np.inf)
+        return latency_ms, np.sqrt(np.abs(variance))
 
     def clears_queue(self, limit_ms: float, span_s: float) -> NDArray[np.bool_]:
-        """For each action, whether a request that joins the present queue would be in time.
+        """Return for each action whether a request that joins the present queue would be in time.
 
         The curves give averages. With few requests, one unlucky queue decides an interval.
         """
         if not self._in_flight:
-            return np.ones(len(self._slowness), np.bool_)
-        ahead = self._in_flight + QUEUE_GROWTH * math.sqrt(self._in_flight)
-        wait_s = ahead / self.cores * self.curves.saturated_cost_s(self._slowness)
-        result: NDArray[np.bool_] = wait_s <= max(limit_ms / 1000, PASSING_SHARE * span_s)
+            return np.ones(len(self._log_slowdown), np.bool_)
+        ahead = self._in_flight + QUEUE_GROWTH_STDDEVS * math.sqrt(self._in_flight)
+        wait_s = ahead / self.cores * self._curves.saturated_cost_s(self._log_slowdown)
+        result: NDArray[np.bool_] = wait_s <= max(limit_ms / 1000, TRANSIENT_QUEUE_SHARE * span_s)
         return result
 
     def power_w(self, rps_per_core: float) -> Vector:
-        """Of the present nodes, for each action. Without readings, slower counts as cheaper."""
-        busy = self.curves.busy(self._slowness, rps_per_core, 0.0)
+        """Return the serving nodes' power for each action. Without readings, slower is cheaper."""
+        utilisation = self._curves.utilisation(self._log_slowdown, rps_per_core, 0.0)
         total_w: Vector = np.zeros_like(self._speed)
-        for board, count in Counter(node.board for node in self.nodes).items():
-            each_w = self.curves.power_w(board, self._speed, busy)
-            total_w += count * (self._speed if each_w is None else each_w)
+        for board, count in Counter(node.board for node in self._nodes).items():
+            node_w = self._curves.power_w(board, self._speed, utilisation)
+            total_w += count * (self._speed if node_w is None else node_w)
         total_w *= 1 + SLOWER_BIAS * self._speed
         return total_w
 
     def top_rps_per_core(self) -> float:
-        return 1 / float(self.curves.busy(self._slowness, 1.0, 0.0)[-1])
+        """Return the request rate that saturates one core at the highest frequency."""
+        return 1 / float(self._curves.utilisation(self._log_slowdown, 1.0, 0.0)[-1])
 
-    def memory(self) -> dict[str, Any]:
-        return {"curves": self.curves.memory(), "mean_share": self._mean_share}
+    def export(self) -> dict[str, Any]:
+        """Return what is worth keeping for another run, in a form that JSON can hold."""
+        return {"curves": self._curves.export(), "mean_share": self._mean_share}
 
-    def recall(self, memory: dict[str, Any]) -> None:
-        self.curves.recall(memory["curves"])
-        self._mean_share = float(memory["mean_share"])
+    def load(self, saved: dict[str, Any]) -> None:
+        """Restore what `export` returned."""
+        self._curves.load(saved["curves"])
+        self._mean_share = float(saved["mean_share"])
 
-    def _learn(self, step: Observation, slowness: float) -> None:
-        traffic, busy = step.sample.traffic, 0.0
-        loads = [(node.utilisation or 0.0, node.cores) for node in step.nodes]
-        if busy_cores := sum(share * cores for share, cores in loads):
-            # As the requests meet it: a node counts by the work that it does.
-            busy = sum(share * share * cores for share, cores in loads) / busy_cores
-            self.curves.learn_cost(slowness, busy, busy_cores * step.span_s, traffic.answered)
-            evenness = busy_cores / busy / sum(cores for _, cores in loads)
-            self._evenness += min(0.3, busy / 2) * (evenness - self._evenness)
+    def _learn(self, observation: Observation, log_slowdown: float) -> None:
+        traffic = observation.sample.traffic
+        loads = [(node.utilisation or 0.0, node.cores) for node in observation.nodes]
+        busy_cores = sum(share * cores for share, cores in loads)
+        utilisation = 0.0
+        if busy_cores:
+            # This is the utilisation that requests meet: a node is weighted by the work it does.
+            utilisation = sum(share * share * cores for share, cores in loads) / busy_cores
+            core_s = busy_cores * observation.span_s
+            self._curves.learn_cost(log_slowdown, utilisation, core_s, traffic.answered)
+            evenness = busy_cores / utilisation / sum(cores for _, cores in loads)
+            self._evenness += min(0.3, utilisation / 2) * (evenness - self._evenness)
         # A backlog left over from the sample before is no fault of this frequency.
-        is_queue = busy > SATURATED or self._backlog_rps
-        if is_queue or slowness != self._pool_slowness or abs(busy - self._pool_busy) > POOLED_BUSY:
-            self._pool, self._pool_slowness = Traffic(), slowness
-        if not is_queue:
-            self._pool.add(traffic)
-            self._pool_busy += (busy - self._pool_busy) * traffic.requests / self._pool.requests
-            self._learn_from_pool()
-
-    def _learn_from_pool(self) -> None:
-        pool = self._pool
-        if pool.requests < (
-            MIN_ESTIMATED_REQUESTS if pool.estimated else TAIL_REQUESTS / self._tail_share
+        has_queue = utilisation > SATURATED_UTILISATION or self._backlog_rps != 0
+        if (
+            has_queue
+            or log_slowdown != self._batch_log_slowdown
+            or abs(utilisation - self._batch_utilisation) > BATCH_UTILISATION_TOLERANCE
         ):
-            return
-        # Logs count in whole milliseconds, and a quick service reads as 0.
-        latency_ms = max(self._objective.latency_ms(pool) or 0.0, 0.5)
-        variance = self._noise(pool.requests, self._pool_busy)
-        if pool.estimated:
-            variance += (ROUNDING_MS / pool.estimated / latency_ms) ** 2
-        self.curves.learn_latency(self._pool_slowness, self._pool_busy, latency_ms, variance)
-        if not self._is_mean:
-            mean_share = pool.answered_total_ms / pool.answered / latency_ms
-            self._mean_share += 0.1 * (mean_share - self._mean_share)
-        self._pool = Traffic()
+            self._batch = Traffic()
+            self._batch_log_slowdown = log_slowdown
+        if not has_queue:
+            self._batch.add(traffic)
+            difference = utilisation - self._batch_utilisation
+            self._batch_utilisation += difference * traffic.requests / self._batch.requests
+            self._learn_from_batch()
 
-    def _noise(self, requests: float, busy: Any) -> Any:
-        """The variance of ln(statistic) over so many requests, before the learned scale."""
-        spread = 0.1 if self._is_mean else 0.03 / self._tail_share
-        # In a queue, neighbouring requests share their luck.
-        return spread * (1 + 10 * np.minimum(busy, 1.0) ** 6) / max(requests, 1.0) + 0.01**2
+    def _learn_from_batch(self) -> None:
+        """Fit the latency curve to the batch and start a new one, if it has enough requests."""
+        batch = self._batch
+        needed = MIN_ESTIMATED_REQUESTS if batch.estimated else MIN_TAIL_REQUESTS / self._tail_share
+        if batch.requests < needed:
+            return
+        latency_ms = max(self._target.latency_ms(batch) or 0.0, MIN_LATENCY_MS)
+        variance = self._sampling_variance(batch.requests, self._batch_utilisation)
+        if batch.estimated:
+            variance += (ROUNDING_STDDEV_MS / batch.estimated / latency_ms) ** 2
+        self._curves.learn_latency(
+            self._batch_log_slowdown, self._batch_utilisation, latency_ms, variance
+        )
+        if not self._is_mean:
+            mean_share = batch.answered_total_ms / batch.answered / latency_ms
+            self._mean_share += 0.1 * (mean_share - self._mean_share)
+        self._batch = Traffic()
+
+    def _sampling_variance(self, requests: float, utilisation: Any) -> Any:
+        """Return the variance of ln(statistic) over so many requests, before the learned scale."""
+        one_request = 0.1 if self._is_mean else 0.03 / self._tail_share
+        # In a queue, the times of neighbouring requests are correlated.
+        inflation = 1 + 10 * np.minimum(utilisation, 1.0) ** 6
+        return one_request * inflation / max(requests, 1.0) + 0.01**2

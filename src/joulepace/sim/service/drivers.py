@@ -1,12 +1,12 @@
-"""What sets the frequency in a simulation: the controller's own cycle, the kernel, or hindsight."""
+"""A driver sets a simulation's frequencies: by the kernel, by hindsight, or by a policy."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
 from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL, ControlCycle
+from joulepace.controller.governor.interval import NodeView
 from joulepace.controller.governor.parking import (
     Admin,
     Command,
@@ -16,24 +16,24 @@ from joulepace.controller.governor.parking import (
 )
 from joulepace.controller.governor.policies.base import Policy, PolicyConfig
 from joulepace.controller.governor.traffic import LatencyTarget, Sample, Traffic
-from joulepace.sim.service.plant import ACTIONS_KHZ, BOOT_S, FREQS_KHZ, NodeReading, Plant
+from joulepace.sim.service.plant import ACTIONS_KHZ, FREQS_KHZ, Plant, PlantReading
 from joulepace.sim.service.scenario import INTERVAL_S, Scenario
 
 SAMPLE_S = INTERVAL_S / SAMPLES_PER_INTERVAL
 
-PolicyMaker = Callable[[PolicyConfig, Random], Policy]
+PolicyFactory = Callable[[PolicyConfig, Random], Policy]
 
 
 @dataclass
 class DriverTotals:
-    """One interval, as it truly was."""
+    """These are the true totals of one interval, without the noise that a policy sees."""
 
     traffic: Traffic = field(default_factory=Traffic)
     energy_j: float = 0.0
     rail_energy_j: float = 0.0
     switches: float = 0.0
 
-    def add(self, reading: NodeReading) -> None:
+    def add(self, reading: PlantReading) -> None:
         self.traffic.add(reading.sample.traffic)
         self.energy_j += reading.energy.boards_j
         self.rail_energy_j += reading.energy.rails_j
@@ -41,114 +41,130 @@ class DriverTotals:
 
 
 class Driver:
-    """As it stands, it sets nothing: the nodes run at their top, or under the kernel's governor."""
+    """A driver runs a plant one interval at a time.
 
-    def __init__(self, plant: Plant, objective: LatencyTarget) -> None:
-        self.plant = plant
-        self.objective = objective
+    This base class sets no frequency, so the nodes run the plant's kernel governor if it has one.
+    """
 
-    def retarget(self, objective: LatencyTarget) -> None:
-        self.objective = objective
+    def __init__(self, plant: Plant, target: LatencyTarget) -> None:
+        self.target = target
+        self._plant = plant
+
+    def set_target(self, target: LatencyTarget) -> None:
+        """Change the latency target for the intervals to come."""
+        self.target = target
 
     def run_interval(self) -> DriverTotals:
+        """Run the plant for one control interval."""
         return self._run_at(None)
 
     def _run_at(self, freq_khz: int | None) -> DriverTotals:
-        tally, plant = DriverTotals(), self.plant
+        plant = self._plant
+        totals = DriverTotals()
         for _ in range(SAMPLES_PER_INTERVAL):
-            tally.add(plant.run(plant.now_s + SAMPLE_S, [freq_khz] * len(plant.nodes)))
-        return tally
+            totals.add(plant.run(plant.now_s + SAMPLE_S, [freq_khz] * len(plant.nodes)))
+        return totals
 
 
-class Oracle(Driver):
-    """Tries each interval at every frequency, and keeps the cheapest that meets the target."""
+class OracleDriver(Driver):
+    """The oracle tries an interval at each frequency, and keeps the cheapest that is in time."""
 
     def run_interval(self) -> DriverTotals:
-        start = self.plant.snapshot()
+        start = self._plant.snapshot()
         best = None
+        best_end = start
         for freq_khz in ACTIONS_KHZ:
-            self.plant.restore(start)
-            tally = self._run_at(freq_khz)
-            if best and tally.energy_j >= best[0].energy_j:
+            self._plant.restore(start)
+            totals = self._run_at(freq_khz)
+            if best and totals.energy_j >= best.energy_j:
                 # Energy is convex in frequency, so it only rises from here.
                 break
-            if (self.objective.latency_ms(tally.traffic) or 0) <= self.objective.target_ms:
-                best = tally, self.plant.snapshot()
+            if (self.target.latency_ms(totals.traffic) or 0) <= self.target.target_ms:
+                best = totals
+                best_end = self._plant.snapshot()
         if best is None:
-            return tally
-        self.plant.restore(best[1])
-        return best[0]
+            # No frequency meets the target, so the run at the highest stands.
+            return totals
+        self._plant.restore(best_end)
+        return best
 
 
-class Controlled(Driver):
-    def __init__(self, plant: Plant, scenario: Scenario, make: PolicyMaker, rng: Random) -> None:
-        super().__init__(plant, scenario.objective)
-        self._make = make
+class PolicyDriver(Driver):
+    """This driver runs the controller's own cycle, policy and parker against the plant."""
+
+    def __init__(
+        self, plant: Plant, scenario: Scenario, make_policy: PolicyFactory, rng: Random
+    ) -> None:
+        super().__init__(plant, scenario.target)
+        self._make_policy = make_policy
         self._rng = rng
-        self._task = PolicyConfig(
-            scenario.objective,
+        self._config = PolicyConfig(
+            scenario.target,
             ACTIONS_KHZ,
             scenario.learning,
             signal="requests" if scenario.open_loop else "connections",
             guard=scenario.guard,
         )
-        self._cycle = ControlCycle(make(self._task, rng), INTERVAL_S)
+        self._policy = make_policy(self._config, rng)
+        self._cycle = ControlCycle(self._policy, INTERVAL_S)
         self._parker = None
-        if scenario.parking and self._cycle.policy.can_park:
-            switch = ("simulated",) if scenario.parking == "power-off" else None
-            settings = ParkingSettings(power_off=switch, wake=switch)
+        if scenario.parking and self._policy.can_park:
+            program = ("simulated",) if scenario.parking == "power-off" else None
+            settings = ParkingSettings(power_off=program, wake=program)
             self._parker = Parker(settings, [node.name for node in plant.nodes], INTERVAL_S)
         self._admin: dict[str, Admin] = {node.name: "ready" for node in plant.nodes}
         # The controller has been running, so its first interval starts with the load.
         for now_s in (-SAMPLE_S, 0.0):
             self._cycle.on_sample(Sample(0, 0, 0, Traffic()), [], now_s)
 
-    def retarget(self, objective: LatencyTarget) -> None:
-        """As a reload does: a Q-table starts afresh, and a model is kept."""
-        super().retarget(objective)
-        self._task = dataclasses.replace(self._task, objective=objective)
-        policy = self._make(self._task, self._rng)
-        if memory := self._cycle.policy.memory():
-            policy.recall(memory)
-        self._cycle.replace_policy(policy)
+    def set_target(self, target: LatencyTarget) -> None:
+        """Change the target as a reload does: a Q-table starts afresh, and a model is kept."""
+        super().set_target(target)
+        model = self._policy.export_model()
+        self._config = dataclasses.replace(self._config, target=target)
+        self._policy = self._make_policy(self._config, self._rng)
+        if model:
+            self._policy.load_model(model)
+        self._cycle.replace_policy(self._policy)
 
     def run_interval(self) -> DriverTotals:
-        tally, plant, cycle, parker = DriverTotals(), self.plant, self._cycle, self._parker
+        plant = self._plant
+        totals = DriverTotals()
         for _ in range(SAMPLES_PER_INTERVAL):
-            freqs_khz = [
-                FREQS_KHZ[0] if parker and parker.is_parked(node.name) else cycle.freq_khz
-                for node in plant.nodes
-            ]
+            freqs_khz = [self._freq_khz(node.name) for node in plant.nodes]
             reading = plant.run(plant.now_s + SAMPLE_S, freqs_khz)
-            tally.add(reading)
-            views = [
-                dataclasses.replace(view, serving=False)
-                if parker and view.name in parker.phases
-                else view
-                for view in reading.nodes
-            ]
-            cycle.on_sample(reading.sample, views, plant.now_s)
-            if parker:
-                policy = cycle.policy if cycle.is_calm else None
+            totals.add(reading)
+            views = [self._with_parking(view) for view in reading.nodes]
+            self._cycle.on_sample(reading.sample, views, plant.now_s)
+            if self._parker:
+                policy = self._policy if self._cycle.is_calm else None
                 online = {view.name: view.power_w for view in views}
-                for command in parker.on_sample(policy, self._servers(), online, plant.now_s):
-                    self._obey(command)
-        return tally
+                for command in self._parker.on_sample(policy, self._servers(), online, plant.now_s):
+                    self._execute(command)
+        return totals
+
+    def _freq_khz(self, node: str) -> int | None:
+        if self._parker and self._parker.is_parked(node):
+            return FREQS_KHZ[0]
+        return self._cycle.freq_khz
+
+    def _with_parking(self, view: NodeView) -> NodeView:
+        if self._parker and view.name in self._parker.phases:
+            return dataclasses.replace(view, serving=False)
+        return view
 
     def _servers(self) -> dict[str, ServerState]:
         return {
-            node.name: ServerState(
-                self._admin[node.name], node.up_at_s <= self.plant.now_s, node.in_flight
-            )
-            for node in self.plant.nodes
+            node.name: ServerState(self._admin[node.name], self._plant.is_up(node), node.in_flight)
+            for node in self._plant.nodes
         }
 
-    def _obey(self, command: Command) -> None:
-        node = next(each for each in self.plant.nodes if each.name == command.node)
+    def _execute(self, command: Command) -> None:
         if command.verb == "power-off":
-            node.up_at_s = math.inf
+            self._plant.power_off(command.node)
         elif command.verb == "wake":
-            node.up_at_s = min(node.up_at_s, math.inf if node.lost else self.plant.now_s + BOOT_S)
+            self._plant.wake(command.node)
         else:
-            self._admin[node.name] = "ready" if command.verb == "ready-when-up" else command.verb
-            node.serving = self._admin[node.name] == "ready"
+            admin: Admin = "ready" if command.verb == "ready-when-up" else command.verb
+            self._admin[command.node] = admin
+            self._plant.set_serving(command.node, admin == "ready")

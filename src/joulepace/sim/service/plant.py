@@ -1,11 +1,12 @@
-"""A simulated cluster of XU3s: the engine, plus heat, sensors, and nodes that power off."""
+"""This module simulates a cluster of XU3s: the engine's requests, with heat, sensors and power."""
 
 import copy
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from joulepace import board_configs
 from joulepace.controller.governor.interval import NodeView
@@ -22,69 +23,92 @@ SPEC = board_configs.load("odroid-xu3")
 LITTLE, BIG = SPEC.cluster
 FREQS_KHZ = [mhz * 1000 for mhz in BIG.freqs_mhz]
 ACTIONS_KHZ = [mhz * 1000 for mhz in BIG.actions_mhz or ()]
-TOP = len(FREQS_KHZ) - 1
+TOP_INDEX = len(FREQS_KHZ) - 1
 
-# The mainline device tree's first trip point: at 70 C, two steps down until it is 10 C cooler.
-TRIP_C, RELEASE_C, THROTTLED = 70.0, 60.0, TOP - 2
-# The rest are assumptions. A board in a rack runs a little warmer than one on a desk.
-RACK_C = 3.0
+# The mainline device tree's first trip point takes two steps down at 70 C, until it is 10 C cooler.
+TRIP_C = 70.0
+RELEASE_C = 60.0
+THROTTLED_INDEX = TOP_INDEX - 2
+# The rest are assumptions. A board in a rack runs this much warmer than one in the open.
+RACK_RISE_C = 3.0
 OFF_W = 0.3
 BOOT_S = 30.0
 # Leakage adds this for each degree above idle.
 LEAKAGE_W_PER_C = 0.004
 BACKGROUND_UTILISATION = 0.01
-SENSOR_NOISE = 0.02
-# The cost of requests wanders by this deviation, with this memory.
-WANDER, WANDER_S = 0.02, 60.0
+SENSOR_RELATIVE_STDDEV = 0.02
+# The logarithm of the cost of requests drifts, with this standard deviation and time constant.
+COST_DRIFT_STDDEV = 0.02
+COST_DRIFT_S = 60.0
 
-_OTHER_RAILS_W = cluster_power_w(LITTLE, LITTLE.freqs_mhz[-1] * 1000, 0) + sum(
-    SPEC.constant_rails_w.values()
-)
+_IDLE_LITTLE_W = cluster_power_w(LITTLE, LITTLE.freqs_mhz[-1] * 1000, 0)
+_OTHER_RAILS_W = _IDLE_LITTLE_W + sum(SPEC.constant_rails_w.values())
 
 
 @dataclass
 class SimNode:
+    """This is the state of one simulated board, which only its `Plant` changes."""
+
     name: str
-    # Times the workload's costs.
+    # This multiplies the workload's costs.
     slowness: float = 1.0
-    # Whether the balancer sends it requests.
+    # This says whether the balancer sends it requests.
     serving: bool = True
-    # It is off while this is infinite, and boots until then.
+    # It is off while this is infinite, and otherwise boots until then.
     up_at_s: float = 0.0
-    temperature_c: float = IDLE_C + RACK_C
+    temperature_c: float = IDLE_C + RACK_RISE_C
     throttled: bool = False
-    # It is off for good.
+    # A lost node is off for good.
     lost: bool = False
     in_flight: int = 0
 
 
-class NodeReading(NamedTuple):
-    """`sample` and `nodes` are all that a policy gets, as from HAProxy and the agents."""
+class PlantReading(NamedTuple):
+    """A reading describes one run of the plant.
+
+    A policy gets only `sample` and `nodes`, as it would from HAProxy and the agents.
+    """
 
     sample: Sample
     nodes: list[NodeView]
     energy: Energy
-    # For each node, on average.
+    # This is the mean number of changes of frequency for each node.
     switches: float
 
 
+class PlantSnapshot(NamedTuple):
+    """A snapshot is all of a plant's state that changes as it runs."""
+
+    engine: bytes
+    now_s: float
+    nodes: list[SimNode]
+    rng_state: tuple[Any, ...]
+    next_load_step: int
+    cost_drift: float
+
+
 class Plant:
+    """The plant is the system under control: simulated boards behind a balancer, and their load."""
+
     def __init__(
         self,
         workload: Workload,
         load: Load,
         open_loop: bool,
-        nodes: int,
+        slowness: Sequence[float],
         seed: int,
         governor: str | None = None,
     ) -> None:
+        """Make one node for each factor in `slowness`. `governor` names one of the kernel's."""
         self.now_s = 0.0
-        self.nodes = [SimNode(f"node-{number}") for number in range(1, nodes + 1)]
+        self.nodes = [
+            SimNode(f"node-{number}", factor) for number, factor in enumerate(slowness, 1)
+        ]
         self._load = load
         self._open_loop = open_loop
         self._rng = Random(f"plant {seed}")
-        self._steps = 0
-        self._wander = 0.0
+        self._next_load_step = 0
+        self._cost_drift = 0.0
         idle_w = [cluster_power_w(BIG, khz, BACKGROUND_UTILISATION) for khz in FREQS_KHZ]
         core_w = [
             cluster_power_w(BIG, khz, 1 / CORES) - cluster_power_w(BIG, khz, 0) for khz in FREQS_KHZ
@@ -95,69 +119,117 @@ class Plant:
             FREQS_KHZ,
             idle_w,
             core_w,
-            nodes,
+            len(self.nodes),
             0 if open_loop else load.users_for(max(load.rates_rps)),
             governor,
             self._rng.getrandbits(64),
         )
 
-    def run(self, until_s: float, freqs_khz: list[int | None]) -> NodeReading:
-        """Each node runs at its frequency. None is the top, or else the kernel's governor."""
+    def run(self, until_s: float, freqs_khz: Sequence[int | None]) -> PlantReading:
+        """Run each node at its frequency. None means the kernel's governor, or else the top."""
         span_s = until_s - self.now_s
-        kept = math.exp(-span_s / WANDER_S)
-        self._wander = kept * self._wander + self._rng.gauss(0, WANDER * math.sqrt(1 - kept**2))
+        decay = math.exp(-span_s / COST_DRIFT_S)
+        innovation = self._rng.gauss(0, COST_DRIFT_STDDEV * math.sqrt(1 - decay**2))
+        self._cost_drift = decay * self._cost_drift + innovation
         for index, (node, freq_khz) in enumerate(zip(self.nodes, freqs_khz, strict=True)):
             self._engine.set_node(
                 index,
-                FREQS_KHZ.index(round_up(FREQS_KHZ, freq_khz)) if freq_khz else TOP,
-                THROTTLED if node.throttled else TOP,
-                node.slowness * math.exp(self._wander),
-                node.serving and node.up_at_s <= self.now_s,
+                FREQS_KHZ.index(round_up(FREQS_KHZ, freq_khz)) if freq_khz else TOP_INDEX,
+                THROTTLED_INDEX if node.throttled else TOP_INDEX,
+                node.slowness * math.exp(self._cost_drift),
+                node.serving and self.is_up(node),
             )
-        self._offer_load(until_s)
+        self._apply_load(until_s)
         self._engine.run(until_s)
         reading = self._read(span_s, freqs_khz)
         self.now_s = until_s
         return reading
 
-    def snapshot(self) -> tuple[bytes, dict[str, object]]:
-        mutable = {"nodes": [copy.copy(node) for node in self.nodes], "_rng": copy.copy(self._rng)}
-        return self._engine.snapshot(), {**vars(self), **mutable}
+    def is_up(self, node: SimNode) -> bool:
+        """Return whether a node is powered and has booted."""
+        return node.up_at_s <= self.now_s
 
-    def restore(self, snapshot: tuple[bytes, dict[str, object]]) -> None:
-        self._engine.restore(snapshot[0])
-        vars(self).update(snapshot[1])
-        # The snapshot may be restored again.
-        self.nodes, self._rng = [copy.copy(node) for node in self.nodes], copy.copy(self._rng)
+    def set_serving(self, name: str, serving: bool) -> None:
+        """Tell the balancer whether to send requests to a node."""
+        self._node(name).serving = serving
 
-    def _offer_load(self, until_s: float) -> None:
+    def power_off(self, name: str) -> None:
+        """Switch a node off."""
+        self._node(name).up_at_s = math.inf
+
+    def wake(self, name: str) -> None:
+        """Start booting a node, unless it is lost, up or booting already."""
+        node = self._node(name)
+        if not node.lost:
+            node.up_at_s = min(node.up_at_s, self.now_s + BOOT_S)
+
+    def lose(self, name: str) -> None:
+        """Switch a node off for good."""
+        self.power_off(name)
+        self._node(name).lost = True
+
+    def slow_down(self, factor: float) -> None:
+        """Multiply the cost of requests on every node."""
+        for node in self.nodes:
+            node.slowness *= factor
+
+    def snapshot(self) -> PlantSnapshot:
+        """Return the present state, to which `restore` can go back any number of times."""
+        return PlantSnapshot(
+            self._engine.snapshot(),
+            self.now_s,
+            [copy.copy(node) for node in self.nodes],
+            self._rng.getstate(),
+            self._next_load_step,
+            self._cost_drift,
+        )
+
+    def restore(self, snapshot: PlantSnapshot) -> None:
+        """Go back to a snapshot of this plant."""
+        self._engine.restore(snapshot.engine)
+        self.now_s = snapshot.now_s
+        self.nodes = [copy.copy(node) for node in snapshot.nodes]
+        self._rng.setstate(snapshot.rng_state)
+        self._next_load_step = snapshot.next_load_step
+        self._cost_drift = snapshot.cost_drift
+
+    def _node(self, name: str) -> SimNode:
+        return next(node for node in self.nodes if node.name == name)
+
+    def _apply_load(self, until_s: float) -> None:
+        """Run the engine up to each change of load before `until_s`, and make that change."""
         load = self._load
-        while self._steps < len(load.rates_rps) and self._steps * load.step_s < until_s:
-            self._engine.run(max(self.now_s, self._steps * load.step_s))
+        while self._next_load_step < len(load.rates_rps):
+            change_s = self._next_load_step * load.step_s
+            if change_s >= until_s:
+                return
+            self._engine.run(max(self.now_s, change_s))
+            rate_rps = load.rates_rps[self._next_load_step]
             if self._open_loop:
-                self._engine.set_rate(load.rates_rps[self._steps])
+                self._engine.set_rate(rate_rps)
             else:
-                self._engine.set_users(load.users_for(load.rates_rps[self._steps]))
-            self._steps += 1
+                self._engine.set_users(load.users_for(rate_rps))
+            self._next_load_step += 1
 
-    def _read(self, span_s: float, freqs_khz: list[int | None]) -> NodeReading:
+    def _read(self, span_s: float, freqs_khz: Sequence[int | None]) -> PlantReading:
         views = []
         boards_j = rails_j = switches = 0.0
         for index, node in enumerate(self.nodes):
             busy_core_s, big_j, switched, ran_khz, node.in_flight = self._engine.take_node(index)
-            # Drawn for every node, so that parking one does not change what the others meet.
-            power_noise, busy_noise = (self._rng.gauss(1, SENSOR_NOISE) for _ in range(2))
+            # Noise is drawn for every node, so that parking one does not change that of the others.
+            power_noise = self._rng.gauss(1, SENSOR_RELATIVE_STDDEV)
+            busy_noise = self._rng.gauss(1, SENSOR_RELATIVE_STDDEV)
             if node.up_at_s == math.inf:
                 boards_j += OFF_W * span_s
-                _heat(node, 0.0, span_s)
+                _update_temperature(node, 0.0, span_s)
                 continue
             leakage_w = LEAKAGE_W_PER_C * (node.temperature_c - IDLE_C)
             rails_w = big_j / span_s + _OTHER_RAILS_W + leakage_w
-            _heat(node, rails_w, span_s)
+            _update_temperature(node, rails_w, span_s)
             rails_j += rails_w * span_s
             boards_j += (rails_w + SPEC.base_w) * span_s
             switches += switched / len(self.nodes)
-            if node.up_at_s <= self.now_s:
+            if self.is_up(node):
                 busy = min(1.0, busy_noise * busy_core_s / span_s / CORES + BACKGROUND_UTILISATION)
                 power_w = rails_w * power_noise + SPEC.base_w
                 leased = freqs_khz[index] is not None
@@ -166,11 +238,12 @@ class Plant:
         in_flight = sum(node.in_flight for node in self.nodes)
         traffic = Traffic(Counter(answered_ms), Counter({0: refused} if refused else {}))
         # Open arrivals bring a connection each.
-        sample = Sample(in_flight if self._open_loop else users, in_flight, arrivals, traffic)
-        return NodeReading(sample, views, Energy(boards_j, rails_j), switches)
+        connections = in_flight if self._open_loop else users
+        sample = Sample(connections, in_flight, arrivals, traffic)
+        return PlantReading(sample, views, Energy(boards_j, rails_j), switches)
 
 
-def _heat(node: SimNode, rails_w: float, span_s: float) -> None:
-    settled_c = IDLE_C + RACK_C + HEATING_C_PER_W * rails_w
+def _update_temperature(node: SimNode, rails_w: float, span_s: float) -> None:
+    settled_c = IDLE_C + RACK_RISE_C + HEATING_C_PER_W * rails_w
     node.temperature_c += (settled_c - node.temperature_c) * -math.expm1(-span_s / THERMAL_LAG_S)
     node.throttled = node.temperature_c >= (RELEASE_C if node.throttled else TRIP_C)

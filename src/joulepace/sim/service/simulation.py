@@ -1,4 +1,4 @@
-"""Runs policies through a scenario, and scores them."""
+"""This module runs policies through a scenario, and scores them."""
 
 import dataclasses
 import math
@@ -11,20 +11,21 @@ from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policies.reward import reward
 from joulepace.sim.series import Moment, Series, mean_of_known, rounded, series_of
 from joulepace.sim.service._engine import GOVERNORS
-from joulepace.sim.service.drivers import Controlled, Driver, Oracle, PolicyMaker
-from joulepace.sim.service.scenario import INTERVAL_S, Scenario
+from joulepace.sim.service.drivers import Driver, OracleDriver, PolicyDriver, PolicyFactory
+from joulepace.sim.service.plant import Plant
+from joulepace.sim.service.scenario import INTERVAL_S, Event, Scenario
 
 SIMULATED_POLICIES = (*POLICIES, *GOVERNORS, "oracle")
+# A deploy raises the cost of requests by this share, and a cut lowers the target by it.
 EVENT_SHARE = 0.3
 
-# Student's t for a 95% interval, by degrees of freedom. In between, the next larger is used.
-_T95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 9: 2.26, 14: 2.14, 19: 2.09,
-        29: 2.05, 59: 2.00}  # fmt: skip
+# These are the figures of one run, by their keys in the JSON of `simulate`.
+Figures = dict[str, float | None]
 
 
 @dataclass(frozen=True)
 class PolicyResult:
-    """One interval. The latency is None if it was idle."""
+    """This is what a policy achieved in one interval. An idle interval has no latency."""
 
     latency_ms: float | None
     target_ms: float
@@ -35,132 +36,147 @@ class PolicyResult:
 
     @property
     def met(self) -> bool:
+        """Return whether the interval had requests and met its target."""
         return self.latency_ms is not None and self.latency_ms <= self.target_ms
 
 
-def run_policy(scenario: Scenario, policy: str | PolicyMaker, seed: int) -> list[PolicyResult]:
-    driver = _driver(scenario, policy, seed)
-    records = []
+def run_policy(scenario: Scenario, policy: str | PolicyFactory, seed: int) -> list[PolicyResult]:
+    """Run one policy through a scenario, and return the result of each interval."""
+    governor = policy if isinstance(policy, str) and policy in GOVERNORS else None
+    plant = scenario.plant(seed, governor)
+    if governor:
+        driver = Driver(plant, scenario.target)
+    elif policy == "oracle":
+        driver = OracleDriver(plant, scenario.target)
+    else:
+        make_policy = POLICIES[policy] if isinstance(policy, str) else policy
+        driver = PolicyDriver(plant, scenario, make_policy, Random(f"policy {seed}"))
+    results = []
     for index in range(scenario.intervals):
         if scenario.event and index == scenario.intervals // 2:
-            _disturb(driver, scenario.event)
-        tally, objective = driver.run_interval(), driver.objective
-        records.append(
+            _apply_event(scenario.event, plant, driver)
+        totals = driver.run_interval()
+        results.append(
             PolicyResult(
-                objective.latency_ms(tally.traffic),
-                objective.target_ms,
-                tally.traffic.requests,
-                tally.energy_j,
-                tally.rail_energy_j,
-                tally.switches,
+                driver.target.latency_ms(totals.traffic),
+                driver.target.target_ms,
+                totals.traffic.requests,
+                totals.energy_j,
+                totals.rail_energy_j,
+                totals.switches,
             )
         )
-    return records
+    return results
 
 
-def _driver(scenario: Scenario, policy: str | PolicyMaker, seed: int) -> Driver:
-    if isinstance(policy, str) and policy in GOVERNORS:
-        return Driver(scenario.plant(seed, policy), scenario.objective)
-    if policy == "oracle":
-        return Oracle(scenario.plant(seed), scenario.objective)
-    make = POLICIES[policy] if isinstance(policy, str) else policy
-    return Controlled(scenario.plant(seed), scenario, make, Random(f"policy {seed}"))
-
-
-def _disturb(driver: Driver, event: str) -> None:
+def _apply_event(event: Event, plant: Plant, driver: Driver) -> None:
     if event == "deploy":
-        for node in driver.plant.nodes:
-            node.slowness *= 1 + EVENT_SHARE
+        plant.slow_down(1 + EVENT_SHARE)
     elif event == "node-loss":
-        driver.plant.nodes[0].up_at_s, driver.plant.nodes[0].lost = math.inf, True
+        plant.lose(plant.nodes[0].name)
     else:
-        target_ms = driver.objective.target_ms * (1 - EVENT_SHARE)
-        driver.retarget(dataclasses.replace(driver.objective, target_ms=target_ms))
+        target_ms = driver.target.target_ms * (1 - EVENT_SHARE)
+        driver.set_target(dataclasses.replace(driver.target, target_ms=target_ms))
 
 
 def score(
     scenario: Scenario,
-    records: Sequence[PolicyResult],
+    results: Sequence[PolicyResult],
     full_speed: Sequence[PolicyResult],
     oracle: Sequence[PolicyResult] | None,
-) -> dict[str, float | None]:
-    """The QSR counts the busy intervals that met the target at full speed."""
+) -> Figures:
+    """Return a run's figures, against runs of the same load at full speed and by the oracle.
 
-    def total(records: Sequence[PolicyResult], name: str) -> float:
-        return math.fsum(getattr(record, name) for record in records)
-
-    pairs = zip(records, full_speed, strict=True)
-    judged = [own.met for own, full in pairs if full.met and own.latency_ms is not None]
-    qsr = statistics.fmean(judged) if judged else None
-    energy_j, full_j = total(records, "energy_j"), total(full_speed, "energy_j")
-    rewards = sum(
-        reward(each.latency_ms, each.target_ms, scenario.learning)
-        for each in records
-        if each.latency_ms is not None
+    The QSR counts only the intervals that had requests and met the target at full speed.
+    """
+    pairs = zip(results, full_speed, strict=True)
+    judged = [own for own, full in pairs if full.met and own.latency_ms is not None]
+    qsr = len([own for own in judged if own.met]) / len(judged) if judged else None
+    energy_j = _energy_j(results)
+    full_speed_j = _energy_j(full_speed)
+    total_reward = sum(
+        reward(result.latency_ms, result.target_ms, scenario.learning)
+        for result in results
+        if result.latency_ms is not None
     )
-    possible_j = full_j - total(oracle, "energy_j") if oracle else 0.0
+    possible_j = full_speed_j - _energy_j(oracle) if oracle else 0.0
     return {
         "energy_j": energy_j,
-        "rail_energy_j": total(records, "rail_energy_j"),
-        "saving": 1 - energy_j / full_j,
-        "saving_captured": (full_j - energy_j) / possible_j if possible_j > 0 else None,
+        "rail_energy_j": math.fsum(result.rail_energy_j for result in results),
+        "saving": 1 - energy_j / full_speed_j,
+        "saving_captured": (full_speed_j - energy_j) / possible_j if possible_j > 0 else None,
         "qsr": qsr,
-        "pnq": None if qsr is None else qsr * len(records) * INTERVAL_S / energy_j,
-        "pnr": rewards / energy_j,
-        "reward": rewards,
-        "switches": total(records, "switches"),
-        "requests": total(records, "requests"),
+        "pnq": None if qsr is None else qsr * len(results) * INTERVAL_S / energy_j,
+        "pnr": total_reward / energy_j,
+        "reward": total_reward,
+        "switches": math.fsum(result.switches for result in results),
+        "requests": math.fsum(result.requests for result in results),
     }
+
+
+def _energy_j(results: Sequence[PolicyResult]) -> float:
+    return math.fsum(result.energy_j for result in results)
 
 
 def run_seed(
     scenario: Scenario, policies: Sequence[str], seed: int, first_scored: int = 0
-) -> dict[str, dict[str, float | None]]:
-    followed = follow_seed(scenario, policies, seed, first_scored)
-    return {policy: figures for policy, (figures, _) in followed.items()}
+) -> dict[str, Figures]:
+    """Run each policy on one seed, and return its figures from interval `first_scored` on."""
+    runs = run_seed_with_series(scenario, policies, seed, first_scored)
+    return {policy: figures for policy, (figures, _) in runs.items()}
 
 
-def follow_seed(
+def run_seed_with_series(
     scenario: Scenario, policies: Sequence[str], seed: int, first_scored: int = 0
-) -> dict[str, tuple[dict[str, float | None], Series]]:
+) -> dict[str, tuple[Figures, Series]]:
+    """Do as `run_seed` does, and also return the course of each run."""
     runs = {
         policy: run_policy(scenario, policy, seed)[first_scored:]
         for policy in dict.fromkeys(["performance", *policies])
     }
-    full_speed, oracle = runs["performance"], runs.get("oracle")
+    full_speed = runs["performance"]
+    oracle = runs.get("oracle")
     return {
         policy: (score(scenario, runs[policy], full_speed, oracle), _series(scenario, runs[policy]))
         for policy in policies
     }
 
 
-def _series(scenario: Scenario, records: Sequence[PolicyResult]) -> Series:
-    moments = [
-        Moment(each.latency_ms, each.target_ms, each.requests, each.energy_j / INTERVAL_S)
-        for each in records
+def _series(scenario: Scenario, results: Sequence[PolicyResult]) -> Series:
+    intervals = [
+        Moment(result.latency_ms, result.target_ms, result.requests, result.energy_j / INTERVAL_S)
+        for result in results
     ]
-    return series_of(moments, INTERVAL_S, scenario.learning)
+    return series_of(intervals, INTERVAL_S, scenario.learning)
 
 
 def typical_series(first: Series, rewards: Sequence[Sequence[float | None]]) -> Series:
-    """One seed's, with the mean reward of all. Each has its own load, which a mean would blur."""
-    means = map(mean_of_known, zip(*rewards, strict=True))
-    return dataclasses.replace(first, reward=tuple(map(rounded, means)))
+    """Return the first seed's series, with the mean reward of all seeds.
+
+    The other columns are not averaged, since each seed has its own load and a mean would blur it.
+    """
+    means = [rounded(mean_of_known(point)) for point in zip(*rewards, strict=True)]
+    return dataclasses.replace(first, reward=tuple(means))
 
 
 def summarise(seeds: Sequence[Mapping[str, float | None]]) -> dict[str, object]:
-    """Each figure's mean over the seeds, and under `ci95` the half width of its 95% interval."""
+    """Return each figure's mean over the seeds, and under `ci95` its interval's half width."""
     means: dict[str, object] = {}
     half_widths = {}
     for name in seeds[0]:
-        values = [value for each in seeds if (value := each[name]) is not None]
+        found = [figures[name] for figures in seeds]
+        values = [value for value in found if value is not None]
         means[name] = statistics.fmean(values) if values else None
-        half_widths[name] = _half_width(values)
+        half_widths[name] = _ci95_half_width(values)
     return {**means, "ci95": half_widths}
 
 
-def _half_width(values: Sequence[float]) -> float | None:
+def _ci95_half_width(values: Sequence[float]) -> float | None:
+    """Return half the width of the mean's 95% confidence interval, by Student's t."""
     if len(values) < 2:
         return None
-    t = _T95[max(freedom for freedom in _T95 if freedom < len(values))]
+    # SciPy is slow to load, and the workers that import this module have no use for it.
+    from scipy.special import stdtrit
+
+    t = float(stdtrit(len(values) - 1, 0.975))
     return t * statistics.stdev(values) / math.sqrt(len(values))

@@ -1,4 +1,7 @@
-"""The simulated services. The targets are the ISIT-TQL paper's; the costs are our assumptions."""
+"""This module defines the simulated services.
+
+Their targets are the ISIT-TQL paper's, and their costs are our assumptions.
+"""
 
 from dataclasses import dataclass
 from random import Random
@@ -6,23 +9,25 @@ from random import Random
 
 @dataclass(frozen=True)
 class Workload:
+    """A workload says what a service's requests cost, and how its users behave."""
+
     target_ms: float
-    # A mean request at the top frequency: the part that scales with the clock, and the rest.
+    # A mean request at the top frequency has a part that scales with the clock, and a fixed part.
     scaling_s: float
     fixed_s: float
-    # Outside the node: it adds to the latency, and loads no core.
+    # The time outside the node adds to the latency, and loads no core.
     network_s: float
-    # A closed-loop user's mean pause between an answer and the next request.
+    # This is a closed-loop user's mean pause between an answer and the next request.
     think_s: float
-    # Sizes follow a gamma distribution with this deviation over its mean...
+    # Sizes follow a gamma distribution with this coefficient of variation.
     size_spread: float
-    # ...and this share of them is doubled.
+    # This share of the sizes is doubled.
     heavy_share: float = 0.01
     # Each other busy core lengthens the fixed part by this share.
     contention: float = 0.1
 
     def sizes(self, rng: Random, count: int = 8192) -> list[float]:
-        """With a mean of exactly 1."""
+        """Draw relative sizes of requests, scaled to a mean of exactly 1."""
         drawn = [
             rng.gammavariate(self.size_spread**-2, 1)
             * (2 if rng.random() < self.heavy_share else 1)
