@@ -9,9 +9,10 @@ import datetime
 import itertools
 from collections.abc import Iterator, Sequence
 
+from joulepace.controller.store.report_queries import WATCH_ONLY
 from joulepace.reports.page import Block, Heading, Table
 from joulepace.reports.policy_plots import PolicySummary, plot_history, plot_overview
-from joulepace.reports.state_file import WATCHED, Match, Service, State, Stretch
+from joulepace.reports.state_file import Match, Service, State, Stretch
 from joulepace.reports.units import BASIS_TEXT, JOULES, SECONDS, amount, counted, figure
 from joulepace.sim.series import Series
 from joulepace.wire.node_info import Basis
@@ -113,7 +114,7 @@ def _baseline_text(service: Service, stretches: Sequence[Stretch]) -> str:
             "No saving is given, since there is no baseline with a known power. For one, run the "
             'service for a while with policy = "performance", or the controller with --watch-only.'
         )
-    what = "the nodes' own governor" if service.baseline == WATCHED else "full speed"
+    what = "the nodes' own governor" if service.baseline == WATCH_ONLY else "full speed"
     baseline = (
         f"The baseline is “{service.baseline}” ({what}), whose power was {BASIS_TEXT[basis]}."
     )

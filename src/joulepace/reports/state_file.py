@@ -1,59 +1,38 @@
-"""Reads a controller's state file, also while it runs. SQLite does the sums, so memory is small."""
+"""This module summarises a controller's state file for a report, also while the controller runs."""
 
 import itertools
-import json
 import math
-import sqlite3
 import statistics
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from joulepace.common.errors import InputError
 from joulepace.common.schema import check, parse
 from joulepace.controller.governor.policies.parameters import LearningSettings
-from joulepace.controller.store.connections import read_state
+from joulepace.controller.governor.policies.reward import reward
+from joulepace.controller.store import report_queries
+from joulepace.controller.store.report_queries import WATCH_ONLY, ReportQueries
 from joulepace.learning.profiles import LoopProfile
 from joulepace.sim.series import MAX_POINTS, Figure
 from joulepace.wire.node_info import Basis
 
-# In place of the policy, for intervals in which the nodes ran under their own governor.
-WATCHED = "watch-only"
-# The first of these that has run is what savings are held against.
-BASELINES = ("performance", WATCHED)
-# Power is compared between so many equal ranges of the request rate.
+# Savings are measured against the first of these that has run.
+BASELINES = ("performance", WATCH_ONLY)
+# Power is compared within this many equal ranges of the request rate.
 RATE_BINS = 20
+# The usual length of an interval is the median of this many.
+SAMPLED_DURATIONS = 101
 DAY_S = 86_400
-
-_POLICY = f"CASE WHEN asked_khz IS NULL THEN '{WATCHED}' ELSE policy END"
-# `governor.reward` with the default parameters. A call into Python for each row is too slow.
-_REWARD = f"""CASE WHEN latency_ms > target_ms
-    THEN {LearningSettings.beta0} * (target_ms - latency_ms) / target_ms
-    ELSE {LearningSettings.beta1}
-        / max(target_ms - latency_ms, {LearningSettings.slack_floor} * target_ms) END"""
-_STRETCHES = f"""
-SELECT {_POLICY} AS policy, basis, max(id) AS last_id, count(*) AS intervals,
-    min(ended_unix_s) AS first_unix_s, max(ended_unix_s) AS last_unix_s,
-    total(duration_s) AS seconds, total(power_w * duration_s) AS energy_j,
-    total(requests) AS requests, max(requests / duration_s) AS peak_rate,
-    count(latency_ms) AS judged, total(latency_ms <= target_ms) AS met, total({_REWARD}) AS reward,
-    avg(latency_ms) AS latency_ms, avg(target_ms) AS target_ms, avg(ran_khz) AS freq_khz,
-    max(CASE WHEN latency_ms > target_ms THEN latency_ms END) AS missed_ms
-FROM (SELECT * FROM intervals WHERE service = ? AND id > ? ORDER BY id LIMIT ?) GROUP BY 1, 2
-"""
-_BY_RATE = f"""
-SELECT {_POLICY}, basis, CAST(requests / duration_s * ? AS INTEGER),
-    total(duration_s), total(power_w * duration_s)
-FROM intervals WHERE service = ? AND id > ? AND id <= ? AND power_w IS NOT NULL GROUP BY 1, 2, 3
-"""
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """Of some intervals in a row, those that had one policy and one basis."""
+    """A stretch totals those of some consecutive intervals that had one policy and one basis."""
 
     policy: str
-    # None: the power is unknown.
+    # This is None if the power is unknown.
     basis: Basis | None
     last_id: int
     intervals: int
@@ -63,7 +42,7 @@ class Stretch:
     energy_j: Figure
     requests: Figure
     peak_rate: Figure | None
-    # Those with a latency, and of them those that met the target.
+    # These count the intervals that had a latency, and those of them that met the target.
     judged: int
     met: int
     reward: Figure
@@ -75,18 +54,20 @@ class Stretch:
 
 @dataclass
 class Match:
-    """The part of a policy's time that had a request rate which the baseline has seen too."""
+    """A match totals the part of a policy's time at request rates that the baseline saw too."""
 
     seconds: float = 0.0
     energy_j: float = 0.0
-    # What the baseline's mean power at each rate comes to in that time.
+    # This is what the baseline's mean power at each rate comes to in that time.
     baseline_j: float = 0.0
 
 
 @dataclass(frozen=True)
 class Service:
+    """This is one service's history, and each of its policies' comparison with the baseline."""
+
     name: str
-    # In the order in which they were stored, which a wall clock that jumps cannot upset.
+    # The points are in the order of storing, which a wall clock that jumps cannot upset.
     points: list[list[Stretch]]
     baseline: str | None
     matches: dict[str, Match]
@@ -94,6 +75,8 @@ class Service:
 
 @dataclass(frozen=True)
 class NodeTotal:
+    """This is all the energy of one basis that a node has used."""
+
     node: str
     basis: Basis
     energy_j: Figure
@@ -101,71 +84,96 @@ class NodeTotal:
 
 @dataclass(frozen=True)
 class State:
+    """This is all that a report shows of one state file."""
+
     services: list[Service]
     nodes: list[NodeTotal]
     lessons: dict[str, tuple[LoopProfile, ...]]
 
 
 def summarise_state(path: Path) -> State:
-    with read_state(path) as database:
-        database.row_factory = sqlite3.Row
-        # One snapshot, whatever the controller adds or prunes meanwhile.
-        database.execute("BEGIN")
+    """Read and check a state file. Raise `InputError` if it is damaged or holds nothing yet."""
+    with report_queries.read_for_report(path) as queries:
         try:
-            sql = "SELECT node, basis, total(energy_j) AS energy_j FROM energy GROUP BY 1, 2"
-            nodes = [parse(NodeTotal, dict(row)) for row in database.execute(sql)]
-            sql = "SELECT owner, memory FROM models WHERE setting = 'loop' ORDER BY owner"
-            lessons = {
-                str(loop): check("models", tuple[LoopProfile, ...], json.loads(memory))
-                for loop, memory in database.execute(sql)
+            nodes = [parse(NodeTotal, row) for row in queries.energy_by_node()]
+            profiles = {
+                loop: check("models", tuple[LoopProfile, ...], stored)
+                for loop, stored in queries.profiles_by_loop().items()
             }
-            sql = "SELECT service, count(*) FROM intervals GROUP BY service"
-            services = [_service(database, *row) for row in database.execute(sql).fetchall()]
-        except (ValueError, TypeError, RecursionError) as error:
+            services = [
+                _summarise_service(queries, name, count)
+                for name, count in queries.interval_counts().items()
+            ]
+        except (ValueError, TypeError, RecursionError, ZeroDivisionError) as error:
             raise InputError(f"{path}: damaged ({error}); give a backup") from None
-    if not (services or nodes or lessons):
+    if not (services or nodes or profiles):
         raise InputError(f"{path}: holds nothing yet; let the controller run for an interval")
-    return State(services, [each for each in nodes if each.energy_j], lessons)
+    return State(services, [node for node in nodes if node.energy_j], profiles)
 
 
-def _service(database: sqlite3.Connection, name: str, count: int) -> Service:
-    points, edges, size = [], [-(1 << 63)], _point_size(database, name, count)
-    while rows := database.execute(_STRETCHES, (name, edges[-1], size)).fetchall():
-        point = [parse(Stretch, dict(row)) for row in rows]
-        points.append(sorted(point, key=lambda each: each.last_id))
-        edges.append(points[-1][-1].last_id)
-    metered = [each for point in points for each in point if each.basis]
-    policies = {each.policy for each in metered}
-    baseline = next((each for each in BASELINES if each in policies), None)
+def _read_point(queries: ReportQueries, name: str, after_id: int, size: int) -> list[Stretch]:
+    """Total the `size` intervals that follow `after_id`. Rewards have the default parameters."""
+    rows = sorted(queries.totals(name, after_id, size), key=lambda row: row["last_id"])
+    if not rows:
+        return []
+    learning = LearningSettings()
+    rewards: defaultdict[tuple[str, str | None], float] = defaultdict(float)
+    last_id = rows[-1]["last_id"]
+    for policy, basis, latency_ms, target_ms in queries.latencies(name, after_id, last_id):
+        rewards[policy, basis] += reward(latency_ms, target_ms, learning)
+    return [parse(Stretch, {**row, "reward": rewards[row["policy"], row["basis"]]}) for row in rows]
+
+
+def _summarise_service(queries: ReportQueries, name: str, count: int) -> Service:
+    point_size = _intervals_per_point(queries, name, count)
+    points = []
+    # Each point holds the intervals after one of these ids, up to the next.
+    edge_ids = [report_queries.BEFORE_FIRST_ID]
+    while point := _read_point(queries, name, edge_ids[-1], point_size):
+        points.append(point)
+        edge_ids.append(point[-1].last_id)
+    metered = [stretch for point in points for stretch in point if stretch.basis]
+    policies = {stretch.policy for stretch in metered}
+    baseline = next((policy for policy in BASELINES if policy in policies), None)
     if not baseline or len(policies) == 1:
         return Service(str(name), points, baseline, {})
-    # Not the highest rate, which may be that of one very short interval.
-    rates = sorted(each.peak_rate or 0.0 for each in metered)
-    scale = RATE_BINS / (rates[len(rates) * 9 // 10] or rates[-1] or 1.0)
+    bins_per_rps = RATE_BINS / _high_rate_rps(metered)
     bins: defaultdict[tuple[str, str, int], Match] = defaultdict(Match)
-    for ids in itertools.pairwise(edges):
-        for policy, basis, at, seconds, energy_j in database.execute(_BY_RATE, (scale, name, *ids)):
-            bins[policy, basis, at].seconds += seconds
-            bins[policy, basis, at].energy_j += energy_j
-    return Service(str(name), points, baseline, _matches(bins, baseline))
+    for after_id, last_id in itertools.pairwise(edge_ids):
+        for part in queries.energy_by_rate(name, after_id, last_id, bins_per_rps):
+            total = bins[part.policy, part.basis, part.number]
+            total.seconds += part.seconds
+            total.energy_j += part.energy_j
+    return Service(str(name), points, baseline, _match_with_baseline(bins, baseline))
 
 
-def _point_size(database: sqlite3.Connection, name: str, count: int) -> int:
-    """In intervals. Long ones are whole days, or the daily cycle would show as a false wave."""
+def _high_rate_rps(stretches: Sequence[Stretch]) -> float:
+    """Return the 90th percentile of the peak rates: the highest may be a very short interval's."""
+    rates_rps = sorted(stretch.peak_rate or 0.0 for stretch in stretches)
+    return rates_rps[len(rates_rps) * 9 // 10] or rates_rps[-1] or 1.0
+
+
+def _intervals_per_point(queries: ReportQueries, name: str, count: int) -> int:
+    """Return how many intervals one point of a plot stands for.
+
+    A long point spans whole days, or the daily cycle would show as a false wave.
+    """
     size = math.ceil(count / MAX_POINTS)
-    sql = "SELECT duration_s FROM intervals WHERE service = ? ORDER BY id DESC LIMIT 101"
-    interval_s = statistics.median(each for (each,) in database.execute(sql, (name,)))
+    interval_s = statistics.median(queries.latest_durations_s(name, SAMPLED_DURATIONS))
     if not (0.001 < interval_s < DAY_S and size * interval_s > DAY_S / 4):
         return size
-    a_day: int = round(DAY_S / round(interval_s, 1 if interval_s > 1 else 3))
-    return math.ceil(size / a_day) * a_day
+    decimals = 1 if interval_s > 1 else 3
+    intervals_per_day = round(DAY_S / round(interval_s, decimals))
+    return math.ceil(size / intervals_per_day) * intervals_per_day
 
 
-def _matches(bins: dict[tuple[str, str, int], Match], baseline: str) -> dict[str, Match]:
-    """Measured joules are never held against modelled ones."""
+def _match_with_baseline(
+    bins: Mapping[tuple[str, str, int], Match], baseline: str
+) -> dict[str, Match]:
+    """Compare each policy with the baseline bin by bin, and never measured with modelled joules."""
     matches: defaultdict[str, Match] = defaultdict(Match)
-    for (policy, basis, at), own in bins.items():
-        other = bins.get((baseline, basis, at))
+    for (policy, basis, number), own in bins.items():
+        other = bins.get((baseline, basis, number))
         if policy != baseline and other and other.seconds > 0 and other.energy_j > 0:
             matches[policy].seconds += own.seconds
             matches[policy].energy_j += own.energy_j
