@@ -12,11 +12,11 @@ from joulepace.common.files import TOML_FORMAT, FilePath, TomlFormat, load_toml
 from joulepace.common.schema import FieldError, Name, OneOf, Rule, Share, between, whole
 from joulepace.controller.governor.interval import LoadSignal
 from joulepace.controller.governor.parking import ParkingSettings
-from joulepace.controller.governor.policies import POLICIES
+from joulepace.controller.governor.policies import POLICIES, parking_policies
 from joulepace.controller.governor.policies.parameters import LearningSettings
 from joulepace.controller.governor.traffic import LatencyTarget, Statistic
 from joulepace.controller.sources.base import Exclusive
-from joulepace.controller.sources.registry import SourceTables
+from joulepace.controller.sources.registry import SourceTables, parking_sources
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
 # The keys of a service that SIGHUP can change.
@@ -84,8 +84,10 @@ class ServiceConfig(SourceTables, _GoverningKeys):
         return LatencyTarget(self.target_ms, self.statistic, self.failure_budget)
 
     def _check_parking(self, parking: ParkingSettings) -> None:
-        if parking.enabled and not (self.source.can_park and self.policy == "model"):
-            raise FieldError('it needs [service.haproxy] and the policy "model"', "parking")
+        if parking.enabled and not (self.source.can_park and POLICIES[self.policy].can_park):
+            tables = " or ".join(f"[service.{name}]" for name in parking_sources())
+            policies = " or ".join(f'"{name}"' for name in parking_policies())
+            raise FieldError(f"it needs {tables} and the policy {policies}", "parking")
         if unknown := set(parking.servers) - set(self.nodes):
             problem = f"not one of this service's nodes, which are {', '.join(self.nodes)}"
             raise FieldError(problem, "parking", "servers", min(unknown))
