@@ -8,12 +8,12 @@ import msgpack
 import pytest
 import zmq
 
-from joulepace.common.rate_limit import TokenBuckets
 from joulepace.sim.testbed.processes import free_port
 from joulepace.wire import keys, sockets
-from joulepace.wire.agent_messages import SILENCE_S, ClusterInfo, Goodbye, Hello, Rejoin
+from joulepace.wire.agent_messages import ClusterInfo, Goodbye, Hello, Rejoin
 from joulepace.wire.codec import encode
 from joulepace.wire.sockets import Authenticator, Connection, DealerSocket, Listener
+from joulepace.wire.timeouts import Timeouts
 
 from support.processes import eventually
 
@@ -22,22 +22,26 @@ A, B = (keys.new_identity(name, "agent", CONTROLLER) for name in "ab")
 GOODBYE = encode(Goodbye())
 
 
-class Peer(DealerSocket):
+class RawPeer(DealerSocket):
+    """A peer that sends whatever bytes it is given."""
+
     def __init__(self, endpoint, identity=None, options=()):
         super().__init__(endpoint, identity, {zmq.RCVTIMEO: 20_000, **dict(options)})
         self.send, self.recv = self._socket.send, self._socket.recv
 
 
-class Bench:
+class ListenerHarness:
+    """A listener on loopback, which checks keys if there are `authorised` ones."""
+
     def __init__(self, stack, authorised):
         self._stack = stack
         self.endpoint = f"tcp://127.0.0.1:{free_port()}"
-        guard = Authenticator(CONTROLLER, authorised.get) if authorised else None
-        self.listener = Listener(self.endpoint, [Goodbye], guard, 1 << 20)
+        authenticator = Authenticator(CONTROLLER, authorised.get) if authorised else None
+        self.listener = Listener(self.endpoint, [Goodbye], authenticator, 1 << 20)
         stack.callback(self.listener.close)
 
     def peer(self, *args):
-        return self._stack.enter_context(contextlib.closing(Peer(self.endpoint, *args)))
+        return self._stack.enter_context(contextlib.closing(RawPeer(self.endpoint, *args)))
 
     def batch(self):
         return list(self.listener.receive(0.02))
@@ -48,90 +52,89 @@ class Bench:
 
 @pytest.fixture
 def authorised():
-    return {each.public: each.peer for each in (A, B)}
+    return {identity.public: identity.peer for identity in (A, B)}
 
 
 @pytest.fixture
-def guarded(authorised):
+def keyed_harness(authorised):
     with contextlib.ExitStack() as stack:
-        yield Bench(stack, authorised)
+        yield ListenerHarness(stack, authorised)
 
 
 @pytest.fixture
-def bench():
+def harness():
     with contextlib.ExitStack() as stack:
-        yield Bench(stack, None)
+        yield ListenerHarness(stack, None)
 
 
-def test_an_allowance_gives_a_burst_then_its_rate_and_forgets_the_quiet():
-    allowances = TokenBuckets(per_s=2, most=10)
-    assert sum(allowances.spend("a", 1, 0.0) for _ in range(99)) == 10
-    assert allowances.spend("b", 10, 0.0)
-    assert sum(allowances.spend("a", 1, step / 8) for step in range(801)) == 200
-    assert len(allowances) == 1
-
-
-def test_a_message_that_is_cut_for_its_size_is_counted_and_a_brief_visit_is_not(bench):
+def test_a_message_that_is_cut_for_its_size_is_counted_and_a_brief_visit_is_not(harness):
     for _ in range(5):
-        with contextlib.closing(Peer(bench.endpoint)) as visitor:
+        with contextlib.closing(RawPeer(harness.endpoint)) as visitor:
             visitor.send(GOODBYE)
-            eventually(bench.batch)
-    Connection(bench.endpoint, [], None).close()
-    bench.peer().send(bytes(sockets.MAX_FRAME_BYTES + 1), copy=False)
-    bench.await_drops(cut=1)
+            eventually(harness.batch)
+    Connection(harness.endpoint, [], None).close()
+    harness.peer().send(bytes(sockets.MAX_FRAME_BYTES + 1), copy=False)
+    harness.await_drops(cut=1)
 
 
-def test_a_key_that_floods_is_told_so_and_uses_up_only_its_own_allowance(monkeypatch, authorised):
-    monkeypatch.setattr(sockets, "BYTES_PER_S", sockets.LEAST_BYTES / 1000)
+def test_a_key_that_floods_is_warned_and_uses_up_only_its_own_rate(monkeypatch, authorised):
+    monkeypatch.setattr(sockets, "BYTES_PER_S", sockets.MIN_CHARGED_BYTES / 1000)
     monkeypatch.setattr(sockets, "BURST_S", 20_500)
     with contextlib.ExitStack() as stack:
-        bench = Bench(stack, authorised)
-        first, second = bench.peer(A), bench.peer(A)
+        harness = ListenerHarness(stack, authorised)
+        first, second = harness.peer(A), harness.peer(A)
         for _ in range(100):
             first.send(GOODBYE)
-        bench.await_drops(flood=80)
+        harness.await_drops(flood=80)
         assert "a sends more than" in msgpack.unpackb(first.recv())["reason"]
         second.send(GOODBYE)
-        bench.await_drops(flood=81)
-        bench.peer(B).send(GOODBYE)
-        assert eventually(bench.batch)[0].peer == B.peer
+        harness.await_drops(flood=81)
+        harness.peer(B).send(GOODBYE)
+        assert eventually(harness.batch)[0].peer == B.peer
 
 
-def test_one_connection_gets_few_turns_in_a_batch(bench):
-    peer, sizes = bench.peer(), []
+def test_one_connection_has_only_a_few_messages_in_a_batch(harness):
+    peer, sizes = harness.peer(), []
     for _ in range(500):
         peer.send(GOODBYE)
     while sum(sizes) < 500:
-        sizes.append(len(eventually(bench.batch)))
-    assert max(sizes) <= sockets.TURNS
+        sizes.append(len(eventually(harness.batch)))
+    assert max(sizes) <= sockets.MAX_BATCH_PER_PEER
 
 
-def test_a_revoked_key_is_neither_heard_nor_answered(guarded, authorised):
-    peer = guarded.peer(A)
+def test_a_revoked_key_can_neither_send_nor_receive(keyed_harness, authorised):
+    peer = keyed_harness.peer(A)
     peer.send(GOODBYE)
-    [envelope] = eventually(guarded.batch)
-    assert guarded.listener.send(envelope.route, Rejoin())
+    [envelope] = eventually(keyed_harness.batch)
+    assert keyed_harness.listener.send(envelope.route, Rejoin())
     del authorised[A.public]
-    assert not guarded.listener.send(envelope.route, Rejoin())
+    assert not keyed_harness.listener.send(envelope.route, Rejoin())
     peer.send(GOODBYE)
-    guarded.await_drops(unauthorised=1)
+    keyed_harness.await_drops(unauthorised=1)
 
 
-def test_another_key_cannot_take_over_a_connections_id(guarded):
+def test_another_key_cannot_take_over_a_connections_id(keyed_harness):
     def route_of(identity):
         # The id is not given out again until the listener has seen its holder leave.
-        with contextlib.closing(Peer(guarded.endpoint, identity, {zmq.ROUTING_ID: b"id"})) as peer:
+        with contextlib.closing(
+            RawPeer(keyed_harness.endpoint, identity, {zmq.ROUTING_ID: b"id"})
+        ) as peer:
             peer.send(GOODBYE)
-            return next((each.route for _ in range(25) for each in guarded.batch()), None)
+            return next(
+                (envelope.route for _ in range(25) for envelope in keyed_harness.batch()), None
+            )
 
     assert eventually(lambda: route_of(A)) != eventually(lambda: route_of(B))
 
 
-def test_a_peer_that_never_pauses_costs_no_other_agent_its_place(launcher):
-    controller = launcher.controller()
+@pytest.mark.slow
+def test_a_peer_that_never_pauses_takes_no_other_agent_offline(launcher):
+    # The flood slows the controller, so these leave more room than `SHORT_TIMEOUTS`.
+    timeouts = Timeouts(heartbeat_s=0.5, silence_s=3.0)
+    controller = launcher.controller(timeouts=timeouts)
     agent = launcher.agent("a")
     launcher.node("a")
-    # Among the slowest things to decode.
+    # This is among the slowest things to decode.
     wide = (ClusterInfo("c", (0,) * 16_000, (1,), None),) * 16
     costly = encode(Hello("x", "s", "r", "", None, wide))
     stop = threading.Event()
@@ -142,11 +145,11 @@ def test_a_peer_that_never_pauses_costs_no_other_agent_its_place(launcher):
                 peer.send(costly, copy=False)
 
     options = {zmq.SNDTIMEO: 100, zmq.SNDHWM: 50}
-    with contextlib.closing(Peer(launcher.address, None, options)) as peer:
+    with contextlib.closing(RawPeer(launcher.address, None, options)) as peer:
         thread = threading.Thread(target=flood, args=[peer])
         thread.start()
         try:
-            time.sleep(SILENCE_S + 1)
+            time.sleep(timeouts.silence_s + timeouts.heartbeat_s)
             energy_j = launcher.node("a").energy_j
             launcher.node("a", lambda node: node.energy_j > energy_j)
         finally:

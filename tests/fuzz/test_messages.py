@@ -1,4 +1,5 @@
-import dataclasses
+"""Every kind of message, valid and damaged, and the parsing of addresses."""
+
 import ipaddress
 
 import msgpack
@@ -8,20 +9,18 @@ from hypothesis import strategies as st
 
 from joulepace.common.address import HostPort, host_port
 from joulepace.controller.fleet import MAX_NODES
-from joulepace.wire import agent_messages as messages
-from joulepace.wire import job_messages as runs
-from joulepace.wire import pool_messages as lending
+from joulepace.wire import agent_messages, job_messages, pool_messages, status
 from joulepace.wire.codec import Message, MessageError, decode, encode
-from joulepace.worker import messages as loop_messages
+from joulepace.worker import messages
 
 from support.strategies import altered, damaged, is_clear, searching, sound, values
 
 KINDS = list(
     dict.fromkeys(
-        each
-        for module in (messages, lending, runs, loop_messages)
-        for each in vars(module).values()
-        if dataclasses.is_dataclass(each) and issubclass(each, Message) and hasattr(each, "kind")
+        cls
+        for module in (agent_messages, status, pool_messages, job_messages, messages)
+        for cls in vars(module).values()
+        if isinstance(cls, type) and issubclass(cls, Message) and hasattr(cls, "kind")
     )
 )
 any_message = st.sampled_from(KINDS).flatmap(sound)
@@ -53,15 +52,15 @@ def test_a_wrong_value_at_any_depth_is_refused_or_can_be_passed_on(message, data
 
 @searching
 @given(any_message.map(encode).flatmap(damaged))
-def test_so_are_damaged_bytes(data):
+def test_damaged_bytes_are_refused_or_can_be_passed_on(data):
     check_refused_or_stable(data)
 
 
 def test_a_status_of_the_largest_fleet_fits_and_a_far_longer_list_does_not():
-    def status(count):
-        return messages.Status((messages.NodeStatus("n", False),) * count, (), {}, ())
+    def status_of(count):
+        return status.Status((status.NodeStatus("n", False),) * count, (), {}, ())
 
-    assert len(decode(encode(status(MAX_NODES)), KINDS).nodes) == MAX_NODES
+    assert len(decode(encode(status_of(MAX_NODES)), KINDS).nodes) == MAX_NODES
     with pytest.raises(MessageError, match="over its limits"):
         decode(msgpack.packb({"v": 1, "kind": "goodbye", "more": [0] * 20_000}), KINDS)
 

@@ -13,22 +13,25 @@ import pytest
 import joulepace
 from joulepace.common.address import host_port
 
-from support.processes import JOULEPACE, WORKERS, children_of, eventually
+from support.processes import JOULEPACE, SHORT_TIMEOUTS, WORKERS, children_of, eventually
+
+pytestmark = pytest.mark.slow
 
 
 class Relay(socketserver.ThreadingTCPServer):
-    """After `forget`, the connections that it has stay open and carry nothing."""
+    """A TCP relay. After `go_silent`, its connections stay open and carry nothing."""
 
     daemon_threads = True
 
     def __init__(self, port):
         super().__init__(("127.0.0.1", 0), None)
-        self._port, self._forgotten = port, set()
+        self._port = port
+        self._silent = set()
         self.links = []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
-    def forget(self):
-        self._forgotten = set(self.links)
+    def go_silent(self):
+        self._silent = set(self.links)
 
     def finish_request(self, near, address):
         with (
@@ -42,18 +45,18 @@ class Relay(socketserver.ThreadingTCPServer):
     def _copy(self, source, target, link):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
-                if link not in self._forgotten:
+                if link not in self._silent:
                     target.sendall(data)
 
 
 def test_an_agent_leaves_a_link_that_has_gone_dead_and_joins_again(launcher):
-    launcher.controller()
+    launcher.controller(timeouts=SHORT_TIMEOUTS)
     launcher.status()
     with Relay(host_port(launcher.address, "tcp").port) as relay:
         agent = launcher.agent("a", "--controller", f"127.0.0.1:{relay.server_address[1]}")
         energy_j = launcher.node("a").energy_j
         eventually(lambda: "joined" in agent.output())
-        relay.forget()
+        relay.go_silent()
         eventually(lambda: agent.output().count("joined") == 2)
         assert launcher.node("a", lambda node: node.online).energy_j >= energy_j
         assert len(relay.links) == 2
@@ -64,7 +67,8 @@ def test_a_jump_of_the_wall_clock_drops_nobody(launcher, tmp_path):
     library = next(Path("/usr/lib").glob("*/faketime/libfaketime.so.1"), None)
     if not library:
         pytest.skip("needs: apt-get install faketime")
-    (offset := tmp_path / "offset").write_text("+0")
+    offset = tmp_path / "offset"
+    offset.write_text("+0")
     env = {"LD_PRELOAD": str(library), "FAKETIME_TIMESTAMP_FILE": str(offset)}
     env |= {"FAKETIME_NO_CACHE": "1", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
     (tmp_path / "c.toml").write_text(f'listen = "{launcher.address}"')

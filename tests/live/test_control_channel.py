@@ -20,6 +20,8 @@ from joulepace.wire.status import StatusQuery
 
 from support.processes import JOULEPACE, WORKERS, eventually, run, run_json
 
+pytestmark = pytest.mark.slow
+
 HELLO = Hello("a", "seat", "run", "board", None, (ClusterInfo("c", (0,), (600_000,), None),))
 
 
@@ -60,10 +62,10 @@ def test_a_fleet_beyond_the_soft_limit_on_descriptors_is_served(launcher):
     launcher.status()
     with zmq.Context() as context, contextlib.ExitStack() as stack:
         peers = [stack.enter_context(context.socket(zmq.DEALER)) for _ in range(100)]
-        for at, peer in enumerate(peers):
+        for index, peer in enumerate(peers):
             peer.linger, peer.rcvtimeo = 0, 20_000
             peer.connect(launcher.address)
-            peer.send(encode(dataclasses.replace(HELLO, name=f"n{at}", basis="measured")))
+            peer.send(encode(dataclasses.replace(HELLO, name=f"n{index}", basis="measured")))
         assert {msgpack.unpackb(peer.recv())["kind"] for peer in peers} == {"orders"}
         for energy_j in (1.0, 2.0, 3.0):
             for peer in peers:
@@ -111,7 +113,7 @@ def test_a_busy_port_and_an_absent_controller_are_explained(launcher, tmp_path):
 
 @pytest.fixture
 def secured(launcher, tmp_path):
-    """A controller with keys. Returns the identities that it has issued, and its own."""
+    """Start a controller with keys, and return its own identity and those that it has issued."""
     folder = tmp_path / "keys"
     identities = {"controller": keys.create_controller_key(folder)}
     for name, role in [("a", "agent"), ("wall", "viewer"), ("me", "client")]:
@@ -153,7 +155,7 @@ def test_a_peer_without_a_valid_key_gets_nothing(secured, launcher):
         ("wall", dataclasses.replace(HELLO, name="wall"), "only an agent's may join"),
     ],
 )
-def test_a_key_is_held_to_its_role_and_name(secured, launcher, key, message, reason):
+def test_a_key_is_limited_to_its_role_and_name(secured, launcher, key, message, reason):
     link = Connection(launcher.address, [Refused], secured[key])
     with contextlib.closing(link), pytest.raises(JoulepaceError, match=reason):
         link.ask(message, 20)

@@ -1,4 +1,4 @@
-"""Hosts of our own: network namespaces around a bridge that lies in one more."""
+"""Makes hosts for a test: network namespaces around a bridge that lies in one more."""
 
 import os
 import subprocess
@@ -9,7 +9,11 @@ from support.processes import program_or_skip
 
 
 class Network:
-    """Nothing is added to this machine's own namespace, and there is no route out."""
+    """A private network of hosts that can be unplugged.
+
+    Nothing is added to this machine's own namespace, and there is no route out. The host "hub" has
+    the bridge, and the address `HUB_ADDRESS`.
+    """
 
     HUB_ADDRESS = "10.77.0.1"
 
@@ -26,18 +30,20 @@ class Network:
 
     def add_host(self, host):
         self._add(host)
-        self._in("hub", f"link add to-{host} type veth peer name eth0 netns {self._full(host)}")
+        self._in(
+            "hub", f"link add to-{host} type veth peer name eth0 netns {self._namespace(host)}"
+        )
         self._in("hub", f"link set to-{host} up")
         self._in(host, f"addr add 10.77.0.{len(self._names)}/24 dev eth0")
         self._in(host, "link set eth0 up")
         self.plug(host)
 
     def on(self, host):
-        """The words that run a command there, as the same process."""
-        return [self._ip, "netns", "exec", self._full(host)]
+        """Return the prefix that runs a command on `host`, as the same process."""
+        return [self._ip, "netns", "exec", self._namespace(host)]
 
     def unplug(self, host):
-        """Its packets vanish, and neither side is told."""
+        """Make a host's packets vanish, without a sign to either side."""
         self._in("hub", f"link set to-{host} nomaster")
 
     def plug(self, host):
@@ -47,16 +53,16 @@ class Network:
         for name in self._names:
             self._run("netns", "delete", name)
 
-    def _full(self, host):
+    def _namespace(self, host):
         return f"joulepace-{os.getpid()}-{host}"
 
     def _add(self, host):
-        self._run("netns", "add", self._full(host))
-        self._names.append(self._full(host))
+        self._run("netns", "add", self._namespace(host))
+        self._names.append(self._namespace(host))
         self._in(host, "link set lo up")
 
     def _in(self, host, command):
-        self._run("-n", self._full(host), *command.split())
+        self._run("-n", self._namespace(host), *command.split())
 
     def _run(self, *words):
         subprocess.run([self._ip, *words], check=True, capture_output=True, text=True)

@@ -55,7 +55,7 @@ _BY_RULE = {"a key in Z85": keys, "a run's": st.text("0123456789abcdef", min_siz
 
 @functools.cache
 def sound(hint):
-    """Values that a schema allows."""
+    """Return a strategy for the values that the schema `hint` allows."""
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin is typing.Annotated:
         rule = args[-1]
@@ -63,7 +63,9 @@ def sound(hint):
             return st.sampled_from(rule.names)
         is_list = typing.get_origin(args[0]) is tuple and not rule.holds(())
         inner = _tuples(typing.get_args(args[0])[0], least=1) if is_list else sound(args[0])
-        special = (each for start, each in _BY_RULE.items() if rule.expects.startswith(start))
+        special = (
+            strategy for start, strategy in _BY_RULE.items() if rule.expects.startswith(start)
+        )
         # Given `len` itself, hypothesis would rewrite the list's bounds, and then reject them.
         return next(special, inner).filter(lambda value: rule.holds(value))
     if origin is typing.Literal:
@@ -76,7 +78,7 @@ def sound(hint):
         return st.one_of(map(sound, args))
     if dataclasses.is_dataclass(hint):
         hints = typing.get_type_hints(hint, include_extras=True)
-        fields = {each.name: sound(hints[each.name]) for each in dataclasses.fields(hint)}
+        fields = {field.name: sound(hints[field.name]) for field in dataclasses.fields(hint)}
         return st.fixed_dictionaries(fields).map(functools.partial(_build, hint))
     return st.none() if hint is types.NoneType else _PLAIN[hint]
 
@@ -93,19 +95,20 @@ def _build(cls, fields):
         return cls(**{key: value for key, value in fields.items() if key != error.path[0]})
 
 
-def _places(tree):
+def _positions(tree):
+    """Yield the container and the key of every value in nested dicts and lists."""
     for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
         yield tree, key
         if isinstance(value, dict | list):
-            yield from _places(value)
+            yield from _positions(value)
 
 
 @st.composite
 def altered(draw, tree, replacements=values):
-    """A copy of nested dicts and lists, with a value replaced, dropped, doubled or misnamed."""
+    """Copy nested dicts and lists, with one value replaced, dropped, doubled or misnamed."""
     tree = copy.deepcopy(tree)
-    places = list(_places(tree))
-    parent, key = places[draw(st.integers(0, len(places) - 1))]
+    positions = list(_positions(tree))
+    parent, key = positions[draw(st.integers(0, len(positions) - 1))]
     how = draw(st.sampled_from(["replace"] * 4 + ["drop", "add"]))
     if how == "replace":
         parent[key] = draw(replacements)
@@ -123,19 +126,20 @@ NOISE = (b"9" * 5000, b"-", b"\0", b"\n", b"\r", b'"', b",", b" ", b"\xff", b"\x
 
 @st.composite
 def damaged(draw, data):
-    """The bytes with a piece cut out, put in or both."""
-    at = draw(st.integers(0, len(data)))
+    """Return the bytes with a piece cut out, put in or both."""
+    start = draw(st.integers(0, len(data)))
     cut = draw(st.integers(0, 8) | st.integers(0, len(data)))
-    return data[:at] + draw(st.binary(max_size=4) | st.sampled_from(NOISE)) + data[at + cut :]
+    return data[:start] + draw(st.binary(max_size=4) | st.sampled_from(NOISE)) + data[start + cut :]
 
 
 def as_toml(table):
+    """Return a dict as the text of a TOML file."""
     return "".join(f"{_toml(key)} = {_toml(value)}\n" for key, value in table.items())
 
 
 def _toml(value):
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_toml(key)} = {_toml(each)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_toml, value)) + "]"
     if isinstance(value, float):
@@ -144,5 +148,5 @@ def _toml(value):
 
 
 def is_clear(error):
-    """Short, and safe to print."""
+    """Return whether an error's message is short and safe to print."""
     return len(str(error)) < 2500 and str(error).isprintable()

@@ -1,11 +1,11 @@
+"""The form of messages on the wire, and the bytes that are refused."""
+
 import msgpack
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from joulepace import InputError
-from joulepace.common.address import control_endpoint
 from joulepace.controller.router import ACCEPTED
 from joulepace.wire.agent_messages import ClusterInfo, Hello, Orders, RailReport, Report
 from joulepace.wire.codec import MessageError, VersionError, decode, encode
@@ -19,7 +19,7 @@ def changed(message, **fields):
 
 
 @pytest.mark.parametrize("message", [HELLO, REPORT])
-def test_a_round_trip(message):
+def test_a_message_survives_a_round_trip(message):
     assert decode(encode(message), ACCEPTED) == message
 
 
@@ -30,6 +30,7 @@ def test_the_form_on_the_wire():
         "freqs_khz": [600_000],
         "report_s": 0.5,
         "loans": None,
+        "timeouts": {"heartbeat_s": 1.0, "silence_s": 6.0},
     }
 
 
@@ -64,7 +65,7 @@ def test_another_version_is_named():
         changed(HELLO, name="a\n"),
     ],
 )
-def test_bad_messages(data):
+def test_a_bad_message_is_refused(data):
     with pytest.raises(MessageError):
         decode(data, ACCEPTED)
 
@@ -73,29 +74,3 @@ def test_bad_messages(data):
 def test_noise_is_refused(data):
     with pytest.raises(MessageError):
         decode(data, ACCEPTED)
-
-
-@pytest.mark.parametrize(
-    ("address", "endpoint"),
-    [
-        ("127.0.0.1:5570", "tcp://127.0.0.1:5570"),
-        ("tcp://localhost:1", "tcp://127.0.0.1:1"),
-        ("tcp://[::1]:5570", "tcp://[::1]:5570"),
-    ],
-)
-def test_loopback_needs_no_keys(address, endpoint):
-    assert control_endpoint(address, has_keys=False, insecure=False) == endpoint
-
-
-@pytest.mark.parametrize("host", ["*", "0.0.0.0", "[::]", "192.0.2.1", "127.0.0.1.example"])
-def test_anything_else_needs_keys_or_a_waiver(host):
-    with pytest.raises(InputError, match="needs keys"):
-        control_endpoint(f"tcp://{host}:5570", has_keys=False, insecure=False)
-    assert control_endpoint(f"tcp://{host}:5570", has_keys=True, insecure=False)
-    assert control_endpoint(f"tcp://{host}:5570", has_keys=False, insecure=True)
-
-
-@pytest.mark.parametrize("address", ["", "host", "udp://127.0.0.1:1", "127.0.0.1:0", "a:70000"])
-def test_bad_addresses(address):
-    with pytest.raises(InputError, match="a host and a port"):
-        control_endpoint(address, has_keys=True, insecure=False)

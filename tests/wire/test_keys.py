@@ -1,3 +1,5 @@
+"""Making, authorising and revoking keys."""
+
 import shutil
 
 import pytest
@@ -14,7 +16,8 @@ def folder(tmp_path):
     return tmp_path / "keys"
 
 
-def test_the_commands(tmp_path):
+@pytest.mark.slow
+def test_the_commands_make_list_and_revoke_private_keys(tmp_path):
     run("keys", "init", "keys", cwd=tmp_path)
     run("keys", "add", "keys", "xu4-1", cwd=tmp_path)
     run("keys", "add", "keys", "wall", "--role", "viewer", "--out", "screen", cwd=tmp_path)
@@ -90,14 +93,14 @@ def test_a_stray_copy_or_a_dead_link_does_not_defeat_a_revocation(folder, tmp_pa
     assert keyring.find(public) is None
 
 
-@pytest.mark.parametrize("place", ["authorised", "authorised/a.json"])
-def test_an_entry_that_anyone_could_have_written_is_not_accepted(folder, tmp_path, place):
+@pytest.mark.parametrize("entry", ["authorised", "authorised/a.json"])
+def test_an_entry_that_anyone_could_have_written_is_not_accepted(folder, tmp_path, entry):
     public = keys.issue(folder, "a", "client", tmp_path / "a").public
-    (folder / place).chmod(0o777)
+    (folder / entry).chmod(0o777)
     assert keys.Keyring(folder).find(public) is None
 
 
-def test_nor_is_a_key_in_a_folder_that_anyone_can_write_to(folder):
+def test_a_key_in_a_folder_that_anyone_can_write_to_is_refused(folder):
     folder.chmod(0o777)
     with pytest.raises(InputError, match="chmod o-w"):
         keys.load_identity(folder)

@@ -1,4 +1,4 @@
-"""`joulepace keys`."""
+"""The command `joulepace keys`."""
 
 from pathlib import Path
 
@@ -55,7 +55,7 @@ def list_keys(folder: Path, as_json: bool) -> None:
     if as_json:
         options.print_json({"keys": peers})
     else:
-        click.echo("\n".join(f"{each.role:7} {each.name}" for each in peers) or "No keys yet.")
+        click.echo("\n".join(f"{peer.role:7} {peer.name}" for peer in peers) or "No keys yet.")
 
 
 @command.command()

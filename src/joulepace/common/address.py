@@ -1,4 +1,4 @@
-"""Network addresses as users write them."""
+"""Parses network addresses as users write them."""
 
 import ipaddress
 import re
@@ -13,6 +13,8 @@ _HOST_PORT = re.compile(rf"(?:\[([0-9A-Fa-f:.]+)\]|(\*|{_HOST})):([0-9]{{1,5}})"
 
 @dataclass(frozen=True)
 class HostPort:
+    """A host's name or IP address, and a port."""
+
     host: str
     port: int
 
@@ -32,7 +34,7 @@ class HostPort:
 
 
 def host_port(text: str, scheme: str) -> HostPort | None:
-    """Read `HOST:PORT` or `scheme://HOST:PORT`. None if it is neither."""
+    """Parse `HOST:PORT` or `scheme://HOST:PORT`, and return None if `text` is neither."""
     match = _HOST_PORT.fullmatch(text.removeprefix(f"{scheme}://"))
     if not match or not 0 < int(match[3]) < 65536:
         return None
@@ -48,6 +50,7 @@ def host_port(text: str, scheme: str) -> HostPort | None:
 
 
 def address_rule(scheme: str, port: int) -> Rule:
+    """Return the schema rule for an address. `port` only serves the example in its message."""
     return Rule(
         f'a host and a port, such as "{scheme}://127.0.0.1:{port}"',
         lambda text: host_port(text, scheme),
@@ -55,7 +58,10 @@ def address_rule(scheme: str, port: int) -> Rule:
 
 
 def control_endpoint(address: str, *, has_keys: bool, insecure: bool) -> str:
-    """The ZeroMQ endpoint of a controller's address. Off loopback it takes keys or a waiver."""
+    """Return the ZeroMQ endpoint of a controller's address.
+
+    Raises `InputError` for an address off loopback, unless there are keys or `insecure` is set.
+    """
     parsed = host_port(address, "tcp")
     if parsed is None:
         raise InputError(

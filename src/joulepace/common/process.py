@@ -1,4 +1,4 @@
-"""What the daemons share: one owner per state file, and a poll that signals can wake."""
+"""Helpers for long-running processes: file locks, exit statuses and stop signals."""
 
 import contextlib
 import fcntl
@@ -15,34 +15,42 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 @contextlib.contextmanager
-def exclusive_lock(path: Path, when_taken: str) -> Iterator[None]:
-    """Lock a file, which is made if need be, or a folder. The kernel unlocks however we end."""
-    descriptor = os.open(path, os.O_RDONLY | (0 if path.is_dir() else os.O_CREAT), 0o600)
+def exclusive_lock(path: Path, busy_message: str) -> Iterator[None]:
+    """Lock a file or a folder, or raise `JoulepaceError(busy_message)` if it is locked already.
+
+    A missing file is created. The kernel releases the lock however the process ends.
+    """
+    flags = os.O_RDONLY if path.is_dir() else os.O_RDONLY | os.O_CREAT
+    descriptor = os.open(path, flags, 0o600)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise JoulepaceError(when_taken) from None
+            raise JoulepaceError(busy_message) from None
         yield
     finally:
         os.close(descriptor)
 
 
 def describe_exit(status: int) -> str:
-    """From a `subprocess` return code."""
+    """Turn a `subprocess` return code into words that complete "it has ended ..."."""
     if status < 0:
         return f"by signal {-status} ({signal.strsignal(-status)})"
     return f"with exit status {status}"
 
 
 def heeded_stop_signals() -> list[signal.Signals]:
-    """The signals that ask us to stop. Under `nohup`, a hang-up is not one of them."""
+    """Return the signals that ask this process to stop. Under `nohup`, SIGHUP is not one."""
     under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    return [each for each in STOP_SIGNALS if not (under_nohup and each is signal.SIGHUP)]
+    return [number for number in STOP_SIGNALS if not (under_nohup and number is signal.SIGHUP)]
 
 
 class Waker:
-    """A descriptor that becomes readable when another thread rings or a stop signal arrives."""
+    """Wakes a loop that is blocked in a poll, from another thread or from a signal handler.
+
+    The loop polls `fileno()` with its other descriptors, calls `clear()` after each poll, and runs
+    until `stopping` is true. Only `stop()` sets `stopping`.
+    """
 
     def __init__(self) -> None:
         self.stopping = False
@@ -51,18 +59,21 @@ class Waker:
         self._writer.setblocking(False)
 
     def catch_stop_signals(self) -> None:
+        """Make the stop signals call `stop()`. Only the main thread may call this."""
         for number in heeded_stop_signals():
-            signal.signal(number, self._stop)
+            signal.signal(number, self._on_stop_signal)
 
     def fileno(self) -> int:
         return self._reader.fileno()
 
     def wake(self) -> None:
-        # A full buffer means that it is ringing already, and a closed one that nobody listens.
+        """Make the descriptor readable."""
+        # A full socket is readable already, and a closed one has no loop to wake.
         with contextlib.suppress(OSError):
             self._writer.send(b"!")
 
     def clear(self) -> None:
+        """Discard the pending wake-ups, so that the next poll can block again."""
         with contextlib.suppress(BlockingIOError):
             self._reader.recv(4096)
 
@@ -75,5 +86,5 @@ class Waker:
         self._reader.close()
         self._writer.close()
 
-    def _stop(self, number: int, frame: FrameType | None) -> None:
+    def _on_stop_signal(self, number: int, frame: FrameType | None) -> None:
         self.stop()

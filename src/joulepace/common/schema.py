@@ -24,8 +24,9 @@ from joulepace.common.errors import InputError
 
 T = TypeVar("T")
 
-# What a message can carry.
-_LEAST_INT, _MOST_INT = -(1 << 63), (1 << 64) - 1
+# These bound the integers that a message can carry.
+_MIN_INT = -(1 << 63)
+_MAX_INT = (1 << 64) - 1
 
 
 class FieldError(InputError):
@@ -37,10 +38,11 @@ class FieldError(InputError):
         self.path = path
 
     def under(self, key: str) -> "FieldError":
+        """Return the same error as seen from the table that holds `key`."""
         return FieldError(self.problem, key, *self.path)
 
     def __str__(self) -> str:
-        key = ".".join(as_text(each[:80]) for each in self.path).replace(".[", "[")
+        key = ".".join(as_text(part[:80]) for part in self.path).replace(".[", "[")
         return f"{key}: {self.problem}" if key else self.problem
 
 
@@ -60,10 +62,12 @@ class OneOf:
 
 
 def whole(low: int, high: int) -> Rule:
+    """Return the rule for a whole number from `low` to `high`, both included."""
     return Rule(f"a whole number from {low} to {high}", lambda value: low <= value <= high)
 
 
 def between(low: float, high: float) -> Rule:
+    """Return the rule for a number from `low` to `high`, both included."""
     return Rule(f"a number from {low:g} to {high:g}", lambda value: low <= value <= high)
 
 
@@ -84,8 +88,8 @@ Text = Annotated[
 
 
 def as_text(value: object) -> str:
-    """Fit anything into a `Text` field."""
-    return "".join(each if each.isprintable() else " " for each in str(value)[:2000])
+    """Turn any value into a valid `Text`, by cutting it short and blanking control characters."""
+    return "".join(char if char.isprintable() else " " for char in str(value)[:2000])
 
 
 def parse(cls: type[T], data: object, *, ignore_unknown: bool = False) -> T:
@@ -96,11 +100,11 @@ def parse(cls: type[T], data: object, *, ignore_unknown: bool = False) -> T:
 
 def check(key: str, hint: Any, value: object) -> Any:
     """Check one argument against a type hint, naming it `key` in the error."""
-    return _at(key, _reader(hint, False), value)
+    return _read_key(key, _reader(hint, False), value)
 
 
 def suggest(word: object, names: Iterable[str]) -> str:
-    """` (did you mean "x"?)` if one of `names` is close to `word`, else nothing."""
+    """Return ` (did you mean "x"?)` if one of `names` is close to `word`, or else ""."""
     if not isinstance(word, str):
         return ""
     by_lower = {name.lower(): name for name in names}
@@ -109,11 +113,14 @@ def suggest(word: object, names: Iterable[str]) -> str:
 
 
 class _Reader(NamedTuple):
+    """Checks and converts the values of one type. `expects` describes them in errors."""
+
     expects: str
     read: Callable[[object], Any]
 
 
-def _wrong(value: object, expects: str, hint: str = "") -> FieldError:
+def _invalid(value: object, expects: str, hint: str = "") -> FieldError:
+    """Make the error for a value that is not what was expected."""
     if isinstance(value, str) and "number" in expects and re.fullmatch(r"-?[0-9.]+", value):
         hint = " (write it without quotes)"
     try:
@@ -124,7 +131,7 @@ def _wrong(value: object, expects: str, hint: str = "") -> FieldError:
     return FieldError(f"{shown} is not valid{hint}; it must be {expects}")
 
 
-def _at(key: str, reader: _Reader, value: object) -> Any:
+def _read_key(key: str, reader: _Reader, value: object) -> Any:
     try:
         return reader.read(value)
     except FieldError as error:
@@ -132,35 +139,40 @@ def _at(key: str, reader: _Reader, value: object) -> Any:
 
 
 @functools.cache
-def _reader(hint: Any, lenient: bool) -> _Reader:
+def _reader(hint: Any, ignore_unknown: bool) -> _Reader:
+    """Build the reader for a type hint."""
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
         rule = args[-1]
         if isinstance(rule, OneOf):
-            return _choice(rule.names)
-        return _ruled(_reader(args[0], lenient), rule)
+            return _choice_reader(rule.names)
+        return _rule_reader(_reader(args[0], ignore_unknown), rule)
     if origin is Literal:
-        return _choice(args)
+        return _choice_reader(args)
     if origin is tuple:
-        return _sequence(_reader(args[0], lenient))
+        return _sequence_reader(_reader(args[0], ignore_unknown))
     if origin is dict:
-        return _mapping(_reader(args[0], lenient), _reader(args[1], lenient))
+        return _mapping_reader(_reader(args[0], ignore_unknown), _reader(args[1], ignore_unknown))
     if origin in (types.UnionType, typing.Union):
-        members = [arg for arg in args if arg is not types.NoneType]
-        one = _reader(members[0], lenient) if len(members) == 1 else _kinds(members, lenient)
-        if len(members) == len(args):
-            return one
-        read = one.read
-        return _Reader(one.expects, lambda value: None if value is None else read(value))
+        options = [arg for arg in args if arg is not types.NoneType]
+        inner = (
+            _reader(options[0], ignore_unknown)
+            if len(options) == 1
+            else _union_reader(options, ignore_unknown)
+        )
+        if len(options) == len(args):
+            return inner
+        read = inner.read
+        return _Reader(inner.expects, lambda value: None if value is None else read(value))
     if dataclasses.is_dataclass(hint):
-        return _table(hint, lenient)
+        return _dataclass_reader(hint, ignore_unknown)
     return _SCALARS[hint]
 
 
-def _exactly(cls: type, expects: str) -> _Reader:
+def _instance_reader(cls: type, expects: str) -> _Reader:
     def read(value: object) -> object:
         if not isinstance(value, cls):
-            raise _wrong(value, expects)
+            raise _invalid(value, expects)
         return value
 
     return _Reader(expects, read)
@@ -174,33 +186,33 @@ def _read_float(value: object) -> float:
         with contextlib.suppress(OverflowError):
             if math.isfinite(value):
                 return float(value)
-    raise _wrong(value, "a number")
+    raise _invalid(value, "a number")
 
 
 def _read_int(value: object) -> int:
-    if type(value) is int and _LEAST_INT <= value <= _MOST_INT:
+    if type(value) is int and _MIN_INT <= value <= _MAX_INT:
         return value
     # People write 1e4 for a count.
     if isinstance(value, bool) or not (
         isinstance(value, int | Integral) or (isinstance(value, float) and value.is_integer())
     ):
-        raise _wrong(value, "a whole number")
-    if not _LEAST_INT <= int(value) <= _MOST_INT:
-        raise _wrong(value, "a whole number of up to 64 bits")
+        raise _invalid(value, "a whole number")
+    if not _MIN_INT <= int(value) <= _MAX_INT:
+        raise _invalid(value, "a whole number of up to 64 bits")
     return int(value)
 
 
 _SCALARS: dict[type, _Reader] = {
-    bool: _exactly(bool, "true or false"),
-    str: _exactly(str, "text in quotes"),
-    bytes: _exactly(bytes, "bytes"),
-    object: _exactly(object, "anything"),
+    bool: _instance_reader(bool, "true or false"),
+    str: _instance_reader(str, "text in quotes"),
+    bytes: _instance_reader(bytes, "bytes"),
+    object: _instance_reader(object, "anything"),
     float: _Reader("a number", _read_float),
     int: _Reader("a whole number", _read_int),
 }
 
 
-def _ruled(inner: _Reader, rule: Rule) -> _Reader:
+def _rule_reader(inner: _Reader, rule: Rule) -> _Reader:
     read_inner, holds = inner.read, rule.holds
 
     def read(value: object) -> object:
@@ -209,26 +221,26 @@ def _ruled(inner: _Reader, rule: Rule) -> _Reader:
         except FieldError as error:
             if error.path:
                 raise
-            raise _wrong(value, rule.expects) from None
+            raise _invalid(value, rule.expects) from None
         if not holds(result):
-            raise _wrong(value, rule.expects)
+            raise _invalid(value, rule.expects)
         return result
 
     return _Reader(rule.expects, read)
 
 
-def _choice(names: tuple[str, ...]) -> _Reader:
+def _choice_reader(names: tuple[str, ...]) -> _Reader:
     expects = "one of " + ", ".join(names)
 
     def read(value: object) -> str:
         if isinstance(value, str) and value.lower() in names:
             return value.lower()
-        raise _wrong(value, expects, suggest(value, names))
+        raise _invalid(value, expects, suggest(value, names))
 
     return _Reader(expects, read)
 
 
-def _sequence(item: _Reader) -> _Reader:
+def _sequence_reader(item: _Reader) -> _Reader:
     expects = f"a list, each item {item.expects}"
 
     def label(index: int, value: object) -> str:
@@ -238,32 +250,34 @@ def _sequence(item: _Reader) -> _Reader:
     def read(value: object) -> tuple[object, ...]:
         if type(value) is not list and not isinstance(value, list | tuple):
             hint = " (a list of tables has [[double brackets]])" if isinstance(value, dict) else ""
-            raise _wrong(value, expects, hint)
+            raise _invalid(value, expects, hint)
         found: list[object] = []
-        for each in value:
+        for element in value:
             try:
-                found.append(item.read(each))
+                found.append(item.read(element))
             except FieldError as error:
-                raise error.under(label(len(found), each)) from None
+                raise error.under(label(len(found), element)) from None
         return tuple(found)
 
     return _Reader(expects, read)
 
 
-def _mapping(key: _Reader, item: _Reader) -> _Reader:
+def _mapping_reader(key: _Reader, item: _Reader) -> _Reader:
     def read(value: object) -> dict[object, object]:
         if not isinstance(value, Mapping):
-            raise _wrong(value, "a table")
-        return {key.read(name): _at(str(name), item, each) for name, each in value.items()}
+            raise _invalid(value, "a table")
+        return {
+            key.read(name): _read_key(str(name), item, element) for name, element in value.items()
+        }
 
     return _Reader("a table", read)
 
 
-def _table(cls: Any, lenient: bool) -> _Reader:
+def _dataclass_reader(cls: Any, ignore_unknown: bool) -> _Reader:
     hints = typing.get_type_hints(cls, include_extras=True)
     # `metadata={"key": ...}` names a key that cannot be an attribute, such as `lambda`.
     fields = {
-        field.metadata.get("key", field.name): (field, _reader(hints[field.name], lenient))
+        field.metadata.get("key", field.name): (field, _reader(hints[field.name], ignore_unknown))
         for field in dataclasses.fields(cls)
     }
     keys = ", ".join(fields)
@@ -272,14 +286,14 @@ def _table(cls: Any, lenient: bool) -> _Reader:
     def hint(key: object) -> str:
         for name, inner in hints.items():
             tables = (inner, *typing.get_args(inner))
-            if any(key in getattr(each, "__dataclass_fields__", ()) for each in tables):
+            if any(key in getattr(table, "__dataclass_fields__", ()) for table in tables):
                 return f" (it belongs in the table {name})"
         return suggest(key, fields)
 
     def read(value: object) -> object:
         if type(value) is not dict and not isinstance(value, Mapping):
-            raise _wrong(value, expects)
-        if not lenient:
+            raise _invalid(value, expects)
+        if not ignore_unknown:
             for key in value:
                 if key not in fields:
                     problem = f"unknown key{hint(key)}; the keys here are {keys}"
@@ -298,17 +312,18 @@ def _table(cls: Any, lenient: bool) -> _Reader:
     return _Reader(expects, read)
 
 
-def _kinds(members: list[Any], lenient: bool) -> _Reader:
-    tables = {member.kind: _reader(member, lenient) for member in members}
-    kind = _choice(tuple(tables))
+def _union_reader(options: list[Any], ignore_unknown: bool) -> _Reader:
+    """Build the reader for a union of dataclasses, which the key `kind` tells apart."""
+    tables = {option.kind: _reader(option, ignore_unknown) for option in options}
+    kind = _choice_reader(tuple(tables))
     expects = f"a table whose kind is {kind.expects}"
 
     def read(value: object) -> object:
         if not isinstance(value, Mapping):
-            raise _wrong(value, expects)
+            raise _invalid(value, expects)
         if "kind" not in value:
             raise FieldError(f"missing; it must be {kind.expects}", "kind")
-        rest = {key: each for key, each in value.items() if key != "kind"}
-        return tables[_at("kind", kind, value["kind"])].read(rest)
+        rest = {key: element for key, element in value.items() if key != "kind"}
+        return tables[_read_key("kind", kind, value["kind"])].read(rest)
 
     return _Reader(expects, read)

@@ -1,1 +1,1 @@
-"""What crosses a process boundary: messages, sockets, keys, and checked reading of files."""
+"""The control protocol between agents, clients and the controller: messages, sockets and keys."""

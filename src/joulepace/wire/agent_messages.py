@@ -1,4 +1,8 @@
-"""The control channel: what agents and clients say to the controller, and what it answers."""
+"""The messages between an agent and the controller.
+
+An agent sends `Hello` until it gets `Orders`, then `Report`s, and `Goodbye` when it ends. The
+controller sends `Orders`, `Rejoin` or `Refused`. Field names are the keys on the wire.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -17,42 +21,48 @@ SILENCE_S = 6.0
 
 @dataclass(frozen=True)
 class ClusterInfo:
+    """One of a node's clusters, as its `Hello` describes it."""
+
     name: Name
     cpus: tuple[int, ...]
     freqs_khz: Freqs
-    # The frequencies that a policy picks from by default. None: hold this cluster at its top.
+    # The frequencies that a policy picks from by default, or None to hold it at its top.
     actions_khz: Freqs | None
 
 
 @dataclass(frozen=True)
 class Hello(Message):
+    """An agent's request to join, with all that the controller must know about its node."""
+
     kind = "hello"
     name: Name
-    # The same for agents that cannot be alive together, so that a restart is not a duplicate.
+    # Identifies the boot and the state folder, by which a restart is told from a duplicate name.
     seat: Name
-    # New at every start. Energy counts from zero within a run.
+    # Identifies one start of the agent. Energy counts from zero at each.
     run: Name
     board: Text
     basis: Basis | None
     clusters: tuple[ClusterInfo, ...]
-    # How many it offers for loops.
+    # The number of workers that it offers for loops.
     workers: Annotated[int, whole(0, 1024)] = 0
-    # The node whose meter feeds it. It then reports no energy, and that node's word is taken.
+    # The node whose meter feeds it. It then reports no energy, and that node's readings are used.
     metered_by: Name | None = None
-    # Only from an agent that offers workers.
+    # Only an agent that offers workers sends this.
     hardware: Hardware | None = None
     # The version of the chunk protocol that its workers speak. The first release sends none.
     chunk_protocol: int = 1
 
     def __post_init__(self) -> None:
         kinds = self.hardware.kinds if self.hardware else ()
-        places = sorted(place for kind in kinds for place in kind.clusters)
-        if kinds and places != list(range(len(self.clusters))):
+        indices = sorted(index for kind in kinds for index in kind.clusters)
+        if kinds and indices != list(range(len(self.clusters))):
             raise FieldError("its kinds must hold each cluster once", "hardware")
 
 
 @dataclass(frozen=True)
 class RailReport:
+    """One rail's mean power since the last report, and its energy since the agent's start."""
+
     name: Name
     power_w: Amount | None
     energy_j: Amount | None
@@ -62,7 +72,10 @@ class RailReport:
 
 @dataclass(frozen=True)
 class MeterReport:
-    """A meter's channel that feeds another node. Its energy counts from the sender's start."""
+    """The readings of a meter's channel that feeds another node.
+
+    Its energy counts from the sender's start.
+    """
 
     node: Name
     power_w: Amount | None
@@ -72,7 +85,10 @@ class MeterReport:
 
 @dataclass(frozen=True)
 class Report(Message):
-    """None always means "no reading". Frequencies and utilisation come one per cluster."""
+    """An agent's readings and problems, which also serve as its heartbeat.
+
+    None always means "no reading". Frequencies and utilisation come one for each cluster.
+    """
 
     kind = "report"
     power_w: Amount | None
@@ -90,24 +106,30 @@ class Report(Message):
     metered: tuple[MeterReport, ...] = ()
 
     def reading(self, node: str, span_s: float) -> Reading:
+        """Return the part of this report that a pool needs. It covers the last `span_s` seconds."""
         problem = self.problems[-1] if self.problems else None
         return Reading(node, self.power_w, span_s, self.refresh_s, self.leased, problem)
 
 
 @dataclass(frozen=True)
 class Goodbye(Message):
+    """An agent's last message, which says that it is ending on purpose."""
+
     kind = "goodbye"
 
 
 @dataclass(frozen=True)
 class Orders(Message):
-    """Accepts a `Hello`, and then serves as the controller's heartbeat."""
+    """The controller's instructions to an agent.
+
+    The first orders accept a `Hello`, and the later ones also serve as the controller's heartbeat.
+    """
 
     kind = "orders"
-    # One per cluster, held for `silence_s` unless renewed. None gives the board back.
+    # One frequency for each cluster, held for `silence_s` unless renewed. None ends the lease.
     freqs_khz: tuple[Khz, ...] | None
     report_s: Annotated[float, between(0.01, 1)]
-    # None: leave the workers as they are.
+    # None leaves the workers as they are.
     loans: tuple[Loan, ...] | None = None
     timeouts: Timeouts = DEFAULT_TIMEOUTS
 
@@ -119,12 +141,14 @@ class Orders(Message):
 
 @dataclass(frozen=True)
 class Rejoin(Message):
-    """The controller does not know this connection: send `Hello` again."""
+    """Asks an agent to send `Hello` again, since the controller does not know its connection."""
 
     kind = "rejoin"
 
 
 @dataclass(frozen=True)
 class Refused(Message):
+    """Tells any peer that its message was not accepted, and why."""
+
     kind = "refused"
     reason: Text

@@ -1,4 +1,4 @@
-"""Messages to and from msgpack. Each is a map with the protocol version `v` and a `kind`."""
+"""Encodes and decodes messages. Each is a msgpack map with the version `v` and a `kind`."""
 
 import dataclasses
 import reprlib
@@ -11,45 +11,49 @@ from joulepace.common.errors import JoulepaceError
 from joulepace.common.schema import FieldError, parse
 
 PROTOCOL_VERSION = 1
-# In one list or map. The longest true one is a status with every node.
+# The limit on one list or map. The longest valid one is that of a status with every node.
 MAX_ITEMS = 1 << 14
 
 
 class Message:
-    """The base of the dataclasses that travel."""
+    """The base of the dataclasses that are sent. `kind` names each on the wire."""
 
     kind: ClassVar[str]
 
 
 class MessageError(JoulepaceError):
-    """Bytes that are not a message that the receiver takes."""
+    """The bytes are not a message that the receiver takes."""
 
 
 class VersionError(MessageError):
-    """A message of another protocol version."""
+    """The message is of another protocol version."""
 
 
 def encode(message: Message) -> bytes:
+    """Return the bytes of a message."""
     fields = {"v": PROTOCOL_VERSION, "kind": message.kind, **vars(message)}
-    data: bytes = msgpack.packb(fields, default=_plain)
+    data: bytes = msgpack.packb(fields, default=_to_packable)
     return data
 
 
-def _plain(value: Any) -> object:
+def _to_packable(value: Any) -> object:
     if dataclasses.is_dataclass(value):
         return vars(value)
-    # NumPy's scalars and arrays, recognised without importing NumPy.
+    # This recognises NumPy's scalars and arrays without importing NumPy.
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"a message cannot hold {type(value).__name__}")
 
 
 def decode(data: bytes, accepted: Collection[type[Message]]) -> Message:
-    """Unknown keys are skipped, so that a later release can add some within one version."""
+    """Decode a message of one of the `accepted` types, or raise `MessageError`.
+
+    Unknown keys are skipped, so that a later release can add some within one version.
+    """
     # msgpack makes room for as many items as a list claims, before it has read one.
-    most = min(len(data), MAX_ITEMS)
+    max_items = min(len(data), MAX_ITEMS)
     try:
-        fields = msgpack.unpackb(data, max_array_len=most, max_map_len=most)
+        fields = msgpack.unpackb(data, max_array_len=max_items, max_map_len=max_items)
     except msgpack.StackError:
         raise MessageError("nested too deeply") from None
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:

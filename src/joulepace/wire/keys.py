@@ -1,4 +1,4 @@
-"""CURVE keys on disk.
+"""Makes, stores, authorises and revokes CURVE keys.
 
 A key folder holds `key.json`: one key pair, and the public key of its controller. The
 controller's folder also holds `authorised/NAME.json` for each peer that may connect, and
@@ -47,6 +47,8 @@ Z85 = Annotated[str, Rule("a key in Z85", _is_key)]
 
 @dataclass(frozen=True)
 class Peer:
+    """The public half of an identity, which is what a controller stores about a peer."""
+
     name: Name
     role: Role
     public: Z85
@@ -54,6 +56,8 @@ class Peer:
 
 @dataclass(frozen=True)
 class Identity(Peer):
+    """A key pair with its name and role, and the public key of the controller that it trusts."""
+
     secret: Z85 = field(repr=False)
     controller: Z85
 
@@ -63,26 +67,29 @@ class Identity(Peer):
 
 
 def new_identity(name: str, role: Role, controller: Identity | None = None) -> Identity:
-    """A fresh key pair, which trusts `controller`, or else itself."""
+    """Make a key pair that trusts `controller`, or else itself."""
     public, secret = (key.decode() for key in zmq.curve_keypair())
     return Identity(name, role, public, secret, controller.public if controller else public)
 
 
 def sign(secret: bytes, text: str) -> bytes:
-    # It loads OpenSSL, which an agent can do without.
+    """Return the HMAC of `text` under `secret`."""
+    # The import is here because it loads OpenSSL, which most agents can do without.
     import hmac
 
     return hmac.digest(secret, text.encode(), "sha256")
 
 
 def load_secret(path: Path, cls: type[T]) -> T:
+    """Load a record that holds a secret, and refuse it if other users could read or replace it."""
     if path.stat().st_mode & 0o077:
         raise InputError(f"{path} can be read by other users; run: chmod 600 {_quoted(path)}")
-    _require_own(path.parent)
+    _refuse_if_world_writable(path.parent)
     return load_record(path, cls, FORMAT)
 
 
 def load_identity(folder: Path, role: Role | None = None) -> Identity:
+    """Load the identity in a key folder, and check that it has `role`, if one is given."""
     path = folder / KEY_FILE
     if not path.exists():
         raise InputError(
@@ -90,7 +97,7 @@ def load_identity(folder: Path, role: Role | None = None) -> Identity:
             "and the others with `joulepace keys add`"
         )
     identity = load_secret(path, Identity)
-    # Or all that its owner would see is a controller that never answers.
+    # Without this check, a damaged key would only show as a controller that never answers.
     if zmq.curve_public(identity.secret.encode()).decode() != identity.public:
         raise InputError(f"{path}: damaged, as its two halves do not match; make a new key")
     if role and identity.role != role:
@@ -99,6 +106,7 @@ def load_identity(folder: Path, role: Role | None = None) -> Identity:
 
 
 def create_controller_key(folder: Path) -> Identity:
+    """Make a controller's key in `folder`."""
     identity = new_identity("controller", "controller")
     _save_identity(folder, identity)
     return identity
@@ -107,12 +115,12 @@ def create_controller_key(folder: Path) -> Identity:
 def issue(folder: Path, name: str, role: Role, out: Path) -> Identity:
     """Make a key folder `out` for a peer, and authorise it in the controller's `folder`."""
     controller = load_identity(folder, "controller")
-    entry = _entry(folder, name)
+    entry = _entry_path(folder, name)
     if entry.exists():
         raise InputError(f"{name} has a key already; run `joulepace keys revoke` first")
     identity = new_identity(name, role, controller)
     _save_identity(out, identity)
-    _admit(folder, identity.peer)
+    _save_entry(folder, identity.peer)
     return identity
 
 
@@ -126,37 +134,40 @@ def create_agent_key(folder: Path, name: str, controller_public: str) -> Identit
 def authorise(folder: Path, name: str, public: str) -> None:
     """Accept an agent's public key, in place of any that the name had."""
     peer = Peer(name, "agent", check("its key", Z85, public))
-    # A keyring goes by the public key, so a copy of another's would take that one's place.
+    # A keyring goes by the public key, so a copy of another's would replace that one.
     for other in (load_identity(folder, "controller"), *authorised_peers(folder)):
         if other.public == public and other.name != name:
             raise InputError(f"the key offered for {name} is that of {other.name}")
-    _admit(folder, peer)
+    _save_entry(folder, peer)
 
 
 def withdraw(folder: Path, name: str) -> None:
     """Forget a key that no longer exists. Unlike `revoke`, this holds nothing against its name."""
-    _entry(folder, name).unlink(missing_ok=True)
+    _entry_path(folder, name).unlink(missing_ok=True)
 
 
 def is_revoked(folder: Path, name: str) -> bool:
-    return _entry(folder, name, REVOKED_FOLDER).exists()
+    """Return whether the key of `name` was revoked and has not been replaced."""
+    return _entry_path(folder, name, REVOKED_FOLDER).exists()
 
 
 def revoke(folder: Path, name: str) -> None:
+    """Stop accepting the key of `name`, and remember that it was revoked."""
     load_identity(folder, "controller")
-    entry = _entry(folder, name)
+    entry = _entry_path(folder, name)
     if not entry.exists():
         names = [peer.name for peer in authorised_peers(folder)]
         raise InputError(
             f"no key in {folder} is named {name}{suggest(name, names)}; "
             "`joulepace keys list` shows them"
         )
-    # Remembered, so that the next deploy does not quietly let the same machine back in.
+    # The entry is kept, so that the next deploy does not quietly let the same machine back in.
     _make_folder(folder, REVOKED_FOLDER)
-    entry.replace(_entry(folder, name, REVOKED_FOLDER))
+    entry.replace(_entry_path(folder, name, REVOKED_FOLDER))
 
 
 def authorised_peers(folder: Path) -> list[Peer]:
+    """Return the peers that the controller's `folder` authorises. A bad entry is skipped."""
     peers = []
     for path in sorted((folder / AUTHORISED_FOLDER).glob("*.json")):
         try:
@@ -173,40 +184,44 @@ class Keyring:
     def __init__(self, folder: Path) -> None:
         self.identity = load_identity(folder, "controller")
         self._folder = folder
-        self._stamps: dict[str, int] | None = None
+        self._change_times: dict[str, int] | None = None
         self._peers: dict[str, Peer] = {}
         self.refresh()
 
     def refresh(self) -> None:
         """Take in the keys that were added or revoked since the last call."""
-        stamps = _stamps(self._folder / AUTHORISED_FOLDER)
-        if stamps != self._stamps:
-            self._stamps = stamps
+        change_times = _change_times(self._folder / AUTHORISED_FOLDER)
+        if change_times != self._change_times:
+            self._change_times = change_times
             peers = [*authorised_peers(self._folder), self.identity.peer]
             self._peers = {peer.public: peer for peer in peers}
 
     def find(self, public: str) -> Peer | None:
+        """Return the peer that has this public key, or None if the key is not accepted."""
         return self._peers.get(public)
 
 
-def _stamps(folder: Path) -> dict[str, int]:
-    """When each entry, or its mode, last changed. `glob` is too slow for a look every second."""
-    stamps = {}
+def _change_times(folder: Path) -> dict[str, int]:
+    """Return when each entry of `folder`, or its mode, last changed.
+
+    It avoids `glob`, which is too slow for a call every second.
+    """
+    change_times = {}
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        stamps["."] = folder.stat().st_ctime_ns
-        for each in entries:
+        change_times["."] = folder.stat().st_ctime_ns
+        for entry in entries:
             # One that is gone, or is a dead link, must not hide what happens to the others.
             try:
-                stamps[each.name] = each.stat().st_ctime_ns
+                change_times[entry.name] = entry.stat().st_ctime_ns
             except OSError:
-                stamps[each.name] = 0
-    return stamps
+                change_times[entry.name] = 0
+    return change_times
 
 
 def _load_entry(path: Path) -> Peer:
     if not path.is_file():
         raise InputError(f"{path} is not a file")
-    _require_own(path.parent, path)
+    _refuse_if_world_writable(path.parent, path)
     peer = load_record(path, Peer, FORMAT)
     # A copy under another name would outlive `revoke`.
     if peer.name != path.stem:
@@ -214,8 +229,8 @@ def _load_entry(path: Path) -> Peer:
     return peer
 
 
-def _require_own(*paths: Path) -> None:
-    """Whoever can write there can swap a key, or authorise one."""
+def _refuse_if_world_writable(*paths: Path) -> None:
+    """Refuse paths that anyone can write to, since anyone could then swap or authorise a key."""
     for path in paths:
         with contextlib.suppress(OSError):
             if path.stat().st_mode & stat.S_IWOTH:
@@ -226,25 +241,25 @@ def _quoted(path: Path) -> str:
     return shlex.quote(str(path))
 
 
-def _entry(folder: Path, name: str, kind: str = AUTHORISED_FOLDER) -> Path:
+def _entry_path(folder: Path, name: str, kind: str = AUTHORISED_FOLDER) -> Path:
     return folder / kind / f"{check('name', Name, name)}.json"
 
 
-def _admit(folder: Path, peer: Peer) -> None:
-    entry = _entry(folder, peer.name)
+def _save_entry(folder: Path, peer: Peer) -> None:
+    entry = _entry_path(folder, peer.name)
     _make_folder(folder, AUTHORISED_FOLDER)
     save_record(entry, peer, FORMAT)
-    _share_owner(folder, entry)
-    _entry(folder, peer.name, REVOKED_FOLDER).unlink(missing_ok=True)
+    _inherit_owner(folder, entry)
+    _entry_path(folder, peer.name, REVOKED_FOLDER).unlink(missing_ok=True)
 
 
 def _make_folder(folder: Path, kind: str) -> None:
     (folder / kind).mkdir(mode=0o700, exist_ok=True)
-    _share_owner(folder, folder / kind)
+    _inherit_owner(folder, folder / kind)
 
 
-def _share_owner(folder: Path, path: Path) -> None:
-    """What root adds under sudo must stay readable to a controller that is not root."""
+def _inherit_owner(folder: Path, path: Path) -> None:
+    """Give `path` to the owner of `folder`, so that a controller can read what sudo has added."""
     if os.geteuid() == 0:
         owner = folder.stat()
         os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
@@ -255,5 +270,5 @@ def _save_identity(folder: Path, identity: Identity) -> None:
     if path.exists():
         raise InputError(f"{path} exists and a key is never overwritten; choose another folder")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    _require_own(folder)
+    _refuse_if_world_writable(folder)
     save_record(path, identity, FORMAT)

@@ -1,4 +1,4 @@
-"""What the messages say about a node's processor and its power."""
+"""The types with which messages describe a node's processor and its power."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ Freqs = Annotated[tuple[Khz, ...], Rule("1 to 512 frequencies", lambda f: 0 < le
 Amount = Annotated[float, between(0, 1e15)]
 Index = Annotated[int, whole(0, 8191)]
 
-# A worker's node, and its slot there.
+# A worker is identified by its node's name and its slot there.
 WorkerSlot = tuple[str, int]
 
 MAX_KINDS = 8
@@ -22,16 +22,19 @@ SENSOR_LAG_S = 0.15
 
 
 def settling_s(refresh_s: float) -> float:
-    """A reading averages over one refresh, and then stands for another."""
+    """Return how long after a change of frequency a sensor may still show the old power.
+
+    A reading averages over one refresh, and then stands for another.
+    """
     return max(SENSOR_LAG_S, 2 * refresh_s)
 
 
 @dataclass(frozen=True)
 class CoreKind:
-    """Clusters that are alike, and that a loop therefore runs at one frequency."""
+    """A group of clusters that are alike, which a loop therefore runs at one frequency."""
 
     name: Name
-    # Places in the node's list of clusters.
+    # Indices into the node's list of clusters.
     clusters: Annotated[tuple[Index, ...], Rule("at least one", len)]
     cores: Annotated[int, whole(1, 8192)]
     freqs_khz: Freqs
@@ -41,11 +44,11 @@ class CoreKind:
 class Hardware:
     """What a program must know of a node to choose its frequencies."""
 
-    # The fastest first.
+    # The fastest kind comes first.
     kinds: Annotated[
-        tuple[CoreKind, ...], Rule(f"up to {MAX_KINDS}", lambda all: len(all) <= MAX_KINDS)
+        tuple[CoreKind, ...], Rule(f"up to {MAX_KINDS}", lambda kinds: len(kinds) <= MAX_KINDS)
     ] = ()
-    # For each worker's slot, the kind that it runs on. Empty without kinds.
+    # For each worker's slot, the index of its kind. It is empty if there are no kinds.
     worker_kinds: tuple[Index, ...] = ()
     # What the board draws beside its sensors' rails, according to its board file.
     unmetered_w: Amount = 0.0
@@ -55,10 +58,10 @@ class Hardware:
             raise FieldError("names a kind that is not listed", "worker_kinds")
 
     def spread(self, freqs_khz: Sequence[int]) -> tuple[int, ...]:
-        """From a frequency for each kind to one for each cluster."""
+        """Turn one frequency for each kind into one for each cluster."""
         pairs = zip(self.kinds, freqs_khz, strict=True)
-        by_cluster = {at: freq_khz for kind, freq_khz in pairs for at in kind.clusters}
-        return tuple(by_cluster[at] for at in sorted(by_cluster))
+        by_cluster = {index: freq_khz for kind, freq_khz in pairs for index in kind.clusters}
+        return tuple(by_cluster[index] for index in sorted(by_cluster))
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Reading:
     """One of a node's reports, as a program that uses the node gets it."""
 
     node: Name
-    # The mean over `span_s`, which is the time since the report before. None: no reading.
+    # The mean over `span_s`, which is the time since the report before, or None if unknown.
     power_w: Amount | None
     span_s: Amount
     # How often the sensor has a new value.
@@ -77,9 +80,11 @@ class Reading:
 
 @dataclass(frozen=True)
 class LentNode:
+    """A node on which a program has workers."""
+
     name: Name
     board: Text
     basis: Basis | None
     hardware: Hardware
-    # Why this program may not set its frequencies.
+    # Why this program may not set the node's frequencies, or None if it may.
     refusal: Text | None = None

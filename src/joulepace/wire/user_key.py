@@ -1,4 +1,8 @@
-"""The private key that stands in where a controller has no keys: running code always takes one."""
+"""The user's private key, which protects workers where the controller has no keys.
+
+Running code always takes a key, even on loopback. A program and an agent of the same user both
+derive theirs from this one.
+"""
 
 import contextlib
 import os
@@ -18,15 +22,20 @@ class _Record:
 
 
 def state_home() -> Path:
+    """Return the folder in which joulepace keeps this user's state."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "joulepace"
 
 
 def key_path() -> Path:
+    """Return the path of the user's private key."""
     return state_home() / "user-key.json"
 
 
 class UserKey:
-    """It is made when first needed, and never leaves its file: only what it derives does."""
+    """The user's private key, which is made when it is first needed.
+
+    The key itself is never sent anywhere. Only what is derived from it is.
+    """
 
     def __init__(self) -> None:
         path = key_path()
@@ -34,7 +43,7 @@ class UserKey:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft = path.with_name(f".{path.name}.{os.getpid()}")
             save_record(draft, _Record(zmq.curve_keypair()[1].decode()), FORMAT)
-            # Of processes that start together, all use the first one's.
+            # A link replaces no file, so processes that start together all use the first key.
             with contextlib.suppress(FileExistsError):
                 os.link(draft, path)
             draft.unlink()
@@ -44,9 +53,9 @@ class UserKey:
         return sign(self._secret, text)
 
     def identities(self, offer_id: str) -> tuple[Identity, Identity]:
-        """Of the dispatcher and of the workers, for one offer."""
+        """Derive the identities of the dispatcher and of the workers for one offer."""
         secrets = [z85.encode(self.sign(f"{role} {offer_id}")) for role in ("dispatcher", "worker")]
-        dispatcher, worker = ((zmq.curve_public(each).decode(), each.decode()) for each in secrets)
+        dispatcher, worker = ((zmq.curve_public(key).decode(), key.decode()) for key in secrets)
         return (
             Identity("dispatcher", "controller", *dispatcher, dispatcher[0]),
             Identity("worker", "client", *worker, dispatcher[0]),
