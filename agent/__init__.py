@@ -1,1 +1,1 @@
-"""What runs on each board: the daemon, its sampler and lease, and loop workers."""
+"""The agent runs on each board: it samples power, sets frequencies and supervises workers."""

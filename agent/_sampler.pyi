@@ -1,3 +1,5 @@
+"""Types of the compiled sampler, which `_sampler.pyx` documents."""
+
 from collections.abc import Sequence
 
 from joulepace.hal.rails import Rail

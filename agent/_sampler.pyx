@@ -34,7 +34,7 @@ cdef extern from "<poll.h>" nogil:
     int poll(pollfd *, unsigned long, int)
 
 cdef enum:
-    # Room for any 64-bit number and its newline.
+    # This is room for any 64-bit number and its newline.
     TEXT_BYTES = 32
 
 # An idle rail's offset error can take it this far below zero.
@@ -45,30 +45,33 @@ cdef double ZONE_W = MAX_ZONE_W
 # replaced is noticed at once, and one whose folder has moved after this time.
 cdef double KEEP_OPEN_S = 0.25
 
+# A sensor's file, which is kept open between samples.
 cdef struct File:
     const char *path
     bint is_open
     int descriptor
     double opened_s
 
+# The state of one rail.
 cdef struct Channel:
-    # One of these two is set.
+    # The readings come either from a file or from the memory of a `Cell`.
     File file
     const float *cell
+    # For a chip that gives a voltage in `file`, this file has the current.
     File current
     bint is_counter
     bint never_zero
     # The first channel of the same driver, which keeps `any_alive` for all of them.
     int leader
     bint any_alive
-    # Watts or joules.
+    # The watts, or a counter's joules, that one unit in the file stands for.
     double per_unit
     double range_units
     # This sample's watts, or joules for a counter.
-    double fresh
-    # A counter's value or a cell's beat, and when it was taken in.
-    double mark
-    double mark_s
+    double sample_value
+    # A counter's value or a cell's update count, and when it was last accounted for.
+    double baseline
+    double baseline_s
     # A counter's newest value, and when it last had one.
     double units
     double seen_s
@@ -78,14 +81,14 @@ cdef struct Channel:
     double gap_s
 
 
-cdef void shut(File *file) noexcept nogil:
+cdef void close_file(File *file) noexcept nogil:
     if file.is_open:
         close(file.descriptor)
         file.is_open = False
 
 
 cdef Py_ssize_t read_text(File *file, char *text, double now_s) noexcept nogil:
-    """Its length, or -1."""
+    """Read the file from its start into `text`, and return the length, or -1 on failure."""
     cdef struct_stat status
     cdef Py_ssize_t size
     if file.is_open and not (
@@ -93,7 +96,7 @@ cdef Py_ssize_t read_text(File *file, char *text, double now_s) noexcept nogil:
         and fstat(file.descriptor, &status) == 0
         and status.st_nlink > 0
     ):
-        shut(file)
+        close_file(file)
     if not file.is_open:
         file.descriptor = open_file(file.path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)
         if file.descriptor < 0:
@@ -103,12 +106,15 @@ cdef Py_ssize_t read_text(File *file, char *text, double now_s) noexcept nogil:
     # At offset 0, sysfs asks the driver afresh. A removed attribute keeps its link, and fails here.
     size = pread(file.descriptor, text, TEXT_BYTES, 0)
     if size < 0:
-        shut(file)
+        close_file(file)
     return size
 
 
 cdef double read_number(File *file, bint may_be_negative, double now_s) noexcept nogil:
-    """A plain decimal, or NaN. `strtod` would follow the locale, and take "inf" and hex."""
+    """Return the plain decimal in the file, or NaN if it holds anything else.
+
+    `strtod` is not used, since it would follow the locale, and take "inf" and hex.
+    """
     cdef char text[TEXT_BYTES]
     cdef Py_ssize_t size, index
     cdef double value = 0, scale = 1
@@ -134,15 +140,15 @@ cdef double read_number(File *file, bint may_be_negative, double now_s) noexcept
 
 
 cdef double monotonic_s() noexcept nogil:
-    """Not from `wire.clock`, so that a board without workers has one module less to compile."""
+    """Return the monotonic time, here so that the sampler needs no other compiled module."""
     cdef timespec now
     clock_gettime(CLOCK_MONOTONIC, &now)
     return now.tv_sec + 1e-9 * now.tv_nsec
 
 
 cdef double counted_j(Channel *channel, double step_s) noexcept nogil:
-    """What a counter has gained since its mark, or NaN."""
-    cdef double units = channel.units - channel.mark
+    """Return the energy that a counter has gained since its baseline, or NaN if unknown."""
+    cdef double units = channel.units - channel.baseline
     if units < 0:
         units += channel.range_units
         # Without a range, or if no zone could have drawn that much, it was reset and not wrapped.
@@ -152,7 +158,10 @@ cdef double counted_j(Channel *channel, double step_s) noexcept nogil:
 
 
 cdef class Sampler:
-    """Integrates power by trapezoids, and follows counters through their wraps.
+    """Reads a board's rails at a fixed period, and adds up the energy of each.
+
+    It runs without the GIL, so that a busy Python thread cannot make it miss a sample. It
+    integrates power by trapezoids, and follows energy counters through their wraps.
 
     A step adds to the gap instead, and no energy, if a reading at either end is missing or the step
     is longer than `max_step_s`. A counter bridges a longer one if it cannot have wrapped twice.
@@ -162,8 +171,8 @@ cdef class Sampler:
     cdef int count
     cdef double period_s, max_step_s, max_power_w, last_s
     cdef PyThread_type_lock lock
-    # Keeps alive what the channels point into.
-    cdef list held
+    # This keeps alive what the channels point into.
+    cdef list buffers
 
     def __cinit__(self, rails, double period_s, double max_step_s, double max_power_w):
         cdef const float[::1] cell
@@ -177,59 +186,62 @@ cdef class Sampler:
         self.max_step_s = max_step_s
         self.max_power_w = max_power_w
         self.last_s = NAN
-        self.held = []
+        self.buffers = []
         leaders = {}
         for index, rail in enumerate(rails):
-            channel, source = &self.channels[<int> index], rail.source
-            channel.last_w = channel.mark = channel.mark_s = NAN
+            channel = &self.channels[<int> index]
+            source = rail.source
+            channel.last_w = channel.baseline = channel.baseline_s = NAN
             channel.never_zero = rail.never_zero
             channel.leader = leaders.setdefault(rail.sensor, index)
             if isinstance(source, SensorFile):
-                channel.file.path = self.keep(source.path)
+                channel.file.path = self.encode_path(source.path)
                 channel.per_unit = source.watts_per_unit
                 if source.current_path:
-                    channel.current.path = self.keep(source.current_path)
+                    channel.current.path = self.encode_path(source.current_path)
             elif isinstance(source, CounterFile):
-                channel.file.path = self.keep(source.path)
+                channel.file.path = self.encode_path(source.path)
                 channel.is_counter = True
                 channel.per_unit = source.joules_per_unit
                 channel.range_units = source.range_units
             else:
                 cell = source.memory
-                self.held.append(cell)
+                self.buffers.append(cell)
                 channel.cell = &cell[0]
 
     def __dealloc__(self):
         cdef int index
         if self.channels != NULL:
             for index in range(self.count):
-                shut(&self.channels[index].file)
-                shut(&self.channels[index].current)
+                close_file(&self.channels[index].file)
+                close_file(&self.channels[index].current)
         free(self.channels)
         if self.lock != NULL:
             PyThread_free_lock(self.lock)
 
-    cdef const char *keep(self, path) except NULL:
+    cdef const char *encode_path(self, path) except NULL:
         cdef bytes encoded = os.fsencode(path)
-        self.held.append(encoded)
+        self.buffers.append(encoded)
         return encoded
 
     cdef double read_w(self, Channel *channel, double now_s) noexcept nogil:
+        """Return a rail's power, or NaN if its reading is missing, stale or impossible."""
         cdef double power_w
         if channel.cell != NULL:
-            if channel.cell[1] != channel.mark:
-                channel.mark = channel.cell[1]
-                channel.mark_s = now_s
+            if channel.cell[1] != channel.baseline:
+                channel.baseline = channel.cell[1]
+                channel.baseline_s = now_s
             # A feed that has stalled must not go on being counted at its last value.
-            power_w = channel.cell[0] if now_s - channel.mark_s <= self.max_step_s else NAN
+            power_w = channel.cell[0] if now_s - channel.baseline_s <= self.max_step_s else NAN
         else:
             power_w = read_number(&channel.file, False, now_s) * channel.per_unit
             if channel.current.path != NULL:
                 power_w *= read_number(&channel.current, True, now_s)
         return fmax(power_w, 0) if -NOISE_W <= power_w <= self.max_power_w else NAN
 
-    cdef void add_power(self, Channel *channel, bint works, double step_s) noexcept nogil:
-        cdef double power_w = channel.fresh if works else NAN
+    cdef void add_power(self, Channel *channel, bint is_working, double step_s) noexcept nogil:
+        """Add the step that ends with this sample to a power rail's energy, or to its gap."""
+        cdef double power_w = channel.sample_value if is_working else NAN
         if step_s > 0:
             if step_s > self.max_step_s or isnan(power_w) or isnan(channel.last_w):
                 channel.gap_s += step_s
@@ -238,62 +250,66 @@ cdef class Sampler:
                 channel.covered_s += step_s
         channel.last_w = power_w
 
-    cdef void add_count(self, Channel *channel, bint works, double now_s) noexcept nogil:
-        cdef double step_s = now_s - channel.mark_s
+    cdef void add_count(self, Channel *channel, bint is_working, double now_s) noexcept nogil:
+        """Add what a counter has gained to its rail's energy, or the time to its gap."""
+        cdef double step_s = now_s - channel.baseline_s
         cdef double wrap_s = channel.range_units * channel.per_unit / ZONE_W
-        if isnan(channel.mark_s):
-            channel.mark_s = now_s
-        if isnan(channel.units) or (channel.fresh == 0 and not works):
-            # No news. If the counter moves again, it will account for this time too.
+        cdef double unseen_s
+        if isnan(channel.baseline_s):
+            channel.baseline_s = now_s
+        if isnan(channel.units) or (channel.sample_value == 0 and not is_working):
+            # The counter has not moved. If it moves again, it will account for this time too.
             if step_s > self.max_step_s:
                 channel.last_w = NAN
             return
         if step_s > 0:
-            # One that stood still under our eyes has not wrapped meanwhile.
-            if isnan(channel.fresh) or now_s - channel.seen_s > fmax(self.max_step_s, wrap_s):
+            # A counter that was seen standing still has not wrapped meanwhile.
+            unseen_s = now_s - channel.seen_s
+            if isnan(channel.sample_value) or unseen_s > fmax(self.max_step_s, wrap_s):
                 channel.gap_s += step_s
                 channel.last_w = NAN
             else:
-                channel.energy_j += channel.fresh
+                channel.energy_j += channel.sample_value
                 channel.covered_s += step_s
-                channel.last_w = channel.fresh / step_s
-        channel.mark = channel.units
-        channel.mark_s = now_s
+                channel.last_w = channel.sample_value / step_s
+        channel.baseline = channel.units
+        channel.baseline_s = now_s
 
-    cdef void take(self, double now_s) noexcept nogil:
+    cdef void take_sample(self, double now_s) noexcept nogil:
         cdef Channel *channel
         cdef int index
-        cdef bint works
+        cdef bint is_working
         # The reads are outside the lock, so that a stuck I2C bus cannot stall `totals`.
         for index in range(self.count):
             channel = &self.channels[index]
             channel.any_alive = False
             if channel.is_counter:
                 channel.units = read_number(&channel.file, False, now_s)
-                channel.fresh = counted_j(channel, now_s - channel.seen_s)
+                channel.sample_value = counted_j(channel, now_s - channel.seen_s)
             else:
-                channel.fresh = self.read_w(channel, now_s)
-            self.channels[channel.leader].any_alive |= channel.fresh > 0
+                channel.sample_value = self.read_w(channel, now_s)
+            if channel.sample_value > 0:
+                self.channels[channel.leader].any_alive = True
         acquire(self.lock, WAIT_LOCK)
         for index in range(self.count):
             channel = &self.channels[index]
             # A running board never draws nothing: all zeros mean sensors that do not work.
-            works = channel.fresh > 0 or (
+            is_working = channel.sample_value > 0 or (
                 self.channels[channel.leader].any_alive and not channel.never_zero
             )
             if channel.is_counter:
-                self.add_count(channel, works, now_s)
+                self.add_count(channel, is_working, now_s)
                 if not isnan(channel.units):
                     channel.seen_s = now_s
             else:
-                self.add_power(channel, works, now_s - self.last_s)
+                self.add_power(channel, is_working, now_s - self.last_s)
         self.last_s = now_s
         release(self.lock)
 
     def sample(self, double now_s):
         """Take one sample, on the caller's clock."""
         with nogil:
-            self.take(now_s)
+            self.take_sample(now_s)
 
     def run(self, int stop_fd):
         """Sample every period, on the monotonic clock, until `stop_fd` is readable."""
@@ -305,14 +321,14 @@ cdef class Sampler:
             while True:
                 now_s = monotonic_s()
                 if now_s >= due_s:
-                    self.take(now_s)
+                    self.take_sample(now_s)
                     now_s = monotonic_s()
                     due_s = max(due_s + self.period_s, now_s)
                 if poll(&stop, 1, <int> ceil(1000 * (due_s - now_s))) > 0:
                     break
 
     def totals(self):
-        """For each rail: joules, seconds covered, seconds of gap, and the last watts or NaN."""
+        """Return each rail's joules, seconds covered, seconds of gap, and last watts or NaN."""
         cdef Channel copy
         cdef int index
         cdef double waiting_s
@@ -321,7 +337,7 @@ cdef class Sampler:
             with nogil:
                 acquire(self.lock, WAIT_LOCK)
                 copy = self.channels[index]
-                waiting_s = self.last_s - copy.mark_s
+                waiting_s = self.last_s - copy.baseline_s
                 release(self.lock)
             if copy.is_counter and waiting_s > self.max_step_s:
                 copy.gap_s += waiting_s

@@ -1,4 +1,4 @@
-"""The agent process: opens the board, and runs the session until it is told to stop."""
+"""The agent's process, which opens the board and runs a session until it is asked to stop."""
 
 import contextlib
 import functools
@@ -44,6 +44,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class AgentSettings:
+    """What the command line of `joulepace agent` has chosen."""
+
     endpoint: str
     identity: Identity | None
     name: str
@@ -52,12 +54,13 @@ class AgentSettings:
     root: Path
     state_dir: Path | None
     workers: int = 0
-    # None: the agent's own.
+    # The user that workers run as, or None for the agent's own.
     worker_user: pwd.struct_passwd | None = None
     own_sensors: bool = True
 
 
 def run_agent(settings: AgentSettings) -> None:
+    """Run an agent until a stop signal arrives, and restore the board afterwards."""
     state_dir = settings.state_dir or default_state_dir(
         settings.root, settings.name if settings.mock else None
     )
@@ -69,26 +72,27 @@ def run_agent(settings: AgentSettings) -> None:
         board = _open_board(settings, state_dir)
         if settings.mock:
             # A mock board keeps its setting over a reboot.
-            originals = SavedSettings(state_dir / "mock-lease.json", boot_id=None)
+            saved = SavedSettings(state_dir / "mock-lease.json", boot_id=None)
             lock = functools.partial(state_dir_lock, state_dir)
         else:
-            originals = SavedSettings.of_machine(settings.root, state_dir)
+            saved = SavedSettings.of_machine(settings.root, state_dir)
             lock = functools.partial(cpufreq_lock, settings.root)
             if board.clusters:
                 stack.enter_context(lock())
-        lease = stack.enter_context(watched_lease(board.clusters, originals, lock))
+        lease = stack.enter_context(watched_lease(board.clusters, saved, lock))
         if board.denied:
             raise JoulepaceError(f"{board.denied}. To do without it, pass --no-sensors")
         telemetry = Telemetry(board)
         stack.enter_context(telemetry.sampling())
         link = Connection(settings.endpoint, ACCEPTED, settings.identity)
         stack.callback(link.close)
-        hardware, homes = describe_hardware(
-            board, settings.spec, settings.workers, is_real(settings.root) and not settings.mock
+        has_real_cpus = is_real(settings.root) and not settings.mock
+        hardware, affinities = describe_hardware(
+            board, settings.spec, settings.workers, has_real_cpus
         )
         hello = Hello(
             name=settings.name,
-            # We hold this folder's lock, so no other agent with this seat is alive.
+            # We hold this folder's lock, so no other live agent has the same value.
             seat=digest((linux.boot_id(Path("/")), state_dir.resolve())),
             run=os.urandom(8).hex(),
             board=board.name,
@@ -99,14 +103,16 @@ def run_agent(settings: AgentSettings) -> None:
             hardware=hardware if settings.workers else None,
             chunk_protocol=CHUNK_PROTOCOL,
         )
-        seats = []
+        mock_cores = []
         if settings.mock and settings.workers:
             registers = stack.enter_context((state_dir / REGISTERS_FILE).open("r+b"))
-            seats = _mock_seats(board, settings.spec, hardware, registers.fileno())
-        loans = stack.enter_context(contextlib.closing(_open_loans(settings, homes, seats)))
+            mock_cores = _mock_cores(board, settings.spec, hardware, registers.fileno())
+        supervisor = _new_supervisor(settings, affinities, mock_cores)
+        stack.callback(supervisor.close)
         signal.signal(signal.SIGCHLD, lambda *_: waker.wake())
+        session = Session(hello, link, lease, telemetry, supervisor, time.monotonic())
         try:
-            _serve(Session(hello, link, lease, telemetry, loans, time.monotonic()), link, waker)
+            _serve(session, link, waker)
         finally:
             lease.release()
         link.send(telemetry.report(lease.held, lease.problems))
@@ -118,13 +124,18 @@ def run_agent(settings: AgentSettings) -> None:
 
 
 def _open_board(settings: AgentSettings, state_dir: Path) -> Board:
+    """Open the real or mock board, and log what it offers and lacks."""
     if settings.mock:
         board = open_mock_board(settings.spec, state_dir, settings.root)
     else:
         board = linux.open_board(settings.root, settings.spec, own_sensors=settings.own_sensors)
     rails = ", ".join(rail.name for rail in board.rails if rail.counted)
-    host = settings.spec.metered_by
-    energy = f"metered by {host}" if host else f"{board.basis} on {rails}" if rails else "unknown"
+    if settings.spec.metered_by:
+        energy = f"metered by {settings.spec.metered_by}"
+    elif rails:
+        energy = f"{board.basis} on {rails}"
+    else:
+        energy = "unknown"
     log.info("%s: %d clusters, energy %s", board.name, len(board.clusters), energy)
     for problem in (*board.frequency_problems, *board.power_problems):
         if problem is not board.denied:
@@ -132,22 +143,23 @@ def _open_board(settings: AgentSettings, state_dir: Path) -> Board:
     return board
 
 
-def _mock_seats(board: Board, spec: BoardSpec, hardware: Hardware, fd: int) -> list[MockCoreSpec]:
-    speeds = [top_speed(each, spec) for each in board.clusters]
+def _mock_cores(board: Board, spec: BoardSpec, hardware: Hardware, fd: int) -> list[MockCoreSpec]:
+    """Describe each kind of core of a mock board, so that workers can run at its speed."""
+    speeds = [top_speed(cluster, spec) for cluster in board.clusters]
     return [
         MockCoreSpec(fd, kind.clusters[0], kind.freqs_khz, speeds[kind.clusters[0]] / max(speeds))
         for kind in hardware.kinds
     ]
 
 
-def _open_loans(
-    settings: AgentSettings, homes: list[Affinity], seats: list[MockCoreSpec]
+def _new_supervisor(
+    settings: AgentSettings, affinities: list[Affinity], mock_cores: list[MockCoreSpec]
 ) -> WorkerSupervisor:
     controller = host_port(settings.endpoint, "tcp")
     assert controller
     has_keys = settings.identity is not None
     return WorkerSupervisor(
-        homes, settings.name, controller.host, has_keys, settings.worker_user, seats
+        affinities, settings.name, controller.host, has_keys, settings.worker_user, mock_cores
     )
 
 
@@ -155,7 +167,8 @@ def _serve(session: Session, link: Connection, waker: Waker) -> None:
     while not waker.stopping:
         due_s = session.on_time(time.monotonic())
         try:
-            if envelope := link.receive(due_s - time.monotonic(), [waker.fileno()]):
+            envelope = link.receive(due_s - time.monotonic(), [waker.fileno()])
+            if envelope:
                 session.on_message(envelope.message, time.monotonic())
         except MessageError as error:
             session.warn_once(f"dropped a message from the controller: {error}")

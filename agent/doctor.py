@@ -1,4 +1,4 @@
-"""What `doctor` reports: the board as an agent would find it. Nothing is changed."""
+"""Examines the board as an agent would find it, for `joulepace doctor`. It only reads."""
 
 import dataclasses
 import time
@@ -15,12 +15,14 @@ from joulepace.hal import cpufreq, linux
 from joulepace.hal.checkup import checkup
 from joulepace.hal.sysfs import Problem
 
-# Long enough for a counter to give a power.
+# The sensors are watched for long enough that an energy counter gives a power.
 WATCH_S = 0.25
 
 
 @dataclass(frozen=True)
 class ClusterFinding:
+    """What the doctor has found out about one cluster."""
+
     name: str
     cpus: tuple[int, ...]
     freqs_khz: tuple[int, ...]
@@ -35,6 +37,8 @@ class ClusterFinding:
 
 @dataclass(frozen=True)
 class RailFinding:
+    """What the doctor has found out about one rail."""
+
     name: str
     power_w: float | None
     sensor: str
@@ -45,7 +49,9 @@ class RailFinding:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    # What `--board` would take. None for a machine known by discovery alone.
+    """The doctor's whole report. Its fields are the keys under `--json`."""
+
+    # The value that `--board` would take, or None for a machine known by discovery alone.
     board: str | None
     model: str
     clusters: list[ClusterFinding]
@@ -57,43 +63,48 @@ class Diagnosis:
 
 
 def diagnose(root: Path, choice: BoardChoice, state_dir: Path) -> Diagnosis:
+    """Open the board, read its sensors briefly, and list every problem with its remedy."""
     board = linux.open_board(root, choice.spec)
     clusters = cpufreq.find_clusters(root, choice.spec.firmware_clock)
-    harmless = dataclasses.replace(board, feeds=[each for each in board.feeds if not each.writes])
-    undone = [each.problem for each in board.feeds if each.writes and each.problem]
-    with measuring(
-        dataclasses.replace(harmless, power_problems=[*board.power_problems, *undone])
-    ) as used:
-        time.sleep(WATCH_S if board.rails else 0)
-    others = [*checkup(root, choice.spec, clusters), *_lease(root, state_dir)]
+    # A feed that would change a setting is not run, so what it would mend remains a problem.
+    unmended = [feed.problem for feed in board.feeds if feed.writes and feed.problem]
+    read_only_board = dataclasses.replace(
+        board,
+        feeds=[feed for feed in board.feeds if not feed.writes],
+        power_problems=[*board.power_problems, *unmended],
+    )
+    with measuring(read_only_board) as measurement:
+        if board.rails:
+            time.sleep(WATCH_S)
+    others = [*checkup(root, choice.spec, clusters), *_lease_problems(root, state_dir)]
     return Diagnosis(
         board=choice.board,
         model=board.name,
         clusters=[
             ClusterFinding(
                 info.name,
-                each.cpus,
-                each.freqs_khz,
-                each.current_khz(),
-                each.governor(),
-                each.driver,
-                each.method(),
+                cluster.cpus,
+                cluster.freqs_khz,
+                cluster.current_khz(),
+                cluster.governor(),
+                cluster.driver,
+                cluster.method(),
                 info.actions_khz is not None,
             )
-            for each, info in zip(clusters, describe_clusters(board, choice.spec), strict=False)
+            for cluster, info in zip(clusters, describe_clusters(board, choice.spec), strict=False)
         ],
         basis=board.basis,
-        power_w=used.power_w,
+        power_w=measurement.power_w,
         rails=[
             RailFinding(rail.name, energy.power_w, rail.sensor, rail.counted, rail.node)
-            for rail, energy in zip(board.rails, used.rails, strict=True)
+            for rail, energy in zip(board.rails, measurement.rails, strict=True)
         ],
         temperature_c=board.temperature_c(),
-        problems=[*map(str, board.frequency_problems), *used.problems, *map(str, others)],
+        problems=[*map(str, board.frequency_problems), *measurement.problems, *map(str, others)],
     )
 
 
-def _lease(root: Path, state_dir: Path) -> Iterator[Problem]:
+def _lease_problems(root: Path, state_dir: Path) -> Iterator[Problem]:
     try:
         if SavedSettings.of_machine(root, state_dir).load():
             what = "an agent has changed this board's frequency settings"

@@ -87,7 +87,7 @@ class Lease:
                     cluster.restore(self._pending_restore[key])
         self.held = bool(online) and not failures
         for cluster in online.values():
-            warnings += map(str, cluster.hindrances())
+            warnings += map(str, cluster.warnings())
         self._set_problems([*failures, *warnings])
 
     def release(self) -> None:

@@ -1,4 +1,4 @@
-"""The energy that this machine uses during a block of code. It takes no controller."""
+"""Measures the energy that this machine uses during a block of code, without a controller."""
 
 import contextlib
 import math
@@ -18,14 +18,16 @@ from joulepace.hal.board import Board
 from joulepace.hal.rails import CounterFile, Rail
 from joulepace.hal.sysfs import Problem
 
-# A span of fewer refreshes says more about the time before it than about itself.
+# A block with fewer sensor refreshes says more about the time before it than about itself.
 MIN_REFRESHES = 3
-# A few samples lost are no news.
+# A shorter gap is only a few lost samples, and is not reported as a problem.
 NOTABLE_GAP_S = 0.25
 
 
 @dataclass(frozen=True)
 class RailEnergy:
+    """The energy and mean power of one rail. Both are None if it gave no reading."""
+
     name: str
     energy_j: float | None
     power_w: float | None
@@ -35,17 +37,21 @@ class RailEnergy:
 
 @dataclass
 class Measurement:
-    """Filled in when the block ends. It is of the whole machine, and None means unknown."""
+    """The energy that the whole machine used during a block.
 
-    # Without what was used during `gap_s`.
+    It is filled in when the block ends. None means unknown.
+    """
+
+    # This leaves out what was used during `gap_s`.
     energy_j: float | None = None
-    # The mean, while there were readings.
+    # The mean power while there were readings.
     power_w: float | None = None
     seconds: float = 0.0
     basis: Literal["measured", "modelled"] | None = None
     rails: list[RailEnergy] = field(default_factory=list)
+    # The time for which a reading was missing.
     gap_s: float = 0.0
-    # Whether the block was too short for the sensor's pace.
+    # Whether the block was too short for the sensor's refresh rate.
     estimate: bool = False
     problems: list[str] = field(default_factory=list)
 
@@ -57,7 +63,7 @@ def measure(
     """Measure the energy of a `with` block.
 
     `board` is a board file's name or path, and is recognised by default. `root` stands for `/`.
-    A sensor that is missing or shut never stops the block: `energy_j` is then None, and
+    A sensor that is missing or unreadable never stops the block: `energy_j` is then None, and
     `problems` says why.
     """
     if not Path(root).is_dir():
@@ -66,44 +72,48 @@ def measure(
     opened = linux.open_board(Path(root), spec)
     if opened.denied:
         warnings.warn(f"energy is unknown: {opened.denied}", RuntimeWarning, stacklevel=3)
-    with measuring(opened) as used:
-        yield used
+    with measuring(opened) as measurement:
+        yield measurement
 
 
 @contextlib.contextmanager
 def measuring(board: Board) -> Iterator[Measurement]:
-    used = Measurement()
+    """Measure the energy of a `with` block on a board that is open already."""
+    measurement = Measurement()
     sampler = new_sampler(board.rails)
     with feeding(board.feeds):
         _await_readings(board)
         span = Span()
         try:
             with sampling(sampler) as span:
-                yield used
+                yield measurement
         finally:
-            used.seconds = span.seconds
-            _fill(used, board, read_totals(sampler))
+            measurement.seconds = span.seconds
+            _fill(measurement, board, read_totals(sampler))
 
 
 def _await_readings(board: Board) -> None:
-    """A meter may take a second to send its first whole line, and a sensor to wake."""
-    # A counter needs no run-up.
-    rails = [each for each in board.rails if not isinstance(each.source, CounterFile)]
+    """Wait for the first readings, which a meter or a sleeping sensor may take a second to give."""
+    # A counter can be read at once.
+    rails = [rail for rail in board.rails if not isinstance(rail.source, CounterFile)]
     if board.denied or not rails:
         return
     sampler = new_sampler(rails)
-    deadline_s = time.monotonic() + 3 * max(each.refresh_s for each in rails) + 0.3
+    deadline_s = time.monotonic() + 3 * max(rail.refresh_s for rail in rails) + 0.3
     while (now_s := time.monotonic()) < deadline_s:
         sampler.sample(now_s)
         readings = zip(rails, read_totals(sampler), strict=True)
-        if not any(math.isnan(each.last_w) for rail, each in readings if rail.counted or rail.node):
+        if not any(
+            math.isnan(total.last_w) for rail, total in readings if rail.counted or rail.node
+        ):
             return
         if any(feed.problem and not feed.writes for feed in board.feeds):
             return
         time.sleep(0.01)
 
 
-def _fill(used: Measurement, board: Board, totals: Sequence[Totals]) -> None:
+def _fill(measurement: Measurement, board: Board, totals: Sequence[Totals]) -> None:
+    """Fill in `measurement` from the sampler's totals, and explain any missing readings."""
     counted: list[tuple[Rail, Totals]] = []
     for rail, total in zip(board.rails, totals, strict=True):
         energy = RailEnergy(rail.name, None, None, rail.counted)
@@ -111,16 +121,18 @@ def _fill(used: Measurement, board: Board, totals: Sequence[Totals]) -> None:
             energy = replace(
                 energy, energy_j=total.energy_j, power_w=total.energy_j / total.covered_s
             )
-        used.rails.append(energy)
+        measurement.rails.append(energy)
         if rail.counted:
             counted.append((rail, total))
     problems = [*board.power_problems, *(feed.problem for feed in board.feeds if feed.problem)]
-    used.basis = board.basis
-    used.gap_s = max((total.gap_s for _, total in counted), default=0.0)
-    used.estimate = any(used.seconds < MIN_REFRESHES * rail.refresh_s for rail, _ in counted)
+    measurement.basis = board.basis
+    measurement.gap_s = max((total.gap_s for _, total in counted), default=0.0)
+    measurement.estimate = any(
+        measurement.seconds < MIN_REFRESHES * rail.refresh_s for rail, _ in counted
+    )
     if counted and all(total.covered_s for _, total in counted):
-        used.energy_j = sum(total.energy_j for _, total in counted)
-        used.power_w = sum(total.energy_j / total.covered_s for _, total in counted)
+        measurement.energy_j = sum(total.energy_j for _, total in counted)
+        measurement.power_w = sum(total.energy_j / total.covered_s for _, total in counted)
     lacking = [
         rail.name for rail, total in counted if not total.covered_s or total.gap_s > NOTABLE_GAP_S
     ]
@@ -133,4 +145,4 @@ def _fill(used: Measurement, board: Board, totals: Sequence[Totals]) -> None:
     elif lacking and not problems:
         what = f"readings of {', '.join(lacking)} are missing, or zero"
         problems.append(Problem(what, "check the sensor and its wiring, and look in dmesg"))
-    used.problems = [str(each) for each in problems]
+    measurement.problems = [str(problem) for problem in problems]

@@ -1,4 +1,4 @@
-"""The threads that keep a board's readings coming."""
+"""Runs the threads that read a board's sensors in the background."""
 
 import contextlib
 import math
@@ -21,33 +21,42 @@ MAX_POWER_W = 1e5
 
 
 class Totals(NamedTuple):
+    """What the sampler has added up for one rail since its start."""
+
     energy_j: float
+    # The time with readings, and the time without.
     covered_s: float
     gap_s: float
+    # The newest reading, or NaN.
     last_w: float
 
 
 @dataclass
 class Span:
-    """From the first sample to the last."""
+    """The time from the first sample to the last. It is filled in when sampling ends."""
 
     seconds: float = 0.0
 
 
 def new_sampler(rails: Sequence[Rail]) -> Sampler:
+    """Make a sampler that keeps up with the fastest of `rails`, within limits."""
     period_s = min((rail.period_s for rail in rails), default=math.inf)
     return Sampler(rails, min(max(period_s, MIN_PERIOD_S), MAX_STEP_S / 2), MAX_STEP_S, MAX_POWER_W)
 
 
 def read_totals(sampler: Sampler) -> list[Totals]:
-    return [Totals(*each) for each in sampler.totals()]
+    return [Totals(*values) for values in sampler.totals()]
 
 
 @contextlib.contextmanager
 def sampling(sampler: Sampler) -> Iterator[Span]:
-    """The first sample is taken on entry and the last on exit, so that the span is the block's."""
+    """Run `sampler` on a thread for the length of a `with` block.
+
+    The first sample is taken on entry and the last on exit, so that the span is the block's.
+    """
     stop_reader, stop_writer = os.pipe()
-    span, started_s = Span(), time.monotonic()
+    span = Span()
+    started_s = time.monotonic()
     sampler.sample(started_s)
     thread = threading.Thread(target=sampler.run, args=(stop_reader,), daemon=True)
     thread.start()
@@ -67,8 +76,9 @@ def sampling(sampler: Sampler) -> Iterator[Span]:
 
 @contextlib.contextmanager
 def feeding(feeds: Sequence[Feed]) -> Iterator[None]:
+    """Refresh each feed on a thread of its own for the length of a `with` block."""
     stop = threading.Event()
-    threads = [threading.Thread(target=_feed, args=(each, stop), daemon=True) for each in feeds]
+    threads = [threading.Thread(target=_run_feed, args=(feed, stop), daemon=True) for feed in feeds]
     for thread in threads:
         thread.start()
     try:
@@ -79,7 +89,7 @@ def feeding(feeds: Sequence[Feed]) -> Iterator[None]:
             thread.join(MAX_STEP_S)
 
 
-def _feed(feed: Feed, stop: threading.Event) -> None:
+def _run_feed(feed: Feed, stop: threading.Event) -> None:
     with contextlib.closing(feed):
         feed.refresh(time.monotonic())
         while not stop.wait(feed.period_s):

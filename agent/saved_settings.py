@@ -20,15 +20,14 @@ from joulepace.agent.state_dir import is_real
 from joulepace.common.errors import InputError, JoulepaceError
 from joulepace.common.files import load_record, replace_file, save_record
 from joulepace.common.schema import FieldError
-from joulepace.hal import cpufreq, linux
-from joulepace.hal import cpufreq_limits as limits
+from joulepace.hal import cpufreq, cpufreq_limits, linux
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 FILE = "lease.json"
 
-# By each cluster's lowest CPU.
+# Each cluster's setting names and values. A cluster is named by its lowest CPU, as in "cpu4".
 SettingsByCluster = dict[str, dict[str, str]]
 
 _SETTING = re.compile(r"scaling_(governor|setspeed|min_freq|max_freq)|[\w-]+/\w+|request_khz")
@@ -36,28 +35,37 @@ _SETTING = re.compile(r"scaling_(governor|setspeed|min_freq|max_freq)|[\w-]+/\w+
 
 @dataclass(frozen=True)
 class SettingsRecord:
+    """The contents of the file in the state folder."""
+
     boot_id: str | None
     clusters: SettingsByCluster
 
     def __post_init__(self) -> None:
-        # The keys become paths to write to.
+        # The keys are checked because they become paths to write to.
         for cluster, saved in self.clusters.items():
             for key, value in saved.items():
                 if not _SETTING.fullmatch(key):
                     raise FieldError("not a setting that joulepace saves", "clusters", cluster, key)
                 if key.endswith(("_freq", "_khz")) and not value.isdecimal():
                     raise FieldError("not a frequency in kHz", "clusters", cluster, key)
-            if (limits.MIN in saved) != (limits.MAX in saved):
+            if (cpufreq_limits.MIN in saved) != (cpufreq_limits.MAX in saved):
                 raise FieldError("has only one of the two limits", "clusters", cluster)
 
 
 @dataclass(frozen=True)
-class _Copy(SettingsRecord):
-    # Where the record itself is.
+class _SharedCopy(SettingsRecord):
+    """The contents of the copy in the shared folder."""
+
+    # The path of the record that this is a copy of.
     home: str
 
 
 class SavedSettings:
+    """Loads and stores the settings that a board must get back when its lease ends.
+
+    `path` is the record, and `shared` lists the folders that may hold the copy, best first.
+    """
+
     def __init__(
         self, path: Path, boot_id: str | None, shared: Sequence[Path] = (), root: Path = Path("/")
     ) -> None:
@@ -65,23 +73,29 @@ class SavedSettings:
         self._boot_id = boot_id
         self._shared = shared
         self._root = root
-        # What a predecessor left elsewhere. It goes when our own record takes over.
+        # The files that an earlier agent left elsewhere. They go when our own record takes over.
         self._inherited: list[Path] = []
 
     @classmethod
     def of_machine(cls, root: Path, state_dir: Path) -> "SavedSettings":
-        # A hardened service cannot write to the first, and some distributions keep it for root.
-        shared = [root / "run/lock", *([Path("/dev/shm")] if is_real(root) else [])]
+        """Return the saved settings of the real hardware under `root`."""
+        shared = [root / "run/lock"]
+        # A hardened service cannot write to /run/lock, and some distributions keep it for root.
+        if is_real(root):
+            shared.append(Path("/dev/shm"))
         return cls(state_dir / FILE, linux.boot_id(root), shared, root)
 
     def load(self) -> SettingsByCluster:
-        """What is owed. After a reboot nothing is, and the user may have changed the settings."""
+        """Return the settings that are still to be restored.
+
+        After a reboot there are none: ours are gone, and the user may have made others.
+        """
         # A copy is of the machine's last lease, and our own record may be of an earlier one.
         for path in self._copies():
-            copy = self._read(path, _Copy)
-            assert isinstance(copy, _Copy)
+            copy = self._read(path, _SharedCopy)
+            assert isinstance(copy, _SharedCopy)
             if copy.boot_id == self._boot_id:
-                self._inherited = [path, *self._home_of(copy)]
+                self._inherited = [path, *self._record_behind(copy)]
                 return copy.clusters
         if not self.path.exists():
             return {}
@@ -89,35 +103,43 @@ class SavedSettings:
         return record.clusters if record.boot_id == self._boot_id else {}
 
     def check_owner(self) -> None:
-        """Another user's copy could not be removed, and would be obeyed again at every start."""
-        for path in self._inherited[:1]:
+        """Raise if `load` found another user's copy, which this user could not remove.
+
+        Such a copy would be applied again at every start.
+        """
+        if self._inherited:
+            path = self._inherited[0]
             if os.geteuid() not in (0, path.stat().st_uid):
                 raise JoulepaceError(
                     f"another user's agent was killed, and left this board's settings in {path}; "
                     "run `sudo joulepace restore`"
                 )
 
-    def store(self, owed: SettingsByCluster) -> None:
-        """Raises `OSError` if the record cannot be written. The copy is a best effort."""
-        if owed:
-            save_record(self.path, SettingsRecord(self._boot_id, owed), FORMAT)
+    def store(self, settings: SettingsByCluster) -> None:
+        """Write `settings` to disk, or remove the files if there are none.
+
+        Raises `OSError` if the record cannot be written. The copy is a best effort.
+        """
+        if settings:
+            save_record(self.path, SettingsRecord(self._boot_id, settings), FORMAT)
         elif self.path.exists():
             self.path.unlink()
         ours = [folder / f"joulepace-lease-{os.geteuid()}.json" for folder in self._shared]
-        kept = self._write_copy(ours, owed) if owed else None
+        kept = self._write_copy(ours, settings) if settings else None
         for path in {*ours, *self._inherited} - {kept, self.path.resolve()}:
             with contextlib.suppress(OSError):
                 path.unlink()
         self._inherited = []
 
-    def _write_copy(self, paths: Sequence[Path], owed: SettingsByCluster) -> Path | None:
-        copy = _Copy(self._boot_id, owed, str(self.path.resolve()))
+    def _write_copy(self, paths: Sequence[Path], settings: SettingsByCluster) -> Path | None:
+        """Write the copy to the first of `paths` that takes it, and return that path."""
+        copy = _SharedCopy(self._boot_id, settings, str(self.path.resolve()))
         data = json.dumps({"format": FORMAT, **dataclasses.asdict(copy)}).encode()
         for path in paths:
             with contextlib.suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 replace_file(path, lambda file: file.write(data), mode=0o644)
-                # Whatever the umask.
+                # Other users must be able to read it, whatever the umask is.
                 path.chmod(0o644)
                 return path
         if paths:
@@ -125,14 +147,16 @@ class SavedSettings:
         return None
 
     def _copies(self) -> Iterator[Path]:
+        """Yield the copies in the shared folders that can be trusted."""
         for folder in self._shared:
             for path in sorted(folder.glob("joulepace-lease-*.json")):
-                # Anyone can put a file there.
+                # Anyone can put a file there, so its owner must have the right to what it asks.
                 status = path.lstat()
-                if stat.S_ISREG(status.st_mode) and self._may_steer(status.st_uid):
+                if stat.S_ISREG(status.st_mode) and self._may_set_frequency(status.st_uid):
                     yield path
 
-    def _may_steer(self, uid: int) -> bool:
+    def _may_set_frequency(self, uid: int) -> bool:
+        """Return whether the user `uid` may write this machine's cpufreq files."""
         if uid in (0, os.geteuid()):
             return True
         try:
@@ -141,21 +165,22 @@ class SavedSettings:
         except KeyError:
             groups = []
         for cluster in cpufreq.find_clusters(self._root)[:1]:
-            for name in (cpufreq.GOVERNOR, limits.MAX):
+            for name in (cpufreq.GOVERNOR, cpufreq_limits.MAX):
                 with contextlib.suppress(OSError):
-                    file = (cluster.folder / name).stat()
-                    bits = stat.S_IWOTH | (stat.S_IWGRP if file.st_gid in groups else 0)
-                    if file.st_uid == uid or file.st_mode & bits:
+                    status = (cluster.folder / name).stat()
+                    by_group = status.st_gid in groups and status.st_mode & stat.S_IWGRP
+                    if status.st_uid == uid or by_group or status.st_mode & stat.S_IWOTH:
                         return True
         return False
 
     @staticmethod
-    def _home_of(copy: _Copy) -> list[Path]:
-        home = Path(copy.home)
+    def _record_behind(copy: _SharedCopy) -> list[Path]:
+        """Return the path of the record that `copy` names, if that still holds the same."""
+        path = Path(copy.home)
         with contextlib.suppress(InputError, OSError):
-            if home.name == FILE and home.is_file():
-                is_same = load_record(home, SettingsRecord, FORMAT).clusters == copy.clusters
-                return [home] if is_same else []
+            if path.name == FILE and path.is_file():
+                is_same = load_record(path, SettingsRecord, FORMAT).clusters == copy.clusters
+                return [path] if is_same else []
         return []
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Where an agent keeps its state, and the lock that gives a machine's clocks one master."""
+"""Finds an agent's state folder, and has the locks that keep two agents off one board."""
 
 import contextlib
 import os
@@ -17,11 +17,15 @@ HANDOVER_S = 1.0
 
 
 def is_real(root: Path) -> bool:
+    """Return whether `root` is this machine's own `/`, and not a folder that stands for it."""
     return root.resolve() == Path("/")
 
 
 def default_state_dir(root: Path, mock_name: str | None = None) -> Path:
-    """One folder for each piece of hardware, so that a restart under a new name finds its lease."""
+    """Return the state folder of the hardware under `root`, or of the mock with that name.
+
+    It depends on the hardware alone, so that a restart under a new name finds the saved settings.
+    """
     base = Path("/var/lib/joulepace") if os.geteuid() == 0 else state_home()
     if mock_name:
         return base / f"mock-{mock_name}"
@@ -29,24 +33,29 @@ def default_state_dir(root: Path, mock_name: str | None = None) -> Path:
 
 
 def cpufreq_lock(root: Path) -> contextlib.AbstractContextManager[None]:
-    """A second agent would save the first one's frequency as the original."""
+    """Lock the machine's frequency settings.
+
+    Without the lock, a second agent would save the first one's frequency as the board's own.
+    """
     cpus = root / CPU_FOLDER
-    return _taken_over(cpus, f"another agent is steering {cpus}; stop it")
+    return _lock_after_handover(cpus, f"another agent is steering {cpus}; stop it")
 
 
 def state_dir_lock(state_dir: Path) -> contextlib.AbstractContextManager[None]:
+    """Lock a state folder, so that only one agent uses it."""
     taken = f"another agent is using {state_dir}; stop it, or give each board its own --state-dir"
-    return _taken_over(state_dir / "lock", taken)
+    return _lock_after_handover(state_dir / "lock", taken)
 
 
 @contextlib.contextmanager
-def _taken_over(path: Path, when_taken: str) -> Iterator[None]:
+def _lock_after_handover(path: Path, busy_message: str) -> Iterator[None]:
+    """Lock `path`, and wait for up to `HANDOVER_S` if another process holds it."""
     deadline_s = time.monotonic() + HANDOVER_S
     with contextlib.ExitStack() as stack:
         while True:
             is_last_try = time.monotonic() > deadline_s
             try:
-                stack.enter_context(exclusive_lock(path, when_taken))
+                stack.enter_context(exclusive_lock(path, busy_message))
                 break
             except JoulepaceError:
                 if is_last_try:
@@ -56,5 +65,8 @@ def _taken_over(path: Path, when_taken: str) -> Iterator[None]:
 
 
 def digest(value: object) -> str:
-    """Not from `hashlib`, whose OpenSSL would add an eighth to an agent's memory."""
+    """Return a short name for `value`, which is not cryptographic.
+
+    It avoids `hashlib`, whose OpenSSL would add an eighth to an agent's memory.
+    """
     return f"{zlib.crc32(repr(value).encode()):08x}"

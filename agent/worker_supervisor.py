@@ -1,5 +1,6 @@
 """Keeps an agent's workers running for the programs that the controller has lent them to."""
 
+import itertools
 import logging
 import math
 import os
@@ -22,13 +23,18 @@ from joulepace.worker.process import WorkerProcess
 log = logging.getLogger(__name__)
 
 # A worker that cannot start must not be started again and again without a pause.
-RESTART_S = 1.0
-DEATHS_KEPT = 32
-PR_CAP_AMBIENT, PR_CAP_AMBIENT_CLEAR_ALL = 47, 4
+MIN_RESTART_INTERVAL_S = 1.0
+MAX_DEATHS_KEPT = 32
+# These are from linux/prctl.h.
+PR_CAP_AMBIENT = 47
+PR_CAP_AMBIENT_CLEAR_ALL = 4
 
 
 def worker_user(name: str | None) -> pwd.struct_passwd | None:
-    """Who workers run as. None: as the agent itself."""
+    """Return the user that `--worker-user` names, or None if that is the agent's own.
+
+    For another user, it also makes sure that workers inherit none of the agent's capabilities.
+    """
     if name is None:
         if os.geteuid() == 0:
             raise InputError(
@@ -47,107 +53,129 @@ def worker_user(name: str | None) -> pwd.struct_passwd | None:
 
 
 def _keep_capabilities_from_children() -> None:
-    """An agent that is not root may still have the right to change user. No worker may inherit it.
+    """Clear the ambient capabilities of this thread, which is the one that starts the workers.
 
-    The kernel clears ambient capabilities only when root changes user. With them, a worker could
-    become the agent again and read its key. They belong to a thread: this one starts the workers.
+    An agent that is not root may still have the right to change user, and the kernel clears ambient
+    capabilities only when root changes user. A worker that inherited them could become the agent
+    again and read its key.
     """
     import ctypes
 
-    words = map(ctypes.c_ulong, (PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0))
-    if ctypes.CDLL(None, use_errno=True).prctl(PR_CAP_AMBIENT, *words):
+    arguments = map(ctypes.c_ulong, (PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0))
+    if ctypes.CDLL(None, use_errno=True).prctl(PR_CAP_AMBIENT, *arguments):
         raise JoulepaceError(f"workers need Linux 4.3 or later: {os.strerror(ctypes.get_errno())}")
 
 
 @dataclass
 class _Slot:
-    home: Affinity
-    # The offer that it serves.
-    id: str | None = None
+    """Room for one worker process, which serves one loan at a time."""
+
+    affinity: Affinity
+    # The offer that it serves, or None while it is free.
+    offer_id: str | None = None
     process: WorkerProcess | None = None
+    # The random name of the current process, by which a program can have it replaced.
     token: str = ""
     started_s: float = -math.inf
 
 
 @dataclass
-class _Account:
+class _LoanState:
+    """A loan, and what the agent has to report about it."""
+
     loan: Loan
-    deaths: deque[Death] = field(default_factory=lambda: deque(maxlen=DEATHS_KEPT))
+    deaths: deque[Death] = field(default_factory=lambda: deque(maxlen=MAX_DEATHS_KEPT))
     problem: str | None = None
 
 
 class WorkerSupervisor:
+    """Starts, replaces and kills the worker processes that an agent lends to programs.
+
+    The controller says only how many workers each program is to have. The supervisor makes that
+    true, and keeps it true when workers crash. It has one slot for each worker that the agent
+    offers: `assign` gives slots to loans, and `poll` starts a process in each slot that lacks one.
+    A worker then connects straight to its program, so chunks never pass through the agent.
+    """
+
     def __init__(
         self,
-        homes: Sequence[Affinity],
+        affinities: Sequence[Affinity],
         node: str,
         controller_host: str,
         has_keys: bool,
         user: pwd.struct_passwd | None,
-        mock_seats: Sequence[MockCoreSpec] = (),
+        mock_cores: Sequence[MockCoreSpec] = (),
     ) -> None:
-        """On a mock board, `mock_seats` has one for each kind of core."""
-        self._slots = [_Slot(home) for home in homes]
-        self._mock_seats = mock_seats
+        """Make one slot for each affinity. On a mock, `mock_cores` has one for each kind."""
+        self._slots = [_Slot(affinity) for affinity in affinities]
+        self._mock_cores = mock_cores
         self._node = node
         self._controller_host = controller_host
-        self._user_key = UserKey() if homes and not has_keys else None
+        # Without the controller's keys, the workers' keys are derived from the user's own.
+        self._user_key = UserKey() if affinities and not has_keys else None
         self._user = user
-        self._accounts: dict[str, _Account] = {}
+        self._loans: dict[str, _LoanState] = {}
 
     def reports(self) -> tuple[LoanReport, ...]:
+        """Return each loan's latest deaths, and why its workers cannot start, if so."""
         return tuple(
-            LoanReport(id, tuple(each.deaths), each.problem) for id, each in self._accounts.items()
+            LoanReport(offer_id, tuple(state.deaths), state.problem)
+            for offer_id, state in self._loans.items()
         )
 
     def assign(self, loans: Sequence[Loan]) -> None:
-        self._accounts = {
-            loan.offer.id: self._accounts.get(loan.offer.id) or _Account(loan) for loan in loans
-        }
-        wanted = {loan.offer.id: loan.workers for loan in loans}
+        """Give the slots to `loans`, and kill the workers that are dismissed or not needed."""
+        previous = self._loans
+        self._loans = {}
         for loan in loans:
-            self._accounts[loan.offer.id].loan = loan
+            state = previous.get(loan.offer.id) or _LoanState(loan)
+            state.loan = loan
+            self._loans[loan.offer.id] = state
+        missing = {loan.offer.id: loan.workers for loan in loans}
         for slot in self._slots:
-            if slot.id and wanted.get(slot.id, 0) > 0:
-                wanted[slot.id] -= 1
-                if slot.token in self._accounts[slot.id].loan.dismissed:
-                    self._end(slot)
+            if slot.offer_id and missing.get(slot.offer_id, 0) > 0:
+                missing[slot.offer_id] -= 1
+                if slot.token in self._loans[slot.offer_id].loan.dismissed:
+                    self._kill(slot)
             else:
-                self._end(slot)
-                slot.id, slot.started_s = None, -math.inf
-        free = (slot for slot in self._slots if slot.id is None)
-        for id, count in wanted.items():
-            for _, slot in zip(range(count), free, strict=False):
-                slot.id = id
+                self._kill(slot)
+                slot.offer_id = None
+                slot.started_s = -math.inf
+        free_slots = (slot for slot in self._slots if slot.offer_id is None)
+        for offer_id, count in missing.items():
+            for slot in itertools.islice(free_slots, count):
+                slot.offer_id = offer_id
 
     def poll(self, now_s: float) -> bool:
-        """Replace the workers that have ended. Returns whether there is news to report."""
+        """Start the workers that are missing, and return whether there is news to report."""
         has_news = False
         for index, slot in enumerate(self._slots):
-            if slot.id is None:
+            if slot.offer_id is None:
                 continue
-            account = self._accounts[slot.id]
+            state = self._loans[slot.offer_id]
             if slot.process and (how := slot.process.exit_reason()):
                 log.warning("a worker has ended %s", how)
-                account.deaths.append(Death(slot.token, how))
-                self._end(slot)
+                state.deaths.append(Death(slot.token, how))
+                self._kill(slot)
                 has_news = True
-            if not slot.process and now_s - slot.started_s >= RESTART_S:
-                slot.started_s, before = now_s, account.problem
-                account.problem = self._start(index, slot, account.loan.offer)
-                if account.problem and account.problem != before:
-                    log.warning("%s", account.problem)
+            if not slot.process and now_s - slot.started_s >= MIN_RESTART_INTERVAL_S:
+                slot.started_s = now_s
+                old_problem = state.problem
+                state.problem = self._start(index, slot, state.loan.offer)
+                if state.problem and state.problem != old_problem:
+                    log.warning("%s", state.problem)
                     has_news = True
         return has_news
 
     def close(self) -> None:
+        """Kill all workers. The supervisor can be given new loans afterwards."""
         self.assign(())
 
     def _start(self, index: int, slot: _Slot, offer: Offer) -> str | None:
-        """Returns why it could not."""
+        """Start a worker in `slot`, and return the reason if that fails."""
         slot.token = os.urandom(8).hex()
         endpoint = f"tcp://{HostPort(offer.host or self._controller_host, offer.port)}"
-        mock = self._mock_seats[slot.home.kind or 0] if self._mock_seats else None
+        mock = self._mock_cores[slot.affinity.kind or 0] if self._mock_cores else None
         try:
             greeting = Ready(self._node, index, slot.token, seal=offer.seal)
             slot.process = WorkerProcess(
@@ -157,10 +185,11 @@ class WorkerSupervisor:
             )
         except (JoulepaceError, OSError) as error:
             return as_text(f"{self._node} starts no worker: {error}")
-        slot.home.apply(slot.process.pid)
+        slot.affinity.apply(slot.process.pid)
         return None
 
     def _identity(self, offer: Offer) -> Identity:
+        """Return the keys with which a worker connects to the program that made `offer`."""
         if self._user_key:
             dispatcher, worker = self._user_key.identities(offer.id)
             if dispatcher.public != offer.dispatcher_key:
@@ -175,7 +204,7 @@ class WorkerSupervisor:
             "worker", "client", offer.worker_public, offer.worker_secret, offer.dispatcher_key
         )
 
-    def _end(self, slot: _Slot) -> None:
+    def _kill(self, slot: _Slot) -> None:
         if slot.process:
             slot.process.kill()
             slot.process = None

@@ -7,51 +7,53 @@ from typing import Literal, NamedTuple, Protocol
 from joulepace.hal.rails import Feed, Rail
 from joulepace.hal.sysfs import Problem
 
-# Adds to the saved settings, on disk, or raises `HardwareError`.
-Amend = Callable[[Mapping[str, str]], None]
+# A callback that adds to the saved settings on disk, or raises `HardwareError`.
+SaveMore = Callable[[Mapping[str, str]], None]
 
 
 class Cluster(Protocol):
-    """CPUs that share one clock."""
+    """A group of CPUs that share one clock, whose frequency can be set and restored."""
 
     cpus: tuple[int, ...]
-    # Ascending.
+    # The frequencies are in ascending order.
     freqs_khz: tuple[int, ...]
 
     def is_online(self) -> bool:
-        """Whether any of its CPUs is. If not, nothing can be read or set."""
+        """Return whether any of its CPUs is online. If none is, nothing can be read or set."""
 
     def current_khz(self) -> int | None:
-        """What really runs, which a cap may hold below what was set."""
+        """Return the frequency that really runs, which a cap may hold below what was set."""
 
     def save(self) -> dict[str, str]:
-        """The settings that `set_khz` changes. It writes nothing."""
+        """Return the current values of the settings that `set_khz` changes, without writing."""
 
-    def set_khz(self, freq_khz: int, amend: Amend) -> None:
+    def set_khz(self, freq_khz: int, save_more: SaveMore) -> None:
         """Take over from the kernel's governor. The value is rounded up to one of `freqs_khz`.
 
-        `save` comes first. A setting that it did not return goes to `amend` before it changes.
+        `save` comes first. A setting that it did not return goes to `save_more` before it changes.
         """
 
-    def hindrances(self) -> list[Problem]:
-        """What works against the frequency that is set."""
+    def warnings(self) -> list[Problem]:
+        """Return what works against the frequency that is set, such as a cap."""
 
     def restore(self, saved: Mapping[str, str]) -> None:
         """Put back what was saved. It tries every setting before it raises."""
 
 
 def round_up(freqs_khz: Sequence[int], freq_khz: int) -> int:
-    return next((each for each in freqs_khz if each >= freq_khz), freqs_khz[-1])
+    """Return the lowest of the ascending `freqs_khz` that is at least `freq_khz`, or the top."""
+    return next((khz for khz in freqs_khz if khz >= freq_khz), freqs_khz[-1])
 
 
 class CpuTime(NamedTuple):
-    """Two counters in any one unit, summed over some CPUs."""
+    """The busy and total time of some CPUs, as two counters in any one unit."""
 
     busy: float
     total: float
 
 
 def utilisation(before: CpuTime | None, after: CpuTime | None) -> float | None:
+    """Return the busy share of the time between two readings, or None if it is unknown."""
     if before is None or after is None or after.total <= before.total or after.busy < before.busy:
         return None
     return (after.busy - before.busy) / (after.total - before.total)
@@ -59,17 +61,23 @@ def utilisation(before: CpuTime | None, after: CpuTime | None) -> float | None:
 
 @dataclass(frozen=True)
 class Board:
+    """Everything that joulepace can read or set on one machine.
+
+    The agent sees hardware only through this, so it works alike on a real board
+    (`linux.open_board`) and on a mock (`mock.open_mock_board`).
+    """
+
     name: str
     clusters: Sequence[Cluster]
     rails: Sequence[Rail]
-    # Of the counted rails. None without any.
+    # Whether the counted rails are measured or modelled. It is None if there are none.
     basis: Literal["measured", "modelled"] | None
-    # One per cluster.
+    # This returns one reading for each cluster.
     cpu_times: Callable[[], Sequence[CpuTime | None]]
     temperature_c: Callable[[], float | None]
     feeds: Sequence[Feed] = ()
     # What stands in the way of setting a frequency, and of knowing the power.
     frequency_problems: Sequence[Problem] = ()
     power_problems: Sequence[Problem] = ()
-    # One of the latter: a counted sensor is there, and only this user's rights keep it shut.
+    # The power problem, if any, of a counted sensor that only this user's rights make unreadable.
     denied: Problem | None = None

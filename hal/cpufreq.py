@@ -1,4 +1,4 @@
-"""CPU frequency through the kernel's cpufreq files.
+"""Reads and sets CPU frequency through the kernel's cpufreq files.
 
 The `userspace` governor is used where it can be, since it leaves the limits alone. Elsewhere both
 limits are pinned to the frequency, and the governor is left alone. Either way, the user's own
@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Literal
 
 from joulepace.hal import sysfs, thermal
-from joulepace.hal.board import Amend, round_up
+from joulepace.hal.board import SaveMore, round_up
 from joulepace.hal.cpufreq_limits import MAX, MIN, CpufreqLimits
 from joulepace.hal.sysfs import HardwareError, Problem
 
 CPU_FOLDER = "sys/devices/system/cpu"
 GOVERNOR = "scaling_governor"
 SET_SPEED = "scaling_setspeed"
-# For drivers that have no frequency list.
+# A driver that has no list of frequencies is given one with this step.
 STEP_KHZ = 100_000
 # Above this, a figure is a driver's way to say "unknown".
 MAX_KHZ = 20_000_000
@@ -30,7 +30,7 @@ _FIRMWARE_DRIVERS = ("pcc-cpufreq", "cppc_cpufreq")
 
 
 class CpufreqCluster:
-    """One cpufreq policy."""
+    """A `Cluster` that is one cpufreq policy of the kernel."""
 
     def __init__(self, root: Path, folder: Path, cpus: tuple[int, ...], firmware_clock: bool):
         self.cpus = cpus
@@ -40,23 +40,25 @@ class CpufreqCluster:
         self._root = root
         self._limits = CpufreqLimits(folder, max(self.freqs_khz, default=0))
         self._clock_files = ["scaling_cur_freq", "cpuinfo_cur_freq"]
-        # That one asks the hardware, but only root may read it.
+        # cpuinfo_cur_freq asks the hardware, but only root may read it.
         if firmware_clock or self.driver in _FIRMWARE_DRIVERS:
             self._clock_files.reverse()
         self._is_governor_saved = False
         self._set_khz: int | None = None
         self._cap_khz: int | None = None
         # The user's limits, while ours stand in their place.
-        self._own_limits_khz: tuple[int, int] | None = None
-        self._intruder: str | None = None
+        self._user_limits_khz: tuple[int, int] | None = None
+        # The governor that another program set during the lease.
+        self._foreign_governor: str | None = None
 
     @property
     def label(self) -> str:
         return f"CPU {sysfs.cpu_list(self.cpus)}"
 
     def governor(self) -> str | None:
+        """Return the name of the current governor, or None if it is unreadable or malformed."""
         name = sysfs.read_text(self.folder / GOVERNOR) or ""
-        # It becomes part of a path. The kernel allows 15 characters.
+        # The name is checked because it becomes part of a path. The kernel allows 15 characters.
         return name if re.fullmatch(r"[\w-]{1,15}", name, re.ASCII) else None
 
     def is_online(self) -> bool:
@@ -74,7 +76,10 @@ class CpufreqCluster:
         return None
 
     def method(self) -> Literal["userspace", "limits"]:
-        """How a frequency would be set. A `userspace` that is not listed may load on demand."""
+        """Return how a frequency would be set.
+
+        The `userspace` governor need not be listed as available, since it may load on demand.
+        """
         if self.driver in _GOVERNORLESS_DRIVERS:
             return "limits"
         can_pin = self._may_write(MIN, MAX)
@@ -83,11 +88,15 @@ class CpufreqCluster:
         return "userspace"
 
     def would_lose_tuning(self) -> bool:
-        """The kernel makes a governor's files anew, and root's, each time that it returns."""
+        """Return whether this user could not restore the governor's tuning after leaving it.
+
+        Each time that a governor returns, the kernel makes its files anew, and root owns them.
+        """
         folder = self._tunables_folder(self.governor() or "none")
         return folder.is_dir() and not sysfs.may(folder, os.W_OK)
 
     def unwritable(self) -> list[Path]:
+        """Return the files that setting a frequency needs and this user may not write."""
         names = (MIN, MAX) if self.method() == "limits" else (GOVERNOR, SET_SPEED)
         return [self.folder / name for name in names if not self._may_write(name)]
 
@@ -99,7 +108,7 @@ class CpufreqCluster:
         if not self._is_governor_saved:
             return self._limits.save_if_uncapped()
         saved = {GOVERNOR: governor}
-        if governor == "userspace" and (speed_khz := self._own_speed_khz()):
+        if governor == "userspace" and (speed_khz := self._user_speed_khz()):
             saved[SET_SPEED] = str(speed_khz)
         # The kernel forgets a governor's tuning when its last cluster leaves it.
         for path in sorted(self._tunables_folder(governor).glob("*")):
@@ -107,32 +116,33 @@ class CpufreqCluster:
                 saved[f"{governor}/{path.name}"] = value
         return saved
 
-    def set_khz(self, freq_khz: int, amend: Amend) -> None:
+    def set_khz(self, freq_khz: int, save_more: SaveMore) -> None:
         freq_khz = round_up(self.freqs_khz, freq_khz)
-        # Read at a renewal only, since a limit that was just written may not show yet.
+        # The cap is read at a renewal only, since a limit that was just written may not show yet.
         self._cap_khz = sysfs.read_int(self.folder / MAX) if freq_khz == self._set_khz else None
-        is_first = self._set_khz is None and self._own_limits_khz is None
-        if is_first and not (self._is_governor_saved and self._take_over()):
+        is_first = self._set_khz is None and self._user_limits_khz is None
+        if is_first and not (self._is_governor_saved and self._switch_to_userspace()):
             is_throttled = thermal.is_throttling(self._root, self.cpus)
-            self._own_limits_khz = self._limits.save_users_own(is_throttled, amend)
-        if self._own_limits_khz:
-            low_khz, high_khz = self._own_limits_khz
-            # Written at every renewal, in case another program has moved them.
+            self._user_limits_khz = self._limits.save_user_limits(is_throttled, save_more)
+        if self._user_limits_khz:
+            low_khz, high_khz = self._user_limits_khz
+            # The limits are written at every renewal, in case another program has moved them.
             self._limits.pin(min(max(freq_khz, low_khz), high_khz))
         else:
             # Boot scripts and other daemons change the governor too.
             if (governor := self.governor()) != "userspace":
-                self._intruder = governor
+                self._foreign_governor = governor
                 sysfs.write(self.folder / GOVERNOR, "userspace")
             sysfs.write(self.folder / SET_SPEED, freq_khz)
         self._set_khz = freq_khz
 
-    def hindrances(self) -> list[Problem]:
+    def warnings(self) -> list[Problem]:
         if self._set_khz is None:
             return []
         problems = []
-        if self._intruder:
-            what = f"another program set the governor to {self._intruder}, and it was taken back"
+        if self._foreign_governor:
+            name = self._foreign_governor
+            what = f"another program set the governor to {name}, and it was taken back"
             problems.append(Problem(what, "find that program with `joulepace doctor`, and stop it"))
         if self._cap_khz and self._cap_khz < self._set_khz:
             what = f"{self.label} is capped at {self._cap_khz / 1000:g} MHz, below what was asked"
@@ -140,15 +150,15 @@ class CpufreqCluster:
         return problems
 
     def restore(self, saved: Mapping[str, str]) -> None:
-        self._set_khz = self._own_limits_khz = self._intruder = None
+        self._set_khz = self._user_limits_khz = self._foreign_governor = None
         self._is_governor_saved = GOVERNOR in saved
         failures = []
         try:
             if MAX in saved:
                 # Until this succeeds, the files hold our limits and must not be saved again.
-                self._own_limits_khz = int(saved[MIN]), int(saved[MAX])
-                self._limits.put_back(*self._own_limits_khz)
-                self._own_limits_khz = None
+                self._user_limits_khz = int(saved[MIN]), int(saved[MAX])
+                self._limits.restore(*self._user_limits_khz)
+                self._user_limits_khz = None
         except HardwareError as error:
             failures.append(str(error))
         # The governor goes first: the other files only work under it.
@@ -163,7 +173,8 @@ class CpufreqCluster:
         if failures:
             raise HardwareError("; ".join(failures))
 
-    def _take_over(self) -> bool:
+    def _switch_to_userspace(self) -> bool:
+        """Try to set the `userspace` governor, and return whether it is in force."""
         # The list of available governors is no guide: this write loads the module.
         try:
             if self.governor() != "userspace":
@@ -173,8 +184,12 @@ class CpufreqCluster:
                 raise
         return self.governor() == "userspace"
 
-    def _own_speed_khz(self) -> int | None:
-        """The file gives what runs. At a thermal cap, the request behind it cannot be known."""
+    def _user_speed_khz(self) -> int | None:
+        """Return the fixed speed that the user has set under the `userspace` governor.
+
+        The file gives what runs. At a thermal cap the request cannot be known, so the top is
+        assumed.
+        """
         speed_khz = sysfs.read_int(self.folder / SET_SPEED) or self.current_khz()
         at_cap = speed_khz == sysfs.read_int(self.folder / MAX)
         if at_cap and thermal.is_throttling(self._root, self.cpus):
@@ -182,7 +197,10 @@ class CpufreqCluster:
         return speed_khz
 
     def _is_stuck(self, freq_khz: int) -> bool:
-        """Idle x86 cores, and on some machines all, show the lowest frequency whatever is set."""
+        """Return whether a reading is false, since it is the lowest frequency and below the limit.
+
+        Idle x86 cores, and on some machines all, show the lowest frequency whatever is set.
+        """
         return (
             self.driver in _GOVERNORLESS_DRIVERS
             and freq_khz == self.freqs_khz[0]
@@ -203,9 +221,10 @@ def is_cpu_online(root: Path, cpu: int) -> bool:
 
 
 def find_clusters(root: Path, firmware_clock: bool = False) -> list[CpufreqCluster]:
-    """The online policies, by lowest CPU. Old kernels have `cpuK/cpufreq` and no `policyN`."""
+    """Return the online policies, in the order of their lowest CPU."""
     base = root / CPU_FOLDER
     found: dict[tuple[int, ...], CpufreqCluster] = {}
+    # Old kernels have `cpuK/cpufreq` and no `policyN`.
     for folder in [*sorted(base.glob("cpufreq/policy*")), *sorted(base.glob("cpu[0-9]*/cpufreq"))]:
         cpus = tuple(sorted(sysfs.read_ints(folder / "related_cpus")))
         if cpus and cpus not in found:
@@ -222,4 +241,4 @@ def _frequencies(folder: Path) -> tuple[int, ...]:
     if not listed and low_khz and high_khz and low_khz <= high_khz <= MAX_KHZ:
         first_step_khz = low_khz - low_khz % STEP_KHZ + STEP_KHZ
         listed = [low_khz, *range(first_step_khz, high_khz, STEP_KHZ), high_khz]
-    return tuple(sorted({each for each in listed if 0 < each <= MAX_KHZ}))
+    return tuple(sorted({khz for khz in listed if 0 < khz <= MAX_KHZ}))

@@ -1,4 +1,4 @@
-"""A policy's `scaling_min_freq` and `scaling_max_freq`.
+"""Reads and writes a policy's `scaling_min_freq` and `scaling_max_freq`.
 
 A write to one is a request, and a read gives the outcome of all requests, the thermal ones
 included. Current kernels apply a request a moment later; older ones refuse any write that would
@@ -10,47 +10,59 @@ from collections.abc import Callable
 from pathlib import Path
 
 from joulepace.hal import sysfs
-from joulepace.hal.board import Amend
+from joulepace.hal.board import SaveMore
 from joulepace.hal.sysfs import HardwareError
 
 MIN = "scaling_min_freq"
 MAX = "scaling_max_freq"
 # The kernel's work item gets this long. A server waits for it once for each capped CPU.
-_POLLS, _POLL_S = 15, 0.002
+_POLLS = 15
+_POLL_S = 0.002
 
 
 class CpufreqLimits:
+    """Sets a cluster's frequency through its two limits, where `userspace` cannot be used."""
+
     def __init__(self, folder: Path, top_khz: int) -> None:
         self._folder = folder
         self._top_khz = top_khz
 
     def read(self) -> tuple[int, int]:
+        """Return the minimum and the maximum that are in force."""
         low_khz, high_khz = (sysfs.read_int(self._folder / name) for name in (MIN, MAX))
         if low_khz is None or high_khz is None:
             raise HardwareError(f"cannot read the limits in {self._folder}; are its CPUs offline?")
         return low_khz, high_khz
 
     def save_if_uncapped(self) -> dict[str, str]:
-        """The usual case, which spares a server one write to disk for each CPU."""
+        """Return the limits to save if nothing caps them, or else nothing.
+
+        Uncapped is the usual case, and saving it up front spares a server one write to disk for
+        each CPU.
+        """
         low_khz, high_khz = self.read()
         return {MIN: str(low_khz), MAX: str(high_khz)} if high_khz >= self._top_khz else {}
 
-    def save_users_own(self, is_throttled: bool, amend: Amend) -> tuple[int, int]:
-        """Tell the user's limits from a passing cap, which put back later would stay for good."""
+    def save_user_limits(self, is_throttled: bool, save_more: SaveMore) -> tuple[int, int]:
+        """Save and return the user's own limits, without any thermal cap.
+
+        A passing cap that was saved and later restored would stay for good.
+        """
         low_khz, high_khz = self.read()
-        free_khz = sysfs.read_int(self._folder / "cpuinfo_max_freq") or self._top_khz
+        uncapped_khz = sysfs.read_int(self._folder / "cpuinfo_max_freq") or self._top_khz
         if high_khz < self._top_khz and not is_throttled:
             # Only a limit of the user's gives way when we ask for more.
-            amend({MIN: str(low_khz), MAX: str(high_khz)})
-            sysfs.write(self._folder / MAX, free_khz)
-            if self._settles(lambda: self.read()[1] > high_khz):
+            save_more({MIN: str(low_khz), MAX: str(high_khz)})
+            sysfs.write(self._folder / MAX, uncapped_khz)
+            if self._wait_until(lambda: self.read()[1] > high_khz):
                 return low_khz, high_khz
         if high_khz < self._top_khz:
-            high_khz = free_khz
-        amend({MIN: str(low_khz), MAX: str(high_khz)})
+            high_khz = uncapped_khz
+        save_more({MIN: str(low_khz), MAX: str(high_khz)})
         return low_khz, high_khz
 
     def pin(self, freq_khz: int) -> None:
+        """Set both limits to one frequency."""
         try:
             self._write(freq_khz, freq_khz)
         except HardwareError:
@@ -59,13 +71,14 @@ class CpufreqLimits:
                 raise
             self._write(cap_khz, freq_khz)
 
-    def put_back(self, low_khz: int, high_khz: int) -> None:
+    def restore(self, low_khz: int, high_khz: int) -> None:
+        """Write the limits back, and wait briefly until they show."""
         self._write(low_khz, high_khz)
-        # Or the next lease could read our last frequency, and save it as the user's.
-        self._settles(lambda: self.read() == (low_khz, high_khz))
+        # Without the wait, the next lease could save our last frequency as the user's.
+        self._wait_until(lambda: self.read() == (low_khz, high_khz))
 
     def _write(self, low_khz: int, high_khz: int) -> None:
-        """Tries both before it raises."""
+        """Write both limits in an order that the kernel takes. It tries both before it raises."""
         order = [(MIN, low_khz), (MAX, high_khz)]
         if low_khz > (sysfs.read_int(self._folder / MAX) or 0):
             order.reverse()
@@ -82,7 +95,7 @@ class CpufreqLimits:
             raise HardwareError("; ".join(failures.values()))
 
     @staticmethod
-    def _settles(check: Callable[[], bool]) -> bool:
+    def _wait_until(check: Callable[[], bool]) -> bool:
         for _ in range(_POLLS):
             if check():
                 return True

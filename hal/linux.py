@@ -1,4 +1,4 @@
-"""Puts a `Board` together from what the kernel shows under a root."""
+"""Builds a `Board` from what the kernel shows under a root."""
 
 import functools
 import os
@@ -12,8 +12,8 @@ from joulepace.hal.board import Board
 from joulepace.hal.cpu_time import read_cpu_times
 from joulepace.hal.cpufreq import CpufreqCluster
 from joulepace.hal.power_model import ModelledRails
-from joulepace.hal.sensors.access import denial
-from joulepace.hal.sensors.discovery import survey
+from joulepace.hal.sensors.access import find_access_problem
+from joulepace.hal.sensors.discovery import find_sensors
 from joulepace.hal.spec import BoardSpec
 from joulepace.hal.sysfs import Problem
 
@@ -24,13 +24,16 @@ def _device_tree(root: Path, name: str) -> str | None:
 
 
 def _model(root: Path) -> str:
-    """Cut down to what a message may carry."""
+    """Return the device tree's name for the board, cut down to what a message may carry."""
     text = (_device_tree(root, "model") or "")[:200]
-    return "".join(each if each.isprintable() else " " for each in text).strip()
+    return "".join(char if char.isprintable() else " " for char in text).strip()
 
 
 def identify(root: Path, specs: Mapping[str, BoardSpec]) -> str | None:
-    """The key of the spec that fits. Whole strings are compared: "XU3" also starts "XU3 Lite"."""
+    """Return the key of the spec that fits this machine, or None.
+
+    Whole strings are compared, since "XU3" also starts "XU3 Lite".
+    """
     # The most specific entry comes first.
     for entry in (_device_tree(root, "compatible") or "").split("\0"):
         for key, spec in specs.items():
@@ -46,22 +49,26 @@ def identify(root: Path, specs: Mapping[str, BoardSpec]) -> str | None:
 
 
 def boot_id(root: Path) -> str | None:
+    """Return the kernel's random name for the current boot."""
     return sysfs.read_text(root / "proc/sys/kernel/random/boot_id")
 
 
 def open_board(root: Path, spec: BoardSpec, *, own_sensors: bool = True) -> Board:
-    """It changes nothing. An empty `spec` leaves everything to discovery."""
+    """Find the machine's clusters and sensors, without changing any setting.
+
+    An empty `spec` leaves everything to discovery. If no sensor covers the board, its power is
+    modelled, provided that `spec` has a model for every cluster.
+    """
     clusters = cpufreq.find_clusters(root, spec.firmware_clock)
-    cpu_times = functools.partial(read_cpu_times, root, [each.cpus for each in clusters])
-    found = survey(root, spec, own_sensors=own_sensors)
-    steered = {known.name for each in clusters if (known := spec.cluster_of(each.cpus))} & {
-        each.name for each in spec.cluster if each.actions_mhz or each.steered
-    }
+    cpu_times = functools.partial(read_cpu_times, root, [cluster.cpus for cluster in clusters])
+    found = find_sensors(root, spec, own_sensors=own_sensors)
+    present = filter(None, (spec.cluster_of(cluster.cpus) for cluster in clusters))
+    steered = {known.name for known in present if known.actions_mhz or known.steered}
     # A small cluster can idle below a sensor's resolution. A big one that is online cannot.
     rails = [
-        replace(each, never_zero=True) if each.name in steered else each for each in found.rails
+        replace(rail, never_zero=True) if rail.name in steered else rail for rail in found.rails
     ]
-    denied = denial([each for each in rails if each.counted or each.node], found.feeds)
+    denied = find_access_problem([rail for rail in rails if rail.counted or rail.node], found.feeds)
     board = Board(
         name=spec.name or _model(root) or "unknown board",
         clusters=clusters,
@@ -74,12 +81,12 @@ def open_board(root: Path, spec: BoardSpec, *, own_sensors: bool = True) -> Boar
         power_problems=[denied] if denied else found.problems,
         denied=denied,
     )
-    if spec.metered_by or any(each.counted for each in rails):
+    if spec.metered_by or any(rail.counted for rail in rails):
         return board
-    if clusters and all(spec.has_model_for(each.cpus) for each in clusters):
+    if clusters and all(spec.has_model_for(cluster.cpus) for cluster in clusters):
         model = ModelledRails(spec, clusters, cpu_times)
-        modelled = {each.name for each in model.rails}
-        rails = [*model.rails, *(each for each in rails if each.name not in modelled)]
+        modelled = {rail.name for rail in model.rails}
+        rails = [*model.rails, *(rail for rail in rails if rail.name not in modelled)]
         return replace(board, basis="modelled", rails=rails, feeds=[model, *found.feeds])
     remedy = "attach a meter and pass --meter, or give a board file a power model"
     if spec.cpu_vendors:
@@ -98,19 +105,23 @@ def _frequency_problems(
             "try joulepace with `agent --mock odroid-xu3`",
         )
     # systemd-tmpfiles expands no wildcard right under a link, as cpuK/cpufreq is on newer kernels.
-    is_old = any(each.folder.name == "cpufreq" for each in clusters)
+    is_old = any(cluster.folder.name == "cpufreq" for cluster in clusters)
     folders = "cpu*/cpufreq" if is_old else "cpufreq/policy*"
-    grant = (
+    remedy = (
         "run as root, use `joulepace deploy`, or put this in /etc/tmpfiles.d/cpufreq.conf and run "
         f"`systemd-tmpfiles --create`: z /{cpufreq.CPU_FOLDER}/{folders}/scaling_[gms]* "
         f"0664 root {os.getegid()}"
     )
-    if shut := [path for cluster in clusters for path in cluster.unwritable()]:
-        yield Problem(f"{shut[0]} is not writable, so frequency cannot be set", grant)
-    elif any(each.method() == "userspace" and each.would_lose_tuning() for each in clusters):
-        yield Problem("this user could not put the governor's tuning back after a lease", grant)
-    if strays := [each for each in clusters if spec.cluster and not spec.cluster_of(each.cpus)]:
+    unwritable = [path for cluster in clusters for path in cluster.unwritable()]
+    if unwritable:
+        yield Problem(f"{unwritable[0]} is not writable, so frequency cannot be set", remedy)
+    elif any(
+        cluster.method() == "userspace" and cluster.would_lose_tuning() for cluster in clusters
+    ):
+        yield Problem("this user could not put the governor's tuning back after a lease", remedy)
+    unlisted = [cluster for cluster in clusters if not spec.cluster_of(cluster.cpus)]
+    if spec.cluster and unlisted:
         yield Problem(
-            f"the board file for {spec.name} has no cluster with {strays[0].label}",
+            f"the board file for {spec.name} has no cluster with {unlisted[0].label}",
             "check --board, or add that cluster to the file",
         )

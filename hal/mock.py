@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from joulepace.hal.board import Amend, Board, CpuTime, round_up, utilisation
+from joulepace.hal.board import Board, CpuTime, SaveMore, round_up, utilisation
 from joulepace.hal.cpu_time import read_cpu_times
 from joulepace.hal.power_model import PERIOD_S, ModelledRails
 from joulepace.hal.rails import Feed
@@ -21,7 +21,7 @@ from joulepace.hal.spec import BoardSpec
 from joulepace.hal.sysfs import Problem
 
 REGISTERS_FILE = "mock-board"
-# Each cluster's registers. Zero means "not set".
+# These index each cluster's registers. Zero means "not set".
 _REQUEST_KHZ, _CAP_KHZ, _LANES_USED, _BUSY_CORE_S = range(4)
 # Each process that loads a cluster counts in a lane of its own: a back end, and 1,024 workers.
 _REGISTERS = _BUSY_CORE_S + 1025
@@ -33,12 +33,12 @@ THERMAL_LAG_S = 10.0
 
 
 class MockCluster:
-    """Left alone, it runs at its top, as under the `performance` governor."""
+    """A `Cluster` of a mock board. Left alone, it runs at its top, as under `performance`."""
 
     def __init__(
         self, descriptor: int, index: int, freqs_khz: Iterable[int], cpus: tuple[int, ...] = ()
     ) -> None:
-        """The cluster at `index` in an open file of registers."""
+        """Map the cluster at `index` from an open file of registers."""
         self.cpus = cpus
         self.freqs_khz = tuple(sorted(freqs_khz))
         self._registers = memoryview(mmap.mmap(descriptor, 0)).cast("d")[
@@ -50,12 +50,14 @@ class MockCluster:
 
     def current_khz(self) -> int:
         top_khz = self.freqs_khz[-1]
-        return int(min(self._registers[each] or top_khz for each in (_REQUEST_KHZ, _CAP_KHZ)))
+        return int(
+            min(self._registers[register] or top_khz for register in (_REQUEST_KHZ, _CAP_KHZ))
+        )
 
-    def set_khz(self, freq_khz: int, amend: Amend | None = None) -> None:
+    def set_khz(self, freq_khz: int, save_more: SaveMore | None = None) -> None:
         self._registers[_REQUEST_KHZ] = round_up(self.freqs_khz, freq_khz)
 
-    def hindrances(self) -> list[Problem]:
+    def warnings(self) -> list[Problem]:
         return []
 
     def save(self) -> dict[str, str]:
@@ -65,33 +67,38 @@ class MockCluster:
         self._registers[_REQUEST_KHZ] = int(saved["request_khz"])
 
     def throttle(self, cap_khz: int | None) -> None:
+        """Cap the frequency as thermal throttling would, or lift the cap with None."""
         self._registers[_CAP_KHZ] = cap_khz or 0
 
     def add_work(self, busy_core_s: float, lane: int = 0) -> None:
-        """Load the cluster. No two processes may use one lane."""
+        """Add busy time to the cluster. No two processes may use one lane."""
         if lane >= self._registers[_LANES_USED]:
             self._registers[_LANES_USED] = lane + 1
         self._registers[_BUSY_CORE_S + lane] += busy_core_s
 
     @property
     def work_core_s(self) -> float | None:
-        """All that `add_work` has added, or None if it was never called."""
+        """The sum of all that `add_work` has added, or None if it was never called."""
         lanes = int(self._registers[_LANES_USED])
         return sum(self._registers[_BUSY_CORE_S : _BUSY_CORE_S + lanes]) if lanes else None
 
 
 def mock_clusters(spec: BoardSpec, folder: Path) -> list[MockCluster]:
-    """The clusters of the mock board that lives in `folder`."""
+    """Open the clusters of the mock board in `folder`, and create it if need be."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / REGISTERS_FILE).open("a+b") as file:
         os.truncate(file.fileno(), 8 * _REGISTERS * len(spec.cluster))
         return [
-            MockCluster(file.fileno(), index, (mhz * 1000 for mhz in each.freqs_mhz), each.cpus)
-            for index, each in enumerate(spec.cluster)
+            MockCluster(
+                file.fileno(), index, (mhz * 1000 for mhz in cluster.freqs_mhz), cluster.cpus
+            )
+            for index, cluster in enumerate(spec.cluster)
         ]
 
 
-class _Physics(Feed):
+class _MockFeed(Feed):
+    """Computes a mock board's load, power and temperature as time passes."""
+
     period_s = PERIOD_S
 
     def __init__(self, spec: BoardSpec, folder: Path, root: Path, clock: Callable[[], float]):
@@ -102,26 +109,28 @@ class _Physics(Feed):
         self._refreshed_s = self._counted_s = clock()
         self._host_time: CpuTime | None = None
         self._host_busy_s = 0.0
-        self._counting = threading.Lock()
+        self._lock = threading.Lock()
         self.model = ModelledRails(spec, self.clusters, self.cpu_times)
 
     def cpu_times(self) -> list[CpuTime]:
         # Both the feed's thread and the reports ask.
-        with self._counting:
+        with self._lock:
             return self._count()
 
     def _count(self) -> list[CpuTime]:
         now_s = self._clock()
         work_core_s = [cluster.work_core_s for cluster in self.clusters]
-        if all(each is None for each in work_core_s):
+        if all(work is None for work in work_core_s):
             [host_time] = read_cpu_times(self._root, [[""]])
             busy_share = utilisation(self._host_time, host_time) or 0.0
             self._host_busy_s += busy_share * (now_s - self._counted_s)
             self._host_time = host_time
         self._counted_s = now_s
         return [
-            CpuTime((work or 0.0) + self._host_busy_s * len(each.cpus), now_s * len(each.cpus))
-            for each, work in zip(self.clusters, work_core_s, strict=True)
+            CpuTime(
+                (work or 0.0) + self._host_busy_s * len(cluster.cpus), now_s * len(cluster.cpus)
+            )
+            for cluster, work in zip(self.clusters, work_core_s, strict=True)
         ]
 
     def refresh(self, now_s: float) -> None:
@@ -136,13 +145,14 @@ class _Physics(Feed):
 def open_mock_board(
     spec: BoardSpec, folder: Path, root: Path, clock: Callable[[], float] = time.monotonic
 ) -> Board:
-    physics = _Physics(spec, folder, root, clock)
+    """Open the mock board in `folder`. Until it is given work, it has the load under `root`."""
+    feed = _MockFeed(spec, folder, root, clock)
     return Board(
         name=f"{spec.name} (mock)",
-        clusters=physics.clusters,
-        rails=physics.model.rails,
+        clusters=feed.clusters,
+        rails=feed.model.rails,
         basis="modelled",
-        cpu_times=physics.cpu_times,
-        temperature_c=lambda: physics.temperature_c,
-        feeds=[physics],
+        cpu_times=feed.cpu_times,
+        temperature_c=lambda: feed.temperature_c,
+        feeds=[feed],
     )

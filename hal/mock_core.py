@@ -8,16 +8,20 @@ from joulepace.hal.mock import MockCluster
 
 
 class MockCore:
-    """All of the work counts as bound by the clock. It is slowed by sleeping afterwards."""
+    """Slows a worker's calls to the speed of a mock cluster, and adds them to its load.
+
+    All of the work counts as bound by the clock. It is slowed by sleeping afterwards.
+    """
 
     def __init__(self, cluster: MockCluster, slot: int, top_speed: float) -> None:
-        """`top_speed` is the cluster's, as a share of the fastest cluster's."""
+        """Attach to `cluster`, whose `top_speed` is given as a share of the fastest cluster's."""
         self._cluster = cluster
         self._lane = slot + 1
         self._speed_per_khz = top_speed / cluster.freqs_khz[-1]
         cluster.add_work(0.0, self._lane)
 
     def run(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Call `work(*args)`, and return its result when the mock core would have finished."""
         started_s = time.perf_counter()
         result = work(*args)
         speed = self._speed_per_khz * self._cluster.current_khz()

@@ -1,4 +1,4 @@
-"""Rails computed from frequency and load, for the mock and for boards without a sensor."""
+"""Computes power from frequency and load, for the mock and for boards without a sensor."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ PERIOD_S = 0.05
 
 
 def cluster_power_w(spec: ClusterSpec, freq_khz: int, busy_share: float) -> float:
+    """Return a cluster's modelled power, at the voltage of the nearest listed frequency."""
     model = spec.model
     assert model
     points = zip(spec.freqs_mhz, model.voltages_mv, strict=True)
@@ -23,7 +24,7 @@ def cluster_power_w(spec: ClusterSpec, freq_khz: int, busy_share: float) -> floa
 
 
 class ModelledRails(Feed):
-    """The board file must have a model for every cluster."""
+    """A feed whose rails come from the board file, which must have a model for every cluster."""
 
     period_s = PERIOD_S
 
@@ -34,7 +35,7 @@ class ModelledRails(Feed):
         cpu_times: Callable[[], Sequence[CpuTime | None]],
     ) -> None:
         self._clusters = [
-            (each, known) for each in clusters if (known := spec.cluster_of(each.cpus))
+            (cluster, known) for cluster in clusters if (known := spec.cluster_of(cluster.cpus))
         ]
         self._cpu_times = cpu_times
         self._before: Sequence[CpuTime | None] | None = None
@@ -45,7 +46,8 @@ class ModelledRails(Feed):
 
     def refresh(self, now_s: float) -> None:
         """Publish the mean power since the last call, as an averaging sensor does."""
-        before, self._before = self._before, self._cpu_times()
+        before = self._before
+        self._before = self._cpu_times()
         if before is None or before == self._before:
             return
         powers_w = dict.fromkeys(self._cells, 0.0) | self._constant_w
@@ -62,4 +64,5 @@ class ModelledRails(Feed):
             cell.publish(powers_w[name])
 
     def processor_w(self) -> float:
+        """Return the power of all rails but the base, which is what heats the processor."""
         return sum(cell.power_w for name, cell in self._cells.items() if name != BASE_RAIL)

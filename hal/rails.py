@@ -2,6 +2,7 @@
 
 import math
 import re
+from abc import ABC, abstractmethod
 from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,14 +31,14 @@ class CounterFile:
 
 
 class Cell:
-    """Watts in memory, which a `Feed` keeps fresh. NaN means no reading."""
+    """A power reading in memory, which a `Feed` writes and the sampler reads. NaN means none."""
 
     def __init__(self, device: Path | None = None) -> None:
         self.device = device
-        # For a source whose pace shows only once it runs.
+        # A source sets this if its refresh period shows only once it runs.
         self.period_s: float | None = None
-        # The watts, and a beat by which the sampler knows a stalled feed. Single precision cannot
-        # tear on a 32-bit board.
+        # The watts, and a count of updates by which the sampler knows a stalled feed. Single
+        # precision cannot tear on a 32-bit board.
         self.memory = array("f", [math.nan, 0])
 
     @property
@@ -45,12 +46,15 @@ class Cell:
         return self.memory[0]
 
     def publish(self, power_w: float) -> None:
+        """Store a new reading."""
         self.memory[0] = power_w
         self.memory[1] = (self.memory[1] + 1) % (1 << 20)
 
 
 @dataclass(frozen=True)
 class Rail:
+    """One supply line whose power is measured or modelled, and where to read it."""
+
     name: str
     source: SensorFile | CounterFile | Cell
     # How often to read it.
@@ -59,24 +63,29 @@ class Rail:
     sensor: str
     # Whether it is part of the board's total. One that lies inside another is only shown.
     counted: bool = True
-    # It feeds something that is running, so zero is no reading.
+    # Whether it feeds something that is running, so that zero is no reading.
     never_zero: bool = False
     # The other machine that it feeds.
     node: str | None = None
 
     @property
     def refresh_s(self) -> float:
-        """How often the reading changes."""
-        return (self.source.period_s if isinstance(self.source, Cell) else None) or self.period_s
+        """The time between two changes of the reading."""
+        if isinstance(self.source, Cell) and self.source.period_s:
+            return self.source.period_s
+        return self.period_s
 
 
 def rail_name(label: str) -> str:
-    """A device's own label, cut down to what a message may carry."""
+    """Turn a device's own label into a name that a message may carry."""
     return re.sub(r"[^A-Za-z0-9_.:-]+", "_", label).lstrip(".:-")[:48] or "rail"
 
 
-class Feed:
-    """A source that takes Python. It is refreshed on a thread of its own, so it may block."""
+class Feed(ABC):
+    """A source of readings that needs Python code, and publishes them in `Cell`s.
+
+    It is refreshed every `period_s` on a thread of its own, so it may block.
+    """
 
     period_s: float
     # Why it gives no reading now.
@@ -84,16 +93,17 @@ class Feed:
     # Whether it changes a setting of the machine.
     writes = False
 
+    @abstractmethod
     def refresh(self, now_s: float) -> None:
-        raise NotImplementedError
+        """Take a reading and publish it."""
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027, since most feeds hold nothing
         """Let go of the device, and leave it as it was found."""
 
 
 @dataclass
-class Found:
-    """What one driver has discovered."""
+class FoundSensors:
+    """The rails, feeds and problems that a driver has discovered."""
 
     rails: list[Rail] = field(default_factory=list)
     feeds: list[Feed] = field(default_factory=list)

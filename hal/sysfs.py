@@ -1,4 +1,4 @@
-"""Reads and writes of single kernel attributes, which may also be ordinary files."""
+"""Reads and writes single kernel attributes, which may also be ordinary files."""
 
 import errno
 import os
@@ -16,6 +16,8 @@ class HardwareError(OSError):
 
 
 class Problem(NamedTuple):
+    """Something that is wrong with a machine, and what its user can do about it."""
+
     what: str
     remedy: str
 
@@ -24,11 +26,12 @@ class Problem(NamedTuple):
 
 
 def may(path: Path, mode: int) -> bool:
+    """Return whether the effective user has the access `mode` to `path`."""
     return os.access(path, mode, effective_ids=True)
 
 
 def cpu_list(cpus: Iterable[int]) -> str:
-    """As the kernel writes them: 0-3,6."""
+    """Format CPU numbers as the kernel does, such as "0-3,6"."""
     runs: list[list[int]] = []
     for cpu in sorted(cpus):
         if runs and runs[-1][-1] == cpu - 1:
@@ -39,7 +42,10 @@ def cpu_list(cpus: Iterable[int]) -> str:
 
 
 def read_text(path: Path) -> str | None:
-    """None if it cannot be read: sensors fail, and an offline cluster answers EBUSY."""
+    """Return a file's stripped text, or None if it cannot be read.
+
+    That is no rare event: sensors fail, and an offline cluster answers EBUSY.
+    """
     try:
         return path.read_text(errors="replace").strip(" \t\r\n\0")
     except OSError:
@@ -47,28 +53,36 @@ def read_text(path: Path) -> str | None:
 
 
 def read_int(path: Path) -> int | None:
-    """None also for `<unknown>`, `<unsupported>` and a file caught while it is being written."""
+    """Return the number in a file, or None if there is none.
+
+    A file may hold `<unknown>` or `<unsupported>`, or be caught while it is being written.
+    """
     return _number(read_text(path) or "")
 
 
 def read_ints(path: Path) -> list[int]:
-    """Its words that are numbers, 0 or more."""
+    """Return those words of a file that are numbers, 0 or more."""
     numbers = map(_number, (read_text(path) or "").split())
-    return [each for each in numbers if each is not None and each >= 0]
+    return [number for number in numbers if number is not None and number >= 0]
 
 
 def read_positive(path: Path) -> int | None:
+    """Return the number in a file if it is above zero, or else None."""
     value = read_int(path)
     return value if value and value > 0 else None
 
 
 def _number(text: str) -> int | None:
-    """As the kernel prints one. `int` would also take underscores, other scripts and any size."""
+    """Parse a number as the kernel prints it.
+
+    `int` alone would also take underscores, other scripts and any size.
+    """
     return int(text) if _NUMBER.fullmatch(text) else None
 
 
 def write(path: Path, value: object) -> None:
-    # Unbuffered, or the kernel's verdict would only come on close; and never creating a file.
+    """Write one value to an existing file, or raise `HardwareError`."""
+    # The write is unbuffered, or the kernel's verdict would only come on close.
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC)
         try:

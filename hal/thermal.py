@@ -1,4 +1,4 @@
-"""Temperature, and whether the kernel is holding the clock down because of it."""
+"""Reads the temperature, and whether the kernel is holding the clock down because of it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ _CPU_CHIPS = ("coretemp", "k10temp", "zenpower")
 
 
 def find_zones(root: Path) -> list[Path]:
-    """The CPU's temperature files, or those of all zones if none is named for the CPU."""
+    """Return the CPU's temperature files, or those of all zones if none is named for the CPU."""
     zones = sorted((root / "sys/class/thermal").glob("thermal_zone*"))
     types = {zone: (sysfs.read_text(zone / "type") or "").lower() for zone in zones}
     on_cpu = [zone / "temp" for zone in zones if "cpu" in types[zone] or "pkg" in types[zone]]
@@ -23,13 +23,17 @@ def find_zones(root: Path) -> list[Path]:
 
 
 def hottest_c(zones: Sequence[Path]) -> float | None:
+    """Return the highest plausible temperature in these files, or None."""
     readings = [value / 1000 for zone in zones if (value := sysfs.read_int(zone)) is not None]
     # A zone without a sensor gives absolute zero, or the limit of its register.
-    return max((each for each in readings if -60 < each < 200), default=None)
+    return max((celsius for celsius in readings if -60 < celsius < 200), default=None)
 
 
 def is_throttling(root: Path, cpus: Sequence[int]) -> bool:
-    """Only newer kernels say which CPUs a cooling device slows. The others count for all."""
+    """Return whether a cooling device is slowing these CPUs.
+
+    Only newer kernels say which CPUs a cooling device slows. On the others it counts for all.
+    """
     ours = {f"cpufreq-cpu{cpu}" for cpu in cpus} | {"Processor"}
     for device in (root / "sys/class/thermal").glob("cooling_device*"):
         kind = sysfs.read_text(device / "type") or ""

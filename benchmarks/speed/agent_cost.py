@@ -1,4 +1,4 @@
-"""What the agent costs, on an Odroid XU3's kernel files as ordinary files."""
+"""Measures the agent's CPU and memory, on an Odroid XU3's kernel files as ordinary files."""
 
 import contextlib
 import http.client
@@ -20,13 +20,14 @@ from support.sysfs import RAILS_UW, Tree, put
 
 SENSOR_PERIOD_MS = 33
 WARM_UP_S = 3
-STRETCHES = 12
+PERIODS = 12
 EXPORTER = "prometheus-node-exporter"
-# Only what the agent reports too.
+# The exporter collects only what the agent reports too.
 COLLECTORS = ("cpu", "cpufreq", "hwmon", "thermal_zone")
 
 
 def odroid(root: Path) -> Tree:
+    """Make the files of an XU3 that both the agent and the exporter can read."""
     tree = Tree(root)
     for path in root.glob("sys/class/hwmon/*/update_interval"):
         put(path, SENSOR_PERIOD_MS)
@@ -40,11 +41,17 @@ def odroid(root: Path) -> Tree:
 
 @contextlib.contextmanager
 def exporter(site: Deployment, root: Path) -> Iterator[tuple[int, Callable[[], str]]]:
-    """Its process id, and a scrape. It is at its cheapest: one connection, no gzip and no TLS."""
+    """Start the node exporter, and yield its process id and a function that scrapes it.
+
+    It runs at its cheapest: one connection, no gzip and no TLS.
+    """
     port = free_port()
     words = [f"--web.listen-address=127.0.0.1:{port}", "--web.disable-exporter-metrics"]
     words += [f"--path.sysfs={root}/sys", f"--path.procfs={root}/proc"]
-    words += ["--collector.disable-defaults", *(f"--collector.{each}" for each in COLLECTORS)]
+    words += [
+        "--collector.disable-defaults",
+        *(f"--collector.{collector}" for collector in COLLECTORS),
+    ]
     pid = site.children.start("exporter", [find_program(EXPORTER, EXPORTER), *words])
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as link:
 
@@ -60,14 +67,17 @@ def exporter(site: Deployment, root: Path) -> Iterator[tuple[int, Callable[[], s
         site.children.wait_until(listens, EXPORTER)
         metrics = scrape()
         assert metrics.count("\nnode_hwmon_power_watt{") == len(RAILS_UW), metrics
-        for each in COLLECTORS:
-            assert f'success{{collector="{each}"}} 1' in metrics, metrics
+        for collector in COLLECTORS:
+            assert f'success{{collector="{collector}"}} 1' in metrics, metrics
         yield pid, scrape
 
 
 def agent(seconds: int) -> None:
-    """Both processes run at once. The agent has keys, and its lease is renewed every second."""
-    stretch_s = max(1, seconds // STRETCHES)
+    """Print the cost of the agent beside that of the exporter, which runs at the same time.
+
+    The agent has keys, and its lease is renewed every second.
+    """
+    period_s = max(1, seconds // PERIODS)
     with deployed(1) as site:
         tree = odroid(site.folder / "root")
         words = ["--controller", site.address, "--keys", *site.key_folders, "--root", tree.root]
@@ -94,23 +104,23 @@ def agent(seconds: int) -> None:
                     ),
                 }
 
-            marks = [run(WARM_UP_S), *(run(stretch_s) for _ in range(STRETCHES))]
+            samples = [run(WARM_UP_S), *(run(period_s) for _ in range(PERIODS))]
         [node] = site.status().nodes
         assert node.leased
         assert node.energy_j
         outcome = f"Drop-outs: {site.drop_outs()}. Seconds without a reading: {node.gap_s:g}."
     heading(
-        f"Over {STRETCHES * stretch_s:,} s",
+        f"Over {PERIODS * period_s:,} s",
         *("CPU, % of a core", "Quartiles", "First and last twelfth"),
         *("Resident at the start, MB", "Halfway", "At the end", "Most"),
     )
-    for name in marks[0]:
-        own = [mark[name] for mark in marks]
+    for name in samples[0]:
+        own = [sample[name] for sample in samples]
         shares = [
             100 * (new[1] - old[1]) / (new[0] - old[0]) for old, new in itertools.pairwise(own)
         ]
-        held_mb = [each[2] for each in own]
-        shown_mb = held_mb[0], held_mb[STRETCHES // 2], held_mb[-1], max(held_mb)
+        memory_mb = [mb for _, _, mb in own]
+        shown_mb = memory_mb[0], memory_mb[PERIODS // 2], memory_mb[-1], max(memory_mb)
         cpu = f"{spread(shares, '.2f')} | {shares[0]:.2f}, {shares[-1]:.2f}"
-        print(f"| {name} | {cpu} | {' | '.join(f'{each:.2f}' for each in shown_mb)} |")
+        print(f"| {name} | {cpu} | {' | '.join(f'{mb:.2f}' for mb in shown_mb)} |")
     print(f"\n{outcome}", flush=True)

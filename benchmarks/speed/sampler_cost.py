@@ -1,4 +1,4 @@
-"""The Cython sampler beside the same loop in Python, on four rails."""
+"""Times the Cython sampler beside the same loop in Python, on four rails."""
 
 import math
 import os
@@ -26,7 +26,7 @@ PACED_SAMPLES = 10
 
 
 class KeptFile:
-    """With the system calls of the Cython sampler, on a bare descriptor."""
+    """Reads a sensor's file with the same system calls as the Cython sampler."""
 
     def __init__(self, source: SensorFile) -> None:
         self._path, self._watts_per_unit = bytes(source.path), source.watts_per_unit
@@ -38,29 +38,29 @@ class KeptFile:
             if self._descriptor is not None and not (
                 0 <= now_s - self._opened_s < KEEP_OPEN_S and os.fstat(self._descriptor).st_nlink
             ):
-                self._shut()
+                self._close()
             if self._descriptor is None:
                 self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
                 self._opened_s = now_s
             return float(os.pread(self._descriptor, 32, 0)) * self._watts_per_unit
         except OSError:
-            self._shut()
+            self._close()
         except ValueError:
             pass
         return math.nan
 
-    def _shut(self) -> None:
+    def _close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
 
 
 class PythonSampler:
-    """For power files alone."""
+    """The sampler in plain Python. It handles power files only."""
 
     def __init__(self, rails: Sequence[Rail]) -> None:
-        self._files = [KeptFile(each.source) for each in rails]
-        self._never_zero = [each.never_zero for each in rails]
+        self._files = [KeptFile(rail.source) for rail in rails]
+        self._never_zero = [rail.never_zero for rail in rails]
         self._totals = [[0.0, 0.0, 0.0, math.nan] for _ in rails]
         self._last_s = math.nan
         self._lock = threading.Lock()
@@ -98,18 +98,19 @@ class PythonSampler:
                 return
 
     def totals(self) -> list[tuple[float, ...]]:
-        return [tuple(each) for each in self._totals]
+        return [tuple(total) for total in self._totals]
 
 
 def in_a_row(sampler: Sampler | PythonSampler) -> float:
+    """Return the CPU time of one sample, among many without a pause."""
     started_s = time.thread_time()
-    for at in range(SAMPLES_IN_A_ROW):
-        sampler.sample(at * PERIOD_S)
+    for index in range(SAMPLES_IN_A_ROW):
+        sampler.sample(index * PERIOD_S)
     return (time.thread_time() - started_s) / SAMPLES_IN_A_ROW
 
 
 def paced(sampler: Sampler | PythonSampler) -> float:
-    """Each sample comes with its sleep and its wake-up."""
+    """Return the CPU time of one sample at the real rate, with its sleep and its wake-up."""
     reader, writer = os.pipe()
     stopper = threading.Timer((PACED_SAMPLES - 0.5) * PERIOD_S, os.close, [writer])
     stopper.start()
@@ -122,13 +123,18 @@ def paced(sampler: Sampler | PythonSampler) -> float:
 
 
 def sampler() -> None:
+    """Check that both samplers agree, and print their times."""
     with tempfile.TemporaryDirectory() as folder:
         rails = linux.open_board(odroid(Path(folder)).root, board_configs.load("odroid-xu3")).rails
         samplers = {"Cython": new_sampler(rails), "Python": PythonSampler(rails)}
-        seconds = interleaved({name: partial(in_a_row, each) for name, each in samplers.items()})
-        for ours, theirs in zip(*(each.totals() for each in samplers.values()), strict=True):
+        seconds = interleaved(
+            {name: partial(in_a_row, candidate) for name, candidate in samplers.items()}
+        )
+        for ours, theirs in zip(
+            *(candidate.totals() for candidate in samplers.values()), strict=True
+        ):
             assert ours[0] > 0
             assert all(map(math.isclose, ours, theirs))
         show("CPU for a sample, in a row", seconds, "Cython")
-        turns = {name: partial(paced, each) for name, each in samplers.items()}
-        show("CPU for a sample, at 30 Hz", interleaved(turns, 15), "Cython")
+        runs = {name: partial(paced, candidate) for name, candidate in samplers.items()}
+        show("CPU for a sample, at 30 Hz", interleaved(runs, 15), "Cython")

@@ -1,1 +1,1 @@
-"""Power sensors. Each driver has a `find(root, spec)`, and a line in `survey.DRIVERS`."""
+"""Drivers for power sensors. Each has a `find(root, spec)` and a line in `discovery.DRIVERS`."""

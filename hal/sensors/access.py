@@ -6,7 +6,7 @@ from pathlib import Path
 
 from joulepace.hal import sysfs
 from joulepace.hal.rails import Cell, Feed, Rail, SensorFile
-from joulepace.hal.sensors.ina231_vendor import Switch
+from joulepace.hal.sensors.ina231_vendor import EnableSwitch
 from joulepace.hal.sysfs import Problem
 
 # For each driver: what udev matches, and the files to open up.
@@ -18,27 +18,30 @@ _RULES = {
 }
 
 
-def denial(rails: Sequence[Rail], feeds: Sequence[Feed]) -> Problem | None:
+def find_access_problem(rails: Sequence[Rail], feeds: Sequence[Feed]) -> Problem | None:
+    """Return the first sensor file that this user lacks the rights to, with a remedy."""
     for rail in rails:
         source = rail.source
         if isinstance(source, Cell):
-            if source.device and _is_shut(source.device, os.R_OK | os.W_OK):
+            if source.device and _is_denied(source.device, os.R_OK | os.W_OK):
                 what = f"this user may not open {source.device}"
                 return Problem(what, "add it to that file's group, which is usually dialout")
             continue
         current_path = source.current_path if isinstance(source, SensorFile) else None
         for path in filter(None, (source.path, current_path)):
-            if _is_shut(path, os.R_OK):
+            if _is_denied(path, os.R_OK):
                 return Problem(f"this user may not read {path}", _udev_remedy(rail.sensor, "g+r"))
     if any(rail.sensor == "ina231-vendor" for rail in rails):
-        for path in (path for feed in feeds if isinstance(feed, Switch) for path in feed.off()):
-            if _is_shut(path, os.W_OK):
+        for path in (
+            path for feed in feeds if isinstance(feed, EnableSwitch) for path in feed.switched_off()
+        ):
+            if _is_denied(path, os.W_OK):
                 what = f"this user may not write {path}, and the sensor reads zero until it is 1"
                 return Problem(what, _udev_remedy("ina231-vendor", "g+rw"))
     return None
 
 
-def _is_shut(path: Path, mode: int) -> bool:
+def _is_denied(path: Path, mode: int) -> bool:
     return sysfs.may(path, os.F_OK) and not sysfs.may(path, mode)
 
 

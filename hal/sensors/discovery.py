@@ -5,15 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from joulepace.hal.rails import Found, Rail
-from joulepace.hal.sensors import ina2xx, ina3221, pmic, rapl
-from joulepace.hal.sensors import smartpower_meter as meter
+from joulepace.hal.rails import FoundSensors, Rail
+from joulepace.hal.sensors import ina2xx, ina3221, pmic, rapl, smartpower_meter
 from joulepace.hal.spec import BoardSpec
 from joulepace.hal.sysfs import Problem
 
-# From the supply inwards. Each may include those after it, so only the first one present counts.
-DRIVERS: tuple[Callable[[Path, BoardSpec], Found], ...] = (
-    meter.find,
+# The order is from the supply inwards. Each may include the later ones, so only the first counts.
+DRIVERS: tuple[Callable[[Path, BoardSpec], FoundSensors], ...] = (
+    smartpower_meter.find,
     ina3221.find,
     ina2xx.find,
     pmic.find,
@@ -21,23 +20,25 @@ DRIVERS: tuple[Callable[[Path, BoardSpec], Found], ...] = (
 )
 
 
-def survey(root: Path, spec: BoardSpec, *, own_sensors: bool = True) -> Found:
-    whole = Found()
+def find_sensors(root: Path, spec: BoardSpec, *, own_sensors: bool = True) -> FoundSensors:
+    """Run the drivers, or only the meters' if `own_sensors` is false, and combine their rails."""
+    combined = FoundSensors()
     is_covered = spec.metered_by is not None
-    for find in DRIVERS if own_sensors else (meter.find,):
+    for find in DRIVERS if own_sensors else (smartpower_meter.find,):
         found = find(root, spec)
-        whole.rails += [
-            replace(each, counted=False) if is_covered else each for each in found.rails
+        combined.rails += [
+            replace(rail, counted=False) if is_covered else rail for rail in found.rails
         ]
-        whole.feeds += found.feeds
+        combined.feeds += found.feeds
         # Advice about the total is moot once something else has settled it.
         if not (found.rails and (is_covered or spec.total is not None)):
-            whole.problems += found.problems
-        is_covered |= any(each.counted for each in found.rails)
-    whole.rails = _with_unique_names(whole.rails)
+            combined.problems += found.problems
+        if any(rail.counted for rail in found.rails):
+            is_covered = True
+    combined.rails = _with_unique_names(combined.rails)
     if spec.total is not None and spec.metered_by is None:
-        _count_only(spec.total, whole)
-    return whole
+        _count_only(spec.total, combined)
+    return combined
 
 
 def _with_unique_names(rails: Sequence[Rail]) -> list[Rail]:
@@ -50,9 +51,11 @@ def _with_unique_names(rails: Sequence[Rail]) -> list[Rail]:
     return unique
 
 
-def _count_only(total: Sequence[str], found: Found) -> None:
+def _count_only(total: Sequence[str], found: FoundSensors) -> None:
+    """Count just the rails that the board file's `total` names, or none if one is missing."""
     ours = [rail.name for rail in found.rails if rail.node is None]
-    if missing := [name for name in total if name not in ours]:
+    missing = [name for name in total if name not in ours]
+    if missing:
         found.problems.append(
             Problem(
                 f"`total` in the board file names {', '.join(missing)}, which is not here",
@@ -60,5 +63,5 @@ def _count_only(total: Sequence[str], found: Found) -> None:
             )
         )
     found.rails = [
-        replace(each, counted=each.name in total and not missing) for each in found.rails
+        replace(rail, counted=rail.name in total and not missing) for rail in found.rails
     ]

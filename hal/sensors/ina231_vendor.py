@@ -1,4 +1,4 @@
-"""Hardkernel's INA231 driver, which gives decimal watts, and zeros until it is switched on."""
+"""Reads Hardkernel's INA231 driver, which gives decimal watts, and zeros until switched on."""
 
 import contextlib
 import re
@@ -15,13 +15,14 @@ DEFAULT_PERIOD_US = 263_808
 
 
 def rail(folder: Path, name: str) -> Rail:
+    """Describe the rail of the chip whose attributes are in `folder`."""
     # It reads "263808 usec".
     number = re.match(r"[1-9][0-9]{0,8}\b", sysfs.read_text(folder / "update_period") or "")
     period_us = int(number[0]) if number else DEFAULT_PERIOD_US
     return Rail(name, SensorFile(folder / "sensor_W", 1.0), period_us / 1e6, "ina231-vendor")
 
 
-class Switch(Feed):
+class EnableSwitch(Feed):
     """Keeps the sensors on, since another reader may switch them off as it leaves."""
 
     period_s = 0.5
@@ -30,18 +31,20 @@ class Switch(Feed):
     def __init__(self, folders: Sequence[Path]) -> None:
         self._paths = [folder / "enable" for folder in folders]
         self._switched: set[Path] = set()
-        if off := self.off():
+        off = self.switched_off()
+        if off:
             self.problem = Problem(
                 "the INA231s are switched off",
                 f"the agent and `measure` switch them on, as does `echo 1 > {off[0]}`",
             )
 
-    def off(self) -> list[Path]:
+    def switched_off(self) -> list[Path]:
+        """Return the `enable` files of the sensors that are off."""
         return [path for path in self._paths if sysfs.read_int(path) == 0]
 
     def refresh(self, now_s: float) -> None:
         problem = None
-        for path in self.off():
+        for path in self.switched_off():
             try:
                 sysfs.write(path, 1)
                 self._switched.add(path)

@@ -1,4 +1,4 @@
-"""The INA231 and its family: through mainline hwmon, Hardkernel's driver, or else raw I2C."""
+"""Finds the INA231 and its family, through mainline hwmon, Hardkernel's driver or raw I2C."""
 
 import dataclasses
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from joulepace.hal import sysfs
-from joulepace.hal.rails import Cell, Found, Rail, SensorFile, rail_name
+from joulepace.hal.rails import Cell, FoundSensors, Rail, SensorFile, rail_name
 from joulepace.hal.sensors import devices, ina2xx_raw, ina231_vendor
 from joulepace.hal.sensors.devices import Chip
 from joulepace.hal.spec import CHIPS, BoardSpec, SensorSpec
@@ -15,8 +15,9 @@ from joulepace.hal.sysfs import HardwareError, Problem
 DEFAULT_PERIOD_MS = 35
 
 
-def find(root: Path, spec: BoardSpec) -> Found:
-    found = Found()
+def find(root: Path, spec: BoardSpec) -> FoundSensors:
+    """Find the sensors that the board file declares, and any others of the family."""
+    found = FoundSensors()
     buses = devices.bus_names(root)
     chips = [*devices.hwmon_chips(root, CHIPS), *devices.driver_chips(root, ina231_vendor.DRIVER)]
     declared = _match(spec.ina231, chips, buses)
@@ -32,14 +33,15 @@ def find(root: Path, spec: BoardSpec) -> Found:
         except HardwareError as error:
             missing[sensor.rail] = str(error)
     if missing:
-        found.problems.append(_absence(missing, buses))
+        found.problems.append(_missing_problem(missing, buses))
     if found.rails:
         # Without them the total would be too low, so they stay in it, as gaps.
         found.rails += [Rail(name, Cell(), DEFAULT_PERIOD_MS / 1000, "ina2xx") for name in missing]
-    strangers = sorted(set(chips) - set(declared.values()), key=lambda chip: chip.address)
-    _add_strangers(found, strangers, buses)
-    if vendors := [chip.folder for chip in chips if chip.kind == ina231_vendor.DRIVER]:
-        found.feeds.append(ina231_vendor.Switch(vendors))
+    undeclared = sorted(set(chips) - set(declared.values()), key=lambda chip: chip.address)
+    _add_undeclared(found, undeclared, buses)
+    vendor_folders = [chip.folder for chip in chips if chip.kind == ina231_vendor.DRIVER]
+    if vendor_folders:
+        found.feeds.append(ina231_vendor.EnableSwitch(vendor_folders))
     return found
 
 
@@ -51,6 +53,7 @@ def _bus_of(sensor: SensorSpec, buses: dict[int, list[str]]) -> int | None:
 def _match(
     sensors: Sequence[SensorSpec], chips: Sequence[Chip], buses: dict[int, list[str]]
 ) -> dict[SensorSpec, Chip]:
+    """Pair each declared sensor with a chip at its address, on its own or the likeliest bus."""
     # An added sensor may have the address of a built-in one. The built-in ones share a bus.
     addresses = {sensor.i2c_address for sensor in sensors}
     counts = Counter(chip.bus for chip in chips if chip.address in addresses)
@@ -59,8 +62,14 @@ def _match(
     for sensor in sorted(sensors, key=lambda sensor: _bus_of(sensor, buses) is None):
         named = _bus_of(sensor, buses)
         likely = sorted(counts, key=lambda bus: (-counts[bus], bus))
-        # A bus that was named and not found may only be the likeliest one under another name.
-        for bus in [named] if named is not None else likely[:1] if sensor.i2c_bus else likely:
+        if named is not None:
+            candidates = [named]
+        elif sensor.i2c_bus:
+            # A bus that was named and not found may only be the likeliest one under another name.
+            candidates = likely[:1]
+        else:
+            candidates = likely
+        for bus in candidates:
             if chip := free.pop((bus, sensor.i2c_address), None):
                 matched[sensor] = chip
                 break
@@ -78,8 +87,13 @@ def _rail(chip: Chip, name: str, shunt_ohm: float | None = None) -> Rail:
     return Rail(name, source, period_ms / 1000, "ina2xx")
 
 
-def _add_strangers(found: Found, chips: Sequence[Chip], buses: dict[int, list[str]]) -> None:
-    """Nothing says what these feed, or whether one lies inside another."""
+def _add_undeclared(
+    found: FoundSensors, chips: Sequence[Chip], buses: dict[int, list[str]]
+) -> None:
+    """Add the chips that no board file declares. They count only if there are no others.
+
+    Nothing says what they feed, or whether one lies inside another.
+    """
     are_alone = not found.rails
     addresses = Counter(chip.address for chip in chips)
     names = []
@@ -90,16 +104,18 @@ def _add_strangers(found: Found, chips: Sequence[Chip], buses: dict[int, list[st
         names.append(name)
         found.rails.append(dataclasses.replace(_rail(chip, name), counted=are_alone))
     if len(chips) > (1 if are_alone else 0):
-        fate = "are added up, though they may overlap" if are_alone else "are left out of the total"
+        outcome = (
+            "are added up, though they may overlap" if are_alone else "are left out of the total"
+        )
         found.problems.append(
             Problem(
-                f"no board file says what {', '.join(names)} measure, so they {fate}",
+                f"no board file says what {', '.join(names)} measure, so they {outcome}",
                 "list the rails that make up the board as `total` in a board file of your own",
             )
         )
 
 
-def _absence(missing: dict[str, str], buses: dict[int, list[str]]) -> Problem:
+def _missing_problem(missing: dict[str, str], buses: dict[int, list[str]]) -> Problem:
     known = ", ".join(names[0] for _, names in sorted(buses.items()) if names) or "none"
     return Problem(
         f"no INA231 found for {', '.join(missing)} ({next(iter(missing.values()))})",

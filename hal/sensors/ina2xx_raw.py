@@ -1,4 +1,4 @@
-"""An INA231 or a relative through /dev/i2c-N, for kernels that have no driver for it.
+"""Reads an INA231 or a relative through /dev/i2c-N, for kernels that have no driver for it.
 
 No register is ever written. The chip's own current and power stay zero until it is calibrated,
 and again after any reset, so power is worked out from the two voltages.
@@ -15,8 +15,9 @@ from joulepace.hal.rails import Cell, Feed
 from joulepace.hal.spec import SensorSpec
 from joulepace.hal.sysfs import HardwareError, Problem
 
-# From linux/i2c-dev.h. Unlike its forced form, it refuses an address that a driver holds.
+# This is from linux/i2c-dev.h. Unlike its forced form, it refuses an address that a driver holds.
 I2C_SLAVE = 0x0703
+# These are the numbers of the chip's registers.
 CONFIG, SHUNT, BUS = 0, 1, 2
 _CONTINUOUS = 0b111
 _REASONS = {
@@ -27,7 +28,7 @@ _REASONS = {
 
 
 def power_w(sensor: SensorSpec, shunt: int, bus: int) -> float:
-    """From the two registers, of which the shunt's is signed."""
+    """Return the power from the shunt's signed register and the bus voltage's register."""
     if sensor.chip == "ina260":
         # Its shunt is built in, and that register holds the current.
         return shunt * 1.25e-3 * bus * 1.25e-3
@@ -38,6 +39,8 @@ def power_w(sensor: SensorSpec, shunt: int, bus: int) -> float:
 
 
 class RawChip(Feed):
+    """A feed that polls one chip's registers."""
+
     period_s = 0.05
 
     def __init__(self, device: Path, sensor: SensorSpec) -> None:
@@ -46,16 +49,17 @@ class RawChip(Feed):
         self._sensor = sensor
 
     def read_w(self) -> float:
-        place = f"{self._sensor.i2c_address:#x} on {self._device}"
+        """Read the power once, or raise `HardwareError`."""
+        location = f"{self._sensor.i2c_address:#x} on {self._device}"
         try:
             config, shunt, bus = self._read_registers()
         except OSError as error:
             reason = _REASONS.get(error.errno or 0, "the chip does not answer")
-            raise HardwareError(f"cannot read {place}: {reason}") from None
+            raise HardwareError(f"cannot read {location}: {reason}") from None
         if config & _CONTINUOUS != _CONTINUOUS:
-            raise HardwareError(f"{place} is not converting, so its registers are stale")
+            raise HardwareError(f"{location} is not converting, so its registers are stale")
         if abs(shunt) >= 0x7FFF:
-            raise HardwareError(f"{place} is beyond its range, so it needs a smaller shunt")
+            raise HardwareError(f"{location} is beyond its range, so it needs a smaller shunt")
         return power_w(self._sensor, shunt, bus)
 
     def refresh(self, now_s: float) -> None:
@@ -84,7 +88,7 @@ class RawChip(Feed):
 
 
 def probe(root: Path, sensor: SensorSpec, bus: int | None) -> RawChip:
-    """The chip, once it has answered."""
+    """Return a feed for the chip once it has answered, or raise `HardwareError`."""
     if not sensor.i2c_bus or not (sensor.shunt_ohm or sensor.chip == "ina260"):
         raise HardwareError("no driver has it, and raw I2C takes `i2c_bus` and `shunt_ohm`")
     if bus is None:

@@ -1,10 +1,10 @@
-"""The three-channel INA3221 of NVIDIA's Jetsons, through hwmon or L4T 32's own driver."""
+"""Finds the three-channel INA3221 of NVIDIA's Jetsons, through hwmon or L4T 32's own driver."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from joulepace.hal import sysfs
-from joulepace.hal.rails import Found, Rail, SensorFile, rail_name
+from joulepace.hal.rails import FoundSensors, Rail, SensorFile, rail_name
 from joulepace.hal.sensors import devices
 from joulepace.hal.spec import BoardSpec
 from joulepace.hal.sysfs import Problem
@@ -21,14 +21,17 @@ TOTALS = (
 )
 
 
-def find(root: Path, spec: BoardSpec) -> Found:
+def find(root: Path, spec: BoardSpec) -> FoundSensors:
+    """Find the chips' rails, and count those that cover the board once."""
     sources = [*_mainline(root), *_l4t(root)]
     names = {name for name, _ in sources}
-    total = next((each for each in TOTALS if each <= names), names)
-    found = Found()
+    total = next((candidate for candidate in TOTALS if candidate <= names), names)
+    found = FoundSensors()
     for name, source in sources:
         is_input = name in ("POM_5V_IN", "VDD_IN")
-        found.rails.append(Rail(name, source, PERIOD_S, "ina3221", name in total, is_input))
+        found.rails.append(
+            Rail(name, source, PERIOD_S, "ina3221", counted=name in total, never_zero=is_input)
+        )
     if total is names and len(sources) > 1:
         found.problems.append(
             Problem(

@@ -1,11 +1,11 @@
-"""The Raspberry Pi 5's power-management chip, through `vcgencmd`. It does not see 5 V loads."""
+"""Reads the Raspberry Pi 5's power-management chip through `vcgencmd`. It misses 5 V loads."""
 
 import math
 import re
 import subprocess
 from pathlib import Path
 
-from joulepace.hal.rails import Cell, Feed, Found, Rail, rail_name
+from joulepace.hal.rails import Cell, Feed, FoundSensors, Rail, rail_name
 from joulepace.hal.spec import BoardSpec
 from joulepace.hal.sysfs import HardwareError, Problem
 
@@ -16,6 +16,7 @@ _REMEDY = "install raspi-utils, and add this user to the group video"
 
 
 def vcgencmd(request: str) -> str:
+    """Run the firmware's tool and return its output, or raise `HardwareError`."""
     try:
         done = subprocess.run(
             ["vcgencmd", request],
@@ -30,13 +31,13 @@ def vcgencmd(request: str) -> str:
     except subprocess.TimeoutExpired:
         raise HardwareError("vcgencmd does not answer") from None
     if done.returncode:
-        said = " ".join((done.stderr + done.stdout).split())[:200]
-        raise HardwareError(f"`vcgencmd {request}` failed: {said}")
+        output = " ".join((done.stderr + done.stdout).split())[:200]
+        raise HardwareError(f"`vcgencmd {request}` failed: {output}")
     return done.stdout
 
 
 def parse(text: str) -> dict[str, float]:
-    """The watts of each rail that has both a current and a voltage."""
+    """Return the watts of each rail that has both a current and a voltage in `text`."""
     values = {(name, kind): float(value) for name, kind, value in _LINE.findall(text)}
     return {
         name: amps * values[name, "volt"]
@@ -52,6 +53,8 @@ def _read_w() -> dict[str, float]:
 
 
 class _Pmic(Feed):
+    """A feed that reads all of the chip's rails with one call."""
+
     # Each reading costs a process.
     period_s = 0.5
 
@@ -60,22 +63,25 @@ class _Pmic(Feed):
 
     def refresh(self, now_s: float) -> None:
         try:
-            powers_w, self.problem = _read_w(), None
+            powers_w = _read_w()
+            self.problem = None
         except HardwareError as error:
-            powers_w, self.problem = {}, Problem(str(error), _REMEDY)
+            powers_w = {}
+            self.problem = Problem(str(error), _REMEDY)
         for name, cell in self.cells.items():
             cell.publish(powers_w.get(name, math.nan))
 
 
-def find(root: Path, spec: BoardSpec) -> Found:
+def find(root: Path, spec: BoardSpec) -> FoundSensors:
+    """Find the chip's rails, if the board file says that there is one."""
     if not spec.pmic:
-        return Found()
+        return FoundSensors()
     try:
         feed = _Pmic()
     except HardwareError as error:
-        return Found(problems=[Problem(str(error), _REMEDY)])
+        return FoundSensors(problems=[Problem(str(error), _REMEDY)])
     rails = [
         Rail(rail_name(name), cell, feed.period_s, "pmic", never_zero=name == "VDD_CORE")
         for name, cell in feed.cells.items()
     ]
-    return Found(rails, [feed])
+    return FoundSensors(rails, [feed])

@@ -1,10 +1,10 @@
-"""The energy counters of Intel's and AMD's processors, through powercap."""
+"""Finds the energy counters of Intel's and AMD's processors, through powercap."""
 
 from collections import Counter
 from pathlib import Path
 
 from joulepace.hal import sysfs
-from joulepace.hal.rails import CounterFile, Found, Rail, rail_name
+from joulepace.hal.rails import CounterFile, FoundSensors, Rail, rail_name
 from joulepace.hal.spec import BoardSpec
 
 PERIOD_S = 0.1
@@ -12,7 +12,8 @@ PERIOD_S = 0.1
 MAX_ZONE_W = 2000.0
 
 
-def find(root: Path, spec: BoardSpec) -> Found:
+def find(root: Path, spec: BoardSpec) -> FoundSensors:
+    """Find the RAPL zones, and count those that do not overlap."""
     # The pattern leaves out intel-rapl-mmio, a second view of the same package.
     folders = sorted((root / "sys/class/powercap").glob("intel-rapl:*"))
     kinds = {
@@ -23,9 +24,10 @@ def find(root: Path, spec: BoardSpec) -> Found:
     # `core` and `uncore` lie inside a package and `dram` does not. `psys` holds them all.
     counted = ("package", "dram") if has_package else ("psys",)
     repeats = Counter(kinds.values())
-    found = Found()
+    found = FoundSensors()
     for folder in folders:
-        kind, parent = kinds[folder.name], kinds.get(folder.name.rpartition(":")[0])
+        kind = kinds[folder.name]
+        parent = kinds.get(folder.name.rpartition(":")[0])
         name = f"{parent}-{kind}" if parent and repeats[kind] > 1 else kind
         range_uj = sysfs.read_positive(folder / "max_energy_range_uj") or 0
         period_s = min(PERIOD_S, range_uj / 1e6 / MAX_ZONE_W / 2) or PERIOD_S

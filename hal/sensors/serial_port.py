@@ -11,7 +11,10 @@ from joulepace.hal.sysfs import HardwareError
 
 
 class Port:
-    """It has no way to write: one stray byte opens a SmartPower 3's menu and stops its log."""
+    """A meter's serial port or TCP connection, which can only be read.
+
+    It has no way to write, since one stray byte opens a SmartPower 3's menu and stops its log.
+    """
 
     def __init__(self, address: str, baud: int) -> None:
         try:
@@ -31,7 +34,7 @@ class Port:
         self._control(termios.TIOCEXCL)
 
     def read(self) -> bytes:
-        """What has arrived. It never waits."""
+        """Return the bytes that have arrived, without waiting."""
         try:
             data: bytes = self._serial.read(1 << 16)
         except OSError:

@@ -1,5 +1,6 @@
 """`doctor`, `measure`, `restore` and `joulepace.measure()`, as a user runs them."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ from joulepace.agent.saved_settings import SavedSettings
 from joulepace.agent.state_dir import cpufreq_lock
 from joulepace.hal import cpufreq
 from joulepace.wire.agent_messages import Hello, Orders, Report
+from joulepace.wire.pool_messages import CHUNK_PROTOCOL
 from joulepace.wire.sockets import Listener
 
 from support.meter import line_3
@@ -26,7 +28,7 @@ from support.sysfs import Tree, add_vendor_sensors, add_zone, put
 from support.unprivileged import NOBODY, as_nobody
 from support.watchdog import watchdog_of
 
-# It loads first, since that user may not be able to read this checkout.
+# This imports before it changes user, since that user may not be able to read this checkout.
 AS_NOBODY = f"""
 import os, sys, encodings.idna, gettext, locale
 from joulepace.cli import agent, main, measure, restore
@@ -48,6 +50,7 @@ def problems_of(tree, **choice):
     return found.problems
 
 
+@pytest.mark.slow
 def test_doctor_reports_and_changes_nothing(tree):
     before = tree.snapshot()
     found = run_json("doctor", "--root", tree.root)
@@ -61,6 +64,7 @@ def test_doctor_reports_and_changes_nothing(tree):
     assert tree.snapshot() == before
 
 
+@pytest.mark.slow
 def test_doctor_succeeds_on_a_machine_that_has_nothing(tmp_path):
     found = run_json("doctor", "--root", tmp_path)
     assert (found["board"], found["clusters"], found["rails"]) == (None, [], [])
@@ -109,6 +113,7 @@ def test_doctor_finds_what_would_disturb_a_run(tree, tmp_path, monkeypatch):
         assert all(part in problem for part in parts)
 
 
+@pytest.mark.slow
 def test_measure_keeps_the_commands_output_and_status(tree):
     script = "echo out; sleep 0.2; exit 3"
     done = run("measure", "--root", tree.root, "--json", "--", "sh", "-c", script, status=3)
@@ -121,12 +126,14 @@ def test_measure_keeps_the_commands_output_and_status(tree):
     assert (done.stdout, "J measured" in done.stderr) == ("--json\n", True)
 
 
+@pytest.mark.slow
 def test_measure_without_a_sensor_or_a_command(tmp_path):
     done = run("measure", "--json", "--root", tmp_path, "sh", "-c", "kill -9 $$", status=137)
     assert [json.loads(done.stdout)[key] for key in ("energy_j", "basis")] == [None, None]
     assert "cannot run" in run("measure", "--root", tmp_path, tmp_path / "no", status=127).stderr
 
 
+@pytest.mark.slow
 def test_measure_passes_a_stop_on_and_still_reports(launcher, tree, tmp_path):
     script = f"touch {tmp_path}/started; exec sleep 30"
     process = launcher.spawn(*JOULEPACE, "measure", "--root", tree.root, "sh", "-c", script)
@@ -148,7 +155,7 @@ def test_a_block_is_measured_from_its_start_to_its_end_even_if_it_fails(tmp_path
     assert (used.energy_j, used.basis) == (pytest.approx(0.005), "measured")
 
 
-def test_a_block_shorter_than_the_sensors_pace_is_an_estimate(tree):
+def test_a_block_shorter_than_the_sensors_period_is_an_estimate(tree):
     for path in tree.root.glob("sys/class/hwmon/*/update_interval"):
         put(path, 2253)
     with joulepace.measure(root=tree.root) as used:
@@ -173,7 +180,10 @@ def test_a_block_waits_for_its_meter(meter, tmp_path):
         assert (used.power_w, used.problems) == (pytest.approx(5), [])
 
 
-def test_a_shut_sensor_stops_the_commands_at_the_start_and_never_a_block(launcher, open_folder):
+@pytest.mark.slow
+def test_an_unreadable_sensor_stops_the_commands_at_the_start_and_never_a_block(
+    launcher, open_folder
+):
     counter = add_zone(open_folder, "intel-rapl:0", "package-0")
     counter.chmod(0o400)
     open_folder.chmod(0o777)
@@ -193,10 +203,12 @@ def test_a_shut_sensor_stops_the_commands_at_the_start_and_never_a_block(launche
 
 
 def kill_an_agent(tree, state):
+    """Leave the board and its saved settings as a killed agent would."""
     lease = Lease(cpufreq.find_clusters(tree.root), SavedSettings.of_machine(tree.root, state))
     lease.hold((1_400_000, 600_000))
 
 
+@pytest.mark.slow
 def test_restore_needs_no_state_folder_and_leaves_a_live_agent_alone(tree, tmp_path):
     kill_an_agent(tree, tmp_path)
     words = ("restore", "--root", tree.root, "--state-dir", tmp_path / "none")
@@ -211,6 +223,15 @@ def test_restore_needs_no_state_folder_and_leaves_a_live_agent_alone(tree, tmp_p
     assert not (tmp_path / "none").exists()
 
 
+@pytest.mark.slow
+def test_an_agent_states_its_chunk_protocol(launcher):
+    with contextlib.closing(Listener(launcher.address, [Hello], None, 1 << 20)) as listener:
+        launcher.agent("a")
+        envelope = eventually(lambda: next(listener.receive(0.1), None))
+    assert envelope.message.chunk_protocol == CHUNK_PROTOCOL
+
+
+@pytest.mark.slow
 def test_an_unprivileged_agent_steers_and_its_stop_step_restores(launcher, open_folder):
     tree = Tree(open_folder / "root")
     for path in (open_folder, *tree.cpufreq.glob("policy*/scaling_[gms]*")):

@@ -1,3 +1,5 @@
+"""The lease, and the session that renews it and lets it lapse."""
+
 import json
 
 import pytest
@@ -86,7 +88,7 @@ def test_settings_from_before_a_reboot_are_not_imposed(tree, path):
     assert not path.exists()
 
 
-def test_what_cannot_be_restored_stays_owed(tree, path):
+def test_what_cannot_be_restored_stays_pending(tree, path):
     start(tree, path).hold(SLOW)
     cpus = tree.policy(4) / "related_cpus"
     cpus.rename(cpus.with_name("hidden"))
@@ -105,7 +107,7 @@ def test_a_damaged_or_newer_file_is_refused_and_kept(tree, path, text):
     assert path.read_text() == text
 
 
-class Link:
+class FakeLink:
     endpoint = "nowhere"
 
     def __init__(self):
@@ -124,7 +126,7 @@ class Link:
 
 @pytest.fixture
 def link():
-    return Link()
+    return FakeLink()
 
 
 @pytest.fixture
@@ -132,16 +134,16 @@ def session(tree, path, link):
     spec = board_configs.load("odroid-xu3")
     board = linux.open_board(tree.root, spec)
     hello = Hello("n", "seat", "run", board.name, board.basis, describe_clusters(board, spec))
-    loans = WorkerSupervisor([], "n", "127.0.0.1", has_keys=False, user=None)
-    session = Session(hello, link, start(tree, path), Telemetry(board), loans, now_s=0.0)
+    supervisor = WorkerSupervisor([], "n", "127.0.0.1", has_keys=False, user=None)
+    session = Session(hello, link, start(tree, path), Telemetry(board), supervisor, now_s=0.0)
     session.on_time(0.0)
     session.on_message(Orders(SLOW, 1.0), 0.5)
     session.on_time(0.5)
     return session
 
 
-def test_orders_are_obeyed_and_reported_at_once(session, link, tree):
-    assert [type(each) for each in link.sent] == [Hello, Report]
+def test_orders_are_applied_and_reported_at_once(session, link, tree):
+    assert [type(message) for message in link.sent] == [Hello, Report]
     assert link.sent[1].leased
     assert tree.read(4, "scaling_setspeed") == "600000"
 
@@ -157,15 +159,15 @@ def test_silence_ends_the_lease_within_ten_seconds(session, link, tree):
     assert isinstance(link.sent[-1], Hello)
 
 
-@pytest.mark.parametrize("chatter", [Rejoin(), Orders((600_000,), 1.0)])
-def test_only_valid_orders_renew_the_lease(session, tree, chatter):
+@pytest.mark.parametrize("message", [Rejoin(), Orders((600_000,), 1.0)])
+def test_only_valid_orders_renew_the_lease(session, tree, message):
     for now_s in range(1, 10):
-        session.on_message(chatter, now_s)
+        session.on_message(message, now_s)
         session.on_time(now_s)
     assert tree.governors() == ["ondemand", "ondemand"]
 
 
-def test_orders_that_have_waited_through_a_freeze_are_not_obeyed(session, link, tree):
+def test_orders_that_have_waited_through_a_freeze_are_ignored(session, link, tree):
     session.on_message(Orders(SLOW, 1.0), 30.0)
     session.on_time(30.0)
     assert (tree.governors(), link.rebuilt) == (["ondemand", "ondemand"], 1)
@@ -173,7 +175,7 @@ def test_orders_that_have_waited_through_a_freeze_are_not_obeyed(session, link, 
     assert tree.governors() == ["userspace", "userspace"]
 
 
-def test_renewed_orders_keep_it(session, link, tree):
+def test_renewed_orders_keep_the_lease(session, link, tree):
     for now_s in range(1, 60):
         session.on_message(Orders(SLOW, 1.0), now_s)
         session.on_time(now_s)
@@ -193,7 +195,7 @@ def test_the_lease_lapses_within_a_heartbeat_of_the_ordered_silence(session, lin
     now_s = 1.0
     while True:
         due_s = session.on_time(now_s)
-        # Reports, and the greetings that follow the lapse, keep to the ordered heartbeat.
+        # Reports, and the `Hello`s that follow the lapse, keep to the ordered heartbeat.
         assert due_s - now_s == pytest.approx(timeouts.heartbeat_s)
         if tree.governors() == ["ondemand", "ondemand"]:
             break

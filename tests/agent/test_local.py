@@ -17,7 +17,9 @@ from joulepace.wire.timeouts import Timeouts
 from support.processes import eventually
 from support.sysfs import Tree
 
-SLOW = (1_400_000, 600_000)
+pytestmark = pytest.mark.slow
+
+LOW_FREQS_KHZ = (1_400_000, 600_000)
 HELD = ["userspace", "userspace"]
 RESTORED = ["ondemand", "ondemand"]
 SHORT = Timeouts(heartbeat_s=0.1, silence_s=1.0)
@@ -43,7 +45,7 @@ class LocalAgentProcess:
         return isinstance(message, Readings) and message.readings[0].leased
 
     def order(self, timeouts):
-        self.link.send(encode(Orders(SLOW, 0.05, timeouts=timeouts)))
+        self.link.send(encode(Orders(LOW_FREQS_KHZ, 0.05, timeouts=timeouts)))
 
     def hold(self, timeouts):
         while not self.is_leased():

@@ -1,3 +1,5 @@
+"""The compiled sampler, and the reports that are made from its totals."""
+
 import ctypes
 import math
 import time
@@ -27,7 +29,7 @@ def telemetry(tmp_path):
 
 
 @given(st.lists(st.tuples(st.floats(0.001, 1.5), st.none() | st.floats(0, 50, width=32))))
-def test_it_agrees_with_a_plain_statement_of_the_rule(steps):
+def test_the_sampler_agrees_with_a_plain_statement_of_the_rule(steps):
     cell = Cell()
     sampler = sampler_of(cell)
     now_s = energy_j = covered_s = gap_s = 0.0
@@ -66,11 +68,12 @@ def test_what_does_not_parse_is_no_reading(tmp_path, text, power_w):
     assert sampler.totals()[0][3] == pytest.approx(power_w, nan_ok=True)
 
 
+@pytest.mark.slow
 def test_it_keeps_sampling_while_python_holds_the_gil(telemetry):
     with telemetry.sampling():
         eventually(lambda: telemetry.sampler.totals()[0][1])
         before_s = telemetry.sampler.totals()[0][1]
-        # PyDLL calls keep the GIL. A sampler that needed it would book this time as a gap.
+        # PyDLL calls keep the GIL. A sampler that needed it would count this time as a gap.
         ctypes.PyDLL(None).usleep(1_500_000)
         time.sleep(0.1)
     _, covered_s, gap_s, _ = telemetry.sampler.totals()[0]
@@ -119,7 +122,7 @@ def test_an_open_file_is_followed_through_every_change(tmp_path):
 
 def test_no_descriptor_is_left_open(tmp_path):
     def open_files():
-        return sum(each.resolve().parent == tmp_path for each in Path("/proc/self/fd").iterdir())
+        return sum(link.resolve().parent == tmp_path for link in Path("/proc/self/fd").iterdir())
 
     put(tmp_path / "volts", 5)
     put(tmp_path / "amps", 1)
@@ -175,7 +178,7 @@ def test_a_current_may_be_a_little_below_zero(tmp_path, milliamps, power_w):
     alive = Cell()
     alive.publish(1.0)
     sources = [SensorFile(tmp_path / "volts", 1e-6, tmp_path / "amps"), alive]
-    sampler = Sampler([Rail("rail", each, 0.01, "test") for each in sources], 0.01, 1.0, 1e5)
+    sampler = Sampler([Rail("rail", source, 0.01, "test") for source in sources], 0.01, 1.0, 1e5)
     sampler.sample(0.0)
     assert sampler.totals()[0][3] == pytest.approx(power_w, nan_ok=True)
 
@@ -197,7 +200,7 @@ PACKAGE_UJ = 262_143_999_938
         pytest.param(PACKAGE_UJ, {0: "", 2: "", 3: 0, 4: 10**6}, 1, 3, id="late"),
     ],
 )
-def test_a_counter(tmp_path, range_uj, readings, energy_j, gap_s):
+def test_a_counter_gives_its_energy_or_a_gap(tmp_path, range_uj, readings, energy_j, gap_s):
     sampler = sampler_of(CounterFile(tmp_path / "energy", 1e-6, range_uj))
     for now_s, value in readings.items():
         put(tmp_path / "energy", value)

@@ -54,7 +54,7 @@ def test_another_state_folder_does_not_save_our_frequency_as_the_original(tree):
     assert tree.governors() == ["ondemand", "schedutil"]
 
 
-def test_either_file_is_enough(tree):
+def test_either_the_record_or_its_copy_is_enough(tree):
     for lost in ("state/lease.json", f"root/run/lock/joulepace-lease-{os.geteuid()}.json"):
         start(tree, "state").hold(SLOW)
         (tree.root.parent / lost).unlink()
@@ -62,7 +62,7 @@ def test_either_file_is_enough(tree):
         assert tree.governors() == ["ondemand", "ondemand"]
 
 
-def test_a_copy_from_before_a_reboot_is_not_obeyed(tree):
+def test_a_copy_from_before_a_reboot_is_ignored(tree):
     start(tree, "first").hold(SLOW)
     put(tree.root / "proc/sys/kernel/random/boot_id", "second-boot")
     put(tree.policy(4) / "scaling_governor", "schedutil")
@@ -83,8 +83,8 @@ def test_root_cleans_up_after_a_user_and_a_user_asks_root(open_tree):
 
 
 def test_a_user_who_may_not_steer_cannot_have_root_do_it(open_tree):
-    wish = {"cpu4": {"scaling_governor": "powersave"}}
-    copy = {"format": 1, "boot_id": "first-boot", "clusters": wish, "home": "/nowhere"}
+    settings = {"cpu4": {"scaling_governor": "powersave"}}
+    copy = {"format": 1, "boot_id": "first-boot", "clusters": settings, "home": "/nowhere"}
     with as_nobody():
         put(open_tree.root / f"run/lock/joulepace-lease-{NOBODY}.json", json.dumps(copy))
     start(open_tree, "admin")

@@ -12,7 +12,9 @@ from support.sysfs import Tree
 CLUSTERS = (ClusterInfo("big", (0,), (600_000, 2_000_000), (600_000, 2_000_000)),)
 
 
-class Site:
+class MeteredFleet:
+    """A controller's fleet, fed with reports that the test makes up."""
+
     def __init__(self, ledger=None):
         self.fleet = Fleet([], ledger or EnergyLedger())
         self.now_s = 0.0
@@ -22,8 +24,10 @@ class Site:
         self.fleet.greet(name.encode(), hello, self.now_s)
 
     def report(self, name, own_j=None, freq_khz=600_000, refresh_s=0.0, **counters_j):
-        metered = tuple(MeterReport(node, 5.0, each, 0.05) for node, each in counters_j.items())
-        readings = (own_j and 1.0, own_j, 0.0, (), (freq_khz,), (None,), None, True, ())
+        metered = tuple(
+            MeterReport(node, 5.0, counter_j, 0.05) for node, counter_j in counters_j.items()
+        )
+        readings = (1.0 if own_j else None, own_j, 0.0, (), (freq_khz,), (None,), None, True, ())
         report = Report(*readings, refresh_s=refresh_s, metered=metered)
         self.fleet.record(self.fleet.nodes[name], report, self.now_s)
 
@@ -34,7 +38,7 @@ class Site:
 
 @pytest.fixture
 def site():
-    site = Site()
+    site = MeteredFleet()
     site.join("host")
     site.join("a", metered_by="host")
     return site
@@ -57,7 +61,7 @@ def test_only_what_the_meter_counts_from_now_on_is_added_to_a_boards_own(site):
 def test_restarts_never_count_twice_and_the_controllers_loses_nothing(site):
     for counter_j in (10, 30):
         site.report("host", a=counter_j)
-    site = Site(EnergyLedger(site.fleet.ledger.unsaved()))
+    site = MeteredFleet(EnergyLedger(site.fleet.ledger.unsaved()))
     site.join("host")
     site.join("a", metered_by="host")
     site.report("host", a=50)
@@ -71,7 +75,7 @@ def test_restarts_never_count_twice_and_the_controllers_loses_nothing(site):
     assert site.status("a").energy_j == 47
 
 
-def test_a_node_that_was_not_named_cannot_speak_for_a_board(site):
+def test_a_node_that_was_not_named_cannot_report_a_boards_energy(site):
     site.join("other")
     for counter_j in (1, 1000):
         site.report("other", a=counter_j)
@@ -104,6 +108,7 @@ def test_a_measured_frequency_that_wanders_is_no_change(site):
     assert site.fleet.nodes["host"].take_view(serving=True).power_w == 1
 
 
+@pytest.mark.slow
 def test_two_boards_share_the_channels_of_a_meter_on_one_of_them(launcher, meter, tmp_path):
     launcher.controller()
     roots = {name: Tree(tmp_path / f"{name}-root", "xu3").root for name in "ab"}

@@ -1,4 +1,4 @@
-"""What the kernel's files, meters and firmware say, sound and damaged."""
+"""Valid and damaged input from the kernel's files, from meters and from firmware."""
 
 import pytest
 from hypothesis import given
@@ -67,7 +67,7 @@ def board_files(tmp_path_factory):
 def test_whatever_a_file_holds_an_agent_starts_and_the_controller_understands_it(board_files, data):
     root, every_path = board_files
     by_name = {path.name: path for path in every_path}
-    odd = st.sampled_from([*(str(each).encode() for each in EDGES + WORDS), *NOISE, b"9" * 400])
+    odd = st.sampled_from([*(str(value).encode() for value in EDGES + WORDS), *NOISE, b"9" * 400])
     paths = data.draw(st.lists(st.sampled_from(list(by_name.values())), min_size=1, max_size=4))
     files = {path: path.read_bytes() for path in paths}
     try:
@@ -77,11 +77,9 @@ def test_whatever_a_file_holds_an_agent_starts_and_the_controller_understands_it
         board = linux.open_board(root, spec)
         assert all(0 < rail.period_s < 1e9 for rail in board.rails)
         checkup(root, spec, board.clusters)
-        clusters, hardware = (
-            describe_clusters(board, spec),
-            describe_hardware(board, spec, 1, False),
-        )
-        hello = Hello("n", "s", "r", board.name, board.basis, clusters, 1, None, hardware[0])
+        clusters = describe_clusters(board, spec)
+        hardware, _ = describe_hardware(board, spec, 1, False)
+        hello = Hello("n", "s", "r", board.name, board.basis, clusters, 1, None, hardware)
         for message in (hello, Telemetry(board).report(False, [])):
             assert decode(encode(message), [Hello, Report]) == message
     finally:
@@ -101,7 +99,9 @@ def test_a_meters_line_gives_its_watts(first_mw, second_mw):
 @searching
 @given(damaged(line_3(4590, 120) * 2), damaged(b"5.100,0.900,4.590,0.012\r\n" * 2))
 def test_a_damaged_log_gives_no_impossible_power(log_3, log_2):
-    assert all(0 <= watts < 100 for each in Decoder("smartpower3").feed(log_3) for watts in each)
+    assert all(
+        0 <= watts < 100 for reading in Decoder("smartpower3").feed(log_3) for watts in reading
+    )
     assert all(0 <= watts < 1000 for (watts,) in Decoder("smartpower2").feed(log_2))
 
 
@@ -111,6 +111,6 @@ def pmic_text(amps=2.5, volts=0.8):
 
 @searching
 @given(st.floats(0, 20), st.floats(0, 6), damaged(pmic_text().encode()))
-def test_the_pi_5s_chip(amps, volts, data):
+def test_the_pi_5s_readings_parse_and_damage_gives_no_impossible_power(amps, volts, data):
     assert pmic.parse(pmic_text(amps, volts)) == {"VDD_CORE": pytest.approx(amps * volts, abs=1e-6)}
     assert all(abs(watts) < 1e6 for watts in pmic.parse(data.decode(errors="replace")).values())

@@ -13,7 +13,9 @@ from joulepace.hal.mock import mock_clusters, open_mock_board
 from support.sysfs import Tree, put
 
 
-class Real:
+class RealBoard:
+    """The real drivers, over a tree of ordinary files."""
+
     def __init__(self, folder, board):
         self._tree = Tree(folder, board)
         self._spec = board_configs.load(f"odroid-{board}")
@@ -32,7 +34,9 @@ class Real:
         put(self._tree.policy(4) / "scaling_max_freq", cap_khz or 2_000_000)
 
 
-class Mock:
+class MockBoard:
+    """The mock board, on a clock of the test's own."""
+
     def __init__(self, folder, board):
         self._folder = folder
         self._spec = board_configs.load(f"odroid-{board}")
@@ -52,97 +56,97 @@ class Mock:
         self.board.feeds[0].refresh(self._now_s)
 
 
-def no_amending(settings):
+def fail_on_late_save(settings):
     pytest.fail(f"{settings} were not saved beforehand")
 
 
 KINDS = {
-    "xu3": (Real, "xu3"),
-    "xu4": (Real, "xu4"),
-    "mock xu3": (Mock, "xu3"),
-    "mock xu4": (Mock, "xu4"),
+    "xu3": (RealBoard, "xu3"),
+    "xu4": (RealBoard, "xu4"),
+    "mock xu3": (MockBoard, "xu3"),
+    "mock xu4": (MockBoard, "xu4"),
 }
 
 
 @pytest.fixture(params=KINDS)
-def bench(request, tmp_path):
+def machine(request, tmp_path):
     cls, board = KINDS[request.param]
     return cls(tmp_path, board)
 
 
-def test_clusters(bench):
-    little, big = bench.board.clusters
+def test_the_clusters_and_their_frequencies_are_found(machine):
+    little, big = machine.board.clusters
     assert (little.cpus, big.cpus) == ((0, 1, 2, 3), (4, 5, 6, 7))
     assert little.freqs_khz == tuple(range(200_000, 1_400_001, 100_000))
     assert big.freqs_khz == tuple(range(200_000, 2_000_001, 100_000))
-    assert [*bench.board.frequency_problems, *bench.board.power_problems] == []
+    assert [*machine.board.frequency_problems, *machine.board.power_problems] == []
 
 
 @pytest.mark.parametrize(
     ("asked_khz", "ran_khz"),
     [(600_000, 600_000), (1_250_000, 1_300_000), (1, 200_000), (9_000_000, 2_000_000)],
 )
-def test_a_frequency_is_rounded_up_and_moves_one_cluster(bench, asked_khz, ran_khz):
-    bench.board.clusters[1].save()
-    bench.board.clusters[1].set_khz(asked_khz, no_amending)
-    bench.run(1)
-    assert [each.current_khz() for each in bench.board.clusters] == [1_400_000, ran_khz]
+def test_a_frequency_is_rounded_up_and_moves_one_cluster(machine, asked_khz, ran_khz):
+    machine.board.clusters[1].save()
+    machine.board.clusters[1].set_khz(asked_khz, fail_on_late_save)
+    machine.run(1)
+    assert [cluster.current_khz() for cluster in machine.board.clusters] == [1_400_000, ran_khz]
 
 
-def test_a_cap_shows_in_what_runs_and_lifts_by_itself(bench):
-    big = bench.board.clusters[1]
+def test_a_cap_shows_in_what_runs_and_lifts_by_itself(machine):
+    big = machine.board.clusters[1]
     big.save()
-    big.set_khz(1_400_000, no_amending)
-    bench.throttle(900_000)
-    bench.run(1)
+    big.set_khz(1_400_000, fail_on_late_save)
+    machine.throttle(900_000)
+    machine.run(1)
     assert big.current_khz() == 900_000
-    bench.throttle(None)
-    bench.run(1)
+    machine.throttle(None)
+    machine.run(1)
     assert big.current_khz() == 1_400_000
 
 
-def test_another_process_can_restore_what_was_saved(bench):
-    saved = bench.board.clusters[1].save()
-    bench.board.clusters[1].set_khz(600_000, no_amending)
-    bench.run(1)
-    big = bench.reopen().clusters[1]
+def test_another_process_can_restore_what_was_saved(machine):
+    saved = machine.board.clusters[1].save()
+    machine.board.clusters[1].set_khz(600_000, fail_on_late_save)
+    machine.run(1)
+    big = machine.reopen().clusters[1]
     assert big.current_khz() == 600_000
     big.restore(saved)
-    bench.run(1)
+    machine.run(1)
     assert (big.current_khz(), big.save()) == (2_000_000, saved)
 
 
-def test_a_fixed_frequency_comes_back(bench):
-    big = bench.board.clusters[1]
+def test_a_fixed_frequency_comes_back(machine):
+    big = machine.board.clusters[1]
     big.save()
-    big.set_khz(800_000, no_amending)
+    big.set_khz(800_000, fail_on_late_save)
     saved = big.save()
-    big.set_khz(1_800_000, no_amending)
+    big.set_khz(1_800_000, fail_on_late_save)
     big.restore(saved)
-    bench.run(1)
+    machine.run(1)
     assert big.current_khz() == 800_000
 
 
-def test_a_thermal_cap_is_not_saved_as_a_setting(bench):
-    big = bench.board.clusters[1]
-    bench.throttle(900_000)
+def test_a_thermal_cap_is_not_saved_as_a_setting(machine):
+    big = machine.board.clusters[1]
+    machine.throttle(900_000)
     saved = big.save()
-    big.set_khz(600_000, no_amending)
-    bench.throttle(None)
+    big.set_khz(600_000, fail_on_late_save)
+    machine.throttle(None)
     big.restore(saved)
-    bench.run(1)
+    machine.run(1)
     assert big.current_khz() == 2_000_000
 
 
-def test_utilisation_is_per_cluster(bench):
-    before = bench.board.cpu_times()
-    bench.run(2, busy_share=0.75)
-    assert list(map(utilisation, before, bench.board.cpu_times())) == pytest.approx([0, 0.75])
+def test_utilisation_is_per_cluster(machine):
+    before = machine.board.cpu_times()
+    machine.run(2, busy_share=0.75)
+    assert list(map(utilisation, before, machine.board.cpu_times())) == pytest.approx([0, 0.75])
 
 
-def test_the_sampler_reads_every_rail(bench):
-    telemetry = Telemetry(bench.board)
-    bench.run(1, busy_share=0.5)
+def test_the_sampler_reads_every_rail(machine):
+    telemetry = Telemetry(machine.board)
+    machine.run(1, busy_share=0.5)
     telemetry.sampler.sample(0.0)
     telemetry.sampler.sample(0.5)
     report = telemetry.report(leased=False, problems=[])
@@ -152,8 +156,8 @@ def test_the_sampler_reads_every_rail(bench):
     assert 30 < report.temperature_c < 90
 
 
-def test_only_a_sensor_counts_as_measured(bench, request):
-    assert bench.board.basis == ("measured" if request.node.callspec.id == "xu3" else "modelled")
+def test_only_a_sensor_counts_as_measured(machine, request):
+    assert machine.board.basis == ("measured" if request.node.callspec.id == "xu3" else "modelled")
 
 
 @pytest.mark.parametrize("kind", ["xu4", "mock xu3"])
@@ -169,12 +173,12 @@ def test_only_a_sensor_counts_as_measured(bench, request):
 )
 def test_modelled_power_follows_frequency_and_load(tmp_path, kind, freq_khz, busy_share, power_w):
     cls, board = KINDS[kind]
-    bench = cls(tmp_path, board)
-    [a15] = [rail.source for rail in bench.board.rails if rail.name == "a15"]
+    machine = cls(tmp_path, board)
+    [a15] = [rail.source for rail in machine.board.rails if rail.name == "a15"]
     assert math.isnan(a15.power_w)
-    bench.board.clusters[1].save()
-    bench.board.clusters[1].set_khz(freq_khz, no_amending)
-    bench.run(1, busy_share)
+    machine.board.clusters[1].save()
+    machine.board.clusters[1].set_khz(freq_khz, fail_on_late_save)
+    machine.run(1, busy_share)
     assert a15.power_w == pytest.approx(power_w, abs=1e-4)
 
 

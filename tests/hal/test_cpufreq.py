@@ -62,9 +62,11 @@ def read(folder, name):
         ({"cpuinfo_min_freq": "<unknown>", "cpuinfo_max_freq": "<unknown>"}, None),
     ],
 )
-def test_the_frequencies_on_offer(tmp_path, files, freqs_mhz):
+def test_the_frequencies_come_from_the_list_or_the_range(tmp_path, files, freqs_mhz):
     add_policy(tmp_path, 0, **files)
-    found = [[khz / 1000 for khz in each.freqs_khz] for each in cpufreq.find_clusters(tmp_path)]
+    found = [
+        [khz / 1000 for khz in cluster.freqs_khz] for cluster in cpufreq.find_clusters(tmp_path)
+    ]
     assert found == ([freqs_mhz] if freqs_mhz else [])
 
 
@@ -81,7 +83,7 @@ def test_old_kernels_have_no_policy_folders(tree):
         link.unlink()
         shutil.copytree(tree.policy(cpu // 4 * 4), link)
     shutil.rmtree(tree.cpufreq)
-    assert [each.cpus[0] for each in cpufreq.find_clusters(tree.root)] == [0, 4]
+    assert [cluster.cpus[0] for cluster in cpufreq.find_clusters(tree.root)] == [0, 4]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +100,9 @@ def test_old_kernels_have_no_policy_folders(tree):
         ("cpufreq-dt", True, 1_500_000, 666_666, 0, 666_666),
     ],
 )
-def test_what_really_runs(tmp_path, driver, is_pi, scaling, cpuinfo, low_khz, runs_khz):
+def test_the_current_frequency_is_what_really_runs(
+    tmp_path, driver, is_pi, scaling, cpuinfo, low_khz, runs_khz
+):
     files = {"scaling_cur_freq": scaling, "cpuinfo_cur_freq": cpuinfo, MIN: low_khz}
     span = {"cpuinfo_min_freq": 400_000, "cpuinfo_max_freq": 2_100_000}
     add_policy(tmp_path, 0, scaling_driver=driver, **files, **span)
@@ -127,7 +131,8 @@ def test_every_driver_is_steered_and_restored(
     # Where there is a `userspace`, it is a module that is not loaded yet.
     listed = {"scaling_available_governors": "performance powersave"}
     folder = add_policy(tmp_path, 0, scaling_driver=driver, **RANGE, **listed)
-    kernel = Kernel(monkeypatch, folder, {"powersave", "userspace" * has_userspace}, old=True)
+    governors = {"powersave", "userspace"} if has_userspace else {"powersave"}
+    kernel = Kernel(monkeypatch, folder, governors, old=True)
     lease = lease_of(tmp_path)
     for freq_khz in (1_000_000, 1_800_000, 900_000):
         lease.hold([freq_khz])
@@ -142,7 +147,7 @@ def test_every_driver_is_steered_and_restored(
 
 @pytest.fixture(params=[{"old": True}, {"lag": 0}, {"lag": 5}], ids=["old", "new", "new and slow"])
 def kernel(request, tmp_path, monkeypatch):
-    """Of a machine that has to be steered by its limits."""
+    """Return the kernel of a machine that has to be steered by its limits."""
     folder = add_policy(tmp_path, 0, scaling_driver="intel_pstate", **RANGE)
     return Kernel(monkeypatch, folder, {"powersave"}, **request.param)
 
@@ -251,7 +256,7 @@ def take_offline(tree, how):
 def test_an_offline_cluster_is_skipped(tree, how):
     lease = lease_of(tree.root)
     take_offline(tree, how)
-    assert [each.cpus for each in cpufreq.find_clusters(tree.root)] == [(0, 1, 2, 3)]
+    assert [cluster.cpus for cluster in cpufreq.find_clusters(tree.root)] == [(0, 1, 2, 3)]
     lease.hold((600_000, 600_000))
     assert (lease.held, lease.problems, tree.governors()) == (True, [], ["userspace", "ondemand"])
 
@@ -293,7 +298,7 @@ def test_a_user_who_could_not_put_the_tuning_back_leaves_the_governor_alone(open
     assert tree.snapshot() == before
 
 
-def test_a_user_who_may_not_write_is_told_how_to_be_allowed(open_folder):
+def test_a_user_who_may_not_write_gets_a_remedy_that_works(open_folder):
     spec = board_configs.load("odroid-xu3")
     Tree(open_folder)
     with as_nobody():

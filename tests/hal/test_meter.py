@@ -42,7 +42,7 @@ FIRMWARES = {
 
 
 class Reader:
-    """The driver, on a clock of the test's own."""
+    """Runs the driver on a clock of the test's own."""
 
     def __init__(self, port, model="smartpower3", **keys):
         self.feed = SmartPowerMeter(MeterSpec(model, str(port), **keys))
@@ -93,7 +93,7 @@ def test_lines_are_found_after_any_noise_however_the_bytes_are_cut(noise, cuts):
     edges = [0, *sorted(cuts), len(data) + 900]
     decoder = Decoder("smartpower3")
     pieces = (data[start:stop] for start, stop in itertools.pairwise(edges))
-    assert [each for piece in pieces for each in decoder.feed(piece)] == [(1, 0), (2, 0)]
+    assert [reading for piece in pieces for reading in decoder.feed(piece)] == [(1, 0), (2, 0)]
 
 
 def test_half_a_line_waits_for_the_rest(meter, read):
@@ -137,7 +137,7 @@ def test_endless_noise_is_blamed_on_the_baud_rate(meter, read):
     assert (reader.after(0.5), reader.feed.problem) == ([5], None)
 
 
-def test_a_reading_lasts_only_as_long_as_the_meters_pace(meter, read):
+def test_a_reading_lasts_only_as_long_as_the_meters_interval(meter, read):
     reader = read(meter.link)
     for _ in range(6):
         meter.send(line_3(5000))

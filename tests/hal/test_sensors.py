@@ -22,7 +22,9 @@ XU3, XU4, PI5 = map(board_configs.load, ["odroid-xu3", "odroid-xu4", "raspberry-
 XU3_W = {"a15": 1.5, "mem": 0.05, "gpu": 0.1, "a7": 0.25}
 
 
-class Watch:
+class SampledBoard:
+    """Opens a board, and takes a sample and a report at each step of the test's own clock."""
+
     def __init__(self, root, spec=None):
         self.board = linux.open_board(root, spec or BoardSpec())
         self._telemetry = Telemetry(self.board)
@@ -48,34 +50,34 @@ def tree(tmp_path):
 
 @pytest.fixture
 def bare(tmp_path):
-    """An XU3 whose sensors have no hwmon driver."""
+    """Return an XU3 whose sensors have no hwmon driver."""
     tree = Tree(tmp_path)
     shutil.rmtree(tmp_path / "sys/class/hwmon")
     return tree
 
 
-def test_rails_are_known_by_address_and_a_stranger_is_not_added(tree):
+def test_rails_are_known_by_address_and_an_undeclared_one_is_not_added(tree):
     tree.add_sensor(7, "1-0040", 9_000_000)
     tree.add_sensor(8, "1-0048", 1, name="tmp102")
-    watch = Watch(tree.root, XU3)
-    assert watch.rails_w == pytest.approx(XU3_W | {"ina231-40": 9})
-    assert watch.report.power_w == pytest.approx(1.9)
-    assert "left out of the total" in watch.problems[0]
-    watch = Watch(tree.root, dataclasses.replace(XU3, total=("ina231-40",)))
-    assert (watch.report.power_w, watch.problems) == (9, [])
+    sampled = SampledBoard(tree.root, XU3)
+    assert sampled.rails_w == pytest.approx(XU3_W | {"ina231-40": 9})
+    assert sampled.report.power_w == pytest.approx(1.9)
+    assert "left out of the total" in sampled.problems[0]
+    sampled = SampledBoard(tree.root, dataclasses.replace(XU3, total=("ina231-40",)))
+    assert (sampled.report.power_w, sampled.problems) == (9, [])
 
 
 def test_a_total_that_names_an_absent_rail_is_not_taken_in_part(tree):
-    watch = Watch(tree.root, dataclasses.replace(XU3, total=("a15", "a51")))
-    assert watch.board.basis == "modelled"
-    assert "names a51" in watch.problems[0]
+    sampled = SampledBoard(tree.root, dataclasses.replace(XU3, total=("a15", "a51")))
+    assert sampled.board.basis == "modelled"
+    assert "names a51" in sampled.problems[0]
 
 
 @pytest.mark.parametrize("chip", ["ina219", "ina220", "ina226", "ina230", "ina231", "ina260"])
 def test_one_added_sensor_replaces_the_model(tmp_path, chip):
     Tree(tmp_path, "xu4").add_sensor(3, "1-0040", 4_200_000, name=chip)
-    watch = Watch(tmp_path, XU4)
-    assert (watch.board.basis, watch.report.power_w, watch.problems) == ("measured", 4.2, [])
+    sampled = SampledBoard(tmp_path, XU4)
+    assert (sampled.board.basis, sampled.report.power_w, sampled.problems) == ("measured", 4.2, [])
 
 
 def test_a_bus_is_known_by_its_controller_and_a_wrong_shunt_is_corrected(tmp_path):
@@ -85,43 +87,43 @@ def test_a_bus_is_known_by_its_controller_and_a_wrong_shunt_is_corrected(tmp_pat
         tree.add_sensor(number, f"{number}-0040", 1_000_000 + number * 9_000_000)
     put(tmp_path / "sys/class/hwmon/hwmon1/shunt_resistor", 10_000)
     sensor = SensorSpec("board", 0x40, "12c70000.i2c", shunt_ohm=0.02)
-    assert Watch(tmp_path, BoardSpec(ina231=(sensor,))).report.power_w == pytest.approx(5)
+    assert SampledBoard(tmp_path, BoardSpec(ina231=(sensor,))).report.power_w == pytest.approx(5)
 
 
 def test_declared_sensors_that_are_all_absent_leave_the_model(bare):
-    watch = Watch(bare.root, XU3)
-    assert watch.board.basis == "modelled"
-    assert "no INA231 found for a15, mem, gpu, a7" in watch.problems[0]
-    assert "--board odroid-xu4" in watch.problems[0]
+    sampled = SampledBoard(bare.root, XU3)
+    assert sampled.board.basis == "modelled"
+    assert "no INA231 found for a15, mem, gpu, a7" in sampled.problems[0]
+    assert "--board odroid-xu4" in sampled.problems[0]
 
 
 def test_one_absent_sensor_makes_the_total_unknown(tree):
     shutil.rmtree(tree.root / "sys/class/hwmon/hwmon2")
-    watch = Watch(tree.root, XU3).step()
-    assert (watch.report.power_w, watch.report.gap_s, watch.rails_w["a7"]) == (None, 1, 0.25)
+    sampled = SampledBoard(tree.root, XU3).step()
+    assert (sampled.report.power_w, sampled.report.gap_s, sampled.rails_w["a7"]) == (None, 1, 0.25)
 
 
 def test_the_vendor_driver_is_switched_on_and_gives_the_same_watts(bare):
     watts = add_vendor_sensors(bare.root)
     first, *others = watts
     put(first / "enable", 1)
-    watch = Watch(bare.root, XU3)
+    sampled = SampledBoard(bare.root, XU3)
     assert [(folder / "enable").read_text() for folder in watts] == ["1\n"] * 4
-    assert (watch.report.power_w, watch.report.refresh_s) == (None, 0.263808)
+    assert (sampled.report.power_w, sampled.report.refresh_s) == (None, 0.263808)
     for folder, text in watts.items():
         put(folder / "sensor_W", text)
-    assert watch.step().rails_w == pytest.approx(XU3_W)
-    watch.board.feeds[0].close()
+    assert sampled.step().rails_w == pytest.approx(XU3_W)
+    sampled.board.feeds[0].close()
     assert [(folder / "enable").read_text() for folder in watts] == ["1\n"] + ["0\n"] * len(others)
 
 
 def test_the_mainline_driver_is_never_written_to(tree):
     before = tree.snapshot()
-    assert Watch(tree.root, XU3).report.refresh_s == 0.035
+    assert SampledBoard(tree.root, XU3).report.refresh_s == 0.035
     assert tree.snapshot() == before
 
 
-class Bus:
+class FakeI2cBus:
     """Stands in for the system calls on /dev/i2c-N, and for the chips behind it."""
 
     def __init__(self, monkeypatch, root):
@@ -158,12 +160,12 @@ class Bus:
 
 
 def test_raw_i2c_serves_a_kernel_without_the_driver(bare, monkeypatch):
-    bus = Bus(monkeypatch, bare.root)
-    assert "does not answer" in Watch(bare.root, XU3).problems[0]
+    bus = FakeI2cBus(monkeypatch, bare.root)
+    assert "does not answer" in SampledBoard(bare.root, XU3).problems[0]
     # 2 A at 1.2 V through 10 milliohms, in a chip fresh from reset.
     bus.chips = {address: [0x4127, 0x1F40, 0x03C0, 0, 0] for address in (0x40, 0x41, 0x44, 0x45)}
-    watch = Watch(bare.root, XU3)
-    assert (watch.board.basis, watch.rails_w) == (
+    sampled = SampledBoard(bare.root, XU3)
+    assert (sampled.board.basis, sampled.rails_w) == (
         "measured",
         pytest.approx(dict.fromkeys(XU3_W, 2.4)),
     )
@@ -173,10 +175,10 @@ def test_raw_i2c_serves_a_kernel_without_the_driver(bare, monkeypatch):
         ([0x4127, 0x7FFF, 0x03C0], "beyond its range"),
     ]:
         bus.chips[0x41] = registers
-        assert watch.step().report.power_w is None
-        assert problem is None or problem in watch.problems[0]
+        assert sampled.step().report.power_w is None
+        assert problem is None or problem in sampled.problems[0]
     bus.busy = True
-    assert "a kernel driver holds the chip" in Watch(bare.root, XU3).problems[0]
+    assert "a kernel driver holds the chip" in SampledBoard(bare.root, XU3).problems[0]
 
 
 @pytest.mark.parametrize(
@@ -198,9 +200,9 @@ def test_a_jetson_nanos_inner_rails_are_not_added_to_its_input(tmp_path):
     for channel, (name, mw) in enumerate({"IN": 4000, "GPU": 0, "CPU": 1500}.items()):
         put(folder / f"rail_name_{channel}", f"POM_5V_{name}")
         put(folder / f"in_power{channel}_input", mw)
-    watch = Watch(tmp_path, board_configs.load("jetson-nano"))
-    assert watch.rails_w == {"POM_5V_IN": 4, "POM_5V_GPU": 0, "POM_5V_CPU": 1.5}
-    assert watch.step().report.energy_j == 4
+    sampled = SampledBoard(tmp_path, board_configs.load("jetson-nano"))
+    assert sampled.rails_w == {"POM_5V_IN": 4, "POM_5V_GPU": 0, "POM_5V_CPU": 1.5}
+    assert sampled.step().report.energy_j == 4
 
 
 @pytest.mark.parametrize(
@@ -224,8 +226,8 @@ def test_an_ina3221_under_hwmon_has_no_power_file(tmp_path, labels, total_w, is_
         put(folder / f"in{channel}_label", label)
         put(folder / f"in{channel}_input", 5000)
         put(folder / f"curr{channel}_input", 200 * (index + 1))
-    watch = Watch(tmp_path)
-    assert (watch.report.power_w, not watch.problems) == (pytest.approx(total_w), is_sure)
+    sampled = SampledBoard(tmp_path)
+    assert (sampled.report.power_w, not sampled.problems) == (pytest.approx(total_w), is_sure)
 
 
 @pytest.mark.parametrize(
@@ -249,31 +251,31 @@ def test_rapl_zones_that_overlap_count_once(tmp_path, zones, counted):
     # Reading this one fails on real machines, and here it would block.
     os.mkfifo(counters[0].with_name("autosuspend_delay_ms"))
     put(counters[0].with_name("constraint_0_power_limit_uw"), 3_408_250_000)
-    watch = Watch(tmp_path)
+    sampled = SampledBoard(tmp_path)
     for counter in counters:
         put(counter, 10_000_000)
-    assert [rail.name for rail in watch.step().report.rails if rail.counted] == counted
-    assert watch.report.power_w == watch.report.energy_j == 10 * len(counted)
+    assert [rail.name for rail in sampled.step().report.rails if rail.counted] == counted
+    assert sampled.report.power_w == sampled.report.energy_j == 10 * len(counted)
 
 
 def test_each_rapl_zone_wraps_at_its_own_range(tmp_path):
     package = add_zone(tmp_path, "intel-rapl:0", "package-0", 100_000_000)
     dram = add_zone(tmp_path, "intel-rapl:0:0", "dram", 65_711_999_613, 65_712_999_613)
-    watch = Watch(tmp_path)
+    sampled = SampledBoard(tmp_path)
     put(package, 140_000_000)
     put(dram, 4_000_000)
-    assert watch.step().rails_w == pytest.approx({"package-0": 40, "dram": 5})
+    assert sampled.step().rails_w == pytest.approx({"package-0": 40, "dram": 5})
 
 
 def test_a_small_counter_is_sampled_often_enough_to_see_every_wrap(tmp_path):
     counter = add_zone(tmp_path, "intel-rapl:0", "package-0", range_uj=100_000_000)
-    watch = Watch(tmp_path)
-    period_s = watch.board.rails[0].period_s
+    sampled = SampledBoard(tmp_path)
+    period_s = sampled.board.rails[0].period_s
     steps = round(0.25 / period_s)
     for step in range(1, steps + 1):
         put(counter, 250_000_000 * step // steps % 100_000_000)
-        watch.step(period_s)
-    assert watch.report.energy_j == pytest.approx(250)
+        sampled.step(period_s)
+    assert sampled.report.energy_j == pytest.approx(250)
 
 
 def test_a_counter_that_only_root_may_read_gets_a_lasting_remedy(open_folder):
@@ -306,14 +308,14 @@ PMIC = """\
 
 def test_the_pi_5s_rails_are_paired_by_name(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    watch = Watch(tmp_path, PI5)
-    assert watch.board.basis is None
-    assert "cannot run vcgencmd" in watch.problems[0]
+    sampled = SampledBoard(tmp_path, PI5)
+    assert sampled.board.basis is None
+    assert "cannot run vcgencmd" in sampled.problems[0]
     program = tmp_path / "vcgencmd"
     put(program, f"#!/bin/sh\n[ $1 = pmic_read_adc ] && echo '{PMIC}'")
     program.chmod(0o755)
-    watch = Watch(tmp_path, PI5)
-    assert watch.rails_w == pytest.approx({"VDD_CORE": 9, "3V3_SYS": 0.33, "DDR_VDDQ": 0})
+    sampled = SampledBoard(tmp_path, PI5)
+    assert sampled.rails_w == pytest.approx({"VDD_CORE": 9, "3V3_SYS": 0.33, "DDR_VDDQ": 0})
     put(program, '#!/bin/sh\necho "Can\'t open device file: /dev/vcio"; exit 255')
-    assert watch.step().report.power_w is None
-    assert all(part in watch.problems[0] for part in ("/dev/vcio", "group video"))
+    assert sampled.step().report.power_w is None
+    assert all(part in sampled.problems[0] for part in ("/dev/vcio", "group video"))

@@ -1,4 +1,4 @@
-"""What a kernel does with writes to one cpufreq policy, which ordinary files cannot show."""
+"""Imitates what a kernel does with writes to a cpufreq policy, which plain files cannot show."""
 
 from joulepace.hal import sysfs
 from joulepace.hal.sysfs import HardwareError
@@ -9,7 +9,10 @@ MIN, MAX = "scaling_min_freq", "scaling_max_freq"
 
 
 class Kernel:
-    """`old` refuses a minimum above the maximum. The other applies limits `lag` reads late."""
+    """Intercepts the reads and writes of one policy's files.
+
+    An `old` kernel refuses a minimum above the maximum. A new one applies limits `lag` reads late.
+    """
 
     def __init__(self, monkeypatch, folder, governors, old=False, lag=0):
         self.folder = folder
@@ -31,7 +34,7 @@ class Kernel:
         return min(self.requests[MIN], high_khz), high_khz
 
     def set(self, low_khz=None, high_khz=None, cap_khz=None):
-        """As another program or the thermal code would."""
+        """Change the limits as another program would, or the cap as the thermal code would."""
         self.requests = {MIN: low_khz or self.requests[MIN], MAX: high_khz or self.requests[MAX]}
         self.cap_khz = cap_khz or self.cap_khz
         self._show()

@@ -3,16 +3,19 @@
 import time
 
 FREQS_KHZ = {0: range(200_000, 1_400_001, 100_000), 4: range(200_000, 2_000_001, 100_000)}
-# By I2C address. The hwmon numbers are deliberately in another order.
+# The keys are I2C addresses. The hwmon numbers are deliberately in another order.
 RAILS_UW = {"0045": 250_000, "0044": 100_000, "0040": 1_500_000, "0041": 50_000}
 
 
 def put(path, value):
+    """Write a value to a file as the kernel would show it, and make its folders."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"{value}\n")
 
 
 class Tree:
+    """The `sys` and `proc` folders of an Odroid, under `root`."""
+
     def __init__(self, root, board="xu3"):
         self.root = root
         self.cpufreq = root / "sys/devices/system/cpu/cpufreq"
@@ -52,7 +55,7 @@ class Tree:
         return self.cpufreq / f"policy{first_cpu}"
 
     def read(self, first_cpu, name):
-        """Unlike the kernel's, an ordinary file is empty for a moment while it is rewritten."""
+        """Read a policy's file, and wait out the moment for which a rewritten file is empty."""
         deadline_s = time.monotonic() + 2
         while not (text := (self.policy(first_cpu) / name).read_text().strip()):
             if time.monotonic() > deadline_s:
@@ -85,11 +88,12 @@ class Tree:
         put(self.root / "proc/stat", "\n".join([*lines, "intr 1 2 3", "ctxt 4"]))
 
     def snapshot(self):
+        """Return the contents of every file, by its path."""
         return {path: path.read_bytes() for path in self.root.rglob("*") if path.is_file()}
 
 
 def add_policy(root, first_cpu, **files):
-    """A policy with just these files, besides those that every driver has."""
+    """Add a policy that has just these files, besides those that every driver has."""
     folder = root / f"sys/devices/system/cpu/cpufreq/policy{first_cpu}"
     low_khz, high_khz = files.get("cpuinfo_min_freq"), files.get("cpuinfo_max_freq")
     usual = {
@@ -106,6 +110,7 @@ def add_policy(root, first_cpu, **files):
 
 
 def add_zone(root, zone, name, energy_uj=0, range_uj=262_143_999_938):
+    """Add a RAPL zone, and return the path of its counter."""
     folder = root / "sys/class/powercap" / zone
     put(folder / "name", name)
     put(folder / "max_energy_range_uj", range_uj)
@@ -114,6 +119,7 @@ def add_zone(root, zone, name, energy_uj=0, range_uj=262_143_999_938):
 
 
 def add_bus(root, number, controller):
+    """Add an I2C bus under the controller of that name."""
     adapter = root / f"sys/devices/platform/soc/{controller}/i2c-{number}"
     put(adapter / "name", "s3c2410-i2c")
     link = root / f"sys/bus/i2c/devices/i2c-{number}"
@@ -122,7 +128,7 @@ def add_bus(root, number, controller):
 
 
 def add_vendor_sensors(root):
-    """Hardkernel's driver as it is after boot. Returns each sensor's folder and true watts."""
+    """Add Hardkernel's driver as it is after boot, and return each folder's true watts."""
     watts = {}
     for address, power_uw in RAILS_UW.items():
         folder = root / f"sys/bus/i2c/drivers/INA231/3-{address}"

@@ -13,7 +13,7 @@ NOBODY = 65534
 
 @pytest.fixture
 def open_folder():
-    """Unlike `tmp_path`, other users can enter it."""
+    """Yield a temporary folder that other users can enter, unlike `tmp_path`."""
     if os.geteuid() != 0:
         pytest.skip("it takes root to be two users")
     folder = Path(tempfile.mkdtemp())
@@ -24,6 +24,7 @@ def open_folder():
 
 @contextlib.contextmanager
 def as_nobody():
+    """Act as the user nobody for the length of a `with` block."""
     os.setegid(NOBODY)
     os.seteuid(NOBODY)
     try:

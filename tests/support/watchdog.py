@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def watchdog_of(agent):
-    """It is a fork, and not a child."""
+    """Return the watchdog's process id. It is no child, but has the agent's command line."""
     command = Path(f"/proc/{agent.pid}/cmdline").read_bytes()
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""`joulepace agent`."""
+"""The command `joulepace agent`."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from joulepace import board_configs
-from joulepace.agent import worker_supervisor as loans
+from joulepace.agent import worker_supervisor
 from joulepace.agent.daemon import AgentSettings, run_agent
 from joulepace.cli import board_options, options
 from joulepace.common.address import control_endpoint
@@ -17,7 +17,7 @@ from joulepace.hal.spec import MeterSpec
 from joulepace.wire.keys import load_identity
 
 
-def _workers(text: str) -> int:
+def _parse_workers(text: str) -> int:
     if text.lower() == "all":
         return len(os.sched_getaffinity(0))
     if not (text.isdecimal() and int(text) <= 1024):
@@ -37,7 +37,7 @@ def _workers(text: str) -> int:
 @board_options.state_dir
 @click.option(
     "--workers",
-    type=_workers,
+    type=_parse_workers,
     default="0",
     metavar="K",
     help="Run loops for clients in K processes, or with `all` in one for each core.",
@@ -61,9 +61,9 @@ def command(
     insecure: bool,
 ) -> None:
     """Report this board's power, and set its frequency for a controller."""
-    if mock and (board or meters or metered_by):
-        flag = "--board" if board else "--meter" if meters else "--metered-by"
-        raise InputError(f"{flag} is for real hardware and --mock replaces it; give only one")
+    for flag, value in (("--board", board), ("--meter", meters), ("--metered-by", metered_by)):
+        if mock and value:
+            raise InputError(f"{flag} is for real hardware and --mock replaces it; give only one")
     identity = load_identity(keys, "agent") if keys else None
     if identity and name and name != identity.name:
         raise InputError(f"the key in {keys} is for {identity.name}; leave out --name {name}")
@@ -82,7 +82,7 @@ def command(
             root=root,
             state_dir=state_dir,
             workers=workers,
-            worker_user=loans.worker_user(worker_user) if workers else None,
+            worker_user=worker_supervisor.worker_user(worker_user) if workers else None,
             own_sensors=not no_sensors,
         )
     )

@@ -1,4 +1,4 @@
-"""`joulepace doctor`. It prints plain text, since a board need not have rich."""
+"""The command `joulepace doctor`. It prints plain text, since a board need not have rich."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,34 +31,42 @@ def command(
 ) -> None:
     """Show what this machine offers, what it lacks, and how to mend that. It changes nothing."""
     choice = board_configs.choose(root, board, meters)
-    found = diagnose(root, choice, state_dir or default_state_dir(root))
+    diagnosis = diagnose(root, choice, state_dir or default_state_dir(root))
     if as_json:
-        options.print_json(found)
+        options.print_json(diagnosis)
         return
-    for line in (*_hardware(found), *_power(found), "", *(f"! {each}" for each in found.problems)):
+    problems = [f"! {problem}" for problem in diagnosis.problems]
+    for line in (*_hardware_lines(diagnosis), *_power_lines(diagnosis), "", *problems):
         click.echo(as_text(line))
-    if not found.problems:
+    if not diagnosis.problems:
         click.echo("No problems found.")
 
 
-def _hardware(found: Diagnosis) -> Iterator[str]:
-    heat = "" if found.temperature_c is None else f", at {found.temperature_c:.0f} C"
-    yield f"Board: {found.model} ({found.board or 'no board file'}){heat}"
+def _hardware_lines(diagnosis: Diagnosis) -> Iterator[str]:
+    temperature = "" if diagnosis.temperature_c is None else f", at {diagnosis.temperature_c:.0f} C"
+    yield f"Board: {diagnosis.model} ({diagnosis.board or 'no board file'}){temperature}"
     # A server has a cluster for every CPU, and they are mostly alike.
     alike: dict[str, list[int]] = {}
-    for each in found.clusters:
-        span = f"{each.freqs_khz[0] / 1000:g} to {each.freqs_khz[-1] / 1000:g} MHz"
-        role = "steered" if each.steered else "held at its top"
-        text = f"{span}, {each.driver}, {each.governor}; to be {role} by {_METHODS[each.method]}"
-        alike.setdefault(text, []).extend(each.cpus)
+    for cluster in diagnosis.clusters:
+        span = f"{cluster.freqs_khz[0] / 1000:g} to {cluster.freqs_khz[-1] / 1000:g} MHz"
+        role = "steered" if cluster.steered else "held at its top"
+        method = _METHODS[cluster.method]
+        text = f"{span}, {cluster.driver}, {cluster.governor}; to be {role} by {method}"
+        alike.setdefault(text, []).extend(cluster.cpus)
     for text, cpus in alike.items():
         yield f"  CPU {cpu_list(cpus)}: {text}"
 
 
-def _power(found: Diagnosis) -> Iterator[str]:
-    total = "unknown" if found.power_w is None else f"{found.power_w:.2f} W, {found.basis}"
+def _power_lines(diagnosis: Diagnosis) -> Iterator[str]:
+    total = (
+        "unknown" if diagnosis.power_w is None else f"{diagnosis.power_w:.2f} W, {diagnosis.basis}"
+    )
     yield f"Power: {total}"
-    for rail in found.rails:
+    for rail in diagnosis.rails:
         reading = "no reading" if rail.power_w is None else f"{rail.power_w:.3f} W"
-        note = f", feeds {rail.node}" if rail.node else "" if rail.counted else ", not in the total"
+        note = ""
+        if rail.node:
+            note = f", feeds {rail.node}"
+        elif not rail.counted:
+            note = ", not in the total"
         yield f"  {rail.name}: {reading} ({rail.sensor}{note})"

@@ -1,4 +1,4 @@
-"""`joulepace measure`."""
+"""The command `joulepace measure`."""
 
 import os
 import signal
@@ -34,25 +34,25 @@ def command(
     """Run a command, show the energy that this machine used meanwhile, and exit as it did."""
     opened = linux.open_board(root, board_configs.choose(root, board, meters).spec)
     if opened.denied:
-        # Better now than after a long run.
+        # It is better to fail now than after a long run.
         raise JoulepaceError(str(opened.denied))
-    with measuring(opened) as used:
+    with measuring(opened) as measurement:
         status = _run(words, as_json)
     if as_json:
-        options.print_json({**vars(used), "exit_status": status})
+        options.print_json({**vars(measurement), "exit_status": status})
     else:
-        click.echo("\n".join(_describe(used)), err=True)
+        click.echo("\n".join(_describe(measurement)), err=True)
     sys.exit(status)
 
 
 def _run(words: Sequence[str], as_json: bool) -> int:
-    """The status as a shell gives it."""
+    """Run the command, pass signals on to it, and return its status as a shell would."""
     child: subprocess.Popen[bytes] | None = None
-    early: list[int] = []
+    early_signals: list[int] = []
 
     def pass_on(number: int, _: object) -> None:
         if child is None:
-            early.append(number)
+            early_signals.append(number)
         # A terminal sends its keys' signals to the command as well.
         elif number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
             child.send_signal(number)
@@ -65,7 +65,7 @@ def _run(words: Sequence[str], as_json: bool) -> int:
     except OSError as error:
         click.echo(f"Error: cannot run {words[0]}: {error.strerror}", err=True)
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
-    for missed in early:
+    for missed in early_signals:
         child.send_signal(missed)
     status = child.wait()
     return 128 - status if status < 0 else status
@@ -79,18 +79,19 @@ def _is_in_foreground() -> bool:
         return False
 
 
-def _describe(used: Measurement) -> Iterator[str]:
-    if used.energy_j is None:
-        yield f"energy unknown, in {used.seconds:.3f} s"
+def _describe(measurement: Measurement) -> Iterator[str]:
+    if measurement.energy_j is None:
+        yield f"energy unknown, in {measurement.seconds:.3f} s"
     else:
-        mean = f"{used.power_w:.2f} W on average"
-        yield f"{used.energy_j:.3f} J {used.basis} in {used.seconds:.3f} s, {mean}"
-        if used.gap_s:
-            yield f"  without {used.gap_s:.3f} s for which a reading was missing"
-        if used.estimate:
+        mean = f"{measurement.power_w:.2f} W on average"
+        energy = f"{measurement.energy_j:.3f} J {measurement.basis}"
+        yield f"{energy} in {measurement.seconds:.3f} s, {mean}"
+        if measurement.gap_s:
+            yield f"  without {measurement.gap_s:.3f} s for which a reading was missing"
+        if measurement.estimate:
             yield "  only an estimate: the command was too short for the sensor's pace"
-    for rail in used.rails:
+    for rail in measurement.rails:
         amount = "no reading" if rail.energy_j is None else f"{rail.energy_j:.3f} J"
         yield f"  {rail.name}: {amount}{'' if rail.counted else ' (not in the total)'}"
-    for problem in used.problems:
+    for problem in measurement.problems:
         yield f"! {problem}"

@@ -1,4 +1,4 @@
-"""`joulepace restore`."""
+"""The command `joulepace restore`."""
 
 import contextlib
 from pathlib import Path
@@ -32,4 +32,4 @@ def command(root: Path, state_dir: Path | None, as_json: bool) -> None:
         if not (restored or lease.needs_restore):
             click.echo("Nothing to restore.")
     if lease.needs_restore:
-        raise JoulepaceError("some settings are still owed; mend the above, and run this again")
+        raise JoulepaceError("some settings are not restored; mend the above, and run this again")
