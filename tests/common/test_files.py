@@ -21,6 +21,8 @@ TEMPLATES = {
 WESTERN = [
     "café",
     "Büro Süd",
+    "Straße",
+    "Außenstelle",
     "São Paulo",
     "été à Orléans",
     "Århus køkken",

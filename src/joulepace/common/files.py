@@ -50,8 +50,9 @@ def read_text(path: Path, max_bytes: int) -> str:
         return ""
     # It follows a byte-order mark, else takes valid UTF-8, and only then lets chardet guess.
     # chardet or charset-normalizer alone takes some short UTF-8 files for another encoding.
-    text = UnicodeDammit(data, user_encodings=["utf-8"]).unicode_markup or ""
-    return re.sub(r"\r\n?", "\n", text)
+    # No current editor saves MacRoman, and chardet takes cp1252's sharp s for its ligature fl.
+    decoded = UnicodeDammit(data, user_encodings=["utf-8"], exclude_encodings=["macroman"])
+    return re.sub(r"\r\n?", "\n", decoded.unicode_markup or "")
 
 
 def _read_bytes(path: Path, max_bytes: int) -> bytes:

@@ -78,7 +78,8 @@ Share = Annotated[float, between(0, 1)]
 Name = Annotated[
     str,
     Rule(
-        "a name of up to 64 letters, digits and . _ : - that starts with a letter, digit or _",
+        "a name of up to 64 ASCII letters, digits and . _ : - "
+        "that starts with a letter, digit or _",
         re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,63}").fullmatch,
     ),
 ]
