@@ -72,6 +72,7 @@ def test_doctor_succeeds_on_a_machine_that_has_nothing(tmp_path):
     assert "did you mean" in run("doctor", "--board", "odroid-xu5", status=2).stderr
 
 
+@pytest.mark.slow
 def test_doctor_does_not_switch_a_sensor_on(tree):
     shutil.rmtree(tree.root / "sys/class/hwmon")
     add_vendor_sensors(tree.root)
@@ -155,6 +156,7 @@ def test_a_block_is_measured_from_its_start_to_its_end_even_if_it_fails(tmp_path
     assert (used.energy_j, used.basis) == (pytest.approx(0.005), "measured")
 
 
+@pytest.mark.slow
 def test_a_block_shorter_than_the_sensors_period_is_an_estimate(tree):
     for path in tree.root.glob("sys/class/hwmon/*/update_interval"):
         put(path, 2253)

@@ -33,6 +33,7 @@ def path(tmp_path):
     return tmp_path / "config.ini"
 
 
+@pytest.mark.slow
 def test_an_edit_has_a_diff_and_a_backup_and_changes_only_its_values(path):
     words = ["firmware", "config", path, "--set", "ddr_freq=633", "--add-overlay", "ina231.dtbo"]
     assert '+overlays="spi0 i2c0 ina231"' in run(*words, "--dry-run").stdout
@@ -78,6 +79,7 @@ def test_files_as_people_leave_them(before, after):
     assert bytes(ini) == after
 
 
+@pytest.mark.slow
 @given(st.from_regex(r"([!#-:<-~]( ?[!#-:<-~]){0,20})?", fullmatch=True))
 def test_a_value_reads_back_beside_a_comment(value):
     ini = ConfigIni(b"[generic]\nvideoconfig=old ; why\n")

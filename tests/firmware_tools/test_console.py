@@ -64,6 +64,7 @@ def outcome(process):
     return process.returncode, json.loads(output), errors
 
 
+@pytest.mark.slow
 def test_it_stops_at_the_prompt(board):
     with console(board, "--stop") as process:
         board.send(BANNER + COUNTDOWN)
@@ -73,6 +74,7 @@ def test_it_stops_at_the_prompt(board):
     assert (status, report["prompt"]) == (0, "Exynos5422 #")
 
 
+@pytest.mark.slow
 def test_a_capture_sends_nothing_and_keeps_escapes_from_the_terminal(board, tmp_path):
     boot = BANNER + COUNTDOWN + b"\x1b[2J\x1b]0;title\x07\xff\r\nodroid login: "
     (tmp_path / "boot.log").write_bytes(b"earlier\n")
@@ -86,6 +88,7 @@ def test_a_capture_sends_nothing_and_keeps_escapes_from_the_terminal(board, tmp_
     assert b"\x1b" not in shown
 
 
+@pytest.mark.slow
 def test_it_outlives_an_unplugged_adapter(board, tmp_path):
     log = tmp_path / "boot.log"
     with console(board, "--until", "second", "--log", log) as process:
@@ -99,6 +102,7 @@ def test_it_outlives_an_unplugged_adapter(board, tmp_path):
     assert (status, report["gaps"], log.read_bytes()) == (0, 1, b"first\nsecond")
 
 
+@pytest.mark.slow
 def test_endless_noise_meets_the_deadline_and_blames_the_baud_rate(board):
     noise = random.Random(1)
     with console(board, "--stop", "--seconds", "0.5") as process:

@@ -131,6 +131,7 @@ def test_a_host_with_workers_compiles_every_module_as_the_package_does():
     assert folders == set(compilation.C_FOLDERS.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suffix", "compiles"), [(".py", False), (".pyx", True), ("compilation.py", True)]
 )
@@ -141,6 +142,7 @@ def test_an_upgrade_compiles_only_if_it_must(suffix, compiles):
     assert (f"compile {SAMPLER}.pyx" in planned) == compiles
 
 
+@pytest.mark.slow
 def test_only_what_is_lacking_is_done():
     assert changes(installed()) == []
     assert changes(installed(starts_at_boot=False)) == ["start the agent, now and at every boot"]
@@ -219,6 +221,7 @@ def test_the_agents_units_verify(tmp_path, settings):
     verify(tmp_path, texts)
 
 
+@pytest.mark.slow
 def test_the_controllers_unit_verifies(tmp_path):
     (tmp_path / "my blog.toml").write_text('state = "kept/state.db"')
     text = run("deploy", "--controller-unit", "my blog.toml", cwd=tmp_path).stdout
@@ -260,6 +263,7 @@ def test_a_wrong_inventory(tmp_path, text, message):
         load_inventory(tmp_path / "fleet.toml")
 
 
+@pytest.mark.slow
 def test_no_host_is_touched_without_a_controller(tmp_path, launcher, monkeypatch):
     monkeypatch.setattr(deploy, "ask_status", functools.partial(ask_status, timeout_s=0.1))
     keys.create_controller_key(tmp_path / "keys")

@@ -44,6 +44,7 @@ def merged(node, key, kind="s"):
     return subprocess.check_output(words, text=True).strip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("-@",)], ids=["without symbols", "with symbols"])
 def test_the_default_merges_and_enables_its_bus(flags):
     base(*flags)

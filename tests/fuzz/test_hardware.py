@@ -62,6 +62,7 @@ def board_files(tmp_path_factory):
     return tree.root, sorted(tree.snapshot())
 
 
+@pytest.mark.slow
 @searching
 @given(st.data())
 def test_whatever_a_file_holds_an_agent_starts_and_the_controller_understands_it(board_files, data):

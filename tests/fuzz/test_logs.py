@@ -2,6 +2,7 @@
 
 import logging
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,6 +21,7 @@ def test_no_text_steers_a_terminal_or_passes_for_a_line_of_the_log(text):
     assert first == text or not text.isprintable()
 
 
+@pytest.mark.slow
 def test_an_error_is_shown_plainly(tmp_path):
     shown = run("controller", tmp_path / "a\x1b]0;b\a.toml", status=2).stderr
     assert r"a\x1b]0;b\x07.toml" in shown

@@ -26,6 +26,7 @@ KINDS = list(
 any_message = st.sampled_from(KINDS).flatmap(sound)
 
 
+@pytest.mark.slow
 @searching
 @given(any_message)
 def test_every_kind_of_message_survives_the_wire(message):

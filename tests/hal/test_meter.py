@@ -201,6 +201,7 @@ def test_unplugging_is_a_gap_and_the_meter_outranks_the_boards_sensors(meter, tm
         assert "is off, or feeds nothing" in telemetry.report(False, []).problems[0]
 
 
+@pytest.mark.slow
 def test_a_smartpower_2_over_tcp(read):
     with socket.create_server(("127.0.0.1", 0)) as server:
         reader = read(f"socket://127.0.0.1:{server.getsockname()[1]}", "smartpower2")
