@@ -1,4 +1,4 @@
-"""Fits the Exynos 5422 power model to other people's measurements, and says how well it predicts.
+"""This script fits the Exynos 5422 power model to others' measurements, and tests the fit.
 
     python benchmarks/calibrate.py FOLDER
 
@@ -36,12 +36,12 @@ def with_model(cluster, coefficients):
 
 
 def fit(terms, measured_w):
-    """Least squares on the relative error, since power spans a factor of sixty."""
+    """Fit by least squares on the relative error, since power spans a factor of sixty."""
     return np.linalg.lstsq(terms / measured_w[:, None], np.ones(len(measured_w)), rcond=None)[0]
 
 
 def left_out_error(terms, measured_w, groups):
-    """The mean relative error when each group is predicted by a fit to all the others."""
+    """Return the mean relative error when each group is predicted by a fit to all the others."""
     errors = np.empty(len(measured_w))
     for group in set(groups):
         out = groups == group
@@ -71,7 +71,7 @@ def calibrate_rails(rows):
 
 
 def calibrate_base(rows, a7, a15, constant_w):
-    """What the wall meter saw beyond the modelled rails, with both clusters at their top."""
+    """Return what the wall meter saw beyond the modelled rails, with both clusters at their top."""
     rows = [row for row in rows if row["system"] == "xu3" and row["core_set"] != "all"]
     busy = column(rows, "cores") / 4
     on_big = np.array([row["core_set"] == "big" for row in rows])

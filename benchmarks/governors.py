@@ -1,4 +1,4 @@
-"""Compares the policies in simulation, and prints the tables of docs/simulation.md and policies.md.
+"""This script simulates the policies, and prints the tables of simulation.md and policies.md.
 
     python benchmarks/governors.py TRACES [--seeds 20] [--first-seed 1000] [--only WORD]
 
@@ -30,6 +30,8 @@ PAPER_POLICIES = ["isit-tql", "islt", "itlt", "aes", "ce", "ondemand"]
 
 
 class Goal(NamedTuple):
+    """A goal gives the limits that the `model` policy should keep in one case."""
+
     captured: float = -math.inf
     qsr: float = 0.0
     switches: float = math.inf
@@ -50,7 +52,7 @@ def scenario(workload, shape, statistic="mean", **changes):
 
 
 def cases(folder):
-    """Each has a name, a scenario, a goal or None, and the first interval that is scored."""
+    """Yield each case's name, scenario, goal or None, and the first interval that is scored."""
     nasa = read_trace(folder / "nasa_1995-07-10_7d_20s.csv", "1995-07-13T06:00", "1995-07-13T12:00")
     azure = {
         name: read_trace(folder / f"azure_llm_{name}_2023_1s.csv") for name in ("conv", "code")

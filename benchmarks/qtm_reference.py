@@ -1,4 +1,4 @@
-"""Runs `joulepace qtm` on every case with a known solution.
+"""This script runs `joulepace qtm` on every case with a known solution.
 
     python benchmarks/qtm_reference.py [plain] [adaptive] [2d]
 
@@ -83,7 +83,7 @@ def unevenness(final, mass):
         for bodies, extra in ((adaptive, [share]), (space_1d, []))
     )
     return (
-        f"{np.mean(share > 0):.0%} refined, "
+        f"{np.count_nonzero(share > 0) / len(share):.0%} refined, "
         f"imbalance {adaptive_imbalance:.2f} (plain {plain_imbalance:.2f})"
     )
 

@@ -1,4 +1,4 @@
-"""Decides who controls each node, and makes the node's orders. It does no I/O."""
+"""This module decides who controls each node, and makes the node's orders. It does no I/O."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ GRACE_HEARTBEATS = 3
 
 @dataclass(frozen=True)
 class NodeRequest:
-    """What a service or a program would like a node to do."""
+    """A request says what a service or a program would like a node to do."""
 
     # One frequency for each cluster. None leaves the node to its own governor.
     freqs_khz: tuple[int, ...] | None
@@ -28,7 +28,7 @@ class NodeRequest:
 
 
 class Requester(Protocol):
-    """A governed service, as the arbiter sees it."""
+    """A requester is a governed service, as the arbiter sees it."""
 
     @property
     def name(self) -> str: ...
@@ -37,7 +37,7 @@ class Requester(Protocol):
 
 
 class Arbiter:
-    """The one place where a node's `Orders` are made.
+    """The arbiter is the one place where a node's `Orders` are made.
 
     A node runs at one frequency, but a service and several programs may all have a use for it.
     They only make requests, and the arbiter grants the first of these that applies:

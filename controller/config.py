@@ -1,4 +1,4 @@
-"""The controller's configuration file. Each dataclass is a table, and each field a key."""
+"""This module reads the controller's configuration. A dataclass is a table, and a field a key."""
 
 import dataclasses
 import re
@@ -39,7 +39,7 @@ PolicyName = Annotated[str, OneOf(tuple(POLICIES))]
 
 @dataclass(frozen=True, kw_only=True)
 class _GoverningKeys:
-    """The keys of a service that do not depend on its source. Messages list these first."""
+    """These keys of a service do not depend on its source. Messages list them first."""
 
     name: Name
     target_ms: TargetMs
@@ -62,7 +62,7 @@ class _GoverningKeys:
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceConfig(SourceTables, _GoverningKeys):
-    """One `[[service]]` table: what to govern, where its latency comes from, and its parking."""
+    """A `[[service]]` table says what to govern, where its latency comes from, and how to park."""
 
     parking: ParkingSettings | None = None
 
@@ -76,7 +76,7 @@ class ServiceConfig(SourceTables, _GoverningKeys):
 
     @property
     def signal(self) -> LoadSignal:
-        """How its load is counted: as `load` says, or else as is usual for its source."""
+        """Return how the load is counted: as `load` says, or else as is usual for the source."""
         return self.load or self.source.default_load
 
     @property
@@ -95,7 +95,7 @@ class ServiceConfig(SourceTables, _GoverningKeys):
 
 @dataclass(frozen=True)
 class Config:
-    """The whole file."""
+    """These are the top-level keys of the configuration file."""
 
     format: TomlFormat = TOML_FORMAT
     listen: Annotated[str, address_rule("tcp", 5570)] = "tcp://127.0.0.1:5570"

@@ -1,4 +1,4 @@
-"""The controller process: builds its parts, and runs the control loop."""
+"""This module builds the controller's parts, and runs the control loop."""
 
 import contextlib
 import logging
@@ -52,7 +52,7 @@ FEW_LOG_LINES = 200
 
 @dataclass(frozen=True)
 class ControllerOptions:
-    """What the command decides, beside the configuration file."""
+    """The command decides these options, which are not in the configuration file."""
 
     endpoint: str
     keyring: Keyring | None
@@ -64,7 +64,7 @@ class ControllerOptions:
 
 
 class _ReloadSignal:
-    """Remembers a SIGHUP until the control loop has time for it."""
+    """This object remembers a SIGHUP until the control loop has time for it."""
 
     def __init__(self) -> None:
         self._has_come = False
@@ -84,7 +84,7 @@ class _ReloadSignal:
 
 @dataclass
 class Controller:
-    """The control loop, which gives each part of the controller its events and the time.
+    """The control loop gives each part of the controller its events and the time.
 
     All state belongs to the main thread, so none of it needs a lock. Whatever may block for long
     runs elsewhere, and wakes the loop through `waker`:

@@ -1,4 +1,4 @@
-"""Adds up each node's energy over all runs of its agent. It does no I/O."""
+"""This module adds up each node's energy over all runs of its agent. It does no I/O."""
 
 import math
 from collections import defaultdict
@@ -9,7 +9,7 @@ from joulepace.wire.node_info import Basis
 
 
 class LedgerEntry(NamedTuple):
-    """The energy that one run of an agent has counted so far. Each run counts from zero."""
+    """An entry is the energy that one run of an agent has counted. Each run counts from zero."""
 
     node: str
     run: str
@@ -18,14 +18,14 @@ class LedgerEntry(NamedTuple):
 
 
 class EnergyLedger:
-    """The highest count of every run of every agent.
+    """The ledger keeps the highest count of every run of every agent.
 
     Since each run is remembered, nothing counts twice however agents come and go. Measured and
     modelled energy have separate totals, so a trial on a mock board adds no measured joules.
     """
 
     def __init__(self, entries: Iterable[LedgerEntry] = ()) -> None:
-        """`entries` are those that the state file holds."""
+        """Start with the `entries` that the state file holds."""
         self._runs_by_node: defaultdict[str, dict[str, LedgerEntry]] = defaultdict(dict)
         self._last_basis: dict[str, Basis] = {}
         self._unsaved: dict[tuple[str, str], LedgerEntry] = {}

@@ -1,4 +1,4 @@
-"""Holds submitted jobs. Each has a folder and a process of its own, and survives a restart.
+"""This module holds submitted jobs. Each has its own folder and process, and survives restarts.
 
 The messages and commands call a job a "run".
 """
@@ -43,7 +43,7 @@ EXIT_TIMEOUT_S = 5.0
 
 
 class _Job:
-    """One submitted job: its folder, and its process while it has one."""
+    """A submitted job has a folder, and a process while it runs."""
 
     def __init__(self, folder: Path, spec: JobSpec) -> None:
         self.folder = folder
@@ -135,7 +135,7 @@ class _Job:
 
 
 class JobQueue:
-    """Runs the jobs that clients submit, a few at a time, and keeps their results.
+    """The queue runs the jobs that clients submit, a few at a time, and keeps their results.
 
     It knows nothing of what a job computes. A job's process is `COMMAND FOLDER ENDPOINT [KEYS]`.
     That process reads and writes the files that `wire.job_messages` names, and borrows workers at

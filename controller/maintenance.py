@@ -1,4 +1,4 @@
-"""The regular work on the state file: saving the energy totals and deleting old intervals."""
+"""This module regularly saves the energy totals, and deletes old intervals from the state file."""
 
 from joulepace.controller.energy_ledger import EnergyLedger
 from joulepace.controller.problems import Problems
@@ -11,7 +11,7 @@ PRUNE_EVERY_S = 60.0
 
 
 class StateMaintenance:
-    """Keeps the state file up to date. A failure becomes a standing problem, and is tried again."""
+    """Maintenance keeps the state file up to date. It shows a failure, and tries again."""
 
     def __init__(
         self, store: Store, ledger: EnergyLedger, problems: Problems, history_intervals: int

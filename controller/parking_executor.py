@@ -1,4 +1,4 @@
-"""Carries out a service's parking, with HAProxy commands and the operator's power commands."""
+"""This module carries out parking, with HAProxy's commands and the operator's power commands."""
 
 import logging
 import subprocess
@@ -34,7 +34,7 @@ _REQUIRED_STATES = {"drain": ["ready"], "maint": ["drain", "ready"], "power-off"
 
 
 class ParkingExecutor:
-    """Does the I/O of parking for one service.
+    """The executor does the I/O of parking for one service.
 
     The `Parker` decides which nodes to take out of service and which to bring back. This class
     stores each decision before it acts on it, so that no crash leaves a node out for good. It then
@@ -77,14 +77,14 @@ class ParkingExecutor:
 
     @property
     def problem(self) -> str | None:
-        """The first of its standing problems, if it has any."""
+        """Return the first of its standing problems, if it has any."""
         # The copy is needed because the other thread may add to the dictionary.
         problems = list(self._problems.values())
         return next((problem for problem in problems if problem), None)
 
     @property
     def phases(self) -> Mapping[str, Phase]:
-        """The phase of each node that is out of service, or on its way out or back."""
+        """Return the phase of each node that is out of service, or on its way out or back."""
         return self._parker.phases
 
     def is_parked(self, node: str) -> bool:

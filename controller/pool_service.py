@@ -1,4 +1,4 @@
-"""Answers the programs that run loops on the agents' workers."""
+"""This module answers the programs that run loops on the agents' workers."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from joulepace.wire.sockets import Listener
 
 
 class PoolService:
-    """The controller's side of `Pool.connect`.
+    """The pool service is the controller's side of `Pool.connect`.
 
     A program's chunks go straight to its workers, so it knows nothing of the nodes but what the
     controller tells it. This class does the telling: how many workers the allocator has given it,

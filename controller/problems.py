@@ -1,4 +1,4 @@
-"""Standing problems: each is logged once, and shown by `status` for as long as it lasts."""
+"""A standing problem is logged once, and shown by `status` for as long as it lasts."""
 
 import logging
 
@@ -8,7 +8,7 @@ log = logging.getLogger(__name__)
 
 
 class Problems:
-    """The standing problems of the controller or of one service, at most one on each topic."""
+    """These are the standing problems of the controller or a service, at most one on each topic."""
 
     def __init__(self, owner: str) -> None:
         self._owner = owner

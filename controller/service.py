@@ -1,4 +1,4 @@
-"""One governed service: connects its control cycle to its nodes, its parking and the store."""
+"""This module connects a service's control cycle to its nodes, its parking and the store."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ _PROBLEM_BY_VERDICT = {
 
 
 class Service:
-    """One `[[service]]` of the configuration, while the controller runs.
+    """This is one `[[service]]` of the configuration, while the controller runs.
 
     The control cycle and its policy only decide, and do no I/O, so that the simulator can run them
     too. This class is what they need around them in a real controller. It feeds them the source's
@@ -76,7 +76,7 @@ class Service:
 
     @property
     def freq_khz(self) -> int | None:
-        """The frequency that the policy has chosen, or None while the nodes are released."""
+        """Return the frequency that the policy has chosen, or None while the nodes are released."""
         return self._cycle.freq_khz if self._cycle else None
 
     @property

@@ -1,4 +1,4 @@
-"""Gathers the state of the controller's parts for `joulepace status`, the page and the metrics."""
+"""This module gathers the controller's state for `joulepace status`, the page and the metrics."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,7 @@ from joulepace.wire.status import Status
 
 
 class StatusReporter:
-    """Describes the controller as it is at this moment. Only the main thread uses it."""
+    """This object describes the controller at the present moment. Only the main thread uses it."""
 
     def __init__(
         self,
@@ -23,7 +23,7 @@ class StatusReporter:
         problems: Problems,
         dropped_messages: Mapping[str, int],
     ) -> None:
-        """`dropped_messages` is the listener's running count, by reason."""
+        """Take the parts to describe. `dropped_messages` is the listener's count, by reason."""
         self._fleet = fleet
         self._ledger = ledger
         self._services = services

@@ -1,4 +1,4 @@
-"""Measures the controller's CPU time and memory with many agents."""
+"""This benchmark measures the controller's CPU time and memory with many agents."""
 
 import contextlib
 import itertools
@@ -6,7 +6,7 @@ import resource
 import sys
 import time
 
-import stand_ins
+import simulated_agents
 from deployment import deployed
 from usage import cpu_s, heading, resident_mb, spread
 
@@ -18,13 +18,13 @@ STRETCHES = 10
 
 def controller() -> None:
     """Run one controller for each fleet, all at once. Each fleet is one governed service."""
-    # A stand-in takes two descriptors.
+    # A simulated agent takes two descriptors.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with contextlib.ExitStack() as stack:
         sites = [stack.enter_context(deployed(nodes)) for nodes in FLEETS]
         for site in sites:
-            words = [sys.executable, stand_ins.__file__, site.address, *site.key_folders]
+            words = [sys.executable, simulated_agents.__file__, site.address, *site.key_folders]
             site.children.start("agents", words)
         for site in sites:
             site.wait_until_leased()
@@ -51,7 +51,7 @@ def controller() -> None:
             assert all(node.leased and node.energy_j for node in status.nodes)
             assert not status.dropped_messages, status.dropped_messages
             ratios = [ours / base for ours, base in zip(own, shares[0], strict=True)]
-            lapses = (site.folder / "agents.log").read_text().count(stand_ins.LAPSED)
+            lapses = (site.folder / "agents.log").read_text().count(simulated_agents.LAPSED)
             print(
                 f"| {len(site.key_folders):,} | {spread(own, '.1f')} | {spread(ratios, '.1f')} "
                 f"| {held_mb:.0f} | {site.drop_outs()} | {lapses} |",

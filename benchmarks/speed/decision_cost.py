@@ -1,4 +1,4 @@
-"""What one decision costs: a policy sees a sample, learns from its interval, and chooses."""
+"""This benchmark times one decision: a policy sees a sample, learns, and chooses."""
 
 import statistics
 import time
@@ -28,7 +28,7 @@ COLD_DECISIONS = 101
 
 
 class Governed:
-    """A policy before a queueing formula, whose users walk up and down through all the states."""
+    """A policy here governs a queueing formula, whose users walk up and down through all states."""
 
     def __init__(self, name: str) -> None:
         self._rng = Random(0)
@@ -40,7 +40,7 @@ class Governed:
         assert not isinstance(self._policy, QLearner) or len(self._policy.table.rows) == STATES
 
     def decide(self) -> float:
-        """The CPU seconds that the policy took."""
+        """Run one interval, and return the CPU seconds that the policy took."""
         policy, decision = self._policy, self._decision
         users, next_users = (
             STATES - abs(STATES - 1 - (self._turn + ahead) % (2 * STATES - 2)) for ahead in (0, 1)

@@ -1,4 +1,4 @@
-"""Measures what governing costs: the sampler, the agent, the controller, a decision and the log."""
+"""This script measures the costs of the sampler, agent, controller, decisions and log intake."""
 
 import argparse
 from functools import partial

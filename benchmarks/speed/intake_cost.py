@@ -1,4 +1,4 @@
-"""Measures what HAProxy's log costs a controller, and how much of it reaches the intervals."""
+"""This benchmark measures what HAProxy's log costs a controller, and how much of it is counted."""
 
 import contextlib
 import itertools

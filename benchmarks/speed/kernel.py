@@ -1,4 +1,4 @@
-"""The 1-D MWLS kernel on one core: with vectors, without them, and in vectorised NumPy.
+"""This benchmark times the 1-D MWLS kernel on one core: with vectors, without, and in NumPy.
 
 python benchmarks/speed/kernel.py
 """
@@ -19,7 +19,7 @@ TERMS = 5
 
 
 class NumpyFit:
-    """The same fit, on arrays with a row for each neighbour and a column for each particle.
+    """NumPy makes the same fit, with a row for each neighbour and a column for each particle.
 
     It reuses its buffers, sums through BLAS, and eliminates across all particles at once, which is
     quicker than `numpy.linalg.solve` on so many small systems.

@@ -1,4 +1,4 @@
-"""What a latency source must provide: its table in the configuration, and its samples."""
+"""This module defines what a latency source provides: a table of settings, and samples."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from joulepace.controller.sources.log_listener import LogListeners
 
 
 class Source(ABC):
-    """Samples the load and latency of one service. Only the service's poller thread uses it."""
+    """A source samples one service's load and latency. Only the service's poller thread uses it."""
 
     def __init__(self) -> None:
         # `poll` sets this while the source works, but less well than it could.
@@ -24,7 +24,7 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class SourceContext:
-    """What a source is given when it is opened."""
+    """This is what a source is given when it is opened."""
 
     service: str
     statistic: Statistic
@@ -34,7 +34,7 @@ class SourceContext:
 
 
 class Exclusive(NamedTuple):
-    """A value in the configuration that only one service may have."""
+    """This is a value in the configuration that only one service may have."""
 
     key: str
     value: str
@@ -42,7 +42,7 @@ class Exclusive(NamedTuple):
 
 
 class SourceSettings(ABC):
-    """A source's table in the configuration. A subclass is a dataclass of its keys."""
+    """This is a source's table in the configuration. A subclass is a dataclass of its keys."""
 
     # How the load is counted unless the service says otherwise.
     default_load: ClassVar[LoadSignal] = "connections"

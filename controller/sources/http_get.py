@@ -1,4 +1,4 @@
-"""Makes one HTTP request with limits on its time and size, for nginx and Prometheus."""
+"""This module makes one HTTP request, limited in time and size, for nginx and Prometheus."""
 
 import http.client
 import re
@@ -22,6 +22,8 @@ Url = Annotated[
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """This handler follows no redirect, so that only the configured address is contacted."""
+
     def redirect_request(self, *arguments: object) -> None:
         return None
 

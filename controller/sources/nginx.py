@@ -1,4 +1,4 @@
-"""nginx as a latency source: its access log over syslog, and `stub_status` for the load."""
+"""This module samples nginx through its access log over syslog, and `stub_status` for the load."""
 
 import re
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _SWITCHING_PROTOCOLS = 101
 
 @dataclass(frozen=True)
 class NginxSettings(SourceSettings):
-    """The table `[service.nginx]`."""
+    """These are the keys of `[service.nginx]`."""
 
     log: Annotated[str, address_rule("udp", 5514)]
     status: http_get.Url
@@ -57,7 +57,7 @@ def parse_line(line: bytes) -> Request | None:
 
 
 class NginxSource(Source):
-    """Samples a service behind nginx."""
+    """This source samples a service behind nginx."""
 
     def __init__(
         self, settings: NginxSettings, service: str, listener: LogListener, timeout_s: float

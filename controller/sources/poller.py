@@ -1,4 +1,4 @@
-"""Polls a latency source on a thread, so that a frozen one cannot stall the controller."""
+"""This module polls a source on a thread, so that a frozen one cannot stall the controller."""
 
 import threading
 import time
@@ -10,7 +10,7 @@ from joulepace.controller.sources.base import Source
 
 
 class Poller:
-    """A thread that samples one source at a fixed period, and queues the samples."""
+    """A poller is a thread that samples one source at a fixed period, and queues the samples."""
 
     def __init__(
         self,
@@ -19,7 +19,7 @@ class Poller:
         before_poll: Callable[[], None],
         after_poll: Callable[[], None],
     ) -> None:
-        """Both callbacks run on the poller's thread."""
+        """Set up the thread, on which both callbacks will run."""
         # The error or warning of the last poll.
         self.problem: str | None = None
         self._source = source

@@ -1,4 +1,4 @@
-"""Prometheus as a latency source: one query for the latency, and one for the request rate."""
+"""This module samples Prometheus with one query for the latency, and one for the request rate."""
 
 import json
 import math
@@ -22,7 +22,7 @@ MAX_RATE_RPS = 1e9
 
 @dataclass(frozen=True)
 class PrometheusSettings(SourceSettings):
-    """The table `[service.prometheus]`."""
+    """These are the keys of `[service.prometheus]`."""
 
     default_load: ClassVar[LoadSignal] = "requests"
 
@@ -44,7 +44,7 @@ class PrometheusSettings(SourceSettings):
 
 
 class PrometheusSource(Source):
-    """Samples a service through Prometheus, as requests that all took the queried latency."""
+    """This source reports a service's traffic as requests that all took the queried latency."""
 
     def __init__(
         self, settings: PrometheusSettings, timeout_s: float, clock: Callable[[], float]

@@ -1,4 +1,4 @@
-"""The table of latency sources."""
+"""This table names the latency sources. A new one is a module and a field of `SourceTables`."""
 
 import dataclasses
 import typing
@@ -16,7 +16,7 @@ from joulepace.controller.sources.prometheus import PrometheusSettings
 
 @dataclass(frozen=True, kw_only=True)
 class SourceTables:
-    """Every kind of source, under the name of its table. A service sets exactly one of them."""
+    """Each field is a kind of source, named as its table is. A service sets exactly one."""
 
     haproxy: HaproxySettings | None = None
     nginx: NginxSettings | None = None
@@ -24,7 +24,7 @@ class SourceTables:
 
     @property
     def source(self) -> SourceSettings:
-        """The settings of the service's source. Raises `FieldError` unless it has exactly one."""
+        """Return the settings of the service's source. Raise `FieldError` unless it has one."""
         settings: SourceSettings = getattr(self, self._source_name())
         return settings
 

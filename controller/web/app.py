@@ -1,4 +1,4 @@
-"""The WSGI application: what is served at each path, to whom, and how long it is cached."""
+"""This WSGI application decides what is served at each path, to whom, and how long it is cached."""
 
 import contextlib
 import functools
@@ -53,7 +53,7 @@ _HOST_HEADER = re.compile(r"(?:\[(?P<ipv6>.+)\]|(?P<name>[^:]+?)\.?)(?::[0-9]*)?
 
 @dataclass(frozen=True)
 class SiteSettings:
-    """What the site needs from the controller's configuration."""
+    """This is what the site needs from the controller's configuration."""
 
     address: HostPort
     # The names that it is served under, beside IP addresses, localhost and the host in `address`.
@@ -66,6 +66,8 @@ class SiteSettings:
 
 @dataclass(frozen=True)
 class _Response:
+    """This is the answer to one request, without the headers that all answers share."""
+
     body: bytes
     content_type: str
     status: HTTPStatus = HTTPStatus.OK
@@ -93,7 +95,7 @@ _UNKNOWN_HOST = _text(
 
 
 class _CachedResponse:
-    """A response that all clients share, so that its cost does not grow with their number."""
+    """All clients share this response, so that its cost does not grow with their number."""
 
     def __init__(self, render: Callable[[], _Response]) -> None:
         self._render = render
@@ -129,7 +131,7 @@ class _CachedResponse:
 
 
 class Application:
-    """The status page, `/metrics` and `/healthz`. Several threads may call it at once."""
+    """The site serves the page, `/metrics` and `/healthz`. Several threads may call it at once."""
 
     def __init__(self, settings: SiteSettings, snapshots: SnapshotRequests) -> None:
         self._settings = settings

@@ -1,4 +1,4 @@
-"""Writes a snapshot in Prometheus's text format, in base units. No reading gives no sample."""
+"""This module writes Prometheus's text format, in base units. A missing reading has no sample."""
 
 import typing
 from collections import Counter
@@ -52,7 +52,7 @@ _VERSION = metadata.version("joulepace")
 
 
 class _Samples(Collector):
-    """Collects samples into their metric families."""
+    """This object collects samples into their metric families."""
 
     def __init__(self) -> None:
         self._families: dict[str, Metric] = {}

@@ -1,4 +1,4 @@
-"""Serves a WSGI application with waitress, within limits that no number of clients can exceed.
+"""This module serves a WSGI application with waitress, within limits that no client can exceed.
 
 The server shares the interpreter and the descriptors with the control loop. Waitress limits the
 connections and the size of a request. This module adds what it lacks: a deadline that a dripping
@@ -41,7 +41,7 @@ SHUTDOWN_TIMEOUT_S = 1
 
 
 class _LastTask(WSGITask):
-    """Answers a request, and has the connection closed. WSGI lets no application ask for that."""
+    """This task answers a request and has the connection closed, which WSGI cannot ask for."""
 
     def service(self) -> None:
         # The type stubs of waitress give this attribute a wrong type.
@@ -51,7 +51,7 @@ class _LastTask(WSGITask):
 
 
 class _Connection(HTTPChannel):
-    """A connection with fixed deadlines. Waitress's own timeout starts again with every byte."""
+    """This connection has fixed deadlines. Waitress's own timeout starts again with every byte."""
 
     task_class = _LastTask
 
@@ -67,7 +67,7 @@ class _Connection(HTTPChannel):
 
 
 class _Server:
-    """Runs waitress's event loop. `run` takes a thread, and any other thread may call `stop`."""
+    """The server runs waitress's event loop. `run` takes a thread, and any other may `stop` it."""
 
     def __init__(self, application: WSGIApplication, listener: socket.socket) -> None:
         # Waitress warns whenever it is busy or full, so clients could flood the log.

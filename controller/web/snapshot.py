@@ -1,4 +1,4 @@
-"""What the status page and the metrics show, and how it gets from the control loop to them."""
+"""A snapshot carries what the status page and the metrics show from the control loop to them."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from joulepace.wire.status import Status
 
 @dataclass(frozen=True)
 class ServiceTotals:
-    """A service's counts since the controller started."""
+    """These are a service's counts since the controller started."""
 
     # Intervals, by whether they met the target. One without a latency counts as neither.
     met: int = 0
@@ -37,7 +37,7 @@ class ServiceTotals:
 
 @dataclass(frozen=True)
 class ServiceDetail:
-    """What the page and the metrics show of a service beyond its `ServiceStatus`."""
+    """This is what the page and the metrics show of a service beyond its `ServiceStatus`."""
 
     interval_s: float
     signal: LoadSignal
@@ -49,7 +49,7 @@ class ServiceDetail:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The controller's state at one moment. It never changes, so any thread may read it."""
+    """A snapshot is the controller's state at one moment. It is frozen, so threads may share it."""
 
     unix_s: float
     status: Status
@@ -59,14 +59,14 @@ class Snapshot:
 
 
 class SnapshotRequests:
-    """Lets the web server's threads ask the control loop for a snapshot.
+    """This object lets the web server's threads ask the control loop for a snapshot.
 
     Only the control loop may read the controller's state, and it never waits for the web server.
     A snapshot is taken only on request, so a page that nobody looks at costs nothing.
     """
 
     def __init__(self, wake: Callable[[], None], clock: Callable[[], float]) -> None:
-        """`wake` interrupts the control loop's sleep."""
+        """Take the function `wake`, which interrupts the control loop's sleep."""
         self._wake = wake
         self._clock = clock
         self._polled_s = clock()
@@ -76,7 +76,7 @@ class SnapshotRequests:
 
     @property
     def since_poll_s(self) -> float:
-        """The time since the control loop last called `poll`."""
+        """Return the time since the control loop last called `poll`."""
         return self._clock() - self._polled_s
 
     def wait_for_snapshot(self, timeout_s: float) -> Snapshot:

@@ -1,1 +1,1 @@
-"""HAProxy as a latency source."""
+"""This package uses HAProxy as a latency source, and parks its servers."""

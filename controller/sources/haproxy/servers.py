@@ -1,4 +1,4 @@
-"""Reads and sets the state of a backend's servers, for parking."""
+"""This module reads and sets the state of a backend's servers, for parking."""
 
 import csv
 from typing import Literal
@@ -24,7 +24,7 @@ _SETTINGS_BY_VERB = {
 
 
 class Servers:
-    """The servers of one backend. Every name is checked, so that none can hold a second command."""
+    """This object controls a backend's servers. It checks names, so none can hide a command."""
 
     def __init__(self, socket: str, backend: str, timeout_s: float) -> None:
         self._socket = socket

@@ -1,4 +1,4 @@
-"""Samples a service behind HAProxy, through its stats socket and, if there is one, its log."""
+"""This module samples a service behind HAProxy, through its stats socket and any log."""
 
 import dataclasses
 from collections import Counter, deque
@@ -34,7 +34,7 @@ SocketAddress = Annotated[
 
 @dataclass(frozen=True)
 class HaproxySettings(SourceSettings):
-    """The table `[service.haproxy]`."""
+    """These are the keys of `[service.haproxy]`."""
 
     can_park: ClassVar[bool] = True
 
@@ -79,7 +79,7 @@ class HaproxySettings(SourceSettings):
 
 
 class HaproxySource(Source):
-    """Reads the load from the stats socket, and the time of each request from the log.
+    """This source reads the load from the stats socket, and the time of each request from the log.
 
     Without a log, or while most requests are missing from it, the mean latency is estimated from
     the socket's moving averages. A percentile cannot be, which is what `needs_log` says.

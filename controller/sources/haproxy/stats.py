@@ -1,4 +1,4 @@
-"""Reads the answer to `show info;show stat`, and undoes the lag of its averages."""
+"""This module reads the answer to `show info;show stat`, and undoes the lag of its averages."""
 
 import csv
 import re
@@ -16,7 +16,7 @@ AVERAGE_SAMPLES = 512
 
 @dataclass(frozen=True)
 class StatsReading:
-    """The counters of one frontend and its backend, at one moment."""
+    """These are the counters of one frontend and its backend, at one moment."""
 
     # This changes at a reload.
     pid: str

@@ -1,4 +1,4 @@
-"""Sends one command over HAProxy's stats socket."""
+"""This module sends one command over HAProxy's stats socket."""
 
 import socket
 import struct

@@ -1,1 +1,1 @@
-"""The files of the page. It is a package, so that they are installed with the code."""
+"""This package holds the page's files, so that they are installed with the code."""

@@ -1,4 +1,4 @@
-"""`joulepace demo`, which governs a simulated site and then schedules a QTM run."""
+"""`joulepace demo` governs a simulated site, and then schedules a QTM run."""
 
 import dataclasses
 import json

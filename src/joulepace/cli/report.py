@@ -1,4 +1,4 @@
-"""`joulepace report`, which plots stored state or saved results in an HTML file."""
+"""`joulepace report` plots stored state or saved results in an HTML file."""
 
 from pathlib import Path
 

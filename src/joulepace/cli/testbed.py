@@ -1,4 +1,4 @@
-"""`joulepace testbed`, which compares policies on mock boards behind a real HAProxy."""
+"""`joulepace testbed` compares policies on mock boards behind a real HAProxy."""
 
 from pathlib import Path
 from random import Random
@@ -19,7 +19,7 @@ from joulepace.sim.trace import Trace
 
 
 class _Defaults(NamedTuple):
-    """The settings that depend on whether the workload is modelled or real."""
+    """These settings depend on whether the workload is modelled or real."""
 
     target_ms: float
     interval_s: float

@@ -1,4 +1,4 @@
-"""The quantum trajectory method (QTM) in one or two dimensions, built on the public `Pool`.
+"""This package runs the quantum trajectory method (QTM) in 1-D or 2-D, on the public `Pool`.
 
 `run` propagates a wave packet and returns a `Result`. docs/qtm.md states the method.
 """

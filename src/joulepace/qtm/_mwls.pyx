@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
-"""Moving weighted least squares, by the widest of the kernels that this processor can run.
+"""This module fits by moving weighted least squares, with the widest kernel that can run here.
 
 Results are bit-identical however a loop is cut into chunks, and whichever kernel computes them.
 """

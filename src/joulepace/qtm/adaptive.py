@@ -1,4 +1,4 @@
-"""Adaptive fits on a line: a sextic is added only where a quadratic and a quartic disagree.
+"""An adaptive fit on a line adds a sextic only where a quadratic and a quartic disagree.
 
 So the cost of a particle depends on the packet around it, and the loops are uneven.
 """
@@ -54,7 +54,7 @@ def _refined(quartic: Field, share: Field, start: int, xf: Field, half_width: in
 
 
 class AdaptiveLineSpace(LineSpace):
-    """A line of particles whose fits are refined where the packet needs it."""
+    """This is a line of particles whose fits are refined where the packet needs it."""
 
     def __init__(self, case: LineCase, pool: joulepace.Pool, schedule: str) -> None:
         super().__init__(case, pool, schedule)

@@ -1,4 +1,4 @@
-"""Reads a case, which says what to simulate, from a TOML file or a mapping with the same keys."""
+"""A case says what to simulate. It is read from a TOML file, or a mapping with the same keys."""
 
 import dataclasses
 import os
@@ -34,7 +34,7 @@ Spans = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class _CaseBase:
-    """The keys that 1-D and 2-D cases share."""
+    """These are the keys that 1-D and 2-D cases share."""
 
     format: TomlFormat = TOML_FORMAT
     # The name is a label for the user, and has no effect on the run.
@@ -47,7 +47,7 @@ class _CaseBase:
 
 @dataclass(frozen=True, kw_only=True)
 class LineCase(_CaseBase):
-    """A case in one dimension. Its fields are the keys of a case file."""
+    """This is a case in one dimension. Its fields are the keys of a case file."""
 
     particles: Particles = 501
     particle_interval: Span | None = None
@@ -65,7 +65,7 @@ class LineCase(_CaseBase):
 
 @dataclass(frozen=True, kw_only=True)
 class PlaneCase(_CaseBase):
-    """A case in two dimensions. Its fields are the keys of a case file."""
+    """This is a case in two dimensions. Its fields are the keys of a case file."""
 
     particles: Particles = 4000
     particle_interval: Spans | None = None

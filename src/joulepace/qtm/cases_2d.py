@@ -1,4 +1,4 @@
-"""Packets and potentials in two dimensions, built from those of each axis.
+"""This module builds packets and potentials in two dimensions from those of each axis.
 
 Positions are rows of (x, y). The methods mean what they do in `packets` and `potentials`.
 """
@@ -20,7 +20,7 @@ ScalePair = Annotated[tuple[Scale, ...], _PAIR]
 
 @dataclass(frozen=True, kw_only=True)
 class Gaussian2D:
-    """The product of a Gaussian packet along x and one along y."""
+    """This packet is the product of a Gaussian packet along x and one along y."""
 
     kind: ClassVar[str] = "gaussian"
     x0: SignedPair = (0.0, 0.0)
@@ -41,7 +41,7 @@ class Gaussian2D:
 
 @dataclass(frozen=True, kw_only=True)
 class TwoGaussians2D(Gaussian2D):
-    """The normalised sum of two Gaussian packets, at x0 ± half_separation."""
+    """This packet is the normalised sum of two Gaussian packets, at x0 ± half_separation."""
 
     kind: ClassVar[str] = "two_gaussians"
     half_separation: SignedPair
@@ -71,7 +71,7 @@ def _separable(
 
 @dataclass(frozen=True)
 class Free2D:
-    """No potential: V = 0 in the whole plane."""
+    """This potential is V = 0 in the whole plane."""
 
     kind: ClassVar[str] = "free"
 
@@ -81,7 +81,7 @@ class Free2D:
 
 @dataclass(frozen=True)
 class Harmonic2D:
-    """The sum of a harmonic well along x and one along y."""
+    """This potential is the sum of a harmonic well along x and one along y."""
 
     kind: ClassVar[str] = "harmonic"
     omega: SignedPair
@@ -93,7 +93,7 @@ class Harmonic2D:
 
 @dataclass(frozen=True)
 class Quartic2D(Harmonic2D):
-    """The sum of a quartic well along x and one along y."""
+    """This potential is the sum of a quartic well along x and one along y."""
 
     kind: ClassVar[str] = "quartic"
     k4: SignedPair
@@ -105,7 +105,7 @@ class Quartic2D(Harmonic2D):
 
 @dataclass(frozen=True)
 class Ridge2D(potentials.Sech2):
-    """A sech² barrier across x, in a harmonic channel along it: the usual model of a reaction."""
+    """This usual model of a reaction is a sech² barrier across x, in a harmonic channel along x."""
 
     omega_y: Signed = 0.0
 

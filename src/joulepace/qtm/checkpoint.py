@@ -1,4 +1,4 @@
-"""Saves a run's state in a file, from which it resumes as if it had never stopped.
+"""This module saves a run's state in a file, from which it resumes as if it had never stopped.
 
 The file is an `.npz` of plain arrays. The checksums of the zip format reveal damage.
 """
@@ -59,7 +59,7 @@ def _flatten(name: str, table: Any) -> dict[str, Any]:
 
 
 class Checkpoint:
-    """The file that keeps a run's history, so that an interrupted run loses little work.
+    """A checkpoint file keeps a run's history, so that an interrupted run loses little work.
 
     Call `resume` first. Then step inside `saving()`, and call `write_if_due` after each step.
     """
@@ -203,7 +203,7 @@ class Checkpoint:
 
 
 class _Terminated(KeyboardInterrupt):
-    """Raised in the main thread by SIGTERM."""
+    """SIGTERM raises this in the main thread."""
 
 
 def _raise_terminated(number: int, frame: FrameType | None) -> None:

@@ -1,4 +1,4 @@
-"""Keeps a run's latest state and its trajectories."""
+"""This module keeps a run's latest state and its trajectories."""
 
 from typing import Annotated
 
@@ -13,7 +13,7 @@ TrajectoryEvery = Annotated[int, whole(1, 1_000_000_000)]
 
 
 class RunHistory:
-    """The latest state of a run, the state before it, and the frames of its trajectories.
+    """A history holds a run's latest state, the one before it, and its trajectories' frames.
 
     A frame holds all positions at one step. One is kept at step 0 and at every multiple of
     `every`, unless that is None. `steps` is the length of the whole run.

@@ -1,4 +1,4 @@
-"""Initial wave packets in one dimension, in atomic units.
+"""This module defines the initial wave packets in one dimension, in atomic units.
 
 A packet is ψ = exp(C + iS), with S = momentum (x - x0). Its `log_amplitude` gives C, and its
 `half_extent` says how far from x0 the particles are placed by default.
@@ -25,7 +25,7 @@ EXTENT_SIGMAS = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Gaussian:
-    """A Gaussian packet, whose density has the standard deviation `sigma`."""
+    """This is a Gaussian packet, whose density has the standard deviation `sigma`."""
 
     kind: ClassVar[str] = "gaussian"
     x0: Signed = 0.0
@@ -54,7 +54,7 @@ class Gaussian:
 
 @dataclass(frozen=True, kw_only=True)
 class TwoGaussians(Gaussian):
-    """The normalised sum of two Gaussian packets, at x0 ± half_separation."""
+    """This packet is the normalised sum of two Gaussian packets, at x0 ± half_separation."""
 
     kind: ClassVar[str] = "two_gaussians"
     half_separation: NonNegative
@@ -74,7 +74,7 @@ class TwoGaussians(Gaussian):
 
 @dataclass(frozen=True, kw_only=True)
 class SechPower:
-    """The packet sech(alpha (x - x0)) ** lambda: the ground state of a Pöschl-Teller well."""
+    """The packet sech(alpha (x - x0)) ** lambda is the ground state of a Pöschl-Teller well."""
 
     kind: ClassVar[str] = "sech_power"
     x0: Signed = 0.0

@@ -1,4 +1,4 @@
-"""The built-in potentials in one dimension. Each one's `evaluate` returns V and dV/dx."""
+"""These are the built-in potentials in one dimension. Each one's `evaluate` returns V and dV/dx."""
 
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -11,7 +11,7 @@ from joulepace.qtm.packets import Field, Scale, Signed
 
 @dataclass(frozen=True)
 class Free:
-    """No potential: V = 0."""
+    """This potential is V = 0 everywhere."""
 
     kind: ClassVar[str] = "free"
 
@@ -21,7 +21,7 @@ class Free:
 
 @dataclass(frozen=True)
 class Harmonic:
-    """The harmonic well V = mass omega² x² / 2."""
+    """This is the harmonic well V = mass omega² x² / 2."""
 
     kind: ClassVar[str] = "harmonic"
     omega: Signed
@@ -33,7 +33,7 @@ class Harmonic:
 
 @dataclass(frozen=True)
 class Quartic(Harmonic):
-    """A harmonic well with the added term k4 x⁴."""
+    """This is a harmonic well with the added term k4 x⁴."""
 
     kind: ClassVar[str] = "quartic"
     k4: Signed
@@ -46,7 +46,7 @@ class Quartic(Harmonic):
 
 @dataclass(frozen=True)
 class Sech2:
-    """V = V0 sech²(alpha (x - xb)): an Eckart barrier, or for V0 < 0 a Pöschl-Teller well."""
+    """V = V0 sech²(alpha (x - xb)) is an Eckart barrier, or for V0 < 0 a Pöschl-Teller well."""
 
     kind: ClassVar[str] = "sech2"
     height: Signed = field(metadata={"key": "V0"})

@@ -1,4 +1,4 @@
-"""Leapfrog steps of the quantum trajectory equations. docs/qtm.md states the method.
+"""This module takes leapfrog steps of the trajectory equations, which docs/qtm.md states.
 
 ψ = exp(C + iS). Positions live at whole steps, and velocities at half steps.
 """
@@ -21,7 +21,7 @@ PotentialFunction = Callable[[Field], tuple[Field, Field]]
 
 
 class ParticleState(NamedTuple):
-    """The state of all particles after a number of steps.
+    """This is the state of all particles after a number of steps.
 
     Each step makes a new one, so whatever interrupts a run finds a consistent state.
     """
@@ -43,7 +43,7 @@ class InvalidStepError(Exception):
 
 
 class Propagator:
-    """Advances the particles in time, with derivatives from the space's three parallel loops.
+    """The propagator advances the particles, with derivatives from the space's three loops.
 
     The work between the loops is serial, so it is compiled, in `_arithmetic`.
     """

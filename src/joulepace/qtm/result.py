@@ -1,4 +1,4 @@
-"""The result of a run, and the statistics of a packet that it reports."""
+"""This module defines the result of a run, and the statistics of a packet that it reports."""
 
 import os
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _SAVED_ATTRIBUTES = (
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """The final state of a wave packet, and what it cost to compute. `run` returns one.
+    """A result holds the final state of a wave packet, and what it cost. `run` returns one.
 
     Physical quantities are in atomic units, and N is the number of particles. The costs, from
     `seconds` on, cover the stepping of this call alone, not what came before a checkpoint.

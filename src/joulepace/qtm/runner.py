@@ -1,4 +1,4 @@
-"""Runs a case from start to end."""
+"""This module runs a case from start to end."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""The layout of the particles, as the propagator sees it in any number of dimensions.
+"""A space is the layout of the particles, as the propagator sees it in any number of dimensions.
 
 A vector at each particle has the shape (N,) in 1-D and (N, 2) in 2-D.
 """
@@ -11,7 +11,7 @@ from joulepace.qtm.packets import Field
 
 
 class Space(Protocol):
-    """Places the particles, and takes derivatives over their neighbours in three parallel loops."""
+    """A space places the particles, and takes their derivatives in three parallel loops."""
 
     # Where the particles start, and the relative volume that each stands for there.
     origins: Field

@@ -1,4 +1,4 @@
-"""Particles on a line. They keep their order, so a stencil is a range of indices."""
+"""Particles on a line keep their order, so a stencil is a range of indices."""
 
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +38,7 @@ def half_width_for(particles: int) -> int:
 
 
 class LineSpace:
-    """The `Space` of a 1-D case, whose particles start evenly spaced."""
+    """This is the `Space` of a 1-D case, whose particles start evenly spaced."""
 
     def __init__(self, case: LineCase, pool: joulepace.Pool, schedule: str) -> None:
         self._case = case

@@ -1,4 +1,4 @@
-"""Particles in a plane.
+"""This module takes derivatives over particles in a plane.
 
 As on a line, a particle keeps the neighbours that it starts with. A stencil then stretches with the
 packet, and the kernel maps it back to a circle. Searching again as the run goes costs serial time,
@@ -65,7 +65,7 @@ def stencil_size(case: PlaneCase) -> int:
 
 
 class PlaneSpace:
-    """The `Space` of a 2-D case, whose particles start on a lattice that fills an ellipse."""
+    """This is a 2-D case's `Space`, whose particles start on a lattice that fills an ellipse."""
 
     def __init__(self, case: PlaneCase, pool: joulepace.Pool, schedule: str) -> None:
         self._case = case

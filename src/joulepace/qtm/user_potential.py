@@ -1,4 +1,4 @@
-"""Wraps a potential that the user gives as a Python function."""
+"""This module wraps a potential that the user gives as a Python function."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ DIFFERENCE_STEP = 1e-5
 
 
 class UserPotential:
-    """A `PotentialFunction` that calls the user's function and checks what it returns.
+    """This `PotentialFunction` calls the user's function, and checks what it returns.
 
     `function(x)` or `function(x, y)` returns V, or a tuple of V and its slope along part axis.
     Without slopes, they are found by central differences.

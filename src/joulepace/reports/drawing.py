@@ -1,4 +1,4 @@
-"""What all plots share: their style, their colours, and their conversion to SVG."""
+"""This module holds what all plots share: their style, colours and conversion to SVG."""
 
 import contextlib
 import io

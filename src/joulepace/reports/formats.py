@@ -1,4 +1,4 @@
-"""The shapes of the JSON that commands print and pools save, as far as a report reads them.
+"""These classes describe the JSON that commands print and pools save, as far as reports read it.
 
 Each field is a JSON key. Keys that have no field here are skipped.
 """
@@ -29,7 +29,7 @@ def heading(kind: str) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class SimulatedPolicy:
-    """One policy's results in the output of `simulate`."""
+    """These are one policy's results in the output of `simulate`."""
 
     policy: str
     energy_j: Figure
@@ -46,7 +46,7 @@ class SimulatedPolicy:
 
 @dataclass(frozen=True)
 class SimulationOutput:
-    """The output of `simulate --json`."""
+    """This is the output of `simulate --json`."""
 
     workload: str
     load: str
@@ -63,7 +63,7 @@ class SimulationOutput:
 
 @dataclass(frozen=True)
 class TestbedPolicy(Score):
-    """One policy's results in the output of `testbed`. Its own score is for the whole run."""
+    """These are one policy's results from `testbed`. Its own score is for the whole run."""
 
     policy: str
     last_third: Score
@@ -72,7 +72,7 @@ class TestbedPolicy(Score):
 
 @dataclass(frozen=True)
 class TestbedOutput:
-    """The output of `testbed --json`."""
+    """This is the output of `testbed --json`."""
 
     workload: str
     load: str
@@ -85,7 +85,7 @@ class TestbedOutput:
 
 @dataclass(frozen=True)
 class SavedLoop(EnergyUsage):
-    """One loop's totals and history."""
+    """These are one loop's totals and history."""
 
     name: str
     schedule: str
@@ -98,7 +98,7 @@ class SavedLoop(EnergyUsage):
 
 @dataclass(frozen=True)
 class SavedLoops(EnergyUsage):
-    """The loops of one pool, as `Pool.save_stats` writes them."""
+    """These are the loops of one pool, as `Pool.save_stats` writes them."""
 
     loops: tuple[SavedLoop, ...]
     # This counts the ended loops that the pool has not kept.
@@ -107,7 +107,7 @@ class SavedLoops(EnergyUsage):
 
 @dataclass(frozen=True)
 class WaveSummary:
-    """The final state of a QTM run: its statistics, and samples of its packet."""
+    """This is the final state of a QTM run: its statistics, and samples of its packet."""
 
     particles: int
     steps: int
@@ -121,12 +121,12 @@ class WaveSummary:
 
 @dataclass(frozen=True)
 class QtmOutput(SavedLoops, WaveSummary):
-    """The output of `qtm --json`."""
+    """This is the output of `qtm --json`."""
 
 
 @dataclass(frozen=True)
 class DemoPolicy:
-    """One policy's results in the output of `demo`, with a score for each day."""
+    """These are one policy's results in the output of `demo`, with a score for each day."""
 
     policy: str
     days: _ShortList[Score]
@@ -135,7 +135,7 @@ class DemoPolicy:
 
 @dataclass(frozen=True)
 class DemoGoverning:
-    """The part of the demo's output in which a service is governed."""
+    """This is the part of the demo's output in which a service is governed."""
 
     target_ms: Figure
     results: _ShortList[DemoPolicy]
@@ -143,7 +143,7 @@ class DemoGoverning:
 
 @dataclass(frozen=True)
 class DemoOutput:
-    """The output of `demo --json`."""
+    """This is the output of `demo --json`."""
 
     govern: DemoGoverning
     qtm: QtmOutput
@@ -152,6 +152,6 @@ class DemoOutput:
 
 @dataclass(frozen=True)
 class SavedProfiles:
-    """The profiles that named loops have learned, as a pool's state file holds them."""
+    """These are the profiles that named loops have learned, as a pool's state file holds them."""
 
     loops: dict[str, tuple[LoopProfile, ...]]

@@ -1,4 +1,4 @@
-"""Reads the files that a report is made from, and recognises each kind by its content."""
+"""This module reads a report's input files, and recognises each kind by its content."""
 
 import json
 import re
@@ -48,7 +48,7 @@ Content = (
 
 @dataclass(frozen=True)
 class ReportInput:
-    """One SOURCE of `joulepace report`, read and checked."""
+    """This is one SOURCE of `joulepace report`, read and checked."""
 
     name: str
     kind: str

@@ -1,4 +1,4 @@
-"""The plots of loops: techniques over time, chunks by worker, cost against P, and joules."""
+"""This module plots loops: techniques over time, chunks by worker, cost against P, and joules."""
 
 import math
 from collections import defaultdict
@@ -34,7 +34,7 @@ _Mask = NDArray[np.bool_]
 
 
 class CostPoint(NamedTuple):
-    """The cost of one call of a loop, which is its time multiplied by its workers, in one run."""
+    """The cost of one call of a loop is its time multiplied by its workers. This is one run's."""
 
     loop: str
     # Runs of a loop that have the same variant, such as a schedule and a size, share a line.

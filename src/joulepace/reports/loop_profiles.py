@@ -1,4 +1,4 @@
-"""The section for what named loops have learned, from a pool's or a controller's state."""
+"""This section shows what named loops have learned, from a pool's or a controller's state."""
 
 import math
 from collections import defaultdict
@@ -28,7 +28,7 @@ def section(loops: Mapping[str, Sequence[LoopProfile]], name: str) -> Iterator[B
     ]
     yield Heading(f"What loops have learned: {name}")
     yield (
-        "A state file holds lessons, by size to the nearest power of two, and no history. For "
+        "A state file holds profiles, by size to the nearest power of two, and no history. For "
         "techniques over time, chunks and joules, report on a file from pool.save_stats() or on "
         "the output of qtm --json."
     )
@@ -40,7 +40,7 @@ def section(loops: Mapping[str, Sequence[LoopProfile]], name: str) -> Iterator[B
         ],
     )
     if len(profiles) > MAX_ROWS:
-        yield f"Only the first {MAX_ROWS} of {len(profiles):,} lessons are listed."
+        yield f"Only the first {MAX_ROWS} of {len(profiles):,} profiles are listed."
     points = []
     for loop, profile in profiles:
         call_s = _call_s(profile)

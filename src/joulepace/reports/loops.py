@@ -1,4 +1,4 @@
-"""The sections for the loops of a run, and for their cost across runs."""
+"""These sections show the loops of a run, and their cost across runs."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Reduces a wave packet to the samples that a plot can show.
+"""This module reduces a wave packet to the samples that a plot can show.
 
 `qtm --json` prints these, so this module must not import matplotlib.
 """
@@ -22,7 +22,7 @@ _Row = tuple[Figure, ...]
 
 @dataclass(frozen=True)
 class PacketSamples:
-    """The final density at some particles, and the trajectories of a few."""
+    """These samples are the final density at some particles, and the trajectories of a few."""
 
     time: Figure
     # `y` is None in 1-D.

@@ -1,4 +1,4 @@
-"""The blocks of a report, and their HTML. All text is escaped here, so none is ever markup."""
+"""This module turns a report's blocks into HTML. It escapes all text, so none is ever markup."""
 
 import base64
 import html
@@ -43,7 +43,7 @@ th { font-size: .87rem; color: #52606d; vertical-align: bottom }
 
 @dataclass(frozen=True)
 class Heading:
-    """A heading. Those of level 2 are listed in the contents."""
+    """A heading starts a section. Those of level 2 are listed in the contents."""
 
     text: str
     level: int = 2
@@ -51,7 +51,7 @@ class Heading:
 
 @dataclass(frozen=True)
 class Table:
-    """A table, whose cells are shown as `str` gives them."""
+    """A table's cells are shown as `str` gives them."""
 
     headings: Sequence[str]
     rows: Sequence[Sequence[object]]
@@ -59,7 +59,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Picture:
-    """A plot, as SVG, with its caption."""
+    """This is a plot, as SVG, with its caption."""
 
     svg: bytes
     # The title is the alternative text, for those who cannot see the picture.

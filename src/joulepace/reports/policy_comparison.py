@@ -1,4 +1,4 @@
-"""The sections for policies that have met the same load: simulation, testbed and demo."""
+"""These sections compare policies that met the same load in a simulation, testbed or demo."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The plots that compare policies: their totals side by side, and their history over time."""
+"""These plots compare policies: their totals side by side, and their history over time."""
 
 import datetime
 import statistics
@@ -31,7 +31,7 @@ _PANELS = {
 
 @dataclass(frozen=True)
 class PolicySummary:
-    """What the plots show of one policy. None stands for an unknown value."""
+    """This is what the plots show of one policy. None stands for an unknown value."""
 
     policy: str
     # It is in joules, or in watts where the policies have not met the same load.

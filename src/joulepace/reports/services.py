@@ -1,4 +1,4 @@
-"""The sections for a controller's state: each service by policy, and the nodes' totals.
+"""These sections show a controller's state: each service by policy, and the nodes' totals.
 
 A service's history comes as points in time, each of which holds a stretch for each policy and basis
 of its intervals.

@@ -1,4 +1,4 @@
-"""Formats numbers as text, for reports and for the commands' tables."""
+"""This module formats numbers as text, for reports and for the commands' tables."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""The section for a wave packet: its trajectories and its density."""
+"""This section shows a wave packet's trajectories and its density."""
 
 import contextlib
 from collections.abc import Iterator

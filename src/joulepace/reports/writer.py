@@ -1,4 +1,4 @@
-"""Checks where a report may be written, and writes it."""
+"""This module checks where a report may be written, and writes it."""
 
 import importlib.metadata
 import logging

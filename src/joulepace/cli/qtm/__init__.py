@@ -1,4 +1,4 @@
-"""`joulepace qtm`, which propagates a wave packet.
+"""`joulepace qtm` propagates a wave packet.
 
 This module parses the options. `direct` runs a case from this process, and `submitted` leaves one
 with a controller, which runs it in `job`. `summary` reports the result.

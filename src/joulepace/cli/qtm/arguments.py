@@ -1,4 +1,4 @@
-"""The options of `joulepace qtm`, and the checks that its modes share."""
+"""This module holds the options of `joulepace qtm`, and the checks that its modes share."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from joulepace.pool.energy.objective import Objective
 
 @dataclass(frozen=True, kw_only=True)
 class QtmArguments:
-    """The command's options, as click has parsed them. `--help` describes each."""
+    """These are the command's options, as click has parsed them. `--help` describes each."""
 
     case: Path | None
     particles: int | None

@@ -1,4 +1,4 @@
-"""Runs a case from this process: on its own workers, on MPI ranks or on a controller's agents."""
+"""This module runs a case from this process, on its own workers, MPI ranks or agents."""
 
 import time
 from typing import Any
@@ -68,7 +68,7 @@ def _open_pool(arguments: QtmArguments, objective: Objective) -> Pool:
 
 
 class _StepBar:
-    """Updates a progress bar only now and then, since an update can take longer than a step."""
+    """This object updates a progress bar only now and then, as that can take longer than a step."""
 
     def __init__(self, bar: Progress) -> None:
         self._bar = bar

@@ -1,4 +1,4 @@
-"""The process in which a controller runs a submitted QTM case.
+"""This is the process in which a controller runs a submitted QTM case.
 
 The controller starts it as `python -m joulepace.cli.qtm.job FOLDER ENDPOINT [KEYS]`. It reads the
 job from the folder, and leaves its progress, checkpoint, summary and result there.
@@ -40,7 +40,7 @@ REPORT_S = 1.0
 
 
 class QtmJob:
-    """Runs the case in a job's folder on workers that it borrows from the controller."""
+    """This object runs a job's case on workers that it borrows from the controller."""
 
     def __init__(self, folder: Path, endpoint: str, keys: str | None = None) -> None:
         self._folder = folder

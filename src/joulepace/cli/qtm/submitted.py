@@ -1,4 +1,4 @@
-"""`--submit`, `--collect` and `--discard`: leaves a case with a controller, as a job."""
+"""`--submit` leaves a case with a controller as a job, which `--collect` or `--discard` ends."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The load generator: closed-loop users, or open-loop arrivals. It connects only to loopback."""
+"""This module generates load as closed-loop users or open-loop arrivals, on loopback only."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ def arrival_times_s(load: Load, rng: Random) -> Iterator[float]:
 
 
 class Clients:
-    """Sends a load's requests to a port, and records their latencies on a scorecard.
+    """The clients send a load's requests to a port, and record their latencies on a scorecard.
 
     Its times count from `started_s`, which is on the monotonic clock.
     """

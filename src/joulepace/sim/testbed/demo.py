@@ -1,4 +1,4 @@
-"""The demo's first half: a real controller and agents govern a simulated site."""
+"""In the demo's first half, a real controller and real agents govern a simulated site."""
 
 import contextlib
 import time
@@ -32,7 +32,7 @@ DURATION_S = sum(DAYS_BY_POLICY.values()) * DAY_S
 
 @dataclass(frozen=True)
 class DemoResult:
-    """How one policy did in the demo. Its fields are keys of `demo --json`."""
+    """This is how one policy did in the demo. Its fields are keys of `demo --json`."""
 
     policy: str
     # Every day has the same load.

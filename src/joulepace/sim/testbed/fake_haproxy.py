@@ -1,4 +1,4 @@
-"""Imitates HAProxy for a simulated site, so that the demo can use the real controller."""
+"""This module imitates HAProxy for a simulated site, so that the demo uses the real controller."""
 
 import contextlib
 import socket
@@ -13,7 +13,7 @@ _COLUMNS = "pxname,svname,scur,stot,req_tot,hrsp_5xx,eresp,econ,qtime,ctime,rtim
 
 
 class FakeHaproxy:
-    """Serves HAProxy's statistics on a socket, and sends its log lines, from simulated traffic."""
+    """This object turns simulated traffic into HAProxy's statistics and log lines."""
 
     def __init__(self, stats_socket: Path, log_port: int) -> None:
         self._connections = self._in_flight = self._begun = self._finished = 0

@@ -1,4 +1,4 @@
-"""HTTP/1.1 over asyncio streams, for the testbed's back ends and its clients."""
+"""This module speaks HTTP/1.1 over asyncio streams, for the testbed's back ends and clients."""
 
 import asyncio
 
@@ -6,7 +6,7 @@ import h11
 
 
 class HttpLink:
-    """One end of an HTTP connection, which sends and receives whole messages."""
+    """A link is one end of an HTTP connection, which sends and receives whole messages."""
 
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, is_server: bool

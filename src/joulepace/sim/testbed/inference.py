@@ -1,4 +1,4 @@
-"""Answers each HTTP request with one inference. Arguments: an ONNX file and a port."""
+"""This program answers each HTTP request with one inference. It takes an ONNX file and a port."""
 
 import http.server
 import sys
@@ -42,7 +42,7 @@ def serve(path: str, port: int) -> None:
     one_core = threading.Lock()
 
     class Handler(http.server.BaseHTTPRequestHandler):
-        """Answers every GET with the index of the model's largest output."""
+        """This handler answers every GET with the index of the model's largest output."""
 
         protocol_version = "HTTP/1.1"
         disable_nagle_algorithm = True

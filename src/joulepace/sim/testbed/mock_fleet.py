@@ -1,4 +1,4 @@
-"""A real controller and real agents on mock boards, in a scratch folder, on loopback."""
+"""This module runs a real controller and real agents on mock boards, on loopback."""
 
 import contextlib
 import json
@@ -31,7 +31,7 @@ def big_cluster(state_dir: Path) -> MockCluster:
 
 
 class MockFleet:
-    """Agents on mock boards, and the controllers that govern them, as child processes.
+    """A mock fleet runs agents on mock boards, and their controllers, as child processes.
 
     The agents live as long as the fleet, while each policy gets a controller of its own. `children`
     is not closed here; `open_fleet` does that.

@@ -1,4 +1,4 @@
-"""Child processes that never outlive their parent, however it ends."""
+"""This module starts child processes that never outlive their parent, however it ends."""
 
 import contextlib
 import ctypes
@@ -40,7 +40,7 @@ def free_port(kind: socket.SocketKind = socket.SOCK_STREAM) -> int:
 
 
 class ChildProcesses:
-    """Named child processes, which run in one folder and write to `NAME.log` there.
+    """These named child processes run in one folder, and write to `NAME.log` there.
 
     Start them from the main thread, since Linux kills each when the thread that started it ends.
     """

@@ -1,4 +1,4 @@
-"""Emulates a lower frequency for real programs: a cgroup of our own gets f / f_max of one core.
+"""This module emulates a lower frequency: a cgroup of our own gets f / f_max of one core.
 
 Unlike a slower clock, a quota also slows the waits for memory.
 """
@@ -21,7 +21,7 @@ POLL_INTERVAL_S = 0.02
 
 
 class Quota:
-    """The CPU quota of one cgroup, under version 1 or 2 of the cgroup interface."""
+    """This is the CPU quota of one cgroup, under version 1 or 2 of the cgroup interface."""
 
     def __init__(self, root: Path, name: str) -> None:
         self._is_v2 = (root / "cgroup.controllers").exists()

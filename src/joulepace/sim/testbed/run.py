@@ -1,4 +1,4 @@
-"""The live testbed: HAProxy, back ends, agents, a controller and clients, all on loopback."""
+"""This module runs the testbed: HAProxy, back ends, agents, a controller and clients."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ FREQUENCY_POLL_S = 0.137
 
 @dataclass(frozen=True)
 class TestbedPlan:
-    """The site, the load and the target that every policy of a testbed run meets."""
+    """A plan has the site, the load and the target that every policy of a testbed run meets."""
 
     # It is "modelled", "wordpress" or "inference".
     workload: str
@@ -45,7 +45,7 @@ class TestbedPlan:
 
 @dataclass(frozen=True)
 class TestbedResult:
-    """How one policy did. Its fields, and those of `whole`, are keys of `testbed --json`."""
+    """This is how one policy did. Its fields, and those of `whole`, are keys of the JSON output."""
 
     policy: str
     whole: Score
@@ -83,7 +83,7 @@ def run_testbed(
 
 
 class _Replay:
-    """One replay of the load, under one policy."""
+    """This is one replay of the load, under one policy."""
 
     def __init__(
         self,

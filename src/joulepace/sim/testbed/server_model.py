@@ -1,4 +1,4 @@
-"""One web server, as the testbed's back ends model it. It reads no clock."""
+"""This module models one web server for the testbed's back ends. It reads no clock."""
 
 import heapq
 import itertools
@@ -22,7 +22,7 @@ def service_s(freq_khz: int) -> float:
 
 
 class ServerModel(Generic[RequestT]):
-    """A queue of requests, served in order of arrival and one at a time on each core."""
+    """The model queues requests, and serves them in order, one at a time on each core."""
 
     def __init__(self, rng: Random, now_s: float) -> None:
         self._rng = rng

@@ -1,4 +1,4 @@
-"""The testbed's HTTP back ends: one process that serves for every mock board.
+"""This program runs the testbed's HTTP back ends, for all mock boards in one process.
 
 A request sleeps for as long as the server model takes at the board's frequency, and that time
 loads the board. Arguments: a seed, and for each node a listening descriptor and a state folder.
@@ -23,7 +23,7 @@ PAGE = b"<!doctype html><title>joulepace testbed</title>\n"
 
 
 class MockServer:
-    """One node's HTTP back end, which runs a `ServerModel` in real time on its mock board."""
+    """A back end serves one node's HTTP, by running a `ServerModel` in real time on its board."""
 
     def __init__(self, state_dir: Path, rng: Random) -> None:
         self._cluster = big_cluster(state_dir)

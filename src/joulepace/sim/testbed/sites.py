@@ -1,4 +1,4 @@
-"""What the testbed serves: the model of a server, real WordPress, or a real ONNX model."""
+"""A site is what the testbed serves: the model of a server, real WordPress, or an ONNX model."""
 
 import contextlib
 import http.client
@@ -23,7 +23,7 @@ WARM_UP_REQUESTS = 20
 
 @dataclass(frozen=True)
 class Site:
-    """The running back ends that HAProxy balances, and their capacity."""
+    """These are the running back ends that HAProxy balances, and their capacity."""
 
     ports: Sequence[int]
     # A request takes `request_s` at full speed, and the site serves `cores` of them side by side.

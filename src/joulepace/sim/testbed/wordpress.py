@@ -1,4 +1,4 @@
-"""Debian's WordPress, PHP and MariaDB in a scratch folder, with no contact to the outside."""
+"""This module runs Debian's WordPress, PHP and MariaDB in a scratch folder, on loopback alone."""
 
 import shutil
 import subprocess

@@ -1,6 +1,6 @@
-"""Runs many agents in one process. Each has its own key and connection, and reports at 1 Hz.
+"""This script runs many agents in one process. Each has its own key, and reports at 1 Hz.
 
-Usage: stand_ins.py ADDRESS KEY_FOLDER...
+Usage: simulated_agents.py ADDRESS KEY_FOLDER...
 """
 
 import contextlib
@@ -35,8 +35,8 @@ LAPSE_S = DEFAULT_TIMEOUTS.silence_s - DEFAULT_TIMEOUTS.heartbeat_s
 LAPSED = "lapsed"
 
 
-class StandIn:
-    """Speaks the control protocol like an agent, with made-up readings and no board."""
+class SimulatedAgent:
+    """This agent speaks the control protocol, with made-up readings and no board."""
 
     def __init__(self, context: zmq.Context, address: str, keys: Path) -> None:
         identity = load_identity(keys)
@@ -84,7 +84,7 @@ class StandIn:
 def main(address: str, *folders: str) -> None:
     context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, len(folders) + 1)
-    agents = [StandIn(context, address, Path(folder)) for folder in folders]
+    agents = [SimulatedAgent(context, address, Path(folder)) for folder in folders]
     # Real boards are out of step. In step, their reports would share the controller's wake-ups.
     due = sorted((time.monotonic() + random.random(), index) for index in range(len(agents)))
     while True:
