@@ -1,4 +1,4 @@
-"""Keeps track of the nodes: which are online, and what each has reported. It does no I/O."""
+"""This module tracks which nodes are online, and what each has reported. It does no I/O."""
 
 import math
 from collections.abc import Iterable
@@ -43,7 +43,7 @@ class RefusalError(Exception):
 
 @dataclass
 class Node:
-    """What the controller knows of one node. The `Fleet` keeps it up to date."""
+    """This is what the controller knows of one node. The `Fleet` passes events on to it."""
 
     name: str
     hello: Hello | None = None
@@ -68,7 +68,7 @@ class Node:
 
     @property
     def release_problem(self) -> str | None:
-        """The reason why programs of the controller's release cannot use its workers, if so."""
+        """Return why programs of the controller's release cannot use its workers, or None."""
         hello = self.hello
         if not (hello and self.route and hello.workers) or hello.chunk_protocol == CHUNK_PROTOCOL:
             return None
@@ -77,6 +77,43 @@ class Node:
             f"only to programs of its own release (chunk protocol {hello.chunk_protocol}, "
             f"not {CHUNK_PROTOCOL}); deploy or install the same joulepace on both"
         )
+
+    def join(self, route: bytes, hello: Hello, now_s: float) -> None:
+        """Go online on a connection."""
+        if hello != self.hello:
+            self.unmetered_s = 0.0
+        self.hello = hello
+        self.route = route
+        self.last_seen_s = now_s
+
+    def leave(self) -> None:
+        """Go offline. The last readings go too, since they are not current."""
+        self.route = None
+        self.report = None
+        self.orders = None
+        self.unread_reports = []
+
+    def record_report(self, report: Report, now_s: float) -> None:
+        """Make a report the latest, and keep it for `take_view` if it shows one frequency."""
+        # An agent reports as soon as it has set a frequency, so that report covers the time before.
+        if report.leased and _freq_may_have_changed(self.report, report):
+            self.unread_reports = []
+            self.freq_changed_s = now_s
+        else:
+            usable = report if self.is_settled(report, now_s) else replace(report, power_w=None)
+            self.unread_reports = [*self.unread_reports[-MAX_UNREAD_REPORTS:], usable]
+        self.report = report
+        self.last_seen_s = now_s
+        self.slow_since_s = min(self.slow_since_s, now_s) if self.is_slow(report) else math.inf
+
+    def record_orders(self, orders: Orders, now_s: float) -> None:
+        """Remember the orders that have just been sent."""
+        self.orders = orders
+        self.ordered_s = now_s
+
+    def record_meter_gap(self, now_s: float) -> None:
+        """Count the time since the last report as time in which its meter gave no reading."""
+        self.unmetered_s += now_s - self.last_seen_s
 
     def is_settled(self, report: Report, now_s: float) -> bool:
         """Return whether the sensors have caught up with the last change of frequency."""
@@ -159,12 +196,12 @@ class Node:
 
 
 class Fleet:
-    """All nodes that are configured or have joined, and the energy that they report."""
+    """The fleet holds the nodes that are configured or have joined, and books their energy."""
 
     def __init__(
         self, expected: Iterable[str], ledger: EnergyLedger, timeouts: Timeouts = DEFAULT_TIMEOUTS
     ) -> None:
-        """The `expected` nodes are listed as offline until they join."""
+        """List the `expected` nodes as offline until they join."""
         self.nodes = {name: Node(name) for name in expected}
         self.ledger = ledger
         self._timeouts = timeouts
@@ -189,11 +226,7 @@ class Fleet:
         self.set_offline(node)
         if earlier := self._by_route.get(route):
             self.set_offline(earlier)
-        if node.hello != hello:
-            node.unmetered_s = 0.0
-        node.hello = hello
-        node.route = route
-        node.last_seen_s = now_s
+        node.join(route, hello, now_s)
         self._by_route[route] = node
         return node
 
@@ -212,30 +245,15 @@ class Fleet:
             report = self._with_remote_meter(node, hello.metered_by, report, now_s)
         if report.metered:
             report = self._book_meter_channels(node, report)
-        # An agent reports as soon as it has set a frequency, so that report covers the time before.
-        if report.leased and _freq_may_have_changed(node.report, report):
-            node.unread_reports = []
-            node.freq_changed_s = now_s
-        else:
-            usable = report if node.is_settled(report, now_s) else replace(report, power_w=None)
-            node.unread_reports = [*node.unread_reports[-MAX_UNREAD_REPORTS:], usable]
-        node.report = report
-        node.last_seen_s = now_s
-        node.slow_since_s = min(node.slow_since_s, now_s) if node.is_slow(report) else math.inf
+        node.record_report(report, now_s)
         if hello and hello.basis and report.energy_j is not None:
             self.ledger.book(LedgerEntry(node.name, hello.run, hello.basis, report.energy_j))
 
-    def record_orders(self, node: Node, orders: Orders, now_s: float) -> None:
-        """Remember the orders that have just been sent to a node."""
-        node.orders = orders
-        node.ordered_s = now_s
-
     def set_offline(self, node: Node) -> None:
-        """Take a node offline. Its last readings go too, since they are not current."""
+        """Take a node offline, and forget its connection."""
         if node.route:
             del self._by_route[node.route]
-        node.route = node.report = node.orders = None
-        node.unread_reports = []
+        node.leave()
 
     def expire(self, now_s: float) -> list[Node]:
         """Take the nodes that have fallen silent offline, and return them."""
@@ -264,7 +282,7 @@ class Fleet:
         power_w = channel.power_w if channel else None
         problems = report.problems
         if power_w is None:
-            node.unmetered_s += now_s - node.last_seen_s
+            node.record_meter_gap(now_s)
             advice = "see that agent and its --meter"
             problems += (f"its meter's host, {host_name}, {why_missing}; {advice}",)
         return replace(

@@ -1,4 +1,4 @@
-"""Checks who may send each control message, and passes it to the part that handles it."""
+"""This module checks who may send each control message, and passes it to its handler."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -23,7 +23,7 @@ MAX_MESSAGE_BYTES = 1 << 20
 
 
 class Router:
-    """The controller's end of the control protocol.
+    """The router is the controller's end of the control protocol.
 
     Agents, programs and commands all share one socket. The router refuses a message whose key has
     the wrong role, passes any other to its handler, and delivers the arbiter's orders. It decides
@@ -90,7 +90,7 @@ class Router:
             # Reports prompt the orders and do not come on the dot, so half a heartbeat is enough.
             is_due = now_s - node.ordered_s >= orders.timeouts.heartbeat_s / 2
             if (is_due or orders != node.orders) and self._listener.send(node.route, orders):
-                self._fleet.record_orders(node, orders, now_s)
+                node.record_orders(orders, now_s)
 
     def release_all(self) -> None:
         """Give every node back to its own governor."""

@@ -1,4 +1,4 @@
-"""Shares the agents' workers among the programs that borrow them. It does no I/O."""
+"""This module shares the agents' workers among the programs that borrow them. It does no I/O."""
 
 import math
 from collections import Counter
@@ -21,7 +21,7 @@ FIRST_CHUNK_PROTOCOL = 1
 
 @dataclass
 class _Borrower:
-    """A program that borrows workers."""
+    """A borrower is a program that borrows workers."""
 
     route: bytes
     offer: Offer
@@ -29,9 +29,19 @@ class _Borrower:
     last_seen_s: float
     workers_by_node: Counter[str] = field(default_factory=Counter)
 
+    def renew(self, route: bytes, request: Borrow, now_s: float) -> None:
+        """Note a repeated request. The program may have reconnected, and so have a new route."""
+        self.route = route
+        self.request = request
+        self.last_seen_s = now_s
+
+    def assign(self, workers_by_node: Counter[str]) -> None:
+        """Replace the program's workers."""
+        self.workers_by_node = workers_by_node
+
 
 class WorkerAllocator:
-    """Keeps track of which program has how many workers on which node.
+    """The allocator keeps track of which program has how many workers on which node.
 
     Programs get equal shares, as far as they want them. A node's workers go only to programs that
     speak the same version of the chunk protocol, since the two could not read each other's work.
@@ -39,7 +49,7 @@ class WorkerAllocator:
     """
 
     def __init__(self, host: str, timeouts: Timeouts = DEFAULT_TIMEOUTS) -> None:
-        """`host` is the address that the controller listens on, which the programs are told."""
+        """Take the `host` on which the controller listens, which the programs are told."""
         self.has_had_borrower = False
         self._host = host
         self._timeouts = timeouts
@@ -51,12 +61,12 @@ class WorkerAllocator:
 
     @property
     def routes(self) -> list[bytes]:
-        """The routes of all programs that borrow workers or wait for some."""
+        """Return the routes of all programs that borrow workers or wait for some."""
         return [borrower.route for borrower in self._borrowers.values()]
 
     @property
     def nodes_offering(self) -> int:
-        """The number of nodes that offer workers."""
+        """Return the number of nodes that offer workers."""
         return sum(map(len, self._offered.values()))
 
     def on_borrow(self, route: bytes, request: Borrow, now_s: float) -> bool:
@@ -65,10 +75,7 @@ class WorkerAllocator:
         known = self._borrowers.get(offer.id) if offer else None
         if known and _asks_for_same_workers(known.request, request):
             has_changed = known.request != request
-            # The program may have reconnected, and so have a new route.
-            known.route = route
-            known.request = request
-            known.last_seen_s = now_s
+            known.renew(route, request, now_s)
             return has_changed
         has_changed = self.release(route)
         if offer and not known and len(self._borrowers) < MAX_BORROWERS:
@@ -204,11 +211,11 @@ def _share_among(borrowers: Sequence[_Borrower], offered: Counter[str]) -> None:
     counts = _fair_counts([borrower.request.most for borrower in borrowers], free.total())
     # A worker stays where it is if it can, since moving one costs its chunk and a new start.
     for borrower, count in zip(borrowers, counts, strict=True):
-        borrower.workers_by_node = _take(borrower.workers_by_node & free, count)
+        borrower.assign(_take(borrower.workers_by_node & free, count))
         free -= borrower.workers_by_node
     for borrower, count in zip(borrowers, counts, strict=True):
         added = _take(free, count - borrower.workers_by_node.total())
-        borrower.workers_by_node += added
+        borrower.assign(borrower.workers_by_node + added)
         free -= added
 
 

@@ -1,4 +1,4 @@
-"""Receives access logs over UDP. Services behind one balancer share one listener."""
+"""This module receives access logs over UDP. Services behind one balancer share one listener."""
 
 import logging
 import math
@@ -33,14 +33,21 @@ _DROPS = struct.Struct("32xI")
 
 @dataclass
 class Logged:
-    """What the log has said about one service. Some lines give no time, so they are counted."""
+    """This is what the log has said about one service. Lines that give no time are only counted."""
 
     traffic: Traffic = field(default_factory=Traffic)
     lines: int = 0
 
+    def add(self, request: Request) -> None:
+        """Count one line, and the request's time if it has one."""
+        self.lines += 1
+        if (time_ms := request.time_ms) is not None:
+            times_ms = self.traffic.failed_ms if request.failed else self.traffic.answered_ms
+            times_ms[time_ms if time_ms <= EXACT_MS else _rounded_up(time_ms)] += 1
+
 
 class LogListener:
-    """One UDP port that receives log lines, and sorts their requests by service.
+    """A listener receives log lines on one UDP port, and sorts their requests by service.
 
     The main thread drains it whenever lines arrive, and each poller thread takes its own share.
     """
@@ -70,7 +77,7 @@ class LogListener:
 
     @property
     def warning(self) -> str | None:
-        """A warning if the kernel had lately dropped lines, of any service, at the last `take`."""
+        """Return a warning if, at the last `take`, the kernel had lately dropped any lines."""
         if time.monotonic() - self._last_drop_s > LOSS_SHOWN_S:
             return None
         # The count is rounded down to a power of two, so that the text seldom changes and a flood
@@ -90,11 +97,7 @@ class LogListener:
                 except OSError:
                     return count
                 if request and (logged := self._by_key.get(request.key)):
-                    logged.lines += 1
-                    if (time_ms := request.time_ms) is not None:
-                        traffic = logged.traffic
-                        times_ms = traffic.failed_ms if request.failed else traffic.answered_ms
-                        times_ms[time_ms if time_ms <= EXACT_MS else _rounded_up(time_ms)] += 1
+                    logged.add(request)
         return BATCH
 
     def take(self, key: str) -> Logged:
@@ -121,7 +124,7 @@ class LogListener:
 
 
 class LogListeners:
-    """All log ports of the controller. Services that name the same address share its listener."""
+    """These are the controller's log ports. Services that name one address share its listener."""
 
     def __init__(self, parse: Callable[[bytes], Request | None]) -> None:
         self._parse = parse

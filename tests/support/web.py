@@ -21,6 +21,7 @@ from joulepace.controller.web.app import SiteSettings, serve_site
 from joulepace.controller.web.snapshot import Snapshot, SnapshotRequests
 from joulepace.sim.testbed.processes import free_port
 from joulepace.wire.agent_messages import ClusterInfo, Hello, Orders, Report
+from joulepace.wire.pool_messages import CHUNK_PROTOCOL
 from joulepace.wire.status import Status
 
 from support.processes import program_or_skip
@@ -67,7 +68,9 @@ class Scene:
 
     def node(self, name, board="odroid-xu4", workers=0, **readings):
         """Let a node join and report once."""
-        hello = Hello(name, "seat", "run", board, "modelled", CLUSTERS, workers)
+        hello = Hello(
+            name, "seat", "run", board, "modelled", CLUSTERS, workers, chunk_protocol=CHUNK_PROTOCOL
+        )
         node = self.fleet.greet(name.encode(), hello, self.now_s)
         self.report(node, **readings)
         return node
@@ -104,7 +107,7 @@ class Scene:
             latency_ms = work_ms * (1 + busy**2 / (1 - busy) / 2) * self._rng.gauss(1, 0.04)
             for node in nodes:
                 orders = Orders(service.request_for(node).freqs_khz, report_s=1.0)
-                self.fleet.record_orders(node, orders, self.now_s)
+                node.record_orders(orders, self.now_s)
                 self.report(node, freq_khz, busy)
                 self.now_s += 1 / len(nodes)
                 self.report(node, freq_khz, busy)

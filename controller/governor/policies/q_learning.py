@@ -117,7 +117,7 @@ class QLearner(Policy):
         td_target = self._reward(outcome.latency_ms) + learning.gamma * next_value
         td_error = self.table.update(state, outcome.ran_action, td_target, learning.alpha)
         row = self.table.edit(state)
-        row.epsilon = self._next_epsilon(row, td_error)
+        row.set_epsilon(self._next_epsilon(row, td_error))
         if outcome.decision.is_probe:
             # A probe counts for the action asked for, or it would never end on a throttled board.
             row.probes.append((outcome.decision.action, outcome.latency_ms))

@@ -19,6 +19,24 @@ class Row:
     # Each probe so far is an action and the value that it measured.
     probes: list[tuple[int, float]] = field(default_factory=list)
 
+    def update(self, action: int, target: float, alpha: float) -> float:
+        """Move an action's value towards `target`, and return the temporal-difference error."""
+        error = target - self.q[action]
+        self.q[action] += alpha * error
+        self.visits += 1
+        return error
+
+    def transfer(self, q: list[float], origin: Origin) -> None:
+        """Replace the values with transferred ones, which ends exploring and probing."""
+        self.q = q
+        self.origin = origin
+        self.epsilon = 0.0
+        self.probes = []
+
+    def set_epsilon(self, epsilon: float) -> None:
+        """Set the probability of exploring."""
+        self.epsilon = epsilon
+
 
 class QTable:
     """A Q-table gains a row when a state is first met, and tracks which rows need saving."""
@@ -55,16 +73,8 @@ class QTable:
 
     def transfer(self, state: int, q: list[float], origin: Origin) -> None:
         """Replace a state's values with transferred ones, which ends its exploring and probing."""
-        row = self.edit(state)
-        row.q = q
-        row.origin = origin
-        row.epsilon = 0.0
-        row.probes = []
+        self.edit(state).transfer(q, origin)
 
     def update(self, state: int, action: int, target: float, alpha: float) -> float:
         """Move Q(state, action) towards `target`, and return the temporal-difference error."""
-        row = self.edit(state)
-        error = target - row.q[action]
-        row.q[action] += alpha * error
-        row.visits += 1
-        return error
+        return self.edit(state).update(action, target, alpha)

@@ -1,4 +1,4 @@
-"""Chooses the sections of a report from the kinds of its inputs, and puts them in order."""
+"""This module chooses a report's sections from the kinds of its inputs, and puts them in order."""
 
 from collections.abc import Iterator, Sequence
 
@@ -42,7 +42,7 @@ def _blocks(inputs: Sequence[ReportInput]) -> Iterator[Block]:
             yield from policy_comparison.testbed_section(content, name)
         if isinstance(content, State):
             yield from services.sections(content, name)
-            content = formats.SavedProfiles(content.lessons)
+            content = formats.SavedProfiles(content.profiles)
         if isinstance(content, formats.SavedProfiles) and content.loops:
             yield from loop_profiles.section(content.loops, name)
         # One case gives the same bits on any number of workers, so its packet is shown once.

@@ -61,6 +61,12 @@ class Match:
     # This is what the baseline's mean power at each rate comes to in that time.
     baseline_j: float = 0.0
 
+    def add(self, seconds: float, energy_j: float, baseline_j: float = 0.0) -> None:
+        """Add some time, with its energy."""
+        self.seconds += seconds
+        self.energy_j += energy_j
+        self.baseline_j += baseline_j
+
 
 @dataclass(frozen=True)
 class Service:
@@ -88,7 +94,7 @@ class State:
 
     services: list[Service]
     nodes: list[NodeTotal]
-    lessons: dict[str, tuple[LoopProfile, ...]]
+    profiles: dict[str, tuple[LoopProfile, ...]]
 
 
 def summarise_state(path: Path) -> State:
@@ -141,9 +147,7 @@ def _summarise_service(queries: ReportQueries, name: str, count: int) -> Service
     bins: defaultdict[tuple[str, str, int], Match] = defaultdict(Match)
     for after_id, last_id in itertools.pairwise(edge_ids):
         for part in queries.energy_by_rate(name, after_id, last_id, bins_per_rps):
-            total = bins[part.policy, part.basis, part.number]
-            total.seconds += part.seconds
-            total.energy_j += part.energy_j
+            bins[part.policy, part.basis, part.number].add(part.seconds, part.energy_j)
     return Service(str(name), points, baseline, _match_with_baseline(bins, baseline))
 
 
@@ -175,7 +179,6 @@ def _match_with_baseline(
     for (policy, basis, number), own in bins.items():
         other = bins.get((baseline, basis, number))
         if policy != baseline and other and other.seconds > 0 and other.energy_j > 0:
-            matches[policy].seconds += own.seconds
-            matches[policy].energy_j += own.energy_j
-            matches[policy].baseline_j += own.seconds * other.energy_j / other.seconds
+            baseline_j = own.seconds * other.energy_j / other.seconds
+            matches[policy].add(own.seconds, own.energy_j, baseline_j)
     return dict(matches)

@@ -1,4 +1,4 @@
-"""The store, the fleet, and a service between the two."""
+"""These tests cover the store, the fleet, and a service between the two."""
 
 import contextlib
 import dataclasses
@@ -59,7 +59,7 @@ class Bench:
         self.run(0.2)
 
     def run(self, intervals):
-        """Returns the frequency of each interval."""
+        """Govern for some intervals, and return the frequency of each."""
         freqs_khz = []
         for _ in range(round(10 * intervals)):
             self._now_s += 2
@@ -253,7 +253,7 @@ def test_a_node_is_throttled_once_it_has_stayed_below_its_orders():
     node = fleet.greet(b"route", hello(), 0)
 
     def throttled(now_s, ran_khz, asked_khz):
-        node.orders = Orders(asked_khz and (1_400_000, asked_khz), 1.0)
+        node.record_orders(Orders(asked_khz and (1_400_000, asked_khz), 1.0), 0)
         fleet.record(node, report(freq_khz=ran_khz), now_s)
         return node.status(None, fleet.ledger).throttled
 

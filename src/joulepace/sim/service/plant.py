@@ -47,7 +47,7 @@ _OTHER_RAILS_W = _IDLE_LITTLE_W + sum(SPEC.constant_rails_w.values())
 
 @dataclass
 class SimNode:
-    """This is the state of one simulated board, which only its `Plant` changes."""
+    """This is the state of one simulated board, apart from the requests that the engine holds."""
 
     name: str
     # This multiplies the workload's costs.
@@ -61,6 +61,35 @@ class SimNode:
     # A lost node is off for good.
     lost: bool = False
     in_flight: int = 0
+
+    def set_serving(self, serving: bool) -> None:
+        """Tell the balancer whether to send it requests."""
+        self.serving = serving
+
+    def set_in_flight(self, requests: int) -> None:
+        """Note how many requests it is running or has queued."""
+        self.in_flight = requests
+
+    def power_off(self, for_good: bool = False) -> None:
+        """Switch it off."""
+        self.up_at_s = math.inf
+        self.lost = self.lost or for_good
+
+    def wake(self, now_s: float) -> None:
+        """Start booting, unless it is lost, up or booting already."""
+        if not self.lost:
+            self.up_at_s = min(self.up_at_s, now_s + BOOT_S)
+
+    def slow_down(self, factor: float) -> None:
+        """Multiply the cost of its requests."""
+        self.slowness *= factor
+
+    def heat(self, rails_w: float, span_s: float) -> None:
+        """Move its temperature towards that at which this power settles, and throttle if hot."""
+        settled_c = IDLE_C + RACK_RISE_C + HEATING_C_PER_W * rails_w
+        share = -math.expm1(-span_s / THERMAL_LAG_S)
+        self.temperature_c += (settled_c - self.temperature_c) * share
+        self.throttled = self.temperature_c >= (RELEASE_C if self.throttled else TRIP_C)
 
 
 class PlantReading(NamedTuple):
@@ -151,27 +180,24 @@ class Plant:
 
     def set_serving(self, name: str, serving: bool) -> None:
         """Tell the balancer whether to send requests to a node."""
-        self._node(name).serving = serving
+        self._node(name).set_serving(serving)
 
     def power_off(self, name: str) -> None:
         """Switch a node off."""
-        self._node(name).up_at_s = math.inf
+        self._node(name).power_off()
 
     def wake(self, name: str) -> None:
         """Start booting a node, unless it is lost, up or booting already."""
-        node = self._node(name)
-        if not node.lost:
-            node.up_at_s = min(node.up_at_s, self.now_s + BOOT_S)
+        self._node(name).wake(self.now_s)
 
     def lose(self, name: str) -> None:
         """Switch a node off for good."""
-        self.power_off(name)
-        self._node(name).lost = True
+        self._node(name).power_off(for_good=True)
 
     def slow_down(self, factor: float) -> None:
         """Multiply the cost of requests on every node."""
         for node in self.nodes:
-            node.slowness *= factor
+            node.slow_down(factor)
 
     def snapshot(self) -> PlantSnapshot:
         """Return the present state, to which `restore` can go back any number of times."""
@@ -215,17 +241,18 @@ class Plant:
         views = []
         boards_j = rails_j = switches = 0.0
         for index, node in enumerate(self.nodes):
-            busy_core_s, big_j, switched, ran_khz, node.in_flight = self._engine.take_node(index)
+            busy_core_s, big_j, switched, ran_khz, in_flight = self._engine.take_node(index)
+            node.set_in_flight(in_flight)
             # Noise is drawn for every node, so that parking one does not change that of the others.
             power_noise = self._rng.gauss(1, SENSOR_RELATIVE_STDDEV)
             busy_noise = self._rng.gauss(1, SENSOR_RELATIVE_STDDEV)
             if node.up_at_s == math.inf:
                 boards_j += OFF_W * span_s
-                _update_temperature(node, 0.0, span_s)
+                node.heat(0.0, span_s)
                 continue
             leakage_w = LEAKAGE_W_PER_C * (node.temperature_c - IDLE_C)
             rails_w = big_j / span_s + _OTHER_RAILS_W + leakage_w
-            _update_temperature(node, rails_w, span_s)
+            node.heat(rails_w, span_s)
             rails_j += rails_w * span_s
             boards_j += (rails_w + SPEC.base_w) * span_s
             switches += switched / len(self.nodes)
@@ -241,9 +268,3 @@ class Plant:
         connections = in_flight if self._open_loop else users
         sample = Sample(connections, in_flight, arrivals, traffic)
         return PlantReading(sample, views, Energy(boards_j, rails_j), switches)
-
-
-def _update_temperature(node: SimNode, rails_w: float, span_s: float) -> None:
-    settled_c = IDLE_C + RACK_RISE_C + HEATING_C_PER_W * rails_w
-    node.temperature_c += (settled_c - node.temperature_c) * -math.expm1(-span_s / THERMAL_LAG_S)
-    node.throttled = node.temperature_c >= (RELEASE_C if node.throttled else TRIP_C)
