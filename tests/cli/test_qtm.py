@@ -1,4 +1,4 @@
-"""`joulepace qtm` and `qtm.run`: their results, and their messages about bad input."""
+"""These tests check the results of `joulepace qtm` and `qtm.run`, and their error messages."""
 
 import pickle
 
@@ -13,6 +13,7 @@ from support.qtm_reference import REFERENCES, as_toml
 ECKART = REFERENCES[6]["case"]
 
 
+@pytest.mark.slow
 def test_a_case_file_on_workers_gives_the_serial_result(tmp_path):
     (tmp_path / "case.toml").write_text(as_toml(ECKART))
     shown = run_json(
@@ -36,6 +37,7 @@ def test_a_case_file_on_workers_gives_the_serial_result(tmp_path):
             assert np.array_equal(saved[name], getattr(serial, name))
 
 
+@pytest.mark.slow
 def test_the_built_in_case_is_the_eckart_barrier():
     expected = joulepace.qtm.run(ECKART, steps=50)
     assert (
@@ -90,6 +92,7 @@ def test_a_wrong_case_names_the_file_the_key_and_the_valid_values(tmp_path, old,
     assert f"{path}: {message}" in str(refusal.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -1,4 +1,4 @@
-"""Who gets to set a node's frequency, and what the orders then say."""
+"""These tests check who gets to set a node's frequency, and what the orders then say."""
 
 from types import SimpleNamespace
 

@@ -1,4 +1,4 @@
-"""Reading the controller's configuration, and the message for each mistake in it."""
+"""These tests read the controller's configuration, and check the message for each mistake."""
 
 import pytest
 
@@ -49,6 +49,7 @@ def path(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_check_shows_the_settings_and_creates_nothing(path, tmp_path):
     shown = run_json("controller", path, "--check", cwd="/")
     [service] = shown["service"]
@@ -174,6 +175,7 @@ def test_a_wrong_file_names_the_file_the_key_and_the_valid_values(path, old, new
     assert message in str(refusal.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "message"),
     [

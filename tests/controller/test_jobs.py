@@ -1,4 +1,4 @@
-"""Jobs at a real controller, through `qtm --submit`, `--collect` and `--discard`."""
+"""These tests run jobs at a real controller, with `qtm --submit`, `--collect` and `--discard`."""
 
 import shutil
 
@@ -7,6 +7,8 @@ import pytest
 
 from support import DATA
 from support.processes import WORKERS, children_of, eventually, is_alive, run, run_json
+
+pytestmark = pytest.mark.slow
 
 CROSSING = """
 mass = 2000.0
@@ -31,7 +33,6 @@ def have_same_arrays(first, second):
     return set(one) == set(other) and all(np.array_equal(one[key], other[key]) for key in one)
 
 
-@pytest.mark.slow
 def test_a_run_outlives_its_controller_and_gives_the_serial_result(launcher, tmp_path):
     controller = launcher.controller()
     qtm = ["qtm", "--controller", launcher.address]
@@ -60,7 +61,6 @@ def test_a_run_outlives_its_controller_and_gives_the_serial_result(launcher, tmp
     assert f"holds no run {job_id}" in run(*qtm, "--collect", job_id, status=1).stderr
 
 
-@pytest.mark.slow
 def test_a_crossing_is_reported_and_its_output_kept(launcher, tmp_path):
     launcher.controller()
     launcher.agent("a", *WORKERS, 1)
@@ -73,7 +73,6 @@ def test_a_crossing_is_reported_and_its_output_kept(launcher, tmp_path):
     assert f"holds the run to step {np.load(tmp_path / 'out.npz')['steps']}" in done.stderr
 
 
-@pytest.mark.slow
 def test_a_run_stored_in_format_1_is_taken_up(launcher, tmp_path):
     shutil.copytree(DATA / "runs_format_1", tmp_path / "state.db.runs")
     launcher.controller()
@@ -82,7 +81,6 @@ def test_a_run_stored_in_format_1_is_taken_up(launcher, tmp_path):
     assert (summary["particles"], summary["steps"]) == (101, 7)
 
 
-@pytest.mark.slow
 def test_a_damaged_summary_costs_neither_the_result_nor_the_controller(launcher, tmp_path):
     shutil.copytree(DATA / "runs_format_1", tmp_path / "state.db.runs")
     launcher.controller()

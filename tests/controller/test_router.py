@@ -1,4 +1,4 @@
-"""What each message is answered with, and who may send it. No process or socket is involved."""
+"""These tests check each message's answer and who may send it, without a process or a socket."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""How the agents' workers are shared among programs."""
+"""These tests check how the agents' workers are shared among programs."""
 
 import pytest
 

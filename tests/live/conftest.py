@@ -1,4 +1,4 @@
-"""Fixtures for tests that govern a service behind a real HAProxy."""
+"""These fixtures serve the tests that govern a service behind a real HAProxy."""
 
 import pytest
 

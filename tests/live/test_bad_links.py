@@ -1,4 +1,4 @@
-"""Links that go dead without closing, clocks that jump, and CPUs that are not there."""
+"""These tests cover links that go dead without closing, clocks that jump, and missing CPUs."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Who may speak to a real controller, and what bad messages do to it."""
+"""These tests check who may speak to a real controller, and what bad messages do to it."""
 
 import contextlib
 import dataclasses

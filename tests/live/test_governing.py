@@ -1,4 +1,4 @@
-"""Real controllers, agents and HAProxy. The boards are mocks, or kernel files in a folder."""
+"""These tests run real controllers, agents and HAProxy, on mock boards or folders of files."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The latency source against a real HAProxy."""
+"""These tests run the latency source against a real HAProxy."""
 
 import contextlib
 import signal

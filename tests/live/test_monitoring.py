@@ -1,4 +1,4 @@
-"""A real controller's page, metrics and history, beside HAProxy and an agent."""
+"""These tests read a real controller's page, metrics and history, beside HAProxy and an agent."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Debian's real nginx and Prometheus as latency sources."""
+"""These tests use Debian's real nginx and Prometheus as latency sources."""
 
 import contextlib
 import dataclasses

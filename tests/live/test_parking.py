@@ -1,4 +1,4 @@
-"""Parking and reloading, with a real controller, agents and HAProxy."""
+"""These tests park nodes and reload settings, with a real controller, agents and HAProxy."""
 
 import signal
 import sys

@@ -1,4 +1,4 @@
-"""`joulepace testbed` with a real HAProxy: its results, its clean-up and its usage errors."""
+"""These tests check the results, clean-up and errors of `joulepace testbed`, with real HAProxy."""
 
 import json
 import os
@@ -16,6 +16,8 @@ from support.processes import (
     run_json,
 )
 from support.reports import report
+
+pytestmark = pytest.mark.slow
 
 
 def test_isit_tql_meets_the_target_on_less_energy():

@@ -24,6 +24,7 @@ def test_only_particles_where_lower_degrees_disagree_are_refined():
     assert np.abs(q - exact_q)[right].max() < 1e-7 < np.abs(plain_q - exact_q)[right].min()
 
 
+@pytest.mark.slow
 def test_an_adaptive_run_is_within_tolerance_where_it_refines():
     """This takes 2,000 longer steps. `benchmarks/qtm_reference.py` runs every case as it stands."""
     reference = BY_NAME["free_two_gaussians"]

@@ -1,4 +1,4 @@
-"""Trajectories, checkpoints, and what is left when trajectories cross."""
+"""These tests cover trajectories, checkpoints, and what is left when trajectories cross."""
 
 import errno
 import pickle
@@ -88,6 +88,7 @@ def test_a_full_disk_costs_neither_the_run_nor_the_earlier_checkpoint(path, monk
     assert "keeps an earlier step" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop", "from_python", "status"),
     [(signal.SIGINT, False, 1), (signal.SIGTERM, False, 1), (signal.SIGTERM, True, -15)],
@@ -215,13 +216,14 @@ def test_a_crossing_keeps_the_run_so_far(case, position):
 
 def test_a_fold_in_the_plane_is_found_although_the_fits_smooth_it_over():
     def flick(x, y):
-        """Throws one particle past its neighbour."""
+        """Throw one particle past its neighbour."""
         return 0 * x, np.where(np.arange(len(x)) == 100, -6e5, 0), 0 * y
 
     with pytest.raises(joulepace.JoulepaceError, match="crossed in step 1 "):
         joulepace.qtm.run(PLANE, steps=1, potential=flick)
 
 
+@pytest.mark.slow
 def test_the_command_saves_the_run_so_far_when_trajectories_cross(tmp_path):
     (tmp_path / "case.toml").write_text(as_toml({**LINE, "dt": 100}))
     arguments = ["qtm", "case.toml", "--out", "final.npz", "--trajectory-every", 1, "--json"]

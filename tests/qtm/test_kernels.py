@@ -1,4 +1,4 @@
-"""The compiled fits: against NumPy, and bit for bit against each other."""
+"""The compiled fits agree with NumPy, and bit for bit with each other."""
 
 import hashlib
 import platform

@@ -12,6 +12,7 @@ from support.qtm_reference import PLANE_CASES, REFERENCES, errors
 CASES = {reference["case"]["name"]: reference["case"] for reference in REFERENCES}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", REFERENCES, ids=CASES)
 def test_the_reference_cases(reference):
     """This uses 501 particles. `benchmarks/qtm_reference.py` runs the larger sizes."""
@@ -30,6 +31,7 @@ def test_the_velocity_is_brought_to_the_final_time():
     assert result.velocity == pytest.approx(np.full(501, -0.002 * np.sin(0.8)), abs=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 3])
 def test_results_are_bit_identical_for_every_technique_and_worker_count(workers):
     def state(**options):
@@ -43,6 +45,7 @@ def test_results_are_bit_identical_for_every_technique_and_worker_count(workers)
             assert state(pool=pool, schedule=schedule) == serial, schedule
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [{**CASES["free_two_gaussians"], "adaptive": True}, PLANE_CASES["two_gaussians_oblique_2d"]],

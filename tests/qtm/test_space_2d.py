@@ -1,4 +1,4 @@
-"""Runs in two dimensions: their neighbours, their accuracy and their case files."""
+"""These tests cover the neighbours, the accuracy and the case files of runs in two dimensions."""
 
 import os
 import subprocess
@@ -100,6 +100,7 @@ def test_too_long_a_step_is_warned_of(caplog):
     assert "dt = 0.1 may be unstable with 1000 particles; keep it below 0.011" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_case_file_on_workers_gives_the_serial_result(tmp_path):
     (tmp_path / "case.toml").write_text(as_toml(OBLIQUE))
     shown = run_json(
@@ -136,6 +137,7 @@ def test_the_table_of_neighbours_is_a_constant_of_the_pool():
     assert (constants[0].shape, uses) == ((200, 61), [True] * 8)
 
 
+@pytest.mark.slow
 def test_workers_and_1d_runs_do_without_scipy():
     code = "import sys, joulepace; joulepace.qtm.run(steps=1); print('scipy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "False\n"

@@ -1,4 +1,4 @@
-"""What `joulepace report` takes, what it refuses, and what it never loses."""
+"""These tests check what `joulepace report` takes, what it refuses, and what it never loses."""
 
 import contextlib
 import json
@@ -28,6 +28,7 @@ PLANE = {
 MARKUP_NAME = '_<script>&"$\\frac{$ $x$ 速'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [None, PLANE], ids=["line", "plane"])
 @pytest.mark.parametrize("every", [None, 2])
 def test_a_saved_wave_packet(tmp_path, case, every):
@@ -47,6 +48,7 @@ def test_a_saved_wave_packet(tmp_path, case, every):
         assert np.abs(result.x.reshape(len(result.x), -1) - end).max(axis=1).min() < 1e-4
 
 
+@pytest.mark.slow
 def test_names_stay_plain_text(tmp_path):
     path = state_file(
         tmp_path / "<b>.db", [{"service": MARKUP_NAME, "policy": f"{MARKUP_NAME}\x01"}]
@@ -57,6 +59,7 @@ def test_names_stay_plain_text(tmp_path):
     assert [texts.count(MARKUP_NAME) for texts in shown.pictures.values()] == [2, 1]
 
 
+@pytest.mark.slow
 def test_a_pools_state_comes_through_a_pipe(tmp_path):
     done = subprocess.run(
         [*JOULEPACE, "report", "-", "-o", "out.html", "--json"],
@@ -163,6 +166,7 @@ def test_the_output_overwrites_only_a_page(tmp_path, out, message):
     assert {file.read_text() for file in tmp_path.iterdir()} == {PROFILES.read_text()}
 
 
+@pytest.mark.slow
 def test_help_does_not_load_matplotlib():
     code = (
         "import atexit, sys; from joulepace.cli.main import main; "

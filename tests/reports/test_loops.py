@@ -1,4 +1,4 @@
-"""The history that loops keep, and the reports on it."""
+"""These tests cover the history that loops keep, and the reports on it."""
 
 import json
 import pickle
@@ -26,6 +26,7 @@ def sleep_per_row(start, stop):
     return list(range(start, stop))
 
 
+@pytest.mark.slow
 def test_a_long_run_is_recorded_in_little_memory():
     recorder = HistoryRecorder()
     tracemalloc.start()
@@ -65,6 +66,7 @@ def test_chunks_whose_results_came_together_do_not_overlap():
     assert (lane.start_s, lane.end_s) == ((1, 2), (2, 4))
 
 
+@pytest.mark.slow
 def test_runs_on_more_workers_give_more_points(tmp_path):
     name = "$a$ <i>"
     for workers in (1, 2):
@@ -91,6 +93,7 @@ def test_runs_on_more_workers_give_more_points(tmp_path):
     assert "Energy is unknown" in shown.text
 
 
+@pytest.mark.slow
 def test_qtm_reports_its_packet_its_loops_and_their_joules(tmp_path):
     output = json.loads(run("qtm", "--steps", 20, "--trajectory-every", 5, "--json").stdout)
     assert output["packet"]["times"] == pytest.approx([0, 0.75, 1.5, 2.25, 3])
@@ -140,6 +143,7 @@ def test_results_of_format_1_keep_opening(kind):
     assert read_input(SAVED / f"{kind}.json", kind).kind == kind
 
 
+@pytest.mark.slow
 def test_the_demos_output_has_both_jobs(tmp_path):
     testbed, qtm = (json.loads((SAVED / f"{kind}.json").read_text()) for kind in ("testbed", "qtm"))
     results = [result | {"days": [result["last_third"]]} for result in testbed["results"]]
@@ -152,6 +156,7 @@ def test_the_demos_output_has_both_jobs(tmp_path):
     assert {"Trajectories and density", "Chunks of quantum_potential by worker"} < {*shown.pictures}
 
 
+@pytest.mark.slow
 def test_the_example_in_the_manual_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(

@@ -1,4 +1,4 @@
-"""Reports on services and simulations."""
+"""These tests cover reports on services and simulations."""
 
 import json
 from itertools import accumulate
@@ -20,6 +20,7 @@ OVERVIEW = "Energy, QoS and cumulative reward by policy"
 COURSE = "Latency and load over time"
 
 
+@pytest.mark.slow
 def test_a_simulation_shows_the_figures_that_it_printed(tmp_path):
     flags = "--policy", "isit-tql,pid", "--intervals", 12, "--nodes", 1, "--seeds", 2, "--json"
     text = run("simulate", *flags).stdout
@@ -45,6 +46,7 @@ def test_a_long_series_is_short_and_keeps_its_worst_miss():
     assert first == (70, 2, 5, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("baseline", "name"),
     [({"policy": "performance"}, "performance"), ({"asked_khz": None}, "watch-only")],
@@ -66,6 +68,7 @@ def test_a_saving_is_held_against_the_baseline_at_the_same_rate(tmp_path, baseli
     assert "whose power was measured by sensors" in shown.text
 
 
+@pytest.mark.slow
 def test_without_readings_or_a_baseline_nothing_is_invented(tmp_path):
     shown = report(state_file(tmp_path / "state.db", [{"power_w": None, "basis": None}]))
     assert shown.row("model")[3:6] == ["unknown", "-", "-"]
@@ -80,6 +83,7 @@ def test_the_stored_reward_is_the_learners(tmp_path):
     assert found == pytest.approx([reward(ms, 80, LearningSettings()) for ms in latencies_ms])
 
 
+@pytest.mark.slow
 def test_a_long_history_gives_a_small_report_whatever_the_clock_did(tmp_path):
     steps_s = [20] * 15_000 + [-1.8e9] + [20] * 15_000
     times = [{"ended_unix_s": unix_s} for unix_s in accumulate(steps_s, initial=1.8e9)]
@@ -89,6 +93,7 @@ def test_a_long_history_gives_a_small_report_whatever_the_clock_did(tmp_path):
     assert (tmp_path / "report.html").stat().st_size < 200_000
 
 
+@pytest.mark.slow
 def test_a_state_file_is_read_while_in_use_and_left_as_it_is(tmp_path):
     folder = tmp_path / "odd ?#% name"
     folder.mkdir()

@@ -1,3 +1,5 @@
+"""These tests read traces of load in each format, and check the message for a bad one."""
+
 import pytest
 
 from joulepace import InputError

@@ -1,3 +1,5 @@
+"""These tests take the control cycle through its states and verdicts."""
+
 from collections import Counter
 from random import Random
 
@@ -14,7 +16,7 @@ FREQS_KHZ = [600_000, 1_200_000, 2_000_000]
 
 
 class Recorder(Performance):
-    """Explores at 1.2 GHz, plays safe at 2.0 and rests at 0.6."""
+    """This policy explores at 1.2 GHz, plays safe at 2.0 and rests at 0.6."""
 
     def __init__(self, signal="connections"):
         super().__init__(PolicyConfig(LatencyTarget(80.0), FREQS_KHZ, signal=signal))
@@ -35,7 +37,7 @@ def answered(count, ms):
 
 
 class Bench:
-    """A 20 s interval, sampled every 2 s. It starts just after one good interval."""
+    """This cycle has a 20 s interval, is sampled every 2 s, and has just had one good interval."""
 
     def __init__(self, signal="connections", **options):
         self.policy = Recorder(signal)
@@ -43,6 +45,11 @@ class Bench:
         self.now_s = -4.0
         self.feed(12)
         self.policy.outcomes.clear()
+
+    def wait(self, span_s):
+        """Let time pass without a sample."""
+        self.now_s += span_s
+        self.cycle.on_time(self.now_s)
 
     def feed(
         self,
@@ -153,8 +160,7 @@ def test_a_dead_source_hands_the_boards_back(bench):
     bench.feed(5)
     bench.cycle.on_time(bench.now_s + 9)
     assert bench.cycle.freq_khz == 1_200_000
-    bench.now_s += 12
-    bench.cycle.on_time(bench.now_s)
+    bench.wait(12)
     assert bench.cycle.freq_khz is None
     # The first sample afterwards holds the traffic of the whole outage.
     bench.feed(1, answered(1000, 900))

@@ -1,4 +1,4 @@
-"""The five learners against examples worked by hand from the paper's equations.
+"""These tests hold the five learners to examples worked out from the paper's equations.
 
 The target is 80 ms throughout. Eq. 7 then pays 1 / slack for a success, with the slack floored at
 8 ms, and 10 x slack / 80 for a miss.
@@ -24,7 +24,7 @@ LEARNERS = ["ce", "aes", "itlt", "islt", "isit-tql"]
 
 
 def make(name, freqs_khz=FREQS_KHZ, **learning):
-    """With one state for each user, so that a load is its own state."""
+    """Make a learner with one state for each user, so that a load is its own state."""
     return POLICIES[name](
         PolicyConfig(
             LatencyTarget(80.0), freqs_khz, LearningSettings(**{"bin_growth": 0, **learning})

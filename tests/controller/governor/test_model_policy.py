@@ -1,4 +1,4 @@
-"""The `model` policy and its parts. The simulated figures are deterministic."""
+"""These tests cover the `model` policy and its parts. The simulated figures are deterministic."""
 
 import dataclasses
 import json
@@ -109,7 +109,7 @@ def settle(
     policy=None,
     estimated=False,
 ):
-    """Runs a noiseless service for ten intervals. Returns the frequency of each sample, in GHz."""
+    """Run a noiseless service for ten intervals, and return each sample's frequency in GHz."""
     cycle, ran = ControlCycle(policy or ModelPolicy(CONFIG), 20.0), []
     for now_s in range(-2, 200, 2):
         ghz = (cycle.freq_khz or 2_000_000) / 1e6
@@ -153,6 +153,7 @@ def test_what_it_learned_survives_json():
     assert settle(lambda ghz: 70 + 2 / ghz, policy=second).index(0.6) <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -175,6 +176,7 @@ def test_it_is_safe_from_the_start_and_near_the_oracle(changes):
     assert result["switches"] <= 90
 
 
+@pytest.mark.slow
 def test_pooled_connections_are_not_mistaken_for_users():
     """A proxy in front keeps 120 connections open, whatever the load and the latency."""
 
@@ -195,6 +197,7 @@ def test_pooled_connections_are_not_mistaken_for_users():
     assert result["saving_captured"] >= 0.85
 
 
+@pytest.mark.slow
 def test_the_guard_helps_the_q_learners():
     plain, guarded = (
         run_seed(dataclasses.replace(BLOG, guard=each), ["isit-tql"], seed=500)["isit-tql"]
@@ -203,6 +206,7 @@ def test_the_guard_helps_the_q_learners():
     assert guarded["qsr"] >= 0.95 > 0.9 >= plain["qsr"]
 
 
+@pytest.mark.slow
 def test_powering_off_beats_any_frequency():
     results = run_seed(
         dataclasses.replace(BLOG, intervals=150, parking="power-off"), ["model", "oracle"], 500
@@ -211,6 +215,7 @@ def test_powering_off_beats_any_frequency():
     assert results["model"]["energy_j"] < 0.95 * results["oracle"]["energy_j"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("keep_alive", "unknown_share"), [(True, 0), (False, 0), (False, 0.15)])
 def test_one_core_with_few_requests_is_not_run_into_a_queue(keep_alive, unknown_share):
     qsr, mean_khz = one_core.run(ModelPolicy, 20, keep_alive, unknown_share)

@@ -1,10 +1,10 @@
-"""The parking rules, against a balancer and boards that obey at once."""
+"""These tests run the parking rules against a balancer and boards that obey at once."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from joulepace.controller import parking_executor as attendant
+from joulepace.controller import parking_executor
 from joulepace.controller.config import ServiceConfig
 from joulepace.controller.governor.parking import Parker, ParkingSettings, ServerState
 from joulepace.controller.governor.traffic import SourceError
@@ -17,15 +17,15 @@ SWITCHING = ParkingSettings(headroom=1.25, power_off=("off",), wake=("on",))
 
 
 class Bench:
-    """Also the policy: each node draws 5 W, idles at 1 W, and carries one unit of load."""
+    """The bench is also the policy: each node draws 5 W, idles at 1 W, and carries a load of 1."""
 
-    def __init__(self, settings):
+    def __init__(self, settings, idle_w=1.0, boots=True):
         self.settings = settings
         self.parker = Parker(settings, NODES, 20.0)
         self.servers = dict.fromkeys(NODES, ServerState("ready", True, 0))
         self.online = set(NODES)
-        self.boots = True
-        self.idle_w = 1.0
+        self.boots = boots
+        self.idle_w = idle_w
         self.load = 0.1
         self.done = []
         self._now_s = 0.0
@@ -35,6 +35,13 @@ class Bench:
 
     def idle_power_w(self):
         return 1.0
+
+    def set_load(self, load):
+        self.load = load
+
+    def restart(self, phases):
+        """Start a new parker from the phases that an earlier run has stored."""
+        self.parker = Parker(self.settings, NODES, 20.0, phases)
 
     def change(self, node, **fields):
         self.servers[node] = self.servers[node]._replace(**fields)
@@ -83,33 +90,36 @@ def test_nodes_go_one_at_a_time_and_never_the_last():
 def test_an_outage_does_not_count_as_calm(is_frozen):
     bench = Bench(IDLING)
     bench.run(2.5)
-    bench.wait(3) if is_frozen else bench.run(1, trusted=False)
+    if is_frozen:
+        bench.wait(3)
+    else:
+        bench.run(1, trusted=False)
     assert [bench.run(each) for each in (2.5, 1)] == [[], ["drain c"]]
 
 
 def test_they_return_as_soon_as_they_are_needed():
     bench = Bench(IDLING)
     bench.run(10)
-    bench.load = 2.0
+    bench.set_load(2.0)
     assert sorted(bench.run(0.3)) == ["ready b", "ready c"]
     assert bench.parker.phases == {}
 
 
 def test_idling_that_turns_out_to_cost_more_is_given_up():
-    bench = Bench(IDLING)
-    bench.idle_w = 6.0
+    bench = Bench(IDLING, idle_w=6.0)
     assert bench.run(30) == ["drain c", "ready c"]
 
 
 def test_a_load_on_the_edge_does_not_flap():
     bench = Bench(IDLING)
-    for bench.load in (1.59, 1.61, 1.5) * 3:
+    for load in (1.59, 1.61, 1.5) * 3:
+        bench.set_load(load)
         assert bench.run(5) == []
 
 
 def test_no_request_is_cut():
     bench = Bench(SWITCHING)
-    bench.load = 1.2
+    bench.set_load(1.2)
     bench.change("c", requests=1)
     assert (bench.run(10), bench.parker.is_parked("c")) == (["drain c"], False)
     bench.change("c", requests=0)
@@ -119,14 +129,14 @@ def test_no_request_is_cut():
     assert bench.run(5) == []
     bench.change("c", requests=0)
     assert bench.run(5) == ["power-off c"]
-    bench.load = 2.0
+    bench.set_load(2.0)
     assert bench.run(1) == ["wake c", "ready-when-up c"]
     assert bench.parker.phases == {}
 
 
 def test_a_server_without_health_checks_is_not_powered_off():
     bench = Bench(SWITCHING)
-    bench.load = 1.2
+    bench.set_load(1.2)
     bench.change("c", checked=False)
     assert bench.run(10) == ["drain c"]
 
@@ -136,7 +146,7 @@ def test_a_server_that_the_operator_took_out_is_never_touched_or_counted(state):
     bench = Bench(IDLING)
     bench.change("c", **state)
     assert bench.run(20) == ["drain b"]
-    bench.load = 9
+    bench.set_load(9)
     assert bench.run(5) == ["ready b"]
 
 
@@ -162,9 +172,9 @@ def test_a_reload_does_not_send_requests_to_a_board_that_is_off():
 
 
 def test_the_operator_can_hold_a_board_that_does_not_boot():
-    bench = Bench(SWITCHING)
+    bench = Bench(SWITCHING, boots=False)
     bench.run(4)
-    bench.load, bench.boots = 2.0, False
+    bench.set_load(2.0)
     bench.run(1)
     bench.change("c", admin="maint")
     assert (bench.run(30), bench.parker.phases) == ([], {})
@@ -173,20 +183,20 @@ def test_the_operator_can_hold_a_board_that_does_not_boot():
 def test_a_board_left_booting_is_woken_again_at_the_next_start():
     bench = Bench(SWITCHING)
     bench.online.remove("c")
-    bench.parker = Parker(SWITCHING, NODES, 20.0, {"c": "booting"})
+    bench.restart({"c": "booting"})
     assert bench.run(0.1, trusted=False) == ["wake c"]
 
 
 def test_a_board_that_does_not_boot_is_replaced_and_woken_again():
-    bench = Bench(SWITCHING)
+    bench = Bench(SWITCHING, boots=False)
     bench.run(10)
-    bench.load, bench.boots = 1.2, False
+    bench.set_load(1.2)
     wakes = [each for each in bench.run(13) if each.startswith("wake")]
     assert wakes == ["wake c", "wake b", "wake c"]
 
 
 class ThawingBalancer:
-    """It leaves a drain unanswered, and obeys it after the next question."""
+    """This balancer leaves a drain unanswered, and obeys it after the next question."""
 
     def __init__(self, bench):
         self._bench, self._late = bench, []
@@ -204,13 +214,13 @@ class ThawingBalancer:
 
 def test_a_drain_that_is_obeyed_late_is_not_forgotten(tmp_path, monkeypatch):
     bench = Bench(IDLING)
-    monkeypatch.setattr(attendant, "Servers", lambda *_: ThawingBalancer(bench))
+    monkeypatch.setattr(parking_executor, "Servers", lambda *_: ThawingBalancer(bench))
     haproxy = HaproxySettings("socket", "web", "nodes")
     config = ServiceConfig(
         name="blog", target_ms=80, nodes=tuple(NODES), haproxy=haproxy, parking=IDLING
     )
     with open_store(tmp_path / "state.db") as store:
-        parking = attendant.ParkingExecutor(config, store)
+        parking = parking_executor.ParkingExecutor(config, store)
         for now_s in range(0, 80, 2):
             parking.work()
             parking.on_sample(bench, dict.fromkeys(NODES, 1.0), now_s)
@@ -225,7 +235,8 @@ def test_a_drain_that_is_obeyed_late_is_not_forgotten(tmp_path, monkeypatch):
 )
 def test_however_it_ends_every_node_comes_back(settings, loads, ending):
     bench = Bench(settings)
-    for bench.load, samples in loads:
+    for load, samples in loads:
+        bench.set_load(load)
         bench.run(samples / 10)
         assert any(each.admin == "ready" for each in bench.servers.values())
     if ending == "exit":
@@ -234,7 +245,7 @@ def test_however_it_ends_every_node_comes_back(settings, loads, ending):
         if ending == "kill before the commands":
             bench.parker.on_sample(bench, bench.servers, dict.fromkeys(bench.online), bench.wait(2))
         if ending != "dead source":
-            bench.parker = Parker(settings, NODES, 20.0, bench.parker.phases)
+            bench.restart(bench.parker.phases)
         bench.run(4, trusted=False)
         assert bench.parker.phases == {}
     assert bench.all_serve()

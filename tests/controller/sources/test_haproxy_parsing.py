@@ -1,4 +1,4 @@
-"""Reading HAProxy's log lines and statistics, mostly from captures of real releases."""
+"""These tests read HAProxy's log lines and statistics, mostly from captures of real releases."""
 
 import csv
 import dataclasses

@@ -1,4 +1,4 @@
-"""The log listener under more lines, and stranger ones, than it can keep."""
+"""These tests give the log listener more lines, and stranger ones, than it can keep."""
 
 import contextlib
 import re
@@ -69,6 +69,7 @@ def test_a_long_time_keeps_four_digits_and_is_never_shortened(log, time_ms, book
     assert log.take_all().traffic.answered_ms == {booked_ms: 1}
 
 
+@pytest.mark.slow
 def test_memory_is_bounded_whatever_the_times_and_backends(log):
     times_ms = range(0, 700_000, 10)
     tracemalloc.start()

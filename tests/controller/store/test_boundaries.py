@@ -32,7 +32,11 @@ def imports_of(path):
 
 def has_sql(path):
     """Return whether a module has an SQL statement in a string, or in an f-string."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    source = path.read_text()
+    # Most modules have no such words at all, and are not worth parsing.
+    if not SQL.search(source):
+        return False
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Constant | ast.JoinedStr) and SQL.search(ast.unparse(node)):
             return True
     return False
@@ -46,7 +50,7 @@ def test_no_sql_stands_outside_the_store():
     assert has_sql(STORE / "database.py")
     for path in modules:
         if path.parent != STORE:
-            assert not any(name.startswith("sqlite3") for name in imports_of(path)), path
+            assert "sqlite3" not in path.read_text(), path
             assert path in OTHER_DATABASES or not has_sql(path), path
 
 

@@ -1,4 +1,4 @@
-"""The state file as a file: its format, its refusal, its size, and its export."""
+"""These tests cover the state file's format, its refusal, its size and its export."""
 
 import contextlib
 import csv
@@ -41,7 +41,7 @@ def exported(*words):
 
 
 def check_what_must_last(store):
-    """Returns the status of the two services."""
+    """Check what every release must find in the fixture, and return both services' status."""
     assert store.load_ledger().saved_totals_j() == {
         ("xu4-1", "modelled"): 2483.144080673552,
         ("xu4-2", "modelled"): 333.6828520475259,
@@ -81,6 +81,7 @@ def test_pruning_takes_only_the_oldest_intervals_of_each_service(path, monkeypat
         check_what_must_last(store)
 
 
+@pytest.mark.slow
 def test_a_pruned_file_stops_growing(path):
     sizes = []
     for _ in range(4):

@@ -1,3 +1,5 @@
+"""These fixtures give the web tests a controller's state to show."""
+
 import math
 import time
 import types

@@ -1,4 +1,4 @@
-"""The metrics and the example rules, judged by Prometheus's own tool."""
+"""Prometheus's own tool judges the metrics and the example rules."""
 
 import dataclasses
 import re

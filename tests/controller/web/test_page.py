@@ -1,4 +1,4 @@
-"""The status page in a real browser. It is one test, since starting that is most of the cost."""
+"""A real browser shows the status page, in one test, since starting it is most of the cost."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Who gets an answer from the web server, and what its clients can cost."""
+"""These tests check who gets an answer from the web server, and what its clients can cost."""
 
 import contextlib
 import io
@@ -19,6 +19,8 @@ from joulepace.controller.web import app, server
 from support import web
 from support.processes import eventually
 from support.web import SiteUnderTest, get
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The simulator against queueing theory and the kernel's vectors, and the rules of a comparison."""
+"""These tests hold the simulator to queueing theory, the kernel's vectors and fair comparison."""
 
 import dataclasses
 import math
@@ -169,6 +169,7 @@ def test_the_kernels_governors_save_a_little_and_switch_a_lot():
         assert results[name]["switches"] > 100
 
 
+@pytest.mark.slow
 def test_the_command_runs_a_trace_whole(tmp_path):
     (tmp_path / "t.csv").write_text("time;requests\n0;5\n30;0\n60;0\n90;9\n")
     words = [

@@ -1,3 +1,5 @@
+"""These tests cover the testbed's model of a server, its arrivals and its scores."""
+
 from random import Random
 
 import pytest
