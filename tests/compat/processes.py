@@ -3,13 +3,13 @@
 import contextlib
 import http.server
 import json
-import os
 import socket
 import subprocess
 import sys
 import threading
 import time
 import urllib.parse
+from pathlib import Path
 
 JOULEPACE = [sys.executable, "-P", "-m", "joulepace"]
 TIMEOUT_S = 150
@@ -42,11 +42,17 @@ def wait_for(read, is_ready, what):
     return value
 
 
+def wait_until_listening(address):
+    """Look the port up in the kernel's table, since a controller would count a connection."""
+    entry = f":{int(address.rpartition(':')[2]):04X} 00000000:0000 0A"
+    wait_for(lambda: entry in Path("/proc/net/tcp").read_text(), bool, address)
+
+
 @contextlib.contextmanager
-def daemon(folder, *words, **environment):
+def daemon(folder, *words):
     """Run a controller or an agent for the length of a `with` block."""
     command = [*JOULEPACE, *map(str, words)]
-    with subprocess.Popen(command, cwd=folder, env=os.environ | environment) as process:
+    with subprocess.Popen(command, cwd=folder) as process:
         try:
             yield process
         finally:

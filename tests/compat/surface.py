@@ -8,6 +8,7 @@ repository's root with the Python of that release's environment:
 
 import concurrent.futures
 import contextlib
+import csv
 import json
 import os
 import re
@@ -21,7 +22,15 @@ import urllib.request
 from pathlib import Path
 
 from compat.facts import RELEASE_DATA, json_shape, json_values
-from compat.processes import LatencySources, daemon, free_port, json_of, output_of, wait_for
+from compat.processes import (
+    LatencySources,
+    daemon,
+    free_port,
+    json_of,
+    output_of,
+    wait_for,
+    wait_until_listening,
+)
 from compat.python_api import cluster_api, python_api
 
 from support.sysfs import Tree
@@ -137,19 +146,28 @@ def _is_settled(status):
 
 
 @contextlib.contextmanager
-def _cluster(folder, address, http_address):
-    """Run a controller with a service on each of two mock boards, of which one lends a worker."""
-    with contextlib.ExitStack() as stack:
-        sources = stack.enter_context(contextlib.closing(LatencySources()))
-        text = f'listen = "{address}"\nhttp = "{http_address}"\n'
+def _controller(folder, address, top_keys="", service_keys=""):
+    """Run a controller with a Q-learner behind nginx and `model` behind Prometheus."""
+    with contextlib.closing(LatencySources()) as sources:
+        text = f'listen = "{address}"\n{top_keys}\n'
         for name, policy, source in (
             ("blog", "aes", sources.nginx_table()),
             ("api", "model", sources.prometheus_table()),
         ):
             text += f'[[service]]\nname = "{name}"\npolicy = "{policy}"\nnodes = ["{name}-1"]\n'
-            text += f"target_ms = 500\ninterval_s = 0.5\n{source}"
+            text += f"target_ms = 500\n{service_keys}\n{source}"
         (folder / "controller.toml").write_text(text)
-        stack.enter_context(daemon(folder, "controller", "controller.toml"))
+        with daemon(folder, "controller", "controller.toml"):
+            wait_until_listening(address)
+            yield sources
+
+
+@contextlib.contextmanager
+def _cluster(folder, address, http_address):
+    """Run a controller with a service on each of two mock boards, of which one lends a worker."""
+    with contextlib.ExitStack() as stack:
+        controller = _controller(folder, address, f'http = "{http_address}"', "interval_s = 0.5")
+        sources = stack.enter_context(controller)
         sources.start_nginx_log("blog")
         agent = ("agent", "--controller", address, "--mock", "odroid-xu3")
         workers = ("--workers", 1, "--worker-user", os.geteuid())
@@ -170,7 +188,6 @@ def running_controller(folder):
         return json_of(folder, *words, "--controller", address)
 
     with _cluster(folder, address, http_address):
-        wait_for(lambda: (folder / "state.db").exists(), bool, "the controller")
         wait_for(lambda: ask("status"), _is_settled, "the first intervals")
         job = reports["qtm --submit"] = ask("qtm", "--submit", *SMALL_QTM)
         reports["qtm --collect"] = ask("qtm", "--collect", job["id"])
@@ -186,7 +203,28 @@ def running_controller(folder):
     return facts.union(*(json_shape(name, report) for name, report in reports.items()))
 
 
-PARTS = (command_line, python_api, input_files, command_output, running_controller)
+def stored_state(folder):
+    """Describe the history, learning and energy that are read from the release's state file."""
+    shutil.copy(RELEASE_DATA / "stored/state.db", folder)
+    header, *rows = csv.reader(output_of(folder, "history", "state.db").splitlines())
+    facts = {f"history: {len(rows)} rows"}
+    for index in (0, 1, -1):
+        cells = zip(header, rows[index], strict=True)
+        facts.update(f"history: row {index} has {column} = {cell}" for column, cell in cells)
+
+    address = f"tcp://127.0.0.1:{free_port()}"
+    # Without agents, the frequencies that a Q-table belongs to must be stated.
+    with _controller(folder, address, service_keys=f"freqs_mhz = {list(range(600, 2001, 200))}"):
+        status = json_of(folder, "status", "--controller", address)
+    for service in status["services"]:
+        known = {key: service[key] for key in ("intervals", "qsr", "learned")}
+        facts |= json_values(service["name"], known, folder)
+    for node in status["nodes"]:
+        facts |= json_values(node["name"], {"energy_j": node["energy_j"]}, folder)
+    return facts
+
+
+PARTS = (command_line, python_api, input_files, command_output, running_controller, stored_state)
 
 
 def main():

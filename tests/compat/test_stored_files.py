@@ -1,7 +1,7 @@
 """Files that the release wrote still open, and still mean the same.
 
-The controller's state file, QTM checkpoints and saved results have older fixtures, which
-tests/data/README.md lists. They are tested beside the code that reads them.
+The controller's state file is a part of the recorded surface. tests/data/README.md lists further
+fixtures, which are tested beside the code that reads them.
 """
 
 import contextlib
@@ -113,8 +113,24 @@ def test_a_pool_keeps_what_was_learned_about_frequencies(tmp_path):
     assert [profile for profile in before if profile not in after] == []
 
 
+def test_a_run_resumes_from_its_checkpoint(tmp_path):
+    [checkpoint] = STORED.glob("state.db.runs/*/checkpoint.npz")
+    steps_seen = []
+    resumed = joulepace.qtm.run(
+        particles=51,
+        steps=23,
+        checkpoint=shutil.copy(checkpoint, tmp_path),
+        progress=lambda done, steps: steps_seen.append(done),
+    )
+    assert steps_seen == [21, 22, 23]
+    # The first steps used another machine's `exp` and `log`.
+    unbroken = joulepace.qtm.run(particles=51, steps=23)
+    np.testing.assert_allclose(resumed.x, unbroken.x, rtol=0, atol=1e-12)
+
+
 def test_a_report_is_made_of_saved_results(tmp_path):
-    names = ("qtm-result.npz", "demo.json", "pool-state.json")
-    report = json_of(tmp_path, "report", *(STORED / name for name in names), "-o", "report.html")
+    names = ("qtm-result.npz", "demo.json", "pool-state.json", "pool-stats.json", "state.db")
+    copies = [shutil.copy(STORED / name, tmp_path) for name in names]
+    report = json_of(tmp_path, "report", *copies, "-o", "report.html")
     assert len(report["sources"]) == len(names)
     assert "<img" in (tmp_path / "report.html").read_text()

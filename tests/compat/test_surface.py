@@ -19,7 +19,7 @@ def test_every_fact_of_the_release_still_holds(part, tmp_path):
         program_or_skip("haproxy")
         program_or_skip("dtc", "device-tree-compiler")
     lost = sorted(recorded(part.__name__) - part(tmp_path))
-    assert not lost, "these no longer hold:\n" + "\n".join(lost)
+    assert not lost, "these do not hold:\n" + "\n".join(lost)
 
 
 @pytest.mark.slow
