@@ -7,11 +7,13 @@ XU3's, and `stand_in.py` plays the service manager.
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import joulepace
+from joulepace.firmware_tools.deploy.inventory import DEBIAN_PYTHON
 
 from support.fleet import Fleet, debian_packages_or_skip
 from support.processes import children_of, program_or_skip
@@ -52,6 +54,9 @@ def tree(tmp_path):
 def fleet(launcher, tree, tmp_path):
     program_or_skip("systemd-sysusers", "systemd")
     debian_packages_or_skip("click", "msgpack", "numpy", "serial", "zmq")
+    command = [DEBIAN_PYTHON, "-c", "import sys; print(sys.implementation.cache_tag)"]
+    if subprocess.check_output(command, text=True).strip() != sys.implementation.cache_tag:
+        pytest.skip("sends a closure to Debian's Python, and so must run under the same version")
     wrapper = [*NAMESPACES, "sh", "-c", ENTER, tree.root / "sys"]
     if os.geteuid() or subprocess.run([*wrapper, "true"]).returncode:
         pytest.skip("needs root, namespaces and overlayfs")

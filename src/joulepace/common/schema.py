@@ -120,16 +120,23 @@ class _Reader(NamedTuple):
     read: Callable[[object], Any]
 
 
+class _ShortRepr(reprlib.Repr):
+    """Shortens a value for an error message, in the same way under every Python."""
+
+    def repr_int(self, x: int, level: int) -> str:
+        try:
+            repr(x)
+        except ValueError:
+            # Python does not print a number with thousands of digits.
+            return "so long a number"
+        return super().repr_int(x, level)
+
+
 def _invalid(value: object, expects: str, hint: str = "") -> FieldError:
     """Make the error for a value that is not what was expected."""
     if isinstance(value, str) and "number" in expects and re.fullmatch(r"-?[0-9.]+", value):
         hint = " (write it without quotes)"
-    try:
-        shown = reprlib.repr(value)
-    except ValueError:
-        # Python does not print a number with thousands of digits.
-        shown = "so long a number"
-    return FieldError(f"{shown} is not valid{hint}; it must be {expects}")
+    return FieldError(f"{_ShortRepr().repr(value)} is not valid{hint}; it must be {expects}")
 
 
 def _read_key(key: str, reader: _Reader, value: object) -> Any:
