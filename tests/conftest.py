@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from joulepace.pool.energy import local_agent as own_board
+from joulepace.pool.energy import local_agent
 
 from support.meter import FakeMeter
 from support.processes import Launcher
@@ -25,7 +25,7 @@ def _own_state_home(tmp_path_factory):
 def _no_real_board(tmp_path_factory):
     """Or a pool with an objective would set this machine's frequencies."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(own_board, "ROOT", tmp_path_factory.mktemp("no-board"))
+        patch.setattr(local_agent, "ROOT", tmp_path_factory.mktemp("no-board"))
         yield
 
 

@@ -55,9 +55,7 @@ def play(
 
 
 def seconds_of(loops: dict[str, list[SimulatedLoop]]) -> dict[str, float]:
-    return {
-        name: sum(loop.scheduler.stats("").seconds for loop in each) for name, each in loops.items()
-    }
+    return {name: sum(loop.stats.seconds for loop in each) for name, each in loops.items()}
 
 
 def totals(case: tuple[str, int, int], schedules: tuple[str, ...] = SCHEDULES) -> dict[str, float]:

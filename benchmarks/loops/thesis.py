@@ -35,7 +35,7 @@ def run(
     for each in played:
         for name in schedules:
             for counts, loop in zip(used[name], each[name], strict=True):
-                counts.update(loop.scheduler.stats("").techniques)
+                counts.update(loop.stats.techniques)
     return costs, used
 
 

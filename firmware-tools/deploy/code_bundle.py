@@ -31,7 +31,7 @@ BUNDLED_LIBRARIES = (
 _COMPILED_SUFFIXES = (".pyx", ".pxd", ".c", ".h")
 _COMPILATION_FILE = "joulepace/firmware_tools/compilation.py"
 # The agent needs no other compiled modules than these. Most of the others need NumPy.
-_AGENT_PREFIXES = ("joulepace/agent/", "joulepace/worker/chunk_messages.")
+_AGENT_PREFIXES = ("joulepace/agent/",)
 # The module of a loop's body may import any part of the public interface.
 _WORKER_PREFIXES = tuple(f"joulepace/{part}/" for part in ("agent", "worker", "pool", "qtm"))
 _HERE = Path(__file__).parent

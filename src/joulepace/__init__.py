@@ -1,7 +1,7 @@
 """Spend no more energy and time than the work needs.
 
-The names in `__all__` and `joulepace.qtm.run` are the whole Python interface. They load on first
-use, so that the agent never pays for NumPy.
+The names in `__all__`, with `qtm.run` and `qtm.Result`, are the whole Python interface. They load
+on first use, so that the agent never pays for NumPy.
 """
 
 import importlib
@@ -9,28 +9,44 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from joulepace import qtm as qtm
-    from joulepace.agent.measurement import measure
+    from joulepace.agent.measurement import Measurement, measure
     from joulepace.common.errors import InputError, JoulepaceError, WorkerError
+    from joulepace.pool.loop import Loop
     from joulepace.pool.pool import Pool
-    from joulepace.pool.scheduling.selectors.base import Selector
-    from joulepace.pool.scheduling.techniques.base import Technique
+    from joulepace.pool.scheduling.selectors.base import Run, Selector
+    from joulepace.pool.scheduling.techniques.base import Technique, Timing, Turn
+    from joulepace.pool.stats import LoopStats, PoolStats
 
 __all__ = [
     "InputError",
     "JoulepaceError",
+    "Loop",
+    "LoopStats",
+    "Measurement",
     "Pool",
+    "PoolStats",
+    "Run",
     "Selector",
     "Technique",
+    "Timing",
+    "Turn",
     "WorkerError",
     "measure",
 ]
 
-_HOMES = {
+_MODULES = {
     "InputError": "joulepace.common.errors",
     "JoulepaceError": "joulepace.common.errors",
+    "Loop": "joulepace.pool.loop",
+    "LoopStats": "joulepace.pool.stats",
+    "Measurement": "joulepace.agent.measurement",
     "Pool": "joulepace.pool.pool",
+    "PoolStats": "joulepace.pool.stats",
+    "Run": "joulepace.pool.scheduling.selectors.base",
     "Selector": "joulepace.pool.scheduling.selectors.base",
     "Technique": "joulepace.pool.scheduling.techniques.base",
+    "Timing": "joulepace.pool.scheduling.techniques.base",
+    "Turn": "joulepace.pool.scheduling.techniques.base",
     "WorkerError": "joulepace.common.errors",
     "measure": "joulepace.agent.measurement",
 }
@@ -39,9 +55,9 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name == "qtm":
         return importlib.import_module("joulepace.qtm")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'joulepace' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -19,12 +19,12 @@ from joulepace.sim.testbed.processes import free_port
 from joulepace.wire import keys
 from joulepace.wire.agent_messages import Hello
 from joulepace.wire.codec import MessageError
-from joulepace.wire.pool_messages import Borrow
+from joulepace.wire.pool_messages import CHUNK_PROTOCOL, Borrow, Lent
 from joulepace.wire.sockets import Authenticator
-from joulepace.worker import remote_errors as failures
-from joulepace.worker.links.tcp import DispatcherSocket, WorkerSocket
+from joulepace.worker import remote_errors
+from joulepace.worker.links.tcp import PoolSocket, WorkerSocket
 from joulepace.worker.messages import Ready
-from joulepace.worker.payloads import safe as data
+from joulepace.worker.payloads import safe
 
 from support.processes import eventually
 from support.strategies import searching
@@ -36,7 +36,7 @@ WORKER = keys.new_identity("worker", "client", DISPATCHER)
 def test_the_workers_key_does_not_make_a_dispatcher():
     def is_greeted(identity, wait):
         endpoint = f"tcp://127.0.0.1:{free_port()}"
-        listener = DispatcherSocket(endpoint, Authenticator(identity, lambda public: WORKER.peer))
+        listener = PoolSocket(endpoint, Authenticator(identity, lambda public: WORKER.peer))
         with (
             contextlib.closing(listener),
             contextlib.closing(WorkerSocket(endpoint, WORKER)) as end,
@@ -50,23 +50,23 @@ def test_the_workers_key_does_not_make_a_dispatcher():
 
 
 def test_an_agent_cannot_send_a_worker_under_anothers_name():
-    borrower = mock.Mock()
+    client = mock.Mock(lent=Lent(0, 0, "127.0.0.1"))
     with contextlib.ExitStack() as stack:
-        crew = ClusterBackend(borrower, None, HostPort("127.0.0.1", 0), None)
-        stack.callback(crew.close)
-        lender = WorkerAllocator("127.0.0.1")
-        lender.on_borrow(b"program", Borrow(*borrower.offer.call_args.args), 0.0)
-        lender.share([Node("a", Hello("a", "s", "r", "", None, (), workers=1))])
-        offer = lender.loans_for("a")[0].offer
+        backend = ClusterBackend(client, None, HostPort("127.0.0.1", 0), None)
+        stack.callback(backend.close)
+        allocator = WorkerAllocator("127.0.0.1")
+        allocator.on_borrow(b"program", Borrow(*client.offer.call_args.args), 0.0)
+        allocator.share([Node("a", Hello("a", "s", "r", "", None, (), workers=1))])
+        offer = allocator.loans_for("a")[0].offer
         pair = offer.worker_public, offer.worker_secret
         identity = keys.Identity("worker", "client", *pair, offer.dispatcher_key)
         end = WorkerSocket(f"tcp://127.0.0.1:{offer.port}", identity)
         stack.callback(end.close)
         for seal in (b"", offer.seal, offer.for_node("b").seal):
-            end.send(Ready("b", seal=seal))
-        end.send(Ready("a", seal=offer.seal))
-        eventually(lambda: crew.events(0.05))
-        assert [each.label for each in crew.members.values()] == [("a", 0)]
+            end.send(Ready("b", seal=seal, chunk_protocol=CHUNK_PROTOCOL))
+        end.send(Ready("a", seal=offer.seal, chunk_protocol=CHUNK_PROTOCOL))
+        eventually(lambda: backend.poll(0.05))
+        assert [each.label for each in backend.workers.values()] == [("a", 0)]
 
 
 class Trap:
@@ -78,9 +78,9 @@ class Trap:
 
 
 def test_a_pickle_in_an_exception_from_another_machine_is_not_opened(tmp_path):
-    told = data.unpack(failures.describe(KeyError("k"), is_local=False))
+    told = safe.unpack(remote_errors.pack(KeyError("k"), is_local=False))
     told["pickles"] = [[pickle.dumps(Trap(tmp_path / "sprung"))]] * 2
-    assert type(failures.rebuild(data.pack(told), is_local=False)) is KeyError
+    assert type(remote_errors.unpack(safe.pack(told), is_local=False)) is KeyError
     assert not (tmp_path / "sprung").exists()
 
 
@@ -94,20 +94,20 @@ results = st.recursive(
 @searching
 @given(results, st.data())
 def test_a_result_comes_back_as_it_was_and_no_part_of_one_passes_for_it(result, choices):
-    [frame] = data.pack(result)
-    assert data.unpack([frame]) == result
+    [frame] = safe.pack(result)
+    assert safe.unpack([frame]) == result
     with pytest.raises(MessageError):
-        data.unpack([frame[: choices.draw(st.integers(0, len(frame) - 1))]])
+        safe.unpack([frame[: choices.draw(st.integers(0, len(frame) - 1))]])
 
 
 def test_deep_nesting_is_refused_on_both_sides():
     value, frame = None, msgpack.packb([])
-    for _ in range(data.MAX_DEPTH):
+    for _ in range(safe.MAX_DEPTH):
         value = (value,)
-    assert data.unpack(data.pack(value)) == value
+    assert safe.unpack(safe.pack(value)) == value
     with pytest.raises(InputError, match="flatten it"):
-        data.pack((value,))
+        safe.pack((value,))
     for _ in range(2000):
         frame = msgpack.packb([msgpack.ExtType(0, frame)])
     with pytest.raises(MessageError, match="nested too deeply"):
-        data.unpack([frame])
+        safe.unpack([frame])

@@ -157,7 +157,7 @@ def test_resting_workers_take_over_when_the_others_are_lost(launcher):
     with joulepace.Pool.connect(launcher.address, isolate=True) as pool:
         loop = pool.loop(nap, schedule="static")
         eventually(lambda: len(set(loop(2))) == 2)
-        pool._steward.rest({("b", 0)})
+        pool._runtime.backend.set_idle_workers({("b", 0)})
         [working] = set(loop(2))
         agent_pid = agents[0].pid
 

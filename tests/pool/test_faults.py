@@ -13,7 +13,7 @@ import pytest
 import threadpoolctl
 
 import joulepace
-from joulepace.pool.backends import processes as local
+from joulepace.pool.backends import processes
 from joulepace.worker.process import THREAD_VARIABLES
 
 from support.processes import children_of, eventually, is_alive
@@ -78,7 +78,7 @@ def test_the_only_worker_is_replaced_when_it_freezes(monkeypatch, tmp_path):
             os.kill(os.getpid(), signal.SIGSTOP)
         return np.arange(start, stop)
 
-    monkeypatch.setattr(local, "FROZEN_S", 0.2)
+    monkeypatch.setattr(processes, "MAX_STOPPED_S", 0.2)
     with joulepace.Pool(1, isolate=True) as pool:
         assert pool.loop(body)(3).tolist() == [0, 1, 2]
 

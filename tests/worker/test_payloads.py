@@ -1,4 +1,4 @@
-"""The three forms of a payload, and the rings and packets that carry them."""
+"""The three encodings of a payload, and the rings and packets that carry them."""
 
 import contextlib
 import datetime
@@ -17,12 +17,11 @@ from hypothesis.extra import numpy as np_st
 
 from joulepace import InputError
 from joulepace.wire.codec import MessageError
-from joulepace.worker._packets import PacketCodec
-from joulepace.worker.links import _shared_memory as rings
+from joulepace.worker._packets import MemoryFile, PacketCodec
+from joulepace.worker.links import _shared_memory as shared_memory
 from joulepace.worker.messages import FROM_WORKER
-from joulepace.worker.payloads import _fast as plain
-from joulepace.worker.payloads import pickled as pickles
-from joulepace.worker.payloads import safe as data
+from joulepace.worker.payloads import _fast as fast
+from joulepace.worker.payloads import pickled, safe
 
 SHAPES = np_st.array_shapes(min_dims=0, min_side=0, max_side=4)
 NUMBERS = st.one_of(
@@ -33,9 +32,9 @@ NUMBERS = st.one_of(
 )
 DOUBLE = int.from_bytes(b"<f8", "little")
 FORMS = {
-    "data": (data.pack, data.unpack),
-    "pickles": (pickles.pack, pickles.unpack),
-    "plain": (plain.Packer().pack, plain.unpack),
+    "safe": (safe.pack, safe.unpack),
+    "pickled": (pickled.pack, pickled.unpack),
+    "fast": (fast.FastPacker().pack, fast.unpack),
 }
 
 
@@ -62,7 +61,7 @@ def test_arrays_keep_their_type_shape_and_bits(form, array):
         assert_same(found, each)
 
 
-@pytest.mark.parametrize("form", ["data", "pickles"])
+@pytest.mark.parametrize("form", ["safe", "pickled"])
 @given(array=np_st.arrays(np_st.scalar_dtypes() | np_st.array_dtypes(), SHAPES))
 def test_so_do_records_text_and_times(form, array):
     assert_same(carried(form, [array.T])[0], array.T)
@@ -78,12 +77,12 @@ def test_a_large_array_is_not_copied_on_either_side(form):
 def test_values_come_from_another_machine_with_their_types():
     values = [{4: np.float32(1.5), (1, 2): {3}}, 2**80, 1j, "\udc80", fractions.Fraction(1, 3)]
     values += [datetime.date(2020, 1, 2), range(3), b"x", None, np.array([{}, 1], object)]
-    assert repr(carried("data", values)) == repr(values)
+    assert repr(carried("safe", values)) == repr(values)
     with pytest.raises(InputError, match="type module cannot come back from another machine"):
-        data.pack([os])
+        safe.pack([os])
 
 
-def test_the_quick_form_keeps_scalars_and_tuples():
+def test_the_fast_encoding_keeps_scalars_and_tuples():
     values = [
         None,
         True,
@@ -96,7 +95,7 @@ def test_the_quick_form_keeps_scalars_and_tuples():
         "text",
         (1, ((), 2.5)),
     ]
-    assert repr(carried("plain", values)) == repr(values)
+    assert repr(carried("fast", values)) == repr(values)
 
 
 @given(packet=st.binary() | st.lists(st.integers(-2, 9)).map(lambda values: words(*values)))
@@ -104,27 +103,27 @@ def test_any_bytes_are_read_or_refused(packet):
     with contextlib.suppress(MessageError):
         PacketCodec(FROM_WORKER).unpack(packet)
     with contextlib.suppress(MessageError):
-        plain.unpack([packet, packet])
+        fast.unpack([packet, packet])
 
 
 @pytest.mark.parametrize("value", [[1], 2**64, "\udc80", np.array(["a"]), np.ma.masked_all(2)])
-def test_the_quick_form_declines_what_it_would_change(value):
-    assert plain.Packer().pack([1.5, value]) is None
+def test_the_fast_encoding_declines_what_it_would_change(value):
+    assert fast.FastPacker().pack([1.5, value]) is None
 
 
 @pytest.mark.parametrize(
     ("unpack", "frames"),
     [
-        (data.unpack, [pickle.dumps(os.getpid)]),
-        (data.unpack, [msgpack.packb(msgpack.ExtType(127, msgpack.packb(["|O", [1], bytes(8)])))]),
-        (plain.unpack, [words(0, int.from_bytes(b"|O", "little"), 1, 1), bytes(8)]),
-        (plain.unpack, [words(0, DOUBLE, 1, 2), bytes(8)]),
-        (plain.unpack, [words(0, DOUBLE, 2**62), bytes(8)]),
-        (plain.unpack, [words(0, DOUBLE, 1, 1)]),
-        (plain.unpack, [words(3, 0)]),
-        (plain.unpack, [words(2, 1) * 100_000]),
-        (plain.unpack, [words(8, -8)]),
-        (plain.unpack, [words(99)]),
+        (safe.unpack, [pickle.dumps(os.getpid)]),
+        (safe.unpack, [msgpack.packb(msgpack.ExtType(127, msgpack.packb(["|O", [1], bytes(8)])))]),
+        (fast.unpack, [words(0, int.from_bytes(b"|O", "little"), 1, 1), bytes(8)]),
+        (fast.unpack, [words(0, DOUBLE, 1, 2), bytes(8)]),
+        (fast.unpack, [words(0, DOUBLE, 2**62), bytes(8)]),
+        (fast.unpack, [words(0, DOUBLE, 1, 1)]),
+        (fast.unpack, [words(3, 0)]),
+        (fast.unpack, [words(2, 1) * 100_000]),
+        (fast.unpack, [words(8, -8)]),
+        (fast.unpack, [words(99)]),
         (PacketCodec(FROM_WORKER).unpack, words(1, 1, 1) + struct.pack("<d", float("nan"))),
         (PacketCodec(FROM_WORKER).unpack, words(1, 1, 2**62)),
         (PacketCodec(FROM_WORKER).unpack, words(2, 9) + bytes(8)),
@@ -139,18 +138,22 @@ def test_what_is_not_data_is_refused(unpack, frames):
 
 @given(rng=st.randoms(use_true_random=True))
 def test_a_ring_delivers_in_order_and_when_empty_takes_the_largest_record(rng):
-    descriptor = os.memfd_create("test")
-    os.ftruncate(descriptor, rings.MEMORY_BYTES)
-    writer, reader = rings.Rings(descriptor, True), rings.Rings(descriptor, False)
-    os.close(descriptor)
+    memory = MemoryFile()
+    descriptor = memory.descriptor
+    os.ftruncate(descriptor, shared_memory.MEMORY_BYTES)
+    writer, reader = (
+        shared_memory.RingPair(descriptor, True),
+        shared_memory.RingPair(descriptor, False),
+    )
     inside = deque()
     for _ in range(60):
         if rng.random() < 0.55:
-            size = rng.choice([0, 1, 5000, 300_000, rings.MOST_BYTES - 9])
+            size = rng.choice([0, 1, 5000, 300_000, shared_memory.MAX_RECORD_BYTES - 9])
             record = [rng.randbytes(9), rng.randbytes(size)]
             fits = writer.put(record)
             assert fits or inside
-            inside += [record] * fits
+            if fits:
+                inside.append(record)
         else:
             assert reader.take() == (inside.popleft() if inside else None)
     assert writer.take() is None

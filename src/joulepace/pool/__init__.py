@@ -1,1 +1,1 @@
-"""Job 2: run the parallel loops of a time-stepping program, learning a technique for each."""
+"""The library that runs the parallel loops of a program, and learns a technique for each."""

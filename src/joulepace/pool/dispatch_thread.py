@@ -1,51 +1,62 @@
-"""A thread that answers the workers while the caller is deep in a long chunk of its own."""
+"""A thread that answers the workers while the caller computes a long chunk of its own."""
 
 import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
 
-# It looks this often at first, and then a hundred times in the time that the call has taken.
-FIRST_LOOK_S = 0.002
-LAST_LOOK_S = 0.05
+# The thread polls at intervals of a hundredth of the call's time so far, within these bounds.
+MIN_INTERVAL_S = 0.002
+MAX_INTERVAL_S = 0.05
 
 
 class DispatchThread:
-    """Only one of the two ever dispatches: the thread within `away`, and else the caller."""
+    """Calls `dispatch` from time to time, but only inside a `dispatching` block.
+
+    Outside of such a block the caller dispatches, so the two never use the dispatcher at once.
+    """
 
     def __init__(self, dispatch: Callable[[], object]) -> None:
         self._dispatch = dispatch
-        self._turn = threading.Lock()
-        self._is_away = False
-        self._is_over = threading.Event()
-        # What has ended its dispatching.
-        self.error: BaseException | None = None
-        threading.Thread(target=self._look, name="joulepace", daemon=True).start()
+        self._lock = threading.Lock()
+        self._is_active = False
+        self._closed = threading.Event()
+        self._error: BaseException | None = None
+        threading.Thread(target=self._run, name="joulepace", daemon=True).start()
 
     @contextlib.contextmanager
-    def away(self) -> Iterator[None]:
-        self._is_away = True
+    def dispatching(self) -> Iterator[None]:
+        """Let the thread dispatch during the block, and wait for it to stop afterwards."""
+        self._is_active = True
         try:
             yield
         finally:
-            self._come_back()
+            self._pause()
+
+    def raise_if_failed(self) -> None:
+        """Raise, in the caller, the exception that has ended the thread's dispatching."""
+        if self._error is not None:
+            raise self._error
 
     def close(self) -> None:
-        self._is_over.set()
-        self._come_back()
+        self._closed.set()
+        self._pause()
 
-    def _come_back(self) -> None:
-        self._is_away = False
-        with self._turn:
+    def _pause(self) -> None:
+        self._is_active = False
+        # Taking the lock waits for a dispatch that is under way.
+        with self._lock:
             pass
 
-    def _look(self) -> None:
-        started_s, wait_s = time.monotonic(), FIRST_LOOK_S
-        while not (self._is_over.wait(wait_s) or self.error):
-            with self._turn:
+    def _run(self) -> None:
+        started_s = time.monotonic()
+        interval_s = MIN_INTERVAL_S
+        while not self._closed.wait(interval_s) and self._error is None:
+            with self._lock:
                 try:
-                    if self._is_away:
+                    if self._is_active:
                         self._dispatch()
                 except BaseException as error:
-                    self.error = error
-            wait_s = min(max(FIRST_LOOK_S, (time.monotonic() - started_s) / 100), LAST_LOOK_S)
+                    self._error = error
+            elapsed_s = time.monotonic() - started_s
+            interval_s = min(max(MIN_INTERVAL_S, elapsed_s / 100), MAX_INTERVAL_S)

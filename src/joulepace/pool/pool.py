@@ -1,36 +1,31 @@
-"""`Pool`: the public face of job 2."""
+"""`Pool`, the public entry point for parallel loops."""
 
 import contextlib
 import json
 import os
-import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from random import Random
 from typing import Any, Literal, Self, TypeVar
 
 from joulepace.common.errors import InputError
-from joulepace.common.files import replace_file
+from joulepace.common.files import check_writable_folder, replace_file
 from joulepace.common.schema import Positive, check
-from joulepace.pool.backends.base import Backend
-from joulepace.pool.backends.processes import ProcessBackend
+from joulepace.pool import history
+from joulepace.pool.backends.base import BackendOptions
+from joulepace.pool.backends.table import open_backend
 from joulepace.pool.energy.local_agent import LocalAgent
-from joulepace.pool.energy.manager import EnergyManager
+from joulepace.pool.energy.node_link import NoReadings
 from joulepace.pool.energy.objective import Objective
-from joulepace.pool.energy.teams import LentTeam, LocalTeam
-from joulepace.pool.energy.usage import EnergyUsage
-from joulepace.pool.history import FORMAT
 from joulepace.pool.loop import Body, Loop, Progress
-from joulepace.pool.profile_store import FileProfileStore, ProfileStore
+from joulepace.pool.profile_store import FileProfileStore
 from joulepace.pool.runtime import PoolRuntime
-from joulepace.pool.scheduling.autotuner import Autotuner
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.scheduling.selectors.base import Selector
 from joulepace.pool.scheduling.techniques.base import Technique
 from joulepace.pool.scheduling.techniques.feedback_guided import Survey
-from joulepace.pool.stats import Journal
+from joulepace.pool.stats import PoolStats
 from joulepace.wire.pool_messages import LoopName, WorkerCount
 
 T = TypeVar("T")
@@ -39,18 +34,11 @@ R = TypeVar("R")
 _Path = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
-class PoolStats(EnergyUsage):
-    """Its energy is for all the time that the pool has had its nodes, between steps too."""
-
-    objective: str
-    steps: int
-    # Those that took longer than the deadline.
-    late_steps: int
-
-
 class Pool:
-    """Processes that run the iterations of loops.
+    """A set of processes that run the iterations of a program's loops.
+
+    `Pool()` starts them on this machine, `Pool.connect` borrows them from a controller's agents,
+    and `Pool.mpi` uses the ranks of an MPI job. Use it in a `with` block, which ends the workers.
 
     `workers` counts every process that computes, and defaults to the CPUs that this process may
     use. With `isolate` the caller never computes, so a body that crashes cannot take it along.
@@ -59,6 +47,8 @@ class Pool:
     `objective` is "time", which touches no frequency, "energy" or "edp". With `deadline_s`, each
     step is to take no longer than that, on the least energy.
     """
+
+    __module__ = "joulepace"
 
     def __init__(
         self,
@@ -69,17 +59,17 @@ class Pool:
         isolate: bool = False,
         state: _Path | None = None,
     ) -> None:
-        goal = Objective.checked(objective, deadline_s)
-        count = check(
-            "workers", WorkerCount, len(os.sched_getaffinity(0)) if workers is None else workers
-        )
-        notebook = None if state is None else FileProfileStore(state)
-        board = LocalAgent(count, goal.steers)
-        # The caller is not ours to hold to one kind of core.
-        isolate = isolate or bool(board.homes)
-        crew = ProcessBackend(count, isolate, board.homes) if isolate or count > 1 else None
-        steward = EnergyManager(goal, LocalTeam(crew, count), time.perf_counter)
-        self._open(crew, notebook, isolate, steward, partial(board.attend, steward), state)
+        checked_objective = Objective.checked(objective, deadline_s)
+        if workers is None:
+            workers = len(os.sched_getaffinity(0))
+        workers = check("workers", WorkerCount, workers)
+        store = None if state is None else FileProfileStore(state)
+        agent = LocalAgent(workers, checked_objective.steers)
+        # If workers are pinned to kinds of core, the caller is left out: it is not ours to pin.
+        isolate = isolate or bool(agent.affinities)
+        options = BackendOptions(workers=workers, isolate=isolate, affinities=agent.affinities)
+        backend = open_backend("processes", options)
+        self._runtime = PoolRuntime(backend, agent, store, checked_objective, isolate)
 
     @classmethod
     def connect(
@@ -98,35 +88,46 @@ class Pool:
 
         The workers connect to this program, on any free port unless `listen` is "HOST:PORT".
         """
-        from joulepace.pool.backends.cluster import open_cluster
-
-        goal = Objective.checked(objective, deadline_s)
-        most = None if workers is None else check("workers", WorkerCount, workers)
-        crew, notebook = open_cluster(
-            controller, None if keys is None else Path(keys), insecure, most, listen
+        checked_objective = Objective.checked(objective, deadline_s)
+        options = BackendOptions(
+            workers=None if workers is None else check("workers", WorkerCount, workers),
+            controller=controller,
+            keys=None if keys is None else Path(keys),
+            insecure=insecure,
+            listen=listen,
         )
-        steward = EnergyManager(goal, LentTeam(crew), time.perf_counter)
-        crew.borrower.attend(steward)
+        backend = open_backend("cluster", options)
+        assert backend.node_link
         # What the caller's machine uses is not known, so under an objective it does not compute.
-        return cls.__new__(cls)._open(crew, notebook, isolate or goal.steers, steward)
+        isolate = isolate or checked_objective.steers
+        return cls._from_runtime(
+            PoolRuntime(
+                backend, backend.node_link, backend.profile_store, checked_objective, isolate
+            )
+        )
 
     @classmethod
     def mpi(cls, *, isolate: bool = False, state: _Path | None = None) -> Self:
-        """Every rank calls this, and it returns on rank 0. The others compute, and then exit."""
-        from joulepace.pool.backends.mpi import join_job
+        """Use the ranks of an MPI job as workers.
 
-        crew = join_job() or (ProcessBackend(1, isolate) if isolate else None)
-        notebook = None if state is None else FileProfileStore(state)
-        steward = _unmetered("energy is unknown under MPI; agents and Pool.connect can tell it")
-        return cls.__new__(cls)._open(crew, notebook, isolate, steward, state=state)
+        Every rank calls this, and it returns only on rank 0. The others compute, and then exit.
+        """
+        backend = open_backend("mpi", BackendOptions(isolate=isolate))
+        store = None if state is None else FileProfileStore(state)
+        no_readings = NoReadings("energy is unknown under MPI; agents and Pool.connect can tell it")
+        return cls._from_runtime(PoolRuntime(backend, no_readings, store, Objective(), isolate))
+
+    @classmethod
+    def _from_runtime(cls, runtime: PoolRuntime) -> Self:
+        # `__init__` is the public way to make a local pool, so it cannot take a runtime.
+        pool = cls.__new__(cls)
+        pool._runtime = runtime
+        return pool
 
     @property
     def stats(self) -> PoolStats:
-        steward = self._steward
-        late_steps = steward.pilot.late_steps if steward.pilot else 0
-        return PoolStats(
-            steward.goal.objective, self._workshop.steps, late_steps, **vars(steward.bill())
-        )
+        """The steps of this pool so far, and the energy of its nodes."""
+        return self._runtime.stats()
 
     def save_stats(self, path: _Path) -> None:
         """Write the `stats` of the pool and its loops, with their history, for `joulepace report`.
@@ -136,17 +137,19 @@ class Pool:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"path: {path!r} is not valid; it must be a path")
         real = Path(os.path.realpath(path))
-        if not (real.parent.is_dir() and os.access(real.parent, os.W_OK)):
-            raise InputError(f"path: {real.parent} is not a folder that you can write to")
-        if real == self._state or (real.exists() and not real.is_file()):
-            what = "the pool's state file" if real == self._state else "no ordinary file"
-            raise InputError(f"path: {path} is {what}; choose another name")
-        told = {"format": FORMAT, "kind": "loops", **asdict(self.stats), **recorded_loops(self)}
-        replace_file(real, lambda file: file.write(json.dumps(told).encode() + b"\n"))
+        check_writable_folder(real.parent, "path")
+        store = self._runtime.profile_store
+        if isinstance(store, FileProfileStore) and store.is_at(real):
+            raise InputError(f"path: {path} is the pool's state file; choose another name")
+        if real.exists() and not real.is_file():
+            raise InputError(f"path: {path} is no ordinary file; choose another name")
+        heading = {"format": history.FORMAT, "kind": "loops"}
+        content = {**heading, **asdict(self.stats), **recorded_loops(self)}
+        replace_file(real, lambda file: file.write(json.dumps(content).encode() + b"\n"))
 
     def step(self) -> contextlib.AbstractContextManager[None]:
-        """A `with` block that is one time step. Outside of any, each call of a loop is one."""
-        return self._step
+        """Mark a `with` block as one time step. Outside of any, each call of a loop is a step."""
+        return _StepBlock(self._runtime)
 
     def loop(
         self,
@@ -170,44 +173,34 @@ class Pool:
         if not (callable(progress) or isinstance(progress, bool | None)):
             raise InputError("progress must be True, or a function: progress(done, n)")
         timeout_s = check("timeout_s", Positive | None, timeout_s)
-        may_use_caller = not self._isolate and timeout_s is None
-        scheduler = Autotuner(
-            schedule, ChunkLimits.checked(min_chunk, max_chunk), may_use_caller, Random()
+        autotuner = self._runtime.create_autotuner(
+            schedule,
+            ChunkLimits.checked(min_chunk, max_chunk),
+            name=None if name is None else check("name", LoopName, name),
+            has_timeout=timeout_s is not None,
         )
-        if name is not None:
-            with self._workshop.lock:
-                self._workshop.keeper.enrol(check("name", LoopName, name), scheduler)
-                if self._steward.pilot:
-                    self._workshop.keeper.enrol_pilot(name, self._steward.pilot)
-        self._steward.enrol(scheduler)
         name = name or str(getattr(body, "__name__", "loop"))
-        loop = Loop(self._workshop, body, name, scheduler, timeout_s, progress)
-        self._journal.enrol(name, scheduler, loop)
-        return loop
+        return Loop(self._runtime, body, name, autotuner, timeout_s, progress)
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """`[function(item) for item in items]`, in parallel."""
+        """Return `[function(item) for item in items]`, computed in parallel."""
         listed = list(items)
         # Such functions often write files, so none runs twice unless its worker is lost.
-        scheduler = Autotuner(Survey(), ChunkLimits(), not self._isolate, Random(), copies=False)
-        self._steward.enrol(scheduler)
-        loop = Loop(self._workshop, partial(_apply, function), "map", scheduler, items=listed)
-        self._journal.enrol("map", scheduler, loop)
+        autotuner = self._runtime.create_autotuner(Survey(), ChunkLimits(), copies_stragglers=False)
+        loop = Loop(self._runtime, partial(_apply, function), "map", autotuner, items=listed)
         return list(loop(len(listed)))
 
     def constant(self, value: T) -> T:
-        """A read-only copy of `value`, which goes to each worker only once, wherever it is used."""
-        with self._workshop.lock:
-            copy: T = self._workshop.constants.add(value)
+        """Return a read-only copy of `value`, which goes to each worker only once."""
+        copy: T = self._runtime.add_constant(value)
         return copy
 
     def close(self) -> None:
         """End the workers, and save what was learned. Closing twice is harmless."""
-        with self._workshop.lock:
-            self._workshop.close()
+        self._runtime.close()
 
     def __reduce__(self) -> tuple[Callable[[], "Pool"], tuple[()]]:
-        """A body that is a method takes along an object, which may well hold the pool."""
+        # A body that is a method takes along its object, which may well hold this pool.
         return _serial_pool, ()
 
     def __enter__(self) -> Self:
@@ -216,64 +209,34 @@ class Pool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(
-        self,
-        crew: Backend | None,
-        notebook: ProfileStore | None,
-        isolate: bool,
-        steward: EnergyManager,
-        attend: Callable[[contextlib.ExitStack], None] | None = None,
-        state: _Path | None = None,
-    ) -> Self:
-        self._journal = Journal()
-        self._state = None if state is None else Path(os.path.realpath(state))
-        self._isolate, self._steward = isolate, steward
-        self._workshop = PoolRuntime(crew, notebook)
-        self._workshop.pilot = steward.pilot
-        self._step = _Step(self._workshop)
-        try:
-            if attend:
-                attend(self._workshop.cleanup)
-            self._workshop.cleanup.callback(steward.close)
-            self._workshop.crew_for()
-        except BaseException:
-            self._workshop.close()
-            raise
-        return self
-
 
 def recorded_loops(pool: Pool) -> dict[str, Any]:
-    """For our own commands, which print it. Programs have `Pool.save_stats`."""
-    with pool._workshop.lock:
-        return pool._journal.told()
+    """Return a pool's loops as JSON values, for our commands. Programs have `Pool.save_stats`."""
+    return pool._runtime.loops_to_json()
 
 
-class _Step:
-    def __init__(self, workshop: PoolRuntime) -> None:
-        self._workshop = workshop
+class _StepBlock:
+    """The `with` block of `Pool.step`. It holds no lock inside, so other threads may call loops."""
+
+    def __init__(self, runtime: PoolRuntime) -> None:
+        self._runtime = runtime
 
     def __enter__(self) -> None:
-        # Not held throughout, since other threads may call loops within the step.
-        with self._workshop.lock:
-            self._workshop.begin_step()
+        with self._runtime.lock:
+            self._runtime.steps.begin_step()
 
     def __exit__(self, error_type: object, *details: object) -> None:
-        with self._workshop.lock:
-            self._workshop.end_step(error_type is None)
-
-
-def _unmetered(why: str) -> EnergyManager:
-    steward = EnergyManager(Objective(), LocalTeam(None, 1), time.perf_counter)
-    steward.do_without(why)
-    return steward
+        with self._runtime.lock:
+            self._runtime.steps.end_step(error_type is None)
 
 
 def _serial_pool() -> Pool:
-    steward = _unmetered("energy is unknown in a copy of a pool; ask the original")
-    return Pool.__new__(Pool)._open(None, None, False, steward)
+    """Make what a pickled pool becomes: one that computes in the caller."""
+    return Pool._from_runtime(PoolRuntime.serial())
 
 
 def _apply(
     function: Callable[[Any], object], start: int, stop: int, first: int, items: Sequence[Any]
 ) -> list[object]:
+    """Map one range of `Pool.map`, given the items from the index `first` on."""
     return [function(item) for item in items[start - first : stop - first]]

@@ -1,17 +1,18 @@
-"""Where named loops keep their lessons between runs."""
+"""Keeps the profiles of named loops, which hold what they have learned, between runs."""
 
+import abc
 import logging
 import os
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from joulepace.common.errors import InputError, JoulepaceError
-from joulepace.common.files import load_record, save_record
+from joulepace.common.errors import JoulepaceError
+from joulepace.common.files import check_writable_folder, load_record, save_record
 from joulepace.learning.profiles import LoopProfile, merge
-from joulepace.pool.scheduling.autotuner import Autotuner
+from joulepace.pool.observer import LoopObserver
+from joulepace.pool.scheduling.call_record import CallRecord
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +21,19 @@ SAVE_EVERY_S = 30.0
 MAX_BYTES = 256 << 20
 
 
-class ProfileStore(Protocol):
-    def read(self, loop: str) -> Sequence[LoopProfile]: ...
+class ProfileStore(abc.ABC):
+    """A place that keeps profiles by the name of their loop."""
 
-    def write(self, learned: Mapping[str, Sequence[LoopProfile]], is_last: bool) -> None: ...
+    @abc.abstractmethod
+    def read(self, loop: str) -> Sequence[LoopProfile]:
+        """Return the profiles that are stored for a loop."""
 
-    def close(self) -> None: ...
+    @abc.abstractmethod
+    def write(self, learned: Mapping[str, Sequence[LoopProfile]], is_last: bool) -> None:
+        """Merge profiles into those stored. Only the last write may wait for another machine."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever the store holds open."""
 
 
 @dataclass(frozen=True)
@@ -33,14 +41,18 @@ class _Contents:
     loops: dict[str, tuple[LoopProfile, ...]]
 
 
-class FileProfileStore:
-    """Programs may share one file: each keeps what the others have written."""
+class FileProfileStore(ProfileStore):
+    """Keeps profiles in a JSON file. Programs may share one, since each keeps the others' loops."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).absolute()
-        if not (self._path.parent.is_dir() and os.access(self._path.parent, os.W_OK)):
-            raise InputError(f"state: {self._path.parent} is not a folder that you can write to")
+        check_writable_folder(self._path.parent, "state")
+        # A damaged file is refused now, and not after the work is done.
         self._load()
+
+    def is_at(self, real_path: Path) -> bool:
+        """Tell whether a path, with its links resolved, is that of this store's file."""
+        return real_path == Path(os.path.realpath(self._path))
 
     def read(self, loop: str) -> Sequence[LoopProfile]:
         return self._load().get(loop, ())
@@ -50,9 +62,6 @@ class FileProfileStore:
         loops |= {name: tuple(merge(loops.get(name, ()), new)) for name, new in learned.items()}
         save_record(self._path, _Contents(loops), FORMAT, MAX_BYTES)
 
-    def close(self) -> None:
-        """Nothing stays open."""
-
     def _load(self) -> dict[str, tuple[LoopProfile, ...]]:
         # An empty file is a new one, as from `mktemp`.
         if not (self._path.exists() and self._path.stat().st_size):
@@ -60,55 +69,68 @@ class FileProfileStore:
         return load_record(self._path, _Contents, FORMAT, MAX_BYTES).loops
 
 
-class Pupil(Protocol):
-    recalled: Sequence[LoopProfile]
+class ProfileSource(Protocol):
+    """Something that learns, and can say what it has learned."""
 
-    def lessons(self) -> list[LoopProfile]: ...
+    def profiles(self) -> list[LoopProfile]: ...
 
 
-class ProfileSaver:
-    """Starts a pool's named loops from a notebook, and writes their lessons back."""
+class ProgramLearner(ProfileSource, Protocol):
+    """Something that learns about the whole program, and so exists before any loop has a name."""
 
-    def __init__(self, notebook: ProfileStore | None) -> None:
-        self._notebook = notebook
-        self._loops: dict[str, Autotuner] = {}
-        self._due_s = time.monotonic() + SAVE_EVERY_S
-        self._pilot: tuple[str, Pupil] | None = None
+    def recall(self, saved: Sequence[LoopProfile]) -> None: ...
 
-    def enrol_pilot(self, name: str, pilot: Pupil) -> None:
-        """What it learns about the whole program is kept under the first name that it is given."""
-        if self._notebook and not self._pilot:
-            pilot.recalled, self._pilot = self._notebook.read(name), (name, pilot)
 
-    def enrol(self, name: str, scheduler: Autotuner) -> None:
-        if not (self._notebook and scheduler.learns):
-            return
+class ProfileSaver(LoopObserver):
+    """Loads the profiles of a pool's named loops, and saves them now and then and at the end."""
+
+    def __init__(self, store: ProfileStore, clock: Callable[[], float]) -> None:
+        self._store = store
+        self._clock = clock
+        self._save_due_s = clock() + SAVE_EVERY_S
+        self._loops: dict[str, ProfileSource] = {}
+        self._program: tuple[str, ProgramLearner] | None = None
+
+    def load(self, name: str) -> Sequence[LoopProfile]:
+        """Return what is known about the loop with this name."""
         # Of two loops with one name, the later carries on from the earlier.
         if name in self._loops:
             self._save()
-        scheduler.recalled = self._notebook.read(name)
-        self._loops[name] = scheduler
+        return self._store.read(name)
 
-    def on_time(self, now_s: float) -> None:
-        if now_s >= self._due_s:
-            self._due_s = now_s + SAVE_EVERY_S
+    def track_loop(self, name: str, source: ProfileSource) -> None:
+        """Save the profiles of a loop under its name from now on."""
+        self._loops[name] = source
+
+    def track_program(self, name: str, learner: ProgramLearner) -> None:
+        """Load and save what is learned about the whole program under the first name given."""
+        if self._program is None:
+            learner.recall(self._store.read(name))
+            self._program = name, learner
+
+    def on_call_ended(self, call: CallRecord) -> None:
+        now_s = self._clock()
+        if now_s >= self._save_due_s:
+            self._save_due_s = now_s + SAVE_EVERY_S
             self._save()
 
     def close(self) -> None:
-        if self._notebook:
-            self._save(is_last=True)
-            self._notebook.close()
+        """Save for the last time, and close the store."""
+        self._save(is_last=True)
+        self._store.close()
 
     def _save(self, is_last: bool = False) -> None:
-        learned = {
-            name: lessons for name, each in self._loops.items() if (lessons := each.lessons())
-        }
-        if self._pilot and (lessons := self._pilot[1].lessons()):
-            name = self._pilot[0]
-            learned[name] = merge(learned.get(name, ()), lessons)
-        if self._notebook and learned:
-            try:
-                self._notebook.write(learned, is_last)
-            except (JoulepaceError, OSError) as error:
-                # The program's results matter more.
-                log.warning("what the loops have learned was not saved: %s", error)
+        sources: list[tuple[str, ProfileSource]] = list(self._loops.items())
+        if self._program:
+            sources.append(self._program)
+        learned: dict[str, list[LoopProfile]] = {}
+        for name, source in sources:
+            if profiles := source.profiles():
+                learned[name] = merge(learned.get(name, ()), profiles)
+        if not learned:
+            return
+        try:
+            self._store.write(learned, is_last)
+        except (JoulepaceError, OSError) as error:
+            # The program's results matter more, so it goes on.
+            log.warning("what the loops have learned was not saved: %s", error)

@@ -1,119 +1,218 @@
-"""What the loops of one pool share: its workers, its constants and the place for their lessons."""
+"""What the loops of one pool share, and how those parts are wired together."""
 
 import contextlib
 import os
 import threading
+import time
 import weakref
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from functools import partial
+from random import Random
+from typing import Any, Self
 
 from joulepace.common.errors import JoulepaceError
-from joulepace.pool.backends.base import WORKER_WAIT_S, Backend, NoWorkersError
-from joulepace.pool.backends.processes import ProcessBackend
-from joulepace.pool.execution import LoopTimeoutError
+from joulepace.pool._call import StepCounter
+from joulepace.pool.backends.base import (
+    WORKER_WAIT_S,
+    Backend,
+    BackendOptions,
+    LoopTimeoutError,
+    NoWorkersError,
+)
+from joulepace.pool.backends.table import open_backend
+from joulepace.pool.energy.manager import EnergyManager
+from joulepace.pool.energy.node_link import NodeLink, NoReadings
+from joulepace.pool.energy.objective import Objective
+from joulepace.pool.observer import LoopObserver
 from joulepace.pool.profile_store import ProfileSaver, ProfileStore
-from joulepace.pool.shipping.constants import Constants
-from joulepace.worker import clock
+from joulepace.pool.scheduling.autotuner import Autotuner
+from joulepace.pool.scheduling.chunk_limits import ChunkLimits
+from joulepace.pool.shipping._sender import TaskSender
+from joulepace.pool.shipping.constants import ConstantRegistry
+from joulepace.pool.shipping.module_globals import GlobalsTracker
+from joulepace.pool.stats import PoolStats, StatsArchive, StatsRecorder
 
 # Calls that follow each other closely look for workers that have come or gone only this often.
-MUSTER_EVERY_S = 0.25
+WORKER_CHECK_S = 0.25
 
-_WORKSHOPS: "weakref.WeakSet[PoolRuntime]" = weakref.WeakSet()
-
-
-class StepListener(Protocol):
-    def begin_step(self, now_s: float) -> None: ...
-
-    def end_step(self, now_s: float, is_whole: bool) -> None: ...
+_RUNTIMES: "weakref.WeakSet[PoolRuntime]" = weakref.WeakSet()
 
 
 class PoolRuntime:
-    """It closes itself once the pool and all its loops are gone, or the program ends."""
+    """Owns a pool's back end, constants, energy manager and saved learning.
 
-    def __init__(self, crew: Backend | None, notebook: ProfileStore | None = None) -> None:
-        """Without a crew, the caller computes."""
-        self.constants = Constants()
-        self.keeper = ProfileSaver(notebook)
-        # Threads may share a pool. Their loops take turns.
+    It is apart from `Pool` because a program may keep a loop and drop the pool. Both refer to the
+    runtime, which closes itself when the last of them is gone, or when the program ends.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        node_link: NodeLink,
+        profile_store: ProfileStore | None,
+        objective: Objective,
+        isolate: bool,
+    ) -> None:
+        """Take over the three collaborators, and wait for the first workers."""
+        self.backend = backend
+        self.profile_store = profile_store
+        # Threads may share a pool. Their calls take turns under this lock.
         self.lock = threading.RLock()
-        self.is_engaged = False
-        # Why it cannot be used.
-        self.refusal: str | None = None
-        # Time steps so far. A call outside any marked step is a step by itself.
-        self.steps = 0
-        # It chooses the frequencies, under an objective other than time.
-        self.pilot: StepListener | None = None
-        self._depth = 0
-        self._is_serial = crew is None
-        self._crews = [crew] if crew else []
-        self._muster_due_s = 0.0
-        # Unwound when it closes, before the workers end.
-        self.cleanup = contextlib.ExitStack()
-        self.cleanup.callback(self.keeper.close)
-        self._finalizer = weakref.finalize(self, _close, os.getpid(), self._crews, self.cleanup)
-        _WORKSHOPS.add(self)
+        self._isolate = isolate
+        self._objective = objective
+        self._constants = ConstantRegistry()
+        self._module_globals = GlobalsTracker(self._constants.is_constant)
+        self._archive = StatsArchive()
+        self._saver = ProfileSaver(profile_store, time.monotonic) if profile_store else None
+        self._why_unusable: str | None = None
+        self._worker_check_due_s = 0.0
+        cleanup = contextlib.ExitStack()
+        self._finalizer = weakref.finalize(self, _close_if_owner, os.getpid(), cleanup)
+        # They close in the opposite order, so that the workers end last.
+        cleanup.callback(backend.close)
+        cleanup.callback(node_link.close)
+        if self._saver:
+            cleanup.callback(self._saver.close)
+        try:
+            self._energy = EnergyManager(objective, backend, time.monotonic, node_link.wake)
+            cleanup.callback(self._energy.close)
+            self.steps = StepCounter(self._energy.frequency_controller)
+            node_link.start(self._energy)
+            self.prepare_workers(must_isolate=False, timeout_s=None)
+        except BaseException:
+            self._finalizer()
+            raise
+        _RUNTIMES.add(self)
 
-    def crew_for(
-        self, must_isolate: bool = False, timeout_s: float | None = None
-    ) -> Backend | None:
-        """For the next call. None: it runs in the caller, as does one within another."""
-        if self.refusal:
-            raise JoulepaceError(self.refusal)
-        if self.is_engaged or (self._is_serial and not must_isolate):
-            return None
-        if not self._crews:
-            self._crews.append(ProcessBackend(1, isolate=True))
-        crew, now_s = self._crews[0], clock.now_s()
+    @classmethod
+    def serial(cls) -> Self:
+        """Make the runtime of a pickled copy of a pool or a loop, which computes in the caller."""
+        no_readings = NoReadings("energy is unknown in a copy of a pool; ask the original")
+        backend = open_backend("processes", BackendOptions(workers=1))
+        return cls(backend, no_readings, None, Objective(), isolate=False)
+
+    def create_autotuner(
+        self,
+        schedule: object,
+        limits: ChunkLimits,
+        *,
+        name: str | None = None,
+        has_timeout: bool = False,
+        copies_stragglers: bool = True,
+    ) -> Autotuner:
+        """Make the autotuner of a new loop. With a name, what it learns is loaded and saved."""
+        saver = self._saver
+        with self.lock:
+            autotuner = Autotuner(
+                schedule,
+                limits,
+                # A chunk that hangs in the caller could not be ended.
+                may_use_caller=not (self._isolate or has_timeout),
+                rng=Random(),
+                copies_stragglers=copies_stragglers,
+                has_deadline=self._energy.has_deadline,
+                load_profiles=partial(saver.load, name) if saver and name else tuple,
+            )
+            if saver and name:
+                if autotuner.learns:
+                    saver.track_loop(name, autotuner)
+                if self._energy.frequency_controller:
+                    saver.track_program(name, self._energy.frequency_controller)
+        return autotuner
+
+    def create_observers(
+        self, loop: object, name: str, autotuner: Autotuner
+    ) -> tuple[StatsRecorder, list[LoopObserver]]:
+        """Return all observers of a new loop, and apart the one that keeps its statistics."""
+        energy = self._energy.observe_loop(autotuner.rescale)
+        recorder = StatsRecorder(name, autotuner.schedule_name, energy.usage)
+        self._archive.add(recorder, loop)
+        observers: list[LoopObserver] = [recorder, energy]
+        if self._saver:
+            observers.append(self._saver)
+        return recorder, observers
+
+    def create_sender(self, body: Callable[..., Any], items: Sequence[Any] | None) -> TaskSender:
+        """Make the sender of a new loop."""
+        return TaskSender(self.backend, self._constants, self._module_globals, body, items)
+
+    def prepare_workers(self, must_isolate: bool, timeout_s: float | None) -> bool:
+        """Get the workers ready for a call, and return False if it is to run without them.
+
+        A call from inside a body runs without, since the workers are busy with the outer call.
+        """
+        if self._why_unusable:
+            raise JoulepaceError(self._why_unusable)
+        backend = self.backend
+        if self.steps.is_in_call or (backend.is_serial and not must_isolate):
+            return False
         if must_isolate:
-            crew.hire_spare()
-        if crew.is_changed or now_s >= self._muster_due_s:
-            self.keeper.on_time(now_s)
-            try:
-                crew.muster(min(timeout_s or WORKER_WAIT_S, WORKER_WAIT_S))
-            except NoWorkersError as error:
-                if timeout_s:
-                    raise LoopTimeoutError(str(error)) from None
-                raise
-            except JoulepaceError:
-                raise
-            except BaseException:
-                crew.reset()
-                raise
-            crew.is_changed, self._muster_due_s = False, now_s + MUSTER_EVERY_S
-        return crew
+            backend.start_spare()
+        if backend.needs_refresh or time.monotonic() >= self._worker_check_due_s:
+            self._refresh_workers(timeout_s)
+        return True
 
-    def begin_step(self) -> None:
-        """With the lock held, as for `end_step`. Steps within a step are part of it."""
-        if self.pilot is not None and not (self._depth or self.refusal):
-            self.pilot.begin_step(clock.now_s())
-        self._depth += 1
+    def add_constant(self, value: object) -> Any:
+        """Register a constant, and return the copy that stands for it."""
+        with self.lock:
+            return self._constants.add(value)
 
-    def end_step(self, is_whole: bool) -> None:
-        self._depth -= 1
-        if not self._depth:
-            self.steps += is_whole
-            if self.pilot is not None and not self.refusal:
-                self.pilot.end_step(clock.now_s(), is_whole)
+    def stats(self) -> PoolStats:
+        """Return the steps and the energy of the whole pool."""
+        return PoolStats(
+            objective=self._objective.objective,
+            steps=self.steps.steps,
+            late_steps=self._energy.late_steps(),
+            **vars(self._energy.usage()),
+        )
+
+    def loops_to_json(self) -> dict[str, Any]:
+        """Return the statistics and the history of each loop, as JSON values."""
+        with self.lock:
+            return self._archive.to_json()
 
     def close(self) -> None:
-        self.refusal = self.refusal or "the pool is closed; call the loop inside its `with` block"
-        self._finalizer()
+        """Save what was learned, and end the workers."""
+        with self.lock:
+            self._disable("the pool is closed; call the loop inside its `with` block")
+            self._finalizer()
 
+    def on_fork(self) -> None:
+        """Refuse all further calls in a forked child, whose workers are its parent's."""
+        self._why_unusable = None
+        self._disable("a pool cannot be used after a fork; make a new one in the child")
+        # Another thread may have held the lock, and does not exist here to release it.
+        self.lock = threading.RLock()
 
-def _disown_all() -> None:
-    for workshop in _WORKSHOPS:
-        workshop.refusal = "a pool cannot be used after a fork; make a new one in the child"
-        # Another thread may have held it.
-        workshop.lock = threading.RLock()
+    def _disable(self, reason: str) -> None:
+        self._why_unusable = self._why_unusable or reason
+        self.steps.detach_observer()
 
-
-os.register_at_fork(after_in_child=_disown_all)
-
-
-def _close(pid: int, crews: list[Backend], cleanup: contextlib.ExitStack) -> None:
-    # A forked copy must leave its parent's workers and sockets alone.
-    if os.getpid() == pid:
+    def _refresh_workers(self, timeout_s: float | None) -> None:
+        started_s = time.monotonic()
         try:
-            cleanup.close()
-        finally:
-            for crew in crews:
-                crew.close()
+            self.backend.refresh(min(timeout_s or WORKER_WAIT_S, WORKER_WAIT_S))
+        except NoWorkersError as error:
+            if timeout_s:
+                raise LoopTimeoutError(str(error)) from None
+            raise
+        except JoulepaceError:
+            raise
+        except BaseException:
+            self.backend.reset()
+            raise
+        self._worker_check_due_s = started_s + WORKER_CHECK_S
+
+
+def _on_fork_in_child() -> None:
+    for runtime in _RUNTIMES:
+        runtime.on_fork()
+
+
+os.register_at_fork(after_in_child=_on_fork_in_child)
+
+
+def _close_if_owner(owner_pid: int, cleanup: contextlib.ExitStack) -> None:
+    # A forked copy must leave its parent's workers and sockets alone.
+    if os.getpid() == owner_pid:
+        cleanup.close()

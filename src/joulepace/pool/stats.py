@@ -1,49 +1,124 @@
-"""Keeps a pool's loops for a report, also those that the program has let go."""
+"""The statistics of loops and pools, as `stats` and `Pool.save_stats` give them."""
 
 import dataclasses
 import threading
 import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from joulepace.pool.loop import Loop
-from joulepace.pool.scheduling.autotuner import Autotuner
+from joulepace.pool.energy.usage import EnergyUsage
+from joulepace.pool.history import HistoryRecorder
+from joulepace.pool.observer import LoopObserver
+from joulepace.pool.scheduling.call_record import CallRecord
 
-# Of the loops that are gone, at least so many are kept: those that took the longest.
+# Of the loops that the program has dropped, at least this many are kept: the longest running.
 KEPT_ENDED = 32
 
 
-class _Entry(NamedTuple):
+@dataclass(frozen=True)
+class LoopStats(EnergyUsage):
+    """What a loop has done so far, with the energy that its nodes used during its calls."""
+
+    __module__ = "joulepace"
+
     name: str
-    scheduler: Autotuner
-    # Weak, since a loop holds its body, and a map its items.
-    loop: "weakref.ref[Loop]"
+    schedule: str
+    calls: int = 0
+    seconds: float = 0.0
+    chunks: int = 0
+    # The mean over the calls of 1 - (mean finishing time of the workers) / (the latest).
+    imbalance: float = 0.0
+    # The number of calls with each technique. A call in the caller alone counts as "serial".
+    techniques: dict[str, int] = field(default_factory=dict)
+    last_technique: str | None = None
 
 
-class Journal:
+@dataclass(frozen=True)
+class PoolStats(EnergyUsage):
+    """What a pool has done so far, with the energy of its nodes, between the steps too."""
+
+    __module__ = "joulepace"
+
+    objective: str
+    steps: int
+    # The steps that took longer than the deadline.
+    late_steps: int
+
+
+class StatsRecorder(LoopObserver):
+    """Keeps the totals and the history of one loop."""
+
+    def __init__(self, name: str, schedule: str, energy_usage: Callable[[], EnergyUsage]) -> None:
+        self._name = name
+        self._schedule = schedule
+        self._energy_usage = energy_usage
+        self._history = HistoryRecorder()
+        self._chunks = 0
+        self._imbalance_sum = 0.0
+
+    @property
+    def seconds(self) -> float:
+        """The time of all calls so far."""
+        return self._history.seconds
+
+    def on_call_ended(self, call: CallRecord) -> None:
+        self._chunks += call.chunks
+        self._imbalance_sum += call.imbalance
+        wants_chunks = self._history.add(call.technique, call.n, len(call.labels), call.seconds)
+        if wants_chunks and call.finished_chunks is not None:
+            self._history.add_chunks(call.labels, call.finished_chunks.spans(), call.seconds)
+
+    def stats(self) -> LoopStats:
+        history = self._history
+        return LoopStats(
+            name=self._name,
+            schedule=self._schedule,
+            calls=history.calls,
+            seconds=history.seconds,
+            chunks=self._chunks,
+            imbalance=self._imbalance_sum / max(history.calls, 1),
+            techniques=history.calls_by_technique(),
+            last_technique=history.last_technique,
+            **vars(self._energy_usage()),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the statistics with the history, as JSON values."""
+        history = dataclasses.asdict(self._history.history())
+        return {**dataclasses.asdict(self.stats()), "history": history}
+
+
+class _ArchivedLoop(NamedTuple):
+    recorder: StatsRecorder
+    # The reference is weak, since a loop holds its body, and a map its items.
+    loop: "weakref.ref[object]"
+
+
+class StatsArchive:
+    """Keeps the statistics of a pool's loops for a report, also of loops that were dropped."""
+
     def __init__(self) -> None:
-        self._entries: list[_Entry] = []
+        self._loops: list[_ArchivedLoop] = []
         self._forgotten = 0
         self._lock = threading.Lock()
-        self._sweep_at = 2 * KEPT_ENDED
+        self._prune_at = 2 * KEPT_ENDED
 
-    def enrol(self, name: str, scheduler: Autotuner, loop: Loop) -> None:
+    def add(self, recorder: StatsRecorder, loop: object) -> None:
+        """Keep a recorder for as long as its loop lives, and afterwards if there is room."""
         with self._lock:
-            if len(self._entries) >= self._sweep_at:
-                self._sweep()
-            self._entries.append(_Entry(name, scheduler, weakref.ref(loop)))
+            if len(self._loops) >= self._prune_at:
+                self._prune()
+            self._loops.append(_ArchivedLoop(recorder, weakref.ref(loop)))
 
-    def told(self) -> dict[str, Any]:
-        """Fit for JSON: each loop's `stats` and its history."""
-        loops = [
-            dataclasses.asdict(scheduler.stats(name))
-            | {"history": dataclasses.asdict(scheduler.recorder.history())}
-            for name, scheduler, _ in self._entries
-        ]
+    def to_json(self) -> dict[str, Any]:
+        """Return each loop that was kept, and the number of those that were not."""
+        loops = [archived.recorder.to_json() for archived in self._loops]
         return {"loops": loops, "forgotten_loops": self._forgotten}
 
-    def _sweep(self) -> None:
-        ended = [each.scheduler for each in self._entries if each.loop() is None]
-        dropped = set(sorted(ended, key=lambda each: -each.seconds)[KEPT_ENDED:])
-        self._entries = [each for each in self._entries if each.scheduler not in dropped]
+    def _prune(self) -> None:
+        ended = [archived.recorder for archived in self._loops if archived.loop() is None]
+        dropped = set(sorted(ended, key=lambda recorder: -recorder.seconds)[KEPT_ENDED:])
+        self._loops = [archived for archived in self._loops if archived.recorder not in dropped]
         self._forgotten += len(dropped)
-        self._sweep_at = 2 * len(self._entries)
+        self._prune_at = 2 * len(self._loops)

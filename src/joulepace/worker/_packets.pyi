@@ -1,31 +1,79 @@
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar, TypeAlias
 
 from joulepace.wire.codec import Message
-from joulepace.worker.messages import LoopMessage
 from joulepace.worker.payloads.frames import Frames
 
+# Each large frame starts at a multiple of this many bytes in its file.
 ALIGNMENT: int
 NO_PAYLOAD: Payload
 
+class ChunkTask:
+    """A pool gives a worker a chunk. The first of a call has the arguments as its payload."""
+
+    kind: ClassVar[str]
+    # The chunk runs from the first bound to the last. Each piece in between is timed on its own.
+    bounds: tuple[int, ...]
+    # Whether the worker is to send a `ChunkRequest` before it starts the last piece.
+    asks_early: bool
+    # The key of the constant that is the body, or None if the body comes first in the payload.
+    body_key: int | None
+    # Whether the payload is in the encoding of `payloads._fast`.
+    is_fast: bool
+
+    def __init__(
+        self, bounds: tuple[int, ...], asks_early: bool, body_key: int | None, is_fast: bool
+    ) -> None: ...
+
+class ChunkResult:
+    """A worker has finished a chunk. The payload holds the rows of each piece."""
+
+    kind: ClassVar[str]
+    times_s: list[float]
+    is_fast: bool
+
+    def __init__(self, times_s: list[float], is_fast: bool) -> None: ...
+
+class ChunkRequest:
+    """A worker has nearly finished its chunk, and asks for the next."""
+
+    kind: ClassVar[str]
+
+LoopMessage: TypeAlias = Message | ChunkTask | ChunkResult | ChunkRequest
+
+class Received:
+    """A message has arrived from the worker with this id."""
+
+    worker: int
+    message: LoopMessage
+    frames: Frames
+
+    def __init__(self, worker: int, message: LoopMessage, frames: Frames) -> None: ...
+
+class MemoryFile:
+    """A file in memory that has no name. It is closed when the object is dropped."""
+
+    descriptor: int
+
 class Payload:
-    """A payload that may go to many workers. It is written to shared memory at most once."""
+    """The frames that go with a message. Many workers can be sent the same payload."""
 
     frames: list[Any]
     # Those of the frames that a packet leaves out.
-    large: list[Any]
+    large_frames: list[Any]
     size: int
 
     def __init__(self, frames: Frames = ()) -> None: ...
     def descriptor(self) -> int:
-        """Of a file in memory that holds the large frames."""
+        """Return a file in memory that holds the large frames. It is written only once."""
 
 class PacketCodec:
-    """For one thread at a time."""
+    """Turns messages into packets and back. Only one thread may use it at a time."""
 
     def __init__(self, accepted: Collection[type[Message]]) -> None: ...
-    def pack(self, message: LoopMessage, parcel: Payload) -> bytes: ...
+    def pack(self, message: LoopMessage, payload: Payload) -> bytes: ...
     def unpack(self, packet: Any) -> tuple[LoopMessage, list[Any], list[int]]:
-        """The message, its frames with gaps for `fill`, and the sizes of those gaps."""
+        """Return the message, its frames with None for each large one, and the sizes of those."""
 
-def fill(listed: Frames, large: Frames) -> list[Any]: ...
+def fill_gaps(frames: Frames, large_frames: Frames) -> list[Any]:
+    """Put the large frames where `PacketCodec.unpack` has left None."""

@@ -2,13 +2,22 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 def read_only(value: Any) -> Any:
-    """A body's writes would reach only one worker's copy, so they are made to fail everywhere."""
+    """Return read-only views of an array, or of the arrays in a tuple, list or dict.
 
-def all_read_only(args: Iterable[Any]) -> tuple[Any, ...]: ...
-def compute(
+    A body's writes would reach only one worker's copy, so they are made to fail everywhere.
+    """
+
+def all_read_only(args: Iterable[Any]) -> tuple[Any, ...]:
+    """Apply `read_only` to each argument."""
+
+def call_body(
     body: Callable[..., Any], start: int, stop: int, args: tuple[Any, ...], may_share: bool = False
 ) -> Any:
-    """An array, a list, or a tuple of those. What the body could overwrite later is copied."""
+    """Call the body on one range, and check that it returns one row for each index.
 
-def join(parts: list[Any]) -> Any:
-    """One result, in new memory, from what `compute` returned for consecutive ranges."""
+    The result is an array, a list, or a tuple of those. What a later call of the body could
+    overwrite is copied, unless `may_share` says that the result is used up before then.
+    """
+
+def join_rows(parts: list[Any]) -> Any:
+    """Join the results of consecutive ranges into one, in new memory."""

@@ -4,7 +4,9 @@ from cpython.object cimport PyObject, PyObject_CallObject, PyObject_TypeCheck, P
 from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.string cimport memcmp, memcpy
 
-from joulepace.worker.payloads.ndarray cimport C_ORDER, OWNS_DATA, WRITEABLE, ArrayFields, fields, item_count
+from joulepace.worker.payloads.ndarray cimport (
+    C_ORDER, OWNS_DATA, WRITEABLE, ArrayFields, fields, item_count
+)
 
 import itertools
 
@@ -13,9 +15,25 @@ import numpy as np
 from joulepace.common.errors import InputError
 
 cdef extern from "Python.h":
-    Py_ssize_t references "Py_REFCNT" (PyObject*)
+    Py_ssize_t reference_count "Py_REFCNT" (PyObject*)
 
 cdef object ndarray = np.ndarray, empty = np.empty
+
+
+cdef check_array_layout():
+    """Refuse a NumPy whose arrays are not laid out as `ndarray.pxd` says."""
+    sample = empty((2, 3))
+    cdef ArrayFields* seen = fields(sample)
+    if (
+        seen.ndim != 2
+        or <size_t>seen.data != sample.__array_interface__["data"][0]
+        or <object>seen.dtype is not sample.dtype
+        or seen.flags != sample.flags.num
+    ):
+        raise ImportError(f"joulepace cannot read the arrays of NumPy {np.__version__}; upgrade it")
+
+
+check_array_layout()
 
 
 cdef inline bint is_array(object value):
@@ -23,8 +41,8 @@ cdef inline bint is_array(object value):
 
 
 cdef bint holds_array(object values) except -1:
-    for each in values:
-        if is_array(each):
+    for value in values:
+        if is_array(value):
             return True
     return False
 
@@ -34,32 +52,33 @@ cpdef object read_only(object value):
         value = value.view()
         fields(value).flags &= ~WRITEABLE
     elif type(value) is tuple and holds_array(value):
-        return tuple([read_only(each) for each in value])
+        return tuple([read_only(item) for item in value])
     elif type(value) is list and holds_array(value):
-        return [read_only(each) for each in value]
+        return [read_only(item) for item in value]
     elif type(value) is dict and holds_array(value.values()):
-        return {key: read_only(each) for key, each in value.items()}
+        return {key: read_only(item) for key, item in value.items()}
     return value
 
 
 cpdef tuple all_read_only(args):
-    return tuple([read_only(each) for each in args])
+    return tuple([read_only(arg) for arg in args])
 
 
 cdef bint has_own_memory(object array) except -1:
-    """Whether nothing but this array leads to its data."""
+    """Tell whether nothing but this array refers to its data."""
     if type(array) is not ndarray:
         return False
-    cdef ArrayFields* own = fields(array)
-    if not own.flags & WRITEABLE:
+    cdef ArrayFields* layout = fields(array)
+    if not layout.flags & WRITEABLE:
         return False
-    if own.base == NULL:
-        return own.flags & OWNS_DATA != 0
-    # The one reference is the view's.
-    return references(own.base) == 1 and has_own_memory(<object>own.base)
+    if layout.base == NULL:
+        return layout.flags & OWNS_DATA != 0
+    # The one reference to the base is this view's own.
+    return reference_count(layout.base) == 1 and has_own_memory(<object>layout.base)
 
 
-cdef object owned(object rows, object start, object stop, bint is_fresh, bint may_share):
+cdef object checked_rows(object rows, object start, object stop, bint is_fresh, bint may_share):
+    """Check one column of a result, and copy it unless the body cannot reach it again."""
     cdef bint is_rows = isinstance(rows, list) or (is_array(rows) and fields(rows).ndim > 0)
     if not is_rows or len(rows) != <long long>stop - <long long>start:
         found = f"{len(rows)} rows" if is_rows else f"a value of type {type(rows).__name__}"
@@ -71,51 +90,54 @@ cdef object owned(object rows, object start, object stop, bint is_fresh, bint ma
         if is_fresh and type(rows) is list and not holds_array(rows):
             return rows
         return [row.copy() if is_array(row) else row for row in rows]
-    return rows if may_share or (is_fresh and has_own_memory(rows)) else rows.copy()
+    if may_share or (is_fresh and has_own_memory(rows)):
+        return rows
+    return rows.copy()
 
 
-cpdef object compute(body, start, stop, tuple args, bint may_share=False):
+cpdef object call_body(body, start, stop, tuple args, bint may_share=False):
     result = PyObject_CallObject(body, (start, stop) + args)
-    cdef bint is_fresh = references(<PyObject*>result) == 1
+    cdef bint is_fresh = reference_count(<PyObject*>result) == 1
     if not isinstance(result, tuple):
-        return owned(result, start, stop, is_fresh, may_share)
-    cdef Py_ssize_t at
-    cdef bint is_sole
+        return checked_rows(result, start, stop, is_fresh, may_share)
+    cdef Py_ssize_t column
+    cdef bint is_only_reference
     columns = []
-    for at in range(len(result)):
-        is_sole = is_fresh and references(PyTuple_GET_ITEM(result, at)) == 1
-        columns.append(owned(result[at], start, stop, is_sole, may_share))
+    for column in range(len(result)):
+        is_only_reference = is_fresh and reference_count(PyTuple_GET_ITEM(result, column)) == 1
+        columns.append(checked_rows(result[column], start, stop, is_only_reference, may_share))
     return tuple(columns)
 
 
-cdef bint have_like_rows(ArrayFields* one, ArrayFields* other) noexcept:
+cdef bint have_same_row_shape(ArrayFields* one, ArrayFields* other) noexcept:
     if one.ndim != other.ndim or one.ndim < 1:
         return False
     return memcmp(one.shape + 1, other.shape + 1, (one.ndim - 1) * sizeof(Py_ssize_t)) == 0
 
 
-cdef bint are_alike(list parts) except -1:
+cdef bint have_same_form(list parts) except -1:
     first = parts[0]
     for part in parts:
         if is_array(part):
-            if not is_array(first) or not have_like_rows(fields(part), fields(first)):
+            if not is_array(first) or not have_same_row_shape(fields(part), fields(first)):
                 return False
         elif type(part) is not type(first) or (type(part) is tuple and len(part) != len(first)):
             return False
     return True
 
 
-cpdef object join(list parts):
+cpdef object join_rows(list parts):
     first = parts[0]
-    if not are_alike(parts):
-        forms = " and ".join(sorted({form_of(part) for part in parts})[:2])
+    if not have_same_form(parts):
+        forms = " and ".join(sorted({describe_form(part) for part in parts})[:2])
         raise InputError(f"the body returned {forms}; it must return one form for every range")
     if type(first) is tuple:
-        return tuple([join([part[at] for part in parts]) for at in range(len(first))])
+        columns = [[part[column] for part in parts] for column in range(len(first))]
+        return tuple([join_rows(column_parts) for column_parts in columns])
     if type(first) is list:
         return list(itertools.chain.from_iterable(parts))
-    if is_array(first) and are_blocks(parts):
-        return joined_blocks(parts)
+    if is_array(first) and are_contiguous(parts):
+        return concatenate_contiguous(parts)
     for part in parts:
         # Plain concatenation would drop a mask without a word.
         if type(part) is not ndarray and isinstance(part, np.ma.MaskedArray):
@@ -123,8 +145,8 @@ cpdef object join(list parts):
     return np.concatenate(parts)
 
 
-cdef bint are_blocks(list parts) except -1:
-    """Whether the arrays' bytes, one after the other, are those of the whole."""
+cdef bint are_contiguous(list parts) except -1:
+    """Tell whether the arrays' bytes, one after the other, are those of the joined array."""
     cdef PyObject* dtype = fields(parts[0]).dtype
     for part in parts:
         if type(part) is not ndarray or fields(part).dtype != dtype:
@@ -134,23 +156,23 @@ cdef bint are_blocks(list parts) except -1:
     return (<object>dtype).isbuiltin == 1 and not (<object>dtype).hasobject
 
 
-cdef object joined_blocks(list parts):
-    """As `np.concatenate`, which takes microseconds to begin."""
+cdef object concatenate_contiguous(list parts):
+    """Do what `np.concatenate` does, without the microseconds that it takes to begin."""
     first = parts[0]
     cdef Py_ssize_t size, count = 0, item_bytes = first.itemsize
     for part in parts:
         count += fields(part).shape[0]
     shape = count if fields(first).ndim == 1 else (count, *first.shape[1:])
-    whole = empty(shape, <object>fields(first).dtype)
-    cdef char* to = fields(whole).data
+    joined = empty(shape, <object>fields(first).dtype)
+    cdef char* target = fields(joined).data
     for part in parts:
         size = item_count(fields(part)) * item_bytes
-        memcpy(to, fields(part).data, size)
-        to += size
-    return whole
+        memcpy(target, fields(part).data, size)
+        target += size
+    return joined
 
 
-cdef str form_of(object part):
+cdef str describe_form(object part):
     if is_array(part):
         return f"rows of shape {part.shape[1:]}"
     return f"a tuple of {len(part)}" if isinstance(part, tuple) else "a list"

@@ -1,4 +1,4 @@
-"""Which CPUs each worker runs on. A worker that stays on one kind of core keeps one speed."""
+"""Chooses the CPUs that each worker runs on, since a worker on one kind of core keeps one speed."""
 
 import contextlib
 import os
@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 
 class Affinity(NamedTuple):
-    # None on a machine without cpufreq.
+    """The CPUs that one worker may run on, and the kind of core that they are."""
+
+    # An index into the node's kinds of core, or None on a machine without cpufreq.
     kind: int | None
-    # Empty: wherever the kernel likes.
+    # If this is empty, the kernel places the worker where it likes.
     cpus: frozenset[int] = frozenset()
 
     def apply(self, pid: int) -> None:
+        """Pin a process to these CPUs, if the kernel allows it."""
         if self.cpus:
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(pid, self.cpus)
@@ -21,20 +24,22 @@ class Affinity(NamedTuple):
 def assign_affinities(
     workers: int, kinds: Sequence[Collection[int]], allowed: Collection[int], is_real: bool
 ) -> list[Affinity]:
-    """`kinds` has the CPUs of each, the fastest first. They fill up in that order.
+    """Spread workers over the cores, filling the fastest kind first.
 
-    The CPUs of a board that is not real say nothing about the `allowed` ones of this machine.
+    `kinds` has the CPUs of each kind of core, the fastest first. `allowed` has the CPUs that this
+    process may use. The CPU numbers of a board that is not real say nothing about those.
     """
     if is_real:
-        kinds = [set(each) & set(allowed) for each in kinds]
+        kinds = [set(cpus) & set(allowed) for cpus in kinds]
     cores = [(kind, cpu) for kind, cpus in enumerate(kinds) for cpu in sorted(cpus)]
     taken = [cores[slot % len(cores)] for slot in range(workers)] if cores else []
     if is_real and workers == len(cores):
         return [Affinity(kind, frozenset([cpu])) for kind, cpu in taken]
-    if is_real and sum(map(bool, kinds)) > 1:
+    usable_kinds = [cpus for cpus in kinds if cpus]
+    if is_real and len(usable_kinds) > 1:
         return [Affinity(kind, frozenset(kinds[kind])) for kind, _ in taken]
-    has_own = workers == len(allowed)
-    return [
-        Affinity(taken[slot][0] if taken else None, frozenset(sorted(allowed)[slot:][:has_own]))
-        for slot in range(workers)
-    ]
+    slot_kinds = [kind for kind, _ in taken] if taken else [None] * workers
+    if workers == len(allowed):
+        pairs = zip(slot_kinds, sorted(allowed), strict=True)
+        return [Affinity(kind, frozenset([cpu])) for kind, cpu in pairs]
+    return [Affinity(kind) for kind in slot_kinds]

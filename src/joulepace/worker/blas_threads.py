@@ -1,4 +1,4 @@
-"""Holds the numeric libraries of a process that is running already to one thread, as a worker's."""
+"""Holds numeric libraries to one thread, since each process of a pool has one core."""
 
 import contextlib
 import functools
@@ -6,20 +6,30 @@ import os
 import sys
 from typing import Any
 
-from joulepace.worker.process import THREAD_VARIABLES
+# Libraries read these when they load, so they limit a process that is yet to start.
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+)
 
 
 def limit_blas_threads() -> contextlib.AbstractContextManager[Any]:
-    """From now, until the block ends if there is one. A number that the user has set stands."""
+    """Limit the loaded libraries to one thread, unless the user has set a number.
+
+    The limit starts at once. If the result is used in a `with` statement, it ends with the block.
+    """
     if any(name in os.environ for name in THREAD_VARIABLES):
         return contextlib.nullcontext()
-    limit: contextlib.AbstractContextManager[Any] = _libraries(len(sys.modules)).limit(limits=1)
+    libraries = _find_libraries(len(sys.modules))
+    limit: contextlib.AbstractContextManager[Any] = libraries.limit(limits=1)
     return limit
 
 
 @functools.lru_cache(1)
-def _libraries(modules: int) -> Any:
-    """The search takes milliseconds, so it is repeated only after an import."""
+def _find_libraries(module_count: int) -> Any:
+    """Find the loaded libraries. That takes milliseconds, so it is redone only after an import."""
     import threadpoolctl
 
     return threadpoolctl.ThreadpoolController()

@@ -1,6 +1,8 @@
-"""The chunk protocol between a dispatcher and its workers (Dhandayuthapani 2004, Table 3.1).
+"""The messages of the chunk protocol, between a pool and its workers.
 
-A dispatcher sends code, so this protocol only runs between a user's own processes, or under keys.
+The protocol follows Table 3.1 of Dhandayuthapani (2004). A pool sends code, so it runs only between
+a user's own processes, or under keys. The three messages that go with every chunk are compiled, in
+`_packets`. This module does not import them, because an agent imports it and has no NumPy.
 """
 
 import sys
@@ -9,23 +11,23 @@ from dataclasses import dataclass
 from joulepace.common.schema import Name, Text
 from joulepace.wire.codec import Message
 from joulepace.wire.keys import Identity
-from joulepace.worker.chunk_messages import ChunkRequest, ChunkResult, ChunkTask
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
-# Compiled code can travel between Pythons that agree in this.
+# Byte code can travel only between two Pythons that agree in this.
 PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 
 
 @dataclass(frozen=True)
 class Ready(Message):
-    """A worker's greeting and first request. After that, each `ChunkResult` is also a request."""
+    """A worker announces itself and asks for a first chunk. Each result then asks for the next."""
 
     kind = "ready"
     node: Text = ""
     slot: int = 0
-    # Names this process to its agent.
+    # The name by which the worker's agent knows this process.
     token: Name = "none"
     python: Text = PYTHON
-    # From its agent's offer.
+    # The seal of the agent's offer, which proves that the worker runs on `node`.
     seal: bytes = b""
     # The version of the chunk protocol that it speaks. The first release sends none.
     chunk_protocol: int = 1
@@ -33,9 +35,9 @@ class Ready(Message):
 
 @dataclass(frozen=True)
 class MockCoreSpec:
-    """A worker's core on a mock board."""
+    """The core of a mock board whose speed a worker imitates."""
 
-    # The board's registers, which the worker's user may not be allowed to open itself.
+    # The board's open register file, which the worker's user may not be allowed to open itself.
     descriptor: int
     cluster: int
     freqs_khz: tuple[int, ...]
@@ -44,39 +46,40 @@ class MockCoreSpec:
 
 @dataclass(frozen=True)
 class WorkerConfig(Message):
-    """Given to an agent's new worker on its standard input."""
+    """An agent tells a new worker which pool to serve. It arrives on standard input."""
 
     kind = "invitation"
     endpoint: str
     identity: Identity
     greeting: Ready
     mock: MockCoreSpec | None = None
+    timeouts: Timeouts = DEFAULT_TIMEOUTS
 
 
 @dataclass(frozen=True)
 class Failure(Message):
-    """The payload describes an exception."""
+    """The body has raised an exception, which the payload describes."""
 
     kind = "failure"
 
 
 @dataclass(frozen=True)
 class Environment(Message):
-    """The payload holds the caller's folder, paths and handling of float errors."""
+    """The payload holds the caller's working directory, `sys.path` and NumPy error settings."""
 
     kind = "surroundings"
 
 
 @dataclass(frozen=True)
 class Items(Message):
-    """For `Pool.map`: the payload holds the items of the next `ChunkTask`."""
+    """The payload holds the items of `Pool.map` that belong to the next chunk."""
 
     kind = "items"
 
 
 @dataclass(frozen=True)
 class StoreConstant(Message):
-    """The payload holds a constant."""
+    """The payload holds a constant, which the worker keeps under `key`."""
 
     kind = "keep"
     key: int
@@ -84,50 +87,50 @@ class StoreConstant(Message):
 
 @dataclass(frozen=True)
 class DropConstant(Message):
+    """The constant with this key is no longer needed."""
+
     kind = "forget"
     key: int
 
 
 @dataclass(frozen=True)
 class UserModules(Message):
-    """The payload holds the text of the user's own modules, for a machine that lacks them."""
+    """The payload holds the source of the user's own modules, for a machine that lacks them."""
 
     kind = "sources"
 
 
 @dataclass(frozen=True)
 class ModuleGlobals(Message):
-    """The payload holds variables of those modules, as the caller has them."""
+    """The payload holds global variables of the user's modules, as the caller has them."""
 
     kind = "settings"
 
 
 @dataclass(frozen=True)
 class Ping(Message):
-    """Needs no answer. It can only be sent while the connection stands."""
+    """The pool tests a connection: sending fails if it is broken. There is no answer."""
 
     kind = "ping"
 
 
 @dataclass(frozen=True)
 class Reset(Message):
-    """Forget everything, and send `Ready` again."""
+    """The worker is to drop all that it holds, and send `Ready` again."""
 
     kind = "reset"
 
 
 @dataclass(frozen=True)
 class EndCall(Message):
-    """The call is over, so its arguments can go."""
+    """The call is over, so the worker can free its arguments."""
 
     kind = "end"
-    # The pool is closing.
+    # The pool is closing, and the worker is to exit.
     final: bool = False
 
 
-LoopMessage = Message | ChunkTask | ChunkResult | ChunkRequest
-
-# Beside those of `chunk_messages`.
+# The messages that each side accepts, beside the compiled ones.
 FROM_WORKER = (Ready, Failure)
 TO_WORKER = (
     Environment,

@@ -12,8 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from joulepace.common.errors import WorkerError
-from joulepace.worker.payloads import pickled as pickles
-from joulepace.worker.payloads import safe as data
+from joulepace.worker.payloads import pickled, safe
 from joulepace.worker.payloads.frames import Frames
 
 
@@ -21,68 +20,78 @@ class RemoteError(Exception):
     """Carries a worker's traceback, as the cause of the exception that the caller sees."""
 
 
-def describe(error: BaseException, is_local: bool) -> list[Any]:
+def pack(error: BaseException, is_local: bool) -> list[Any]:
+    """Describe an exception as frames. A local worker adds pickles of it and of its class."""
     base = _builtin_base(type(error))
     state = object.__getstate__(error)
-    own, slots = state if isinstance(state, tuple) else (state, None)
-    return data.pack(
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    attributes = {**(attributes or {}), **(slots or {})}
+    return safe.pack(
         {
             "traceback": "".join(traceback.format_exception(error)),
-            "pickles": [_pickled(each) for each in (error, type(error))] if is_local else None,
-            "classes": [_full_name(each) for each in type(error).__mro__],
+            "pickles": [_pickled(error), _pickled(type(error))] if is_local else None,
+            "classes": [_full_name(cls) for cls in type(error).__mro__],
             "message": _message(error),
-            "args": [_as_data(each) for each in base.__reduce__(error)[1]],
-            "attributes": {k: _as_data(v) for k, v in {**(own or {}), **(slots or {})}.items()},
+            "args": [_as_data(arg) for arg in base.__reduce__(error)[1]],
+            "attributes": {name: _as_data(value) for name, value in attributes.items()},
         }
     )
 
 
-def rebuild(frames: Frames, is_local: bool) -> Exception:
-    """The worker's own exception where that is possible, and safe: SystemExit would end us."""
-    told = data.unpack(frames)
-    error = None
-    for candidate in _candidates(told, is_local):
-        if isinstance(candidate, Exception) and _gist(_message(candidate)) == _gist(
-            told["message"]
-        ):
-            error = candidate
-            break
-    error = error or WorkerError(f"the body raised {told['classes'][0][1]}: {told['message']}")
-    error.__cause__ = RemoteError(f"\n{told['traceback']}")
+def unpack(frames: Frames, is_local: bool) -> Exception:
+    """Rebuild a worker's exception, or else make a `WorkerError` that describes it.
+
+    Only an `Exception` is rebuilt, since a `SystemExit` from a worker would end the caller.
+    """
+    description = safe.unpack(frames)
+    error = _rebuild(description, is_local)
+    error.__cause__ = RemoteError(f"\n{description['traceback']}")
     return error
 
 
-def _candidates(told: dict[str, Any], is_local: bool) -> Iterator[object]:
-    """From the most faithful to the least."""
-    known = {_full_name(each): each for each in _subclasses(Exception)}
-    classes = [known[name] for name in told["classes"] if name in known]
+def _rebuild(description: dict[str, Any], is_local: bool) -> Exception:
+    """Return the first reconstruction that has the original's message."""
+    wanted = _without_addresses(description["message"])
+    for candidate in _candidates(description, is_local):
+        if isinstance(candidate, Exception) and _without_addresses(_message(candidate)) == wanted:
+            return candidate
+    _, class_name = description["classes"][0]
+    return WorkerError(f"the body raised {class_name}: {description['message']}")
+
+
+def _candidates(description: dict[str, Any], is_local: bool) -> Iterator[object]:
+    """Yield reconstructions of the exception, from the most faithful to the least."""
+    known = {_full_name(cls): cls for cls in _subclasses(Exception)}
+    classes = [known[name] for name in description["classes"] if name in known]
     if is_local:
         with contextlib.suppress(Exception):
-            yield pickles.unpack_at_home(told["pickles"][0])
+            yield pickled.unpack_in_caller(description["pickles"][0])
         with contextlib.suppress(Exception):
-            classes.insert(0, pickles.unpack_at_home(told["pickles"][1]))
+            classes.insert(0, pickled.unpack_in_caller(description["pickles"][1]))
     for cls in classes:
         base = _builtin_base(cls)
-        for args in (told["args"], [told["message"]]):
+        for args in (description["args"], [description["message"]]):
             with contextlib.suppress(Exception):
                 error = base.__new__(cls, *args)
                 base.__init__(error, *args)
-                for name, value in told["attributes"].items():
+                for name, value in description["attributes"].items():
                     if name == "__notes__" or not name.startswith("__"):
                         BaseException.__setattr__(error, name, value)
                 yield error
 
 
 def _subclasses(cls: type[Exception]) -> Iterator[type[Exception]]:
-    for each in cls.__subclasses__():
-        yield each
-        yield from _subclasses(each)
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
 
 
 def _builtin_base(cls: type[BaseException]) -> type[BaseException]:
-    built_in = (each for each in cls.__mro__ if vars(builtins).get(each.__name__) is each)
-    base: type[BaseException] = next(each for each in built_in if issubclass(each, BaseException))
-    return base
+    built_in = (base for base in cls.__mro__ if vars(builtins).get(base.__name__) is base)
+    nearest: type[BaseException] = next(
+        base for base in built_in if issubclass(base, BaseException)
+    )
+    return nearest
 
 
 def _full_name(cls: type) -> tuple[str, str]:
@@ -97,21 +106,21 @@ def _message(error: BaseException) -> str:
         return "(its message cannot be shown)"
 
 
-def _gist(message: str) -> str:
-    """A copy of an object lies at another address."""
+def _without_addresses(message: str) -> str:
+    """Remove memory addresses, which differ between an object and its copy."""
     return re.sub(r" at 0x[0-9a-f]+", "", message)
 
 
 def _pickled(value: object) -> list[bytes] | None:
     try:
-        return pickles.Pickler().snapshot(value)
+        return pickled.Pickler().snapshot(value)
     except Exception:
         return None
 
 
 def _as_data(value: object) -> object:
     try:
-        data.pack(value)
+        safe.pack(value)
     except Exception:
         with contextlib.suppress(Exception):
             return repr(value)

@@ -1,4 +1,4 @@
-"""Carries the user's own modules, as text, to workers that cannot import them."""
+"""Carries the user's own modules, as source text, to workers that cannot import them."""
 
 import contextlib
 import importlib.abc
@@ -11,68 +11,84 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
-# By module name: its file's name and text.
-Texts = Mapping[str, tuple[str, bytes]]
+# This maps a module's name to the path and the content of its file.
+ModuleSources = Mapping[str, tuple[str, bytes]]
+# A global variable is its module's name, its own name and its value.
+GlobalVariable = tuple[str, str, object]
 
 _INSTALLED = re.compile("/(site|dist)-packages/")
 
 
-class Collector:
-    """In the caller. A module is the user's own if it is Python text and was not installed."""
+class UserModuleCollector:
+    """Finds the user's own modules in the caller: those in Python that were not installed."""
 
     def __init__(self) -> None:
-        # A new object whenever there are more.
-        self.texts: dict[str, tuple[str, bytes]] = {}
+        # This is replaced whenever it grows, so a change shows in its identity.
+        self.sources: ModuleSources = {}
         self._seen: set[str] = set()
-        self._count = 0
+        self._module_count = 0
 
     def refresh(self) -> None:
-        if len(sys.modules) == self._count:
+        """Look at the modules that have been imported since the last time."""
+        if len(sys.modules) == self._module_count:
             return
         modules = sys.modules.copy()
-        self._count, standard = len(modules), sysconfig.get_path("stdlib") + "/"
+        self._module_count = len(modules)
+        standard_library = sysconfig.get_path("stdlib") + "/"
         found = {}
         for name in modules.keys() - self._seen:
             self._seen.add(name)
-            # Not `getattr`, which would load a lazy module.
             module = modules[name]
+            # `getattr` would load a lazy module.
             origin = vars(module).get("__file__") if type(module) is ModuleType else None
             if not isinstance(origin, str) or name.partition(".")[0] in ("joulepace", "__main__"):
                 continue
-            is_installed = origin.startswith(standard) or _INSTALLED.search(origin)
+            is_installed = origin.startswith(standard_library) or _INSTALLED.search(origin)
             if origin.endswith(".py") and not is_installed:
                 with contextlib.suppress(OSError):
                     found[name] = origin, Path(origin).read_bytes()
         if found:
-            self.texts = self.texts | found
+            self.sources = {**self.sources, **found}
 
 
-class Finder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
-    """In a worker. It is asked last, so a module that is installed there wins."""
+class UserModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
+    """Lets a worker import the sources that it was sent. A module installed there wins."""
 
     def __init__(self) -> None:
-        self._texts: Texts = {}
+        self._sources: ModuleSources = {}
 
-    def offer(self, texts: Texts) -> None:
-        self._texts = texts
+    def install(self, sources: ModuleSources) -> None:
+        """Make these modules importable, in place of any that were sent before."""
+        self._sources = sources
         if self not in sys.meta_path:
             sys.meta_path.append(self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name in self._texts:
+        if name in self._sources:
             return importlib.util.spec_from_loader(name, self)
-        # A package without an __init__.py.
-        if any(each.startswith(f"{name}.") for each in self._texts):
+        # A package without an __init__.py is known only by the modules in it.
+        if any(module.startswith(f"{name}.") for module in self._sources):
             return importlib.machinery.ModuleSpec(name, None, is_package=True)
         return None
 
     def get_filename(self, name: str) -> str:
-        return self._texts[name][0]
+        return self._sources[name][0]
 
     def get_data(self, path: str) -> bytes:
-        for origin, text in self._texts.values():
+        for origin, content in self._sources.values():
             if origin == path:
-                return text
+                return content
         raise FileNotFoundError(path)
+
+
+def set_globals(variables: list[GlobalVariable]) -> list[GlobalVariable]:
+    """Set the variables of the modules that are imported, and return the other variables."""
+    unset = []
+    for module, name, value in variables:
+        if module in sys.modules:
+            setattr(sys.modules[module], name, value)
+        else:
+            unset.append((module, name, value))
+    return unset

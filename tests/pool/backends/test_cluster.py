@@ -14,15 +14,24 @@ import pytest
 
 import joulepace
 from joulepace.pool.backends import cluster
-from joulepace.wire.agent_messages import SILENCE_S
 
-from support.processes import WORKERS, Launcher, children_of, eventually, is_alive, run
+from support.processes import (
+    SHORT_TIMEOUTS,
+    WORKERS,
+    Launcher,
+    children_of,
+    eventually,
+    is_alive,
+    run,
+)
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def rack(tmp_path_factory):
     with contextlib.closing(Launcher(tmp_path_factory.mktemp("rack"))) as launcher:
-        launcher.controller()
+        launcher.controller(timeouts=SHORT_TIMEOUTS)
         for name in "ab":
             launcher.agent(name, *WORKERS, 1)
         for name in "ab":
@@ -80,7 +89,7 @@ def test_an_exception_keeps_its_type_and_names_the_node(pool):
 
 def test_a_worker_that_holds_the_gil_is_not_taken_for_dead(pool):
     def body(start, stop):
-        ctypes.PyDLL(None).sleep(int(SILENCE_S) + 2)
+        ctypes.PyDLL(None).sleep(int(SHORT_TIMEOUTS.silence_s) + 2)
         return [os.getpid()]
 
     before = pids_of(pool)
@@ -110,7 +119,7 @@ def test_two_programs_share_the_workers(pool, rack):
 def test_another_python_gets_names_and_is_refused_code(pool):
     pids_of(pool)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("joulepace.pool.shipping.sender.PYTHON", "cpython 9.9")
+        patch.setattr("joulepace.pool.shipping._sender.PYTHON", "cpython 9.9")
         assert pool.loop(np.arange)(3).tolist() == [0, 1, 2]
         with pytest.raises(joulepace.InputError, match=r"this program cpython 9\.9, so lambdas"):
             pool.loop(lambda start, stop: [0])(1)
@@ -184,7 +193,7 @@ def test_code_runs_only_with_workers_and_the_users_key(launcher, tmp_path, monke
     launcher.controller()
     launcher.agent("a")
     launcher.node("a")
-    monkeypatch.setattr(cluster, "UNLENT_S", 0.2)
+    monkeypatch.setattr(cluster, "LOAN_WAIT_S", 0.2)
     with pytest.raises(joulepace.WorkerError, match="start the agents with --workers"):
         joulepace.Pool.connect(launcher.address)
     monkeypatch.undo()

@@ -1,4 +1,4 @@
-"""The pilot on any hardware, against a plant that is simpler than the simulated rack."""
+"""The frequency controller on any hardware, against a plant that is simpler than the simulated rack."""
 
 from collections import Counter
 
@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from joulepace.pool.energy.frequency_control import FrequencyController
 from joulepace.pool.energy.objective import Objective
-from joulepace.pool.scheduling.autotuner import Effort
 from joulepace.wire.node_info import CoreKind, Hardware, LentNode, Reading
 
 
@@ -15,29 +14,32 @@ class Plant:
     """Work goes to whoever is free, and each kind of core is half as fast as the one before."""
 
     def __init__(self, goal, nodes, slots):
-        self.pilot, self.now_s, self.resting = FrequencyController(goal, self), 0.0, ()
-        self.pilot.nodes = nodes
+        self.controller, self.now_s, self.resting = FrequencyController(goal, self), 0.0, ()
+        self.controller.on_nodes(nodes)
         self._nodes = {node.name: node for node in nodes}
         self._places = [(node.name, slot) for node in nodes for slot in range(slots)]
 
-    def places(self):
+    def worker_slots(self):
         return {place: place for place in self._places}
 
     def on_new_freqs(self):
         pass
 
-    def rest(self, workers):
+    def set_idle_workers(self, workers):
         self.resting = workers
 
     def rescale(self, ratio_of):
         assert all(0 < ratio_of(place) < 1e6 for place in self._places)
 
     def share_of_top(self, name, rank):
-        kinds, asked = self._nodes[name].hardware.kinds, self.pilot.freqs_khz(self.now_s).get(name)
+        kinds, asked = (
+            self._nodes[name].hardware.kinds,
+            self.controller.freqs_khz(self.now_s).get(name),
+        )
         return asked[rank] / max(kinds[rank].freqs_khz) if asked else 1.0
 
     def step(self, work_s):
-        self.pilot.begin_step(self.now_s)
+        self.controller.begin_step(self.now_s)
         speeds, power_w = {}, Counter()
         for name, slot in set(self._places) - set(self.resting):
             rank = (self._nodes[name].hardware.worker_kinds or [0] * 9)[slot]
@@ -46,11 +48,11 @@ class Plant:
             power_w[name] += share**3 / 3**rank
         seconds = work_s / sum(speeds.values())
         self.now_s += seconds + 0.1
-        self.pilot.on_work(Effort(100, seconds, dict.fromkeys(speeds, seconds), False))
+        self.controller.on_call(100, seconds, dict.fromkeys(speeds, seconds), is_trial=False)
         for name, node in self._nodes.items():
             reading = Reading(name, node.basis and 0.5 + power_w[name], seconds + 0.1, leased=True)
-            self.pilot.readings.append((reading, self.now_s))
-        self.pilot.end_step(self.now_s - 0.1)
+            self.controller.on_reading(reading, self.now_s)
+        self.controller.end_step(self.now_s - 0.1)
         return seconds
 
 
@@ -80,12 +82,12 @@ def test_it_asks_only_for_what_is_offered_and_keeps_a_deadline(rack, objective, 
     )
     for _ in range(60):
         plant.step(work_s)
-        asked = plant.pilot.freqs_khz(plant.now_s)
+        asked = plant.controller.freqs_khz(plant.now_s)
         assert set(asked) == {node.name for node in nodes if not node.refusal}
         for node in nodes:
             pairs = zip(asked.get(node.name, ()), node.hardware.kinds, strict=not node.refusal)
             assert all(freq_khz in kind.freqs_khz for freq_khz, kind in pairs)
-    assert plant.pilot.late_steps <= 4
+    assert plant.controller.late_steps <= 4
 
 
 def test_unlike_boards_get_frequencies_of_their_own():

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import joulepace
-from joulepace.agent import state_dir as places
-from joulepace.pool.energy import local_agent as own_board
+from joulepace.agent import state_dir
+from joulepace.pool.energy import local_agent
 from joulepace.wire.agent_messages import SILENCE_S
 
 from support.processes import children_of, eventually, is_alive
@@ -19,8 +19,8 @@ from support.sysfs import RAILS_UW, Tree
 
 PROGRAM = """
 import pathlib, sys, time, joulepace
-from joulepace.pool.energy import local_agent as own_board
-own_board.ROOT = pathlib.Path(sys.argv[1])
+from joulepace.pool.energy import local_agent
+local_agent.ROOT = pathlib.Path(sys.argv[1])
 loop = joulepace.Pool(1, objective="energy").loop(lambda a, b: time.sleep(0.01) or [0])
 while True:
     loop(1)
@@ -29,7 +29,7 @@ while True:
 
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
-    monkeypatch.setattr(own_board, "ROOT", tmp_path / "root")
+    monkeypatch.setattr(local_agent, "ROOT", tmp_path / "root")
     return Tree(tmp_path / "root")
 
 
@@ -87,12 +87,12 @@ def test_the_board_is_restored_if_the_program_dies_or_freezes(tree, launcher, ho
     eventually(lambda: not any(map(is_alive, children)))
 
 
-def test_the_board_is_restored_if_the_companion_is_killed(tree, launcher):
+def test_the_board_is_restored_if_the_local_agent_is_killed(tree, launcher):
     before = limits_khz(tree), tree.governors()
     program = launcher.spawn(sys.executable, "-P", "-c", PROGRAM, tree.root)
     eventually(lambda: (limits_khz(tree), tree.governors()) != before)
     for pid in children_of(program.pid):
-        if "companion" in Path(f"/proc/{pid}/cmdline").read_text():
+        if "joulepace.agent.local" in Path(f"/proc/{pid}/cmdline").read_text():
             os.kill(pid, signal.SIGKILL)
     eventually(lambda: (limits_khz(tree), tree.governors()) == before)
     assert program.poll() is None
@@ -100,7 +100,7 @@ def test_the_board_is_restored_if_the_companion_is_killed(tree, launcher):
 
 def test_a_board_that_an_agent_holds_is_not_steered(tree, caplog):
     before = tree.snapshot()
-    with places.cpufreq_lock(tree.root), joulepace.Pool(1, objective="edp") as pool:
+    with state_dir.cpufreq_lock(tree.root), joulepace.Pool(1, objective="edp") as pool:
         assert pool.loop(nap)(20) == [0] * 20
         assert tree.snapshot() == before
     assert "localhost is not steered: another agent is steering" in caplog.text

@@ -9,8 +9,8 @@ import pytest
 import joulepace
 from joulepace.pool.energy.frequency_control import IDLE_S
 from joulepace.pool.energy.objective import Objective
+from joulepace.pool.scheduling.techniques._sizers import CostMap
 from joulepace.pool.scheduling.techniques.base import Timing, Turn
-from joulepace.pool.scheduling.techniques.cost_map import CostMap
 from joulepace.pool.scheduling.techniques.weighted import Awf, Wf
 from joulepace.sim.loops.cluster import Costs, SimulatedCluster
 from joulepace.sim.loops.energy_rack import Fixed, Program, Rack
@@ -34,7 +34,7 @@ def run(rack, program, steps):
 
 
 def freqs_khz(rack):
-    return rack.steward.freqs_khz()["xu3-0"]
+    return rack.manager.freqs_khz()["xu3-0"]
 
 
 @pytest.mark.parametrize("program", [COMPUTING, WAITING], ids=["computing", "waiting"])
@@ -65,7 +65,7 @@ def test_a_deadline_is_met_on_less_energy_and_follows_a_growing_program(schedule
     rack = rack_for(goal, schedule=schedule)
     seconds, energy_j = run(rack, COMPUTING, 400)
     assert energy_j.mean() < 0.93 * run(rack_for(goal, TOP, schedule), COMPUTING, 50)[1].mean()
-    assert (seconds > goal.deadline_s).sum() == rack.steward.pilot.late_steps <= 8
+    assert (seconds > goal.deadline_s).sum() == rack.manager.frequency_controller.late_steps <= 8
     slow_khz = freqs_khz(rack)[0]
     seconds, _ = run(rack, Program(1.3 * COMPUTING.costs_s), 200)
     assert (seconds > goal.deadline_s).sum() <= 8
@@ -75,7 +75,7 @@ def test_a_deadline_is_met_on_less_energy_and_follows_a_growing_program(schedule
 def test_little_cores_rest_if_they_hold_a_static_loop_up():
     rack = rack_for(Objective("energy"), schedule="static")
     run(rack, COMPUTING, 300)
-    assert rack.loop.team == [0, 1, 2, 3, 8, 9, 10, 11]
+    assert rack.loop.workers == [0, 1, 2, 3, 8, 9, 10, 11]
     assert freqs_khz(rack)[1] == 200_000
 
 
@@ -83,19 +83,21 @@ def test_a_deadline_out_of_reach_gets_full_speed_and_a_warning(caplog):
     rack = rack_for(Objective("deadline", 0.01))
     run(rack, COMPUTING, 200)
     assert freqs_khz(rack) == TOP
-    assert "the deadline of 0.01 s is out of reach" in rack.steward.bill().problems[0]
+    assert "the deadline of 0.01 s is out of reach" in rack.manager.usage().problems[0]
     assert caplog.text.count("out of reach") == 1
 
 
 def test_what_was_learned_at_another_size_is_borrowed():
     def early_cost(lessons):
         rack = rack_for(Objective("deadline", 0.25))
-        rack.steward.pilot.recalled = lessons
+        rack.manager.frequency_controller.recall(lessons)
         return run(rack, Program(np.full(900, 0.002), 0.7), 30)[1].mean()
 
     teacher = rack_for(Objective("energy"))
     run(teacher, WAITING, 300)
-    stored = decode(encode(Profiles("loop", tuple(teacher.steward.pilot.lessons()))), [Profiles])
+    stored = decode(
+        encode(Profiles("loop", tuple(teacher.manager.frequency_controller.profiles()))), [Profiles]
+    )
     assert early_cost(stored.lessons) < 0.995 * early_cost(())
 
 
@@ -103,17 +105,17 @@ def test_the_meter_agrees_with_the_rack():
     rack = rack_for(Objective("deadline", 0.2))
     seconds, _ = run(rack, COMPUTING, 150)
     # The sensors lag, so the first refresh, at full speed, counts twice.
-    assert rack.steward.bill().energy_j == pytest.approx(rack.sensed_j, rel=0.02)
-    in_loop_j = rack.loop.scheduler.stats("").energy_j
+    assert rack.manager.usage().energy_j == pytest.approx(rack.sensed_j, rel=0.02)
+    in_loop_j = rack.loop.stats.energy_j
     assert in_loop_j == pytest.approx(rack.sensed_j * seconds.sum() / rack.now_s, rel=0.05)
 
 
 def test_a_refused_node_is_left_alone_and_the_others_are_steered(caplog):
     rack = rack_for(Objective("deadline", 0.2))
-    free, taken = rack.steward.pilot.nodes
-    rack.steward.hear(LentNodes((free, dataclasses.replace(taken, refusal="it is taken"))))
+    free, taken = rack.nodes
+    rack.manager.on_message(LentNodes((free, dataclasses.replace(taken, refusal="it is taken"))))
     seconds, _ = run(rack, COMPUTING, 200)
-    assert list(rack.steward.freqs_khz()) == ["xu3-0"]
+    assert list(rack.manager.freqs_khz()) == ["xu3-0"]
     assert freqs_khz(rack)[0] <= 1_200_000
     assert fmean(seconds <= 0.2) >= 0.98
     assert "xu3-1 is not steered: it is taken" in caplog.text
@@ -124,7 +126,7 @@ def test_boards_are_given_back_while_the_program_does_something_else():
     run(rack, WAITING, 100)
     chosen_khz = freqs_khz(rack)
     rack.idle(IDLE_S + 1)
-    assert rack.steward.freqs_khz() == {}
+    assert rack.manager.freqs_khz() == {}
     rack.step(WAITING)
     assert freqs_khz(rack) == chosen_khz
 
@@ -171,7 +173,7 @@ def test_under_a_deadline_auto_keeps_a_reserve():
         # Undisturbed workers make the techniques without a reserve a little faster.
         rack = Rack(SimulatedCluster([1.0] * 16, COSTS), 7, goal, "auto")
         run(rack, Program(np.full(2048, 1e-4)), 300)
-        used = rack.loop.scheduler.stats("").techniques
+        used = rack.loop.stats.techniques
         return (used.get("paced-50", 0) + used.get("paced-30", 0)) / 300
 
     assert reserved_share(Objective()) < 0.5 < 0.8 < reserved_share(Objective("deadline", 0.025))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import joulepace
-from joulepace.learning import profiles as lessons
+from joulepace.learning import profiles
 from joulepace.learning.profiles import LoopProfile
 from joulepace.sim.loops.cluster import ClusterState, Costs, SimulatedCluster, SimulatedLoop
 
@@ -22,20 +22,12 @@ TINY, FALLING = np.full(400, 1e-8), np.linspace(2e-3, 0, 400)
 
 def play(loop, loads, cluster=RACK, seed=0):
     """The seconds and the technique of each call."""
-    return zip(
-        *(
-            (
-                loop.run(ClusterState(cluster, seed, at), load),
-                loop.scheduler.stats("").last_technique,
-            )
-            for at, load in enumerate(loads)
-        ),
-        strict=True,
-    )
+    calls = [loop.run(ClusterState(cluster, seed, step), load) for step, load in enumerate(loads)]
+    return [call.seconds for call in calls], [call.technique for call in calls]
 
 
 def total_s(schedule, loads, cluster=RACK, seed=0):
-    return sum(next(play(SimulatedLoop(cluster, schedule, seed), loads, cluster, seed)))
+    return sum(play(SimulatedLoop(cluster, schedule, seed), loads, cluster, seed)[0])
 
 
 def test_a_call_worked_by_hand():
@@ -74,26 +66,26 @@ def test_a_long_loop_is_not_tried_in_the_caller():
 
 
 @pytest.mark.parametrize("size", [400, 1000])
-def test_lessons_spare_a_later_run_its_search_even_at_another_size(size):
+def test_profiles_spare_a_later_run_its_search_even_at_another_size(size):
     # Chunks are costly here, so the favourite is not the one that it starts with.
     cluster = SimulatedCluster([1] * 8, dataclasses.replace(COSTS, chunk_s=0.02))
-    first, later, fresh = (SimulatedLoop(cluster, "auto", 0) for _ in range(3))
+    first, fresh = (SimulatedLoop(cluster, "auto", 0) for _ in range(2))
     favourite = list(play(first, [FALLING] * 100, cluster))[1][-1]
-    later.scheduler.recalled = first.scheduler.lessons()
+    later = SimulatedLoop(cluster, "auto", 0, saved_profiles=first.autotuner.profiles())
     loads = [np.linspace(2e-3, 0, size)] * 12
     (later_s, chosen), (fresh_s, _) = (play(each, loads, cluster) for each in (later, fresh))
     assert chosen[1] == favourite != "paced-50"
     assert sum(later_s) < sum(fresh_s)
 
 
-def test_nearer_lessons_weigh_more_and_far_ones_nothing():
+def test_nearer_profiles_weigh_more_and_far_ones_nothing():
     known = [
         LoopProfile("sarsa", n, 4, {"q": q}) for n, q in [(256, 0.0), (2048, 1.0), (2**20, 9.0)]
     ]
-    values, is_borrowed = lessons.nearest(known, "sarsa", 1024, 4)
+    values, is_borrowed = profiles.nearest(known, "sarsa", 1024, 4)
     assert (0.5 < values["q"] < 1, is_borrowed) == (True, True)
-    assert lessons.nearest(known, "sarsa", 256, 4) == ({"q": 0.0}, False)
-    assert lessons.nearest(known, "sarsa", 256, 1024)[0] == {}
+    assert profiles.nearest(known, "sarsa", 256, 4) == ({"q": 0.0}, False)
+    assert profiles.nearest(known, "sarsa", 256, 1024)[0] == {}
 
 
 def tour_is_made(state):

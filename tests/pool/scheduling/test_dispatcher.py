@@ -7,17 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from joulepace import WorkerError
-from joulepace.pool.scheduling._dispatcher import CALLER, CostEstimate, Dispatcher
+from joulepace.pool.scheduling._dispatcher import CALLER, Chunker, CostEstimate, Dispatcher
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
-from joulepace.pool.scheduling.cutter import Chunker
 from joulepace.pool.scheduling.techniques import TECHNIQUES
-from joulepace.pool.scheduling.techniques.cost_map import CostMap
+from joulepace.pool.scheduling.techniques._sizers import CostMap
 from joulepace.pool.scheduling.techniques.feedback_guided import Paced, Survey
 
 
-def start(name, n, workers, **outlook):
-    cutter = Chunker(TECHNIQUES[name](), n, len(workers), ChunkLimits())
-    return Dispatcher(cutter, workers, CostEstimate(**outlook), 0.0)
+def start(name, n, workers, **estimate):
+    chunker = Chunker(TECHNIQUES[name](), n, len(workers), ChunkLimits())
+    return Dispatcher(chunker, workers, CostEstimate(**estimate), 0.0)
 
 
 def orders(dispatcher, now_s=0.0):
@@ -69,11 +68,11 @@ def test_each_index_counts_once_whatever_the_order_and_the_failures(
 ):
     limits = ChunkLimits(min_chunk, None if extra is None else min_chunk + extra)
     workers = [*range(count - with_caller), *[CALLER] * with_caller]
-    costs, outlook = CostMap(max(n, 1), count), CostEstimate()
+    costs, estimate = CostMap(max(n, 1), count), CostEstimate()
     own = {"survey": Survey, "paced": lambda: Paced(costs, rng.choice([0.5, 1]))}
     technique = {**TECHNIQUES, **own}[name]()
     for _ in range(3):
-        dispatcher = Dispatcher(Chunker(technique, n, count, limits), workers, outlook, 0.0)
+        dispatcher = Dispatcher(Chunker(technique, n, count, limits), workers, estimate, 0.0)
         chunks = play(dispatcher, workers, rng)
         assert sorted(i for each in chunks for i in range(each.start, each.stop)) == list(range(n))
         assert all(0 < each.size <= (limits.max_chunk or n) for each in chunks)
@@ -111,10 +110,10 @@ def test_a_stragglers_chunk_is_copied_once_and_counts_once():
 
 
 def test_a_chunk_that_beat_its_copy_gets_more_time_in_the_next_call():
-    outlook, copies = CostEstimate(), []
+    estimate, copies = CostEstimate(), []
     for _ in range(2):
-        cutter = Chunker(TECHNIQUES["static"](), 2, 2, ChunkLimits())
-        dispatcher = Dispatcher(cutter, [0, 1], outlook, 0.0)
+        chunker = Chunker(TECHNIQUES["static"](), 2, 2, ChunkLimits())
+        dispatcher = Dispatcher(chunker, [0, 1], estimate, 0.0)
         dispatcher.assign(0.0)
         dispatcher.on_result(0, [0.1], 0.1)
         copies.append(len(dispatcher.assign(9.0)))

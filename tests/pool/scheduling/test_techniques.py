@@ -5,8 +5,8 @@ import statistics
 import pytest
 
 from joulepace.pool.scheduling import preview
+from joulepace.pool.scheduling._dispatcher import Chunker
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
-from joulepace.pool.scheduling.cutter import Chunker
 from joulepace.pool.scheduling.techniques import TECHNIQUES
 from joulepace.pool.scheduling.techniques.base import IterationTimes, Timing
 from joulepace.pool.scheduling.techniques.profiled import Profile
@@ -82,8 +82,8 @@ def test_maf_counts_the_overhead_and_af_does_not():
 
 
 def test_fractiling_stays_in_its_tile_and_then_borrows():
-    cutter = Chunker(TECHNIQUES["fractiling"](), 15, 2, ChunkLimits())
-    chunks = [str(cutter.cut(worker)) for worker in (1, 0, 0, 0, 0, 0)]
+    chunker = Chunker(TECHNIQUES["fractiling"](), 15, 2, ChunkLimits())
+    chunks = [str(chunker.cut(worker)) for worker in (1, 0, 0, 0, 0, 0)]
     assert chunks == ["[8, 12)", "[0, 4)", "[4, 6)", "[6, 7)", "[7, 8)", "[12, 14)"]
 
 

@@ -17,18 +17,18 @@ from joulepace.pool.backends.processes import ProcessBackend
 from joulepace.worker._packets import NO_PAYLOAD
 
 
-class SpiedCrew(ProcessBackend):
+class SpiedBackend(ProcessBackend):
     log: ClassVar = []
 
-    def send(self, worker, message, parcel=NO_PAYLOAD):
-        self.log.append((worker, message.kind, parcel.size))
-        super().send(worker, message, parcel)
+    def send(self, worker, message, payload=NO_PAYLOAD):
+        self.log.append((worker, message.kind, payload.size))
+        super().send(worker, message, payload)
 
 
 @pytest.fixture(scope="module")
 def pool():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("joulepace.pool.pool.ProcessBackend", SpiedCrew)
+        patch.setattr("joulepace.pool.backends.processes.ProcessBackend", SpiedBackend)
         pool = joulepace.Pool(workers=2, isolate=True)
     with pool:
         yield pool
@@ -37,8 +37,8 @@ def pool():
 @pytest.fixture
 def sent():
     """(worker, kind, bytes) of each message."""
-    SpiedCrew.log.clear()
-    return SpiedCrew.log
+    SpiedBackend.log.clear()
+    return SpiedBackend.log
 
 
 def test_arguments_go_once_in_a_call_and_constants_and_the_body_once_in_all(pool, sent):

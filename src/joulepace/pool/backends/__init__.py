@@ -1,1 +1,1 @@
-"""The transports: each finds workers, carries messages to them, and notices when they go."""
+"""The back ends: each finds workers, carries messages to them, and notices when they go."""

@@ -1,110 +1,158 @@
-"""Workers that a controller lends from its agents. They connect straight to this program."""
+"""The back end of `Pool.connect`: workers that a controller lends from its agents.
+
+The controller only passes the pool's offer on to the agents. The workers that they start connect
+straight to this program, so no chunk goes through the controller.
+"""
 
 import hmac
 import logging
 import os
 import socket
-from dataclasses import dataclass
-from pathlib import Path
+import time
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
 from joulepace.common.address import HostPort, control_endpoint, host_port
 from joulepace.common.errors import InputError
 from joulepace.pool.backends.base import (
-    TICK_S,
+    MAX_POLL_S,
     Backend,
+    BackendOptions,
     Event,
     Lost,
     NoWorkersError,
-    Received,
     Worker,
 )
 from joulepace.pool.backends.controller_client import ControllerClient, ControllerProfileStore
+from joulepace.pool.profile_store import ProfileStore
 from joulepace.wire.keys import load_identity, new_identity
-from joulepace.wire.pool_messages import MAX_TOKENS, Offer
+from joulepace.wire.node_info import WorkerSlot
+from joulepace.wire.pool_messages import CHUNK_PROTOCOL, MAX_TOKENS, Offer
 from joulepace.wire.sockets import Authenticator
 from joulepace.wire.user_key import UserKey
-from joulepace.worker import clock
-from joulepace.worker._packets import NO_PAYLOAD, Payload
-from joulepace.worker.links.tcp import DispatcherSocket
-from joulepace.worker.messages import LoopMessage, Ping, Ready
+from joulepace.worker._packets import NO_PAYLOAD, LoopMessage, Payload, Received
+from joulepace.worker.links.tcp import PoolSocket
+from joulepace.worker.messages import Ping, Ready
 from joulepace.worker.payloads.frames import Frames
 
 log = logging.getLogger(__name__)
 
-# At the start: how long to wait for an agent that offers workers, for the first of those that
-# were lent, and for each further one.
-UNLENT_S = 15.0
-FIRST_S = 60.0
-NEXT_S = 5.0
-# While no result comes, connections are tested this often, and later more rarely.
-PING_S = 0.25
+# A new pool waits this long for an agent that offers workers, for the first of those that were
+# lent, and for each further one.
+LOAN_WAIT_S = 15.0
+FIRST_WORKER_WAIT_S = 60.0
+NEXT_WORKER_WAIT_S = 5.0
+# While no result comes, connections are tested this often at first, and later more rarely.
+MIN_PING_INTERVAL_S = 0.25
 
 
-def open_cluster(
-    address: str, keys: Path | None, insecure: bool, most: int | None, listen: str | None
-) -> tuple["ClusterBackend", ControllerProfileStore]:
-    endpoint = control_endpoint(address, has_keys=bool(keys), insecure=insecure)
-    identity = load_identity(keys) if keys else None
-    given = None if listen is None else host_port(str(listen), "tcp")
-    if listen is not None and not given:
-        raise InputError(f'listen: {listen!r} is not valid; it must be like "192.168.1.5:5571"')
-    user_key = None if identity else UserKey()
-    borrower = ControllerClient(endpoint, identity, most)
-    try:
-        crew = ClusterBackend(borrower, user_key, *_addresses(endpoint, borrower.lent.host, given))
-    except BaseException:
-        borrower.close()
-        raise
-    return crew, ControllerProfileStore(endpoint, identity)
+class _Connection(NamedTuple):
+    """How one worker is reached, and the token by which its agent knows it."""
 
-
-def _addresses(
-    endpoint: str, controller_binds: str, given: HostPort | None
-) -> tuple[HostPort, str | None]:
-    """Where to listen, and the host that the agents are told."""
-    controller = host_port(endpoint, "tcp")
-    assert controller
-    if given and given.host not in ("0.0.0.0", "::"):
-        return given, given.host
-    if controller.is_loopback:
-        return given or HostPort(controller_binds, 0), None
-    # Connecting a datagram socket sends nothing, and shows our address on the way there.
-    family = socket.AF_INET6 if controller.is_ipv6 else socket.AF_INET
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((controller.host, controller.port))
-        host = probe.getsockname()[0]
-    return given or HostPort(host, 0), host
-
-
-@dataclass
-class _Contact:
     route: bytes
     token: str
 
 
 class ClusterBackend(Backend):
+    """Listens for borrowed workers, and notices when their connections or processes end."""
+
     def __init__(
-        self, borrower: ControllerClient, user_key: UserKey | None, bind: HostPort, host: str | None
+        self,
+        client: ControllerClient,
+        user_key: UserKey | None,
+        bind_address: HostPort,
+        advertised_host: str | None,
+        profile_store: ProfileStore | None = None,
     ) -> None:
-        super().__init__()
-        self.borrower = borrower
+        """Listen and make an offer. `user_key` stands in where the controller has no keys."""
+        super().__init__(node_link=client, profile_store=profile_store)
+        self._client = client
         self._user_key = user_key
-        self._bind, self._host = bind, host
-        self._lent = borrower.lent
+        self._bind_address = bind_address
+        self._advertised_host = advertised_host
+        self._seen_lent = client.lent
         self._warned: set[str] = set()
-        self._pending: list[Event] = []
-        self._heard_s = self._pinged_s = 0.0
-        self._listen()
+        self._events: list[Event] = []
+        self._active_s = 0.0
+        self._pinged_s = 0.0
+        self._connections: dict[int, _Connection] = {}
+        self._ids_by_route: dict[bytes, int] = {}
+        # Workers that have gone stay in here, since their agent may report the cause later.
+        self._ids_by_token: dict[str, int | None] = {}
+        # These slots have workers of another release, which an older controller would lend.
+        self._incompatible: set[WorkerSlot] = set()
+        self._awaits_first_workers = True
+        self._socket, self._offer = self._listen()
 
-    def muster(self, patience_s: float) -> None:
-        if self._is_new:
-            self._wait_for_first()
-        super().muster(patience_s)
+    @classmethod
+    def open(cls, options: BackendOptions) -> Backend:
+        endpoint = control_endpoint(
+            options.controller, has_keys=bool(options.keys), insecure=options.insecure
+        )
+        identity = load_identity(options.keys) if options.keys else None
+        listen = None if options.listen is None else host_port(str(options.listen), "tcp")
+        if options.listen is not None and not listen:
+            raise InputError(
+                f'listen: {options.listen!r} is not valid; it must be like "192.168.1.5:5571"'
+            )
+        user_key = None if identity else UserKey()
+        client = ControllerClient(endpoint, identity, options.workers)
+        store = ControllerProfileStore(endpoint, identity)
+        try:
+            bind_address, advertised_host = _choose_addresses(endpoint, client.lent.host, listen)
+            return cls(client, user_key, bind_address, advertised_host, store)
+        except BaseException:
+            client.close()
+            store.close()
+            raise
 
-    def deserted(self) -> NoWorkersError:
-        lent = self.borrower.lent
-        if lent.problems:
-            why = "; ".join(lent.problems)
+    def send(self, worker_id: int, message: LoopMessage, payload: Payload = NO_PAYLOAD) -> None:
+        connection = self._connections.get(worker_id)
+        if connection and not self._socket.send(connection.route, message, payload):
+            self._lose(worker_id)
+
+    def poll(self, timeout_s: float) -> list[Event]:
+        for route, message, frames in self._socket.receive(0.0 if self._events else timeout_s):
+            self._on_message(route, message, frames)
+        if self._seen_lent is not self._client.lent:
+            self._on_new_lent()
+        if self._events or not timeout_s:
+            self._active_s = time.monotonic()
+        else:
+            self._ping_if_due()
+        events = self._events
+        self._events = []
+        return events
+
+    def cancel(self, worker_id: int, expected_s: float = 0.0) -> None:
+        connection = self._connections.pop(worker_id, None)
+        if connection:
+            del self._ids_by_route[connection.route]
+            self._remove_worker(worker_id)
+            self._client.replace_worker(connection.token)
+
+    def reset(self) -> None:
+        # Ctrl-C can land between the frames of a message, so the old socket cannot be trusted.
+        self._socket.close()
+        self._remove_all_workers()
+        self._connections.clear()
+        self._ids_by_route.clear()
+        self._ids_by_token.clear()
+        self._incompatible.clear()
+        self._events.clear()
+        self._awaits_first_workers = True
+        self._socket, self._offer = self._listen()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def worker_slots(self) -> Mapping[Hashable, WorkerSlot]:
+        return {worker.label: worker.label for worker in self.workers.values()}
+
+    def no_workers_error(self) -> NoWorkersError:
+        lent = self._client.lent
+        if problems := self._problems():
+            why = "; ".join(problems)
         elif not lent.offered:
             why = "no agent offers any; start the agents with --workers"
         elif not lent.workers:
@@ -113,121 +161,149 @@ class ClusterBackend(Backend):
             why = f"one has ended {lent.deaths[-1].how}; see its agent's log"
         else:
             why = (
-                f"{lent.workers} were lent, but none has connected to port {self._port} here; "
-                "check the firewall, or give `listen` an address that the agents can reach"
+                f"{lent.workers} were lent, but none has connected to port {self._offer.port} "
+                "here; check the firewall, or give `listen` an address that the agents can reach"
             )
         return NoWorkersError(f"the pool has no workers: {why}")
 
-    def send(self, worker: int, message: LoopMessage, parcel: Payload = NO_PAYLOAD) -> None:
-        contact = self._contacts.get(worker)
-        if contact and not self._listener.send(contact.route, message, parcel):
-            self._lose(worker)
-
-    def events(self, timeout_s: float) -> list[Event]:
-        for route, message, payload in self._listener.receive(0.0 if self._pending else timeout_s):
-            self._hear(route, message, payload)
-        if self._lent is not self.borrower.lent:
-            self._take_news()
-        now_s = clock.now_s()
-        if self._pending or not timeout_s:
-            self._heard_s = now_s
-        elif now_s - max(self._heard_s, self._pinged_s) > max(PING_S, (now_s - self._heard_s) / 20):
-            self._pinged_s = now_s
-            for worker in list(self._contacts):
-                self.send(worker, Ping())
-        events, self._pending = self._pending, []
-        return events
-
-    def dismiss(self, worker: int) -> None:
-        if contact := self._contacts.pop(worker, None):
-            del self._by_route[contact.route]
-            self._expel(worker)
-            self.borrower.dismiss(contact.token)
-
-    def reset(self) -> None:
-        # Ctrl-C can land between the frames of a message, so the old link cannot be trusted.
-        self._listener.close()
-        self.members.clear()
-        self._reseat()
-        self._listen()
-
-    def close(self) -> None:
-        self.borrower.close()
-        self._listener.close()
-
-    def _listen(self) -> None:
-        id = os.urandom(16).hex()
+    def _listen(self) -> tuple[PoolSocket, Offer]:
+        """Open a socket under new keys, and offer it to the controller."""
+        offer_id = os.urandom(16).hex()
+        worker_public = worker_secret = None
         if self._user_key:
-            dispatcher, worker = self._user_key.identities(id)
+            # Without keys the control channel keeps no secret, so the agents derive these too.
+            pool, worker = self._user_key.identities(offer_id)
         else:
-            dispatcher = new_identity("dispatcher", "controller")
-            worker = new_identity("worker", "client", dispatcher)
-        guard = Authenticator(dispatcher, {worker.public: worker.peer}.get)
-        self._listener = DispatcherSocket(f"tcp://{self._bind}", guard)
-        self._port = self._listener.port
-        self._contacts: dict[int, _Contact] = {}
-        self._by_route: dict[bytes, int] = {}
-        # Also of those that have gone, since the cause may be told later.
-        self._by_token: dict[str, int | None] = {}
-        self._pending.clear()
-        self._is_new = True
-        public, secret = (None, None) if self._user_key else (worker.public, worker.secret)
-        self._offer = Offer(
-            id, self._host, self._port, dispatcher.public, public, secret, os.urandom(32)
+            pool = new_identity("dispatcher", "controller")
+            worker = new_identity("worker", "client", pool)
+            worker_public, worker_secret = worker.public, worker.secret
+        pool_socket = PoolSocket(
+            f"tcp://{self._bind_address}",
+            Authenticator(pool, {worker.public: worker.peer}.get),
+            self._client.lent.timeouts,
         )
-        self.borrower.offer(self._offer)
+        offer = Offer(
+            id=offer_id,
+            host=self._advertised_host,
+            port=pool_socket.port,
+            dispatcher_key=pool.public,
+            worker_public=worker_public,
+            worker_secret=worker_secret,
+            seal=os.urandom(32),
+        )
+        self._client.offer(offer)
+        return pool_socket, offer
 
-    def _wait_for_first(self) -> None:
-        """For all that were lent if they come soon, or the first call would go to one of them."""
-        started_s = joined_s = clock.now_s()
+    def _wait_for_workers(self, timeout_s: float) -> None:
+        if self._awaits_first_workers:
+            self._wait_for_first_workers()
+            self._awaits_first_workers = False
+            self._warn_of_problems()
+        super()._wait_for_workers(timeout_s)
+
+    def _wait_for_first_workers(self) -> None:
+        """Wait for all that were lent if they come soon, so that the first call has them all."""
+        started_s = joined_s = time.monotonic()
         while True:
-            now_s, count = clock.now_s(), len(self.members)
-            self.events(TICK_S)
-            lent = self.borrower.lent
-            if len(self.members) > count:
+            now_s = time.monotonic()
+            count = len(self.workers)
+            self.poll(MAX_POLL_S)
+            lent = self._client.lent
+            usable = lent.workers - len(self._incompatible)
+            if len(self.workers) > count:
                 joined_s = now_s
-            if self.members:
-                if len(self.members) >= lent.workers or now_s - joined_s > NEXT_S:
-                    break
-            elif now_s - started_s > (
-                FIRST_S if lent.workers and not lent.deaths else UNLENT_S
-            ) or (lent.problems and not lent.workers):
-                raise self.deserted()
-        self._is_new = False
+            if self.workers:
+                if len(self.workers) >= usable or now_s - joined_s > NEXT_WORKER_WAIT_S:
+                    return
+                continue
+            wait_s = FIRST_WORKER_WAIT_S if lent.workers and not lent.deaths else LOAN_WAIT_S
+            if now_s - started_s > wait_s or (self._problems() and usable <= 0):
+                raise self.no_workers_error()
 
-    def _hear(self, route: bytes, message: LoopMessage, payload: Frames) -> None:
-        worker = self._by_route.get(route)
+    def _ping_if_due(self) -> None:
+        """Test the connections in a long silence, since only a send shows that one is broken."""
+        now_s = time.monotonic()
+        interval_s = max(MIN_PING_INTERVAL_S, (now_s - self._active_s) / 20)
+        if now_s - max(self._active_s, self._pinged_s) > interval_s:
+            self._pinged_s = now_s
+            for worker_id in list(self._connections):
+                self.send(worker_id, Ping())
+
+    def _on_message(self, route: bytes, message: LoopMessage, frames: Frames) -> None:
+        worker_id = self._ids_by_route.get(route)
         if not isinstance(message, Ready):
-            if worker is not None:
-                self._pending.append(Received(worker, message, payload))
+            if worker_id is not None:
+                self._events.append(Received(worker_id, message, frames))
         elif not hmac.compare_digest(message.seal, self._offer.for_node(message.node).seal):
-            self._listener.drop("unauthorised", f"a worker poses as one of {message.node}")
-        elif message.token not in self._by_token and worker is None:
-            self._greet(route, message)
+            self._socket.drop("unauthorised", f"a worker poses as one of {message.node}")
+        elif message.chunk_protocol != CHUNK_PROTOCOL:
+            self._incompatible.add((message.node, message.slot))
+            self._warn_of_problems()
+        elif message.token not in self._ids_by_token and worker_id is None:
+            self._accept(route, message)
 
-    def _greet(self, route: bytes, ready: Ready) -> None:
+    def _accept(self, route: bytes, ready: Ready) -> None:
         label = ready.node, ready.slot
-        for earlier in [each for each, member in self.members.items() if member.label == label]:
-            self._lose(earlier)
-        joined = self._admit(Worker(label, f"a worker on {ready.node}", ready.python))
-        self._contacts[joined.worker] = _Contact(route, ready.token)
-        self._by_route[route] = self._by_token[ready.token] = joined.worker
-        if len(self._by_token) > len(self.members) + MAX_TOKENS:
-            del self._by_token[next(k for k, v in self._by_token.items() if v not in self.members)]
-        self._pending.append(joined)
-        self.send(joined.worker, Ping())
+        self._incompatible.discard(label)
+        for earlier_id, earlier in list(self.workers.items()):
+            if earlier.label == label:
+                self._lose(earlier_id)
+        joined = self._add_worker(Worker(label, f"a worker on {ready.node}", ready.python))
+        self._connections[joined.worker_id] = _Connection(route, ready.token)
+        self._ids_by_route[route] = joined.worker_id
+        self._ids_by_token[ready.token] = joined.worker_id
+        if len(self._ids_by_token) > len(self.workers) + MAX_TOKENS:
+            self._forget_oldest_token()
+        self._events.append(joined)
+        # The worker repeats its greeting until it gets some message.
+        self.send(joined.worker_id, Ping())
 
-    def _take_news(self) -> None:
-        self._lent = self.borrower.lent
-        for death in self._lent.deaths:
-            if (worker := self._by_token.get(death.token)) is not None:
-                self._by_token[death.token] = None
-                self._lose(worker, death.how)
-        if self.members:
-            for problem in set(self._lent.problems) - self._warned:
+    def _forget_oldest_token(self) -> None:
+        for token, worker_id in self._ids_by_token.items():
+            if worker_id not in self.workers:
+                del self._ids_by_token[token]
+                return
+
+    def _on_new_lent(self) -> None:
+        self._seen_lent = self._client.lent
+        for death in self._seen_lent.deaths:
+            worker_id = self._ids_by_token.get(death.token)
+            if worker_id is not None:
+                self._ids_by_token[death.token] = None
+                self._lose(worker_id, death.how)
+        self._warn_of_problems()
+
+    def _problems(self) -> list[str]:
+        """Say why some of the workers that were lent cannot be used."""
+        nodes = sorted({node for node, _ in self._incompatible})
+        advice = "runs another release of joulepace; install the same one there, or deploy again"
+        return [*self._client.lent.problems, *(f"{node} {advice}" for node in nodes)]
+
+    def _warn_of_problems(self) -> None:
+        # Without workers, the problems are in the error instead.
+        if self.workers:
+            for problem in set(self._problems()) - self._warned:
                 self._warned.add(problem)
                 log.warning("%s", problem)
 
-    def _lose(self, worker: int, how: str | None = None) -> None:
-        self.dismiss(worker)
-        self._pending.append(Lost(worker, how))
+    def _lose(self, worker_id: int, exit_reason: str | None = None) -> None:
+        self.cancel(worker_id)
+        self._events.append(Lost(worker_id, exit_reason))
+
+
+def _choose_addresses(
+    endpoint: str, controller_bind_host: str, listen: HostPort | None
+) -> tuple[HostPort, str | None]:
+    """Return where to listen, and the host to tell the agents: None for the controller's own."""
+    controller = host_port(endpoint, "tcp")
+    assert controller
+    if listen and listen.host not in ("0.0.0.0", "::"):
+        return listen, listen.host
+    if controller.is_loopback:
+        return listen or HostPort(controller_bind_host, 0), None
+    # Connecting a datagram socket sends nothing, and shows our address on the way there.
+    family = socket.AF_INET6 if controller.is_ipv6 else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((controller.host, controller.port))
+        host = probe.getsockname()[0]
+    return listen or HostPort(host, 0), host

@@ -1,4 +1,4 @@
-"""The ranks of an MPI job. Rank 0 dispatches, and in a small job computes too."""
+"""The back end of `Pool.mpi`: rank 0 dispatches, and the other ranks of the job are its workers."""
 
 import atexit
 import contextlib
@@ -12,139 +12,145 @@ import time
 from typing import Any, NoReturn
 
 from joulepace.pool.backends.base import (
-    MOST_WITH_CALLER,
-    TICK_S,
+    MAX_POLL_S,
+    MAX_WORKERS_WITH_CALLER,
     Backend,
+    BackendOptions,
     Event,
     NoWorkersError,
-    Received,
     Worker,
 )
-from joulepace.worker._packets import NO_PAYLOAD, Payload
-from joulepace.worker.blas_threads import limit_blas_threads
-from joulepace.worker.handler import ChunkHandler
+from joulepace.pool.backends.processes import ProcessBackend
+from joulepace.worker._handler import ChunkHandler
+from joulepace.worker._packets import NO_PAYLOAD, LoopMessage, Payload, Received
+from joulepace.worker.blas_threads import THREAD_VARIABLES, limit_blas_threads
 from joulepace.worker.links.mpi import MpiLink, load_mpi
-from joulepace.worker.messages import (
-    FROM_WORKER,
-    TO_WORKER,
-    DropConstant,
-    EndCall,
-    LoopMessage,
-    Ready,
-    Reset,
-)
-from joulepace.worker.process import THREAD_VARIABLES
+from joulepace.worker.messages import FROM_WORKER, TO_WORKER, DropConstant, EndCall, Ready, Reset
 
-# MPI cannot end before every rank does, and a rank cannot be killed alone.
-EXIT_S = 10.0
-# How long rank 0 waits for its messages to be taken before it computes.
-FLUSH_S = 0.001
+# At exit, rank 0 waits this long for ranks that are still in a chunk. MPI cannot end before every
+# rank does, and a rank cannot be killed alone.
+EXIT_TIMEOUT_S = 10.0
+# Before it computes, rank 0 waits this long for its messages to be taken.
+FLUSH_TIMEOUT_S = 0.001
 
 
 class MpiBackend(Backend):
-    """It lasts as long as the job, and serves each of its pools."""
+    """Uses the other ranks as workers. It lasts as long as the job, and serves all its pools."""
 
     def __init__(self, comm: Any) -> None:
-        super().__init__()
+        """Wait until every other rank is ready."""
         mpi = load_mpi()
-        # While it computes a long chunk, a thread answers for it.
+        # While the caller computes a long chunk, a second thread must be able to answer for it.
         has_threads = mpi.Query_thread() == mpi.THREAD_MULTIPLE
-        self.has_seat_for_caller = has_threads and comm.size <= MOST_WITH_CALLER
+        super().__init__(caller_may_compute=has_threads and comm.size <= MAX_WORKERS_WITH_CALLER)
         self._comm = comm
         self._link = MpiLink(comm, FROM_WORKER)
-        self._workers: dict[int, int] = {}
-        while len(self.members) < comm.size - 1:
-            self.events(TICK_S)
+        self._ids_by_rank: dict[int, int] = {}
+        # The longest that a cancelled chunk may need to end by itself.
+        self._longest_cancelled_s = 0.0
         self._pid = os.getpid()
+        while len(self.workers) < comm.size - 1:
+            self.poll(MAX_POLL_S)
         atexit.register(self._end_job)
 
-    def deserted(self) -> NoWorkersError:
-        return NoWorkersError(
-            f"{super().deserted()}: every rank is stuck in a chunk of an earlier call"
-        )
+    @classmethod
+    def open(cls, options: BackendOptions) -> Backend:
+        """Return on rank 0 alone. A job of one rank gets a local back end."""
+        return _join_job() or ProcessBackend(1, options.isolate)
 
-    def send(self, worker: int, message: LoopMessage, parcel: Payload = NO_PAYLOAD) -> None:
-        if member := self.members.get(worker):
-            self._link.send(member.label, message, parcel)
+    def send(self, worker_id: int, message: LoopMessage, payload: Payload = NO_PAYLOAD) -> None:
+        worker = self.workers.get(worker_id)
+        if worker is not None:
+            self._link.send(worker.label, message, payload)
 
-    def events(self, timeout_s: float) -> list[Event]:
+    def poll(self, timeout_s: float) -> list[Event]:
         events: list[Event] = []
-        for rank, message, payload in self._link.receive(timeout_s):
+        for rank, message, frames in self._link.receive(timeout_s):
             if isinstance(message, Ready):
-                events.append(self._admit(Worker(rank, f"rank {rank}", message.python)))
-                self._workers[rank] = events[-1].worker
-            elif self._workers.get(rank) in self.members:
-                events.append(Received(self._workers[rank], message, payload))
+                joined = self._add_worker(Worker(rank, f"rank {rank}", message.python))
+                self._ids_by_rank[rank] = joined.worker_id
+                events.append(joined)
+            elif self._ids_by_rank.get(rank) in self.workers:
+                events.append(Received(self._ids_by_rank[rank], message, frames))
         return events
 
-    def before_computing(self) -> None:
-        self._link.flush(FLUSH_S)
-
-    def dismiss(self, worker: int) -> None:
-        self.send(worker, Reset())
-        self._expel(worker)
+    def cancel(self, worker_id: int, expected_s: float = 0.0) -> None:
+        # The rank finishes its chunk, and then joins again as a new worker.
+        self._longest_cancelled_s = max(self._longest_cancelled_s, expected_s)
+        self.send(worker_id, Reset())
+        self._remove_worker(worker_id)
 
     def close(self) -> None:
-        """The ranks stay for the next pool."""
+        """Free the pool's constants. The ranks stay for the next pool."""
         if not load_mpi().Is_finalized():
-            for worker, member in self.members.items():
-                while member.constants:
-                    self.send(worker, DropConstant(member.constants.pop()))
+            for worker_id, worker in self.workers.items():
+                for key in worker.cache.drop_constants():
+                    self.send(worker_id, DropConstant(key))
+
+    def flush(self) -> None:
+        self._link.flush(FLUSH_TIMEOUT_S)
+
+    def no_workers_error(self) -> NoWorkersError:
+        return NoWorkersError(
+            f"{super().no_workers_error()}: every rank is stuck in a chunk of an earlier call"
+        )
 
     def _end_job(self) -> None:
+        """Let the other ranks exit, or abort the job if one of them is stuck."""
         if os.getpid() != self._pid or load_mpi().Is_finalized():
             return
         self.reset()
-        deadline_s = time.monotonic() + EXIT_S + 2 * self.longest_s
-        while len(self.members) < self._comm.size - 1 and time.monotonic() < deadline_s:
-            self.events(TICK_S)
-        if stuck := set(range(1, self._comm.size)) - {each.label for each in self.members.values()}:
-            _flush_files()
+        deadline_s = time.monotonic() + EXIT_TIMEOUT_S + 2 * self._longest_cancelled_s
+        while len(self.workers) < self._comm.size - 1 and time.monotonic() < deadline_s:
+            self.poll(MAX_POLL_S)
+        stuck = set(range(1, self._comm.size)) - {worker.label for worker in self.workers.values()}
+        if stuck:
+            _flush_open_files()
             problem = f"rank {min(stuck)} is stuck in a chunk that is no longer needed"
             print(f"joulepace: the program has ended, but {problem}", file=sys.stderr, flush=True)
             self._comm.Abort(1)
-        for worker in self.members:
-            self.send(worker, EndCall(final=True))
+        for worker_id in self.workers:
+            self.send(worker_id, EndCall(final=True))
         self._link.flush()
 
 
-def _flush_files() -> None:
-    """An abort would lose what the program has written to files that it left open."""
-    for each in gc.get_objects():
-        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+def _flush_open_files() -> None:
+    """Flush the files that the program has left open, since an abort would lose their buffers."""
+    for candidate in gc.get_objects():
+        if type(candidate) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):
-                each.flush()
+                candidate.flush()
 
 
 @functools.cache
-def join_job() -> MpiBackend | None:
-    """Returns on rank 0 alone, with None if there is no other rank."""
-    # A communicator of our own, so that the program's own messages never meet ours.
+def _join_job() -> MpiBackend | None:
+    """Serve as a worker on every rank but 0. There, return the back end, or None if it is alone."""
+    # The communicator is our own, so that the program's messages never meet ours.
     comm = load_mpi().COMM_WORLD.Dup()
-    if comm.rank:
-        _serve(comm)
+    if comm.rank != 0:
+        _serve_as_worker(comm)
     return MpiBackend(comm) if comm.size > 1 else None
 
 
-def _serve(comm: Any) -> NoReturn:
+def _serve_as_worker(comm: Any) -> NoReturn:
     link = MpiLink(comm, TO_WORKER)
 
-    def send(message: LoopMessage, parcel: Payload) -> None:
-        link.send(0, message, parcel)
+    def send(message: LoopMessage, payload: Payload) -> None:
+        link.send(0, message, payload)
         link.flush()
 
-    server = ChunkHandler(send, is_local=False)
+    handler = ChunkHandler(send, is_local=False)
     try:
         limit_blas_threads()
-        # For the libraries that are still to be loaded.
+        # These limit the libraries that are still to be loaded.
         for name in THREAD_VARIABLES:
             os.environ.setdefault(name, "1")
         send(Ready(), NO_PAYLOAD)
-        while not server.is_ended:
+        while not handler.is_closed:
             for _, message, frames in link.receive(math.inf):
-                server.on_message(message, frames)
+                handler.on_message(message, frames)
     except BaseException:
-        # Or rank 0 would wait for us, and we for it in MPI_Finalize.
+        # Without an abort, rank 0 would wait for this rank, and this rank for it in MPI_Finalize.
         sys.excepthook(*sys.exc_info())
         comm.Abort(1)
     sys.exit(0)

@@ -1,210 +1,239 @@
-"""Worker processes on this machine."""
+"""The back end of `Pool()`: worker processes on this machine, reached through shared memory."""
 
 import math
 import os
 import select
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 
+from joulepace.agent.machine import NODE_NAME
 from joulepace.common.errors import WorkerError
 from joulepace.pool.backends.base import (
-    MOST_WITH_CALLER,
-    TICK_S,
+    MAX_POLL_S,
+    MAX_WORKERS_WITH_CALLER,
     Backend,
+    BackendOptions,
     Event,
     Lost,
-    Received,
     Worker,
 )
-from joulepace.worker import clock
-from joulepace.worker._packets import NO_PAYLOAD, Payload
+from joulepace.wire.node_info import WorkerSlot
+from joulepace.worker._packets import NO_PAYLOAD, LoopMessage, Payload, Received
 from joulepace.worker.affinity import Affinity
-from joulepace.worker.links._shared_memory import Inboxes
-from joulepace.worker.links.channel import SPIN_S, Channel
-from joulepace.worker.messages import FROM_WORKER, EndCall, LoopMessage, Ready
+from joulepace.worker.links._shared_memory import SPIN_S, Channel, ChannelPoller
+from joulepace.worker.messages import FROM_WORKER, EndCall, Ready
 from joulepace.worker.process import WorkerProcess
 
-# Importing NumPy from a cold SD card is slow.
-START_S = 120.0
-EXIT_S = 2.0
-# A worker that has been stopped for this long, as by SIGSTOP, is replaced.
-FROZEN_S = 2.0
-CHECK_S = 0.25
-# One that is killed while it starts gets this many more tries.
-RESTARTS = 2
+# A worker has this long to start, since importing NumPy from a cold SD card is slow.
+START_TIMEOUT_S = 120.0
+EXIT_TIMEOUT_S = 2.0
+# A worker that has been suspended for this long, as by SIGSTOP, is replaced.
+MAX_STOPPED_S = 2.0
+HEALTH_CHECK_S = 0.25
+# A worker that is killed while it starts gets this many more tries.
+MAX_RESTARTS = 2
 
 
+@dataclass(slots=True)
 class _Slot:
-    def __init__(
-        self, index: int, process: WorkerProcess, channel: Channel, failed_starts: int
-    ) -> None:
-        self.index, self.process, self.channel = index, process, channel
-        self.failed_starts = failed_starts
-        # Until when it may stay unready, or stopped.
-        self.start_by_s, self.thaw_by_s = clock.now_s() + START_S, math.inf
-        # None until it is ready.
-        self.worker: int | None = None
+    """The back end's record of one process, from its start on."""
+
+    index: int
+    process: WorkerProcess
+    channel: Channel
+    failed_starts: int
+    start_deadline_s: float
+    # This is finite while the process is suspended.
+    resume_deadline_s: float = math.inf
+    # This is None until the worker is ready.
+    worker_id: int | None = None
 
 
 class ProcessBackend(Backend):
-    """A fixed number of workers. One that dies is replaced."""
+    """Keeps a fixed number of worker processes, and replaces any that dies or freezes."""
 
-    def __init__(self, seats: int, isolate: bool, homes: Sequence[Affinity] = ()) -> None:
-        """With `homes`, each worker is held to its own."""
-        super().__init__(seats)
-        self.is_local = True
-        self._homes = homes
-        self.has_seat_for_caller = not isolate and 1 < seats <= MOST_WITH_CALLER
-        self._count = seats - self.has_seat_for_caller
+    def __init__(self, workers: int, isolate: bool, affinities: Sequence[Affinity] = ()) -> None:
+        """Count the caller among `workers` unless `isolate`. Each slot may have an affinity."""
+        is_serial = workers == 1 and not isolate
+        caller_may_compute = not isolate and 1 < workers <= MAX_WORKERS_WITH_CALLER
+        super().__init__(
+            shares_machine=True,
+            caller_may_compute=caller_may_compute,
+            is_serial=is_serial,
+            max_participants=workers,
+        )
+        self._slot_count = workers
+        self._process_count = workers - 1 if caller_may_compute or is_serial else workers
+        self._affinities = affinities
         # A process that spins on a shared core holds up the one that it waits for.
-        self._spins = self._count < len(os.sched_getaffinity(0))
-        self._poll = select.poll()
-        self._by_fd: dict[int, _Slot] = {}
-        self._by_worker: dict[int, _Slot] = {}
-        self._checked_s = 0.0
-        self._relist()
+        self._spins = max(self._process_count, 1) < len(os.sched_getaffinity(0))
+        self._socket_poll = select.poll()
+        self._slots_by_fd: dict[int, _Slot] = {}
+        self._slots_by_worker: dict[int, _Slot] = {}
+        # The poller knows each channel by its index in this list.
+        self._slots: list[_Slot] = []
+        self._poller = ChannelPoller([])
+        self._has_backlog = False
+        self._health_check_due_s = 0.0
 
-    def hire_spare(self) -> None:
-        assert self._seats
-        if self._count < self._seats:
-            self._count, self.is_changed = self._seats, True
-            self._fill()
+    @classmethod
+    def open(cls, options: BackendOptions) -> Backend:
+        return cls(options.workers or 1, options.isolate, options.affinities)
 
-    def muster(self, patience_s: float) -> None:
-        self._fill()
-        self._sleep(0.0, [])
-        while len(self.members) < self._count:
-            self.events(TICK_S)
+    def send(self, worker_id: int, message: LoopMessage, payload: Payload = NO_PAYLOAD) -> None:
+        slot = self._slots_by_worker.get(worker_id)
+        if slot is not None and not slot.channel.send(message, payload):
+            self._has_backlog = True
 
-    def send(self, worker: int, message: LoopMessage, parcel: Payload = NO_PAYLOAD) -> None:
-        slot = self._by_worker.get(worker)
-        if slot is not None:
-            slot.channel.send(message, parcel)
-            if slot.channel.backlog:
-                self._is_behind = True
-
-    def events(self, timeout_s: float) -> list[Event]:
-        events: list[Event] = []
-        if self._is_behind:
-            self._flush()
+    def poll(self, timeout_s: float) -> list[Event]:
+        if self._has_backlog:
+            self._flush_backlogs()
             timeout_s = min(timeout_s, SPIN_S)
-        for at in self._inboxes.with_mail(SPIN_S if self._spins and timeout_s else 0.0):
-            self._read(self._slots[at], events)
+        events = self._receive(SPIN_S if timeout_s and self._spins else 0.0)
         if timeout_s and not events:
-            self._sleep(timeout_s, events)
-        if clock.now_s() - self._checked_s > CHECK_S:
-            self._check_all(events)
+            events = self._sleep(timeout_s)
+        if time.monotonic() > self._health_check_due_s:
+            self._health_check_due_s = time.monotonic() + HEALTH_CHECK_S
+            for slot in self._slots:
+                events += self._check_health(slot)
         return events
 
-    def dismiss(self, worker: int) -> None:
-        if slot := self._by_worker.get(worker):
-            self._end(slot)
+    def cancel(self, worker_id: int, expected_s: float = 0.0) -> None:
+        if worker_id in self._slots_by_worker:
+            self._kill(self._slots_by_worker[worker_id])
 
     def reset(self) -> None:
-        slots, self._by_fd, self._by_worker = self._by_fd, {}, {}
-        self._poll = select.poll()
-        self.members.clear()
-        self._reseat()
-        self._relist()
-        for slot in slots.values():
+        slots = list(self._slots_by_fd.values())
+        self._slots_by_fd = {}
+        self._slots_by_worker = {}
+        self._socket_poll = select.poll()
+        self._remove_all_workers()
+        self._on_slots_changed()
+        for slot in slots:
             slot.process.kill()
             slot.channel.close()
 
     def close(self) -> None:
-        for worker in self.members:
-            self.send(worker, EndCall(final=True))
-        deadline_s = clock.now_s() + EXIT_S
-        for slot in self._by_worker.values():
-            slot.process.exit_reason(max(0.0, deadline_s - clock.now_s()))
+        for worker_id in self.workers:
+            self.send(worker_id, EndCall(final=True))
+        deadline_s = time.monotonic() + EXIT_TIMEOUT_S
+        for slot in self._slots_by_worker.values():
+            slot.process.exit_reason(max(0.0, deadline_s - time.monotonic()))
         self.reset()
 
-    def _flush(self) -> None:
+    def start_spare(self) -> None:
+        if self._process_count < self._slot_count:
+            self._process_count = self._slot_count
+            self.needs_refresh = True
+            self._start_missing()
+
+    def worker_slots(self) -> Mapping[Hashable, WorkerSlot]:
+        return {index: (NODE_NAME, index) for index in range(self._slot_count)}
+
+    def _wait_for_workers(self, timeout_s: float) -> None:
+        # Every process is awaited, since each either starts or raises an error.
+        self._start_missing()
+        self._sleep(0.0)
+        while len(self.workers) < self._process_count:
+            self.poll(MAX_POLL_S)
+
+    def _receive(self, spin_s: float) -> list[Event]:
+        events: list[Event] = []
+        for index, message, frames in self._poller.receive(spin_s):
+            slot = self._slots[index]
+            if slot.worker_id is not None:
+                events.append(Received(slot.worker_id, message, frames))
+                continue
+            assert isinstance(message, Ready)
+            joined = self._add_worker(Worker(slot.index))
+            slot.worker_id = joined.worker_id
+            self._slots_by_worker[joined.worker_id] = slot
+            events.append(joined)
+        return events
+
+    def _sleep(self, timeout_s: float) -> list[Event]:
+        """Sleep on the sockets, which also show the workers that have gone."""
+        may_sleep = self._poller.set_sleeping(True)
+        readable = self._socket_poll.poll(timeout_s * 1000 if may_sleep else 0)
+        self._poller.set_sleeping(False)
+        events = self._receive(0.0)
+        # All are looked up first, since a replacement may get the descriptor of one that has died.
+        for slot in [self._slots_by_fd[fd] for fd, _ in readable]:
+            try:
+                slot.channel.read_socket()
+            except EOFError:
+                reason = slot.process.exit_reason(EXIT_TIMEOUT_S) or "by closing its link"
+                events += self._replace(slot, reason)
+        return events
+
+    def _flush_backlogs(self) -> None:
         for slot in self._slots:
             slot.channel.flush()
-        self._is_behind = any(slot.channel.backlog for slot in self._slots)
+        self._has_backlog = any(slot.channel.has_backlog for slot in self._slots)
 
-    def _sleep(self, timeout_s: float, events: list[Event]) -> None:
-        ready = self._poll.poll(timeout_s * 1000 if self._inboxes.doze(True) else 0)
-        self._inboxes.doze(False)
-        for at in self._inboxes.with_mail(0.0):
-            self._read(self._slots[at], events)
-        # Looked up first, since a replacement may get the descriptor of one that has just died.
-        for slot in [self._by_fd[fd] for fd, _ in ready]:
-            try:
-                slot.channel.listen()
-            except EOFError:
-                how = slot.process.exit_reason(EXIT_S) or "by closing its link"
-                events += self._replace(slot, how)
+    def _check_health(self, slot: _Slot) -> list[Event]:
+        # A process that the body has forked keeps the socket open, whatever becomes of the worker.
+        if reason := slot.process.exit_reason():
+            return self._replace(slot, reason)
+        now_s = time.monotonic()
+        if slot.worker_id is None and now_s > slot.start_deadline_s:
+            raise self._start_failure(slot, f"after {START_TIMEOUT_S:g} s")
+        if not slot.process.is_stopped():
+            slot.resume_deadline_s = math.inf
+            return []
+        slot.resume_deadline_s = min(slot.resume_deadline_s, now_s + MAX_STOPPED_S)
+        return self._replace(slot, "stopped by a signal") if now_s > slot.resume_deadline_s else []
 
-    def _read(self, slot: _Slot, events: list[Event]) -> None:
-        while (mail := slot.channel.take()) is not None:
-            if slot.worker is not None:
-                events.append(Received(slot.worker, mail[0], mail[1]))
-                continue
-            assert isinstance(mail[0], Ready)
-            joined = self._admit(Worker(slot.index))
-            slot.worker, self._by_worker[joined.worker] = joined.worker, slot
-            events.append(joined)
+    def _replace(self, slot: _Slot, reason: str) -> list[Event]:
+        if slot.worker_id is None and slot.failed_starts >= MAX_RESTARTS:
+            raise self._start_failure(slot, reason)
+        self._kill(slot)
+        if slot.worker_id is None:
+            self._start(slot.index, slot.failed_starts + 1)
+            return []
+        self._start(slot.index)
+        return [Lost(slot.worker_id, reason)]
 
-    def _fill(self) -> None:
-        if len(self._slots) < self._count:
-            for index in set(range(self._count)) - {slot.index for slot in self._slots}:
-                self._start(index)
-
-    def _relist(self) -> None:
-        self._slots = list(self._by_fd.values())
-        self._inboxes = Inboxes([slot.channel.rings for slot in self._slots])
-        self._is_behind = any(slot.channel.backlog for slot in self._slots)
-
-    def _check_all(self, events: list[Event]) -> None:
-        self._checked_s = clock.now_s()
-        for slot in self._slots:
-            events += self._check(slot, self._checked_s)
-
-    def _check(self, slot: _Slot, now_s: float) -> list[Event]:
-        # A process that the body has forked keeps the link open, whatever becomes of the worker.
-        if how := slot.process.exit_reason():
-            return self._replace(slot, how)
-        if slot.worker is None and now_s > slot.start_by_s:
-            raise self._start_failure(slot, f"after {START_S:g} s")
-        stopped = slot.process.is_stopped()
-        slot.thaw_by_s = min(slot.thaw_by_s, now_s + FROZEN_S) if stopped else math.inf
-        return self._replace(slot, "stopped by a signal") if now_s > slot.thaw_by_s else []
-
-    def _replace(self, slot: _Slot, how: str) -> list[Event]:
-        if slot.worker is None and slot.failed_starts >= RESTARTS:
-            raise self._start_failure(slot, how)
-        self._end(slot)
-        self._start(slot.index, slot.failed_starts + 1 if slot.worker is None else 0)
-        return [] if slot.worker is None else [Lost(slot.worker, how)]
-
-    def _start_failure(self, slot: _Slot, how: str) -> WorkerError:
-        self._end(slot)
+    def _start_failure(self, slot: _Slot, reason: str) -> WorkerError:
+        self._kill(slot)
         return WorkerError(
-            f"a worker failed to start, {how}; check that {sys.executable} can import joulepace, "
-            "and that there is memory for this many workers"
+            f"a worker failed to start, {reason}; check that {sys.executable} can import "
+            "joulepace, and that there is memory for this many workers"
         )
+
+    def _start_missing(self) -> None:
+        if len(self._slots) < self._process_count:
+            for index in set(range(self._process_count)) - {slot.index for slot in self._slots}:
+                self._start(index)
 
     def _start(self, index: int, failed_starts: int = 0) -> None:
         try:
-            channel, theirs = Channel.open(FROM_WORKER)
-            with theirs:
-                process = WorkerProcess(theirs.fileno(), self._spins)
+            channel, workers_socket = Channel.create(FROM_WORKER)
+            with workers_socket:
+                process = WorkerProcess(workers_socket.fileno(), self._spins)
         except OSError as error:
             raise WorkerError(f"cannot start a worker: {error}; try fewer workers") from None
-        if self._homes:
-            self._homes[index].apply(process.pid)
-        slot = _Slot(index, process, channel, failed_starts)
-        self._by_fd[channel.socket.fileno()] = slot
-        self._poll.register(channel.socket, select.POLLIN)
-        self._relist()
+        if self._affinities:
+            self._affinities[index].apply(process.pid)
+        deadline_s = time.monotonic() + START_TIMEOUT_S
+        slot = _Slot(index, process, channel, failed_starts, deadline_s)
+        self._slots_by_fd[channel.socket.fileno()] = slot
+        self._socket_poll.register(channel.socket, select.POLLIN)
+        self._on_slots_changed()
 
-    def _end(self, slot: _Slot) -> None:
-        del self._by_fd[slot.channel.socket.fileno()]
-        self._poll.unregister(slot.channel.socket)
-        self._relist()
-        if slot.worker is not None:
-            del self._by_worker[slot.worker]
-        self._expel(slot.worker)
+    def _kill(self, slot: _Slot) -> None:
+        del self._slots_by_fd[slot.channel.socket.fileno()]
+        self._socket_poll.unregister(slot.channel.socket)
+        self._on_slots_changed()
+        if slot.worker_id is not None:
+            del self._slots_by_worker[slot.worker_id]
+            self._remove_worker(slot.worker_id)
         slot.process.kill()
         slot.channel.close()
+
+    def _on_slots_changed(self) -> None:
+        self._slots = list(self._slots_by_fd.values())
+        self._poller = ChannelPoller([slot.channel for slot in self._slots])
+        self._has_backlog = any(slot.channel.has_backlog for slot in self._slots)

@@ -96,7 +96,7 @@ class EnergyAccounting:
             if owed_s - reading.span_s > LATE_S:
                 line.charge(owed_s - reading.span_s, None)
 
-    def bill(self, account: Account, now_s: float) -> EnergyUsage:
+    def usage(self, account: Account, now_s: float) -> EnergyUsage:
         nodes, problems = [], []
         for name, booked in sorted(account.lines.items()):
             source, line = self._sources[name], _Line(**vars(booked))

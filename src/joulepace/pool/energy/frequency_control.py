@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Protocol
 
-from joulepace.learning import profiles as lessons
+from joulepace.learning import profiles
 from joulepace.learning.profiles import MAX_VALUES, LoopProfile
 from joulepace.pool.energy.deadline_margin import DeadlineMargin
 from joulepace.pool.energy.frequency_domains import FrequencyDomains, Setting
 from joulepace.pool.energy.measurement_window import Evidence, MeasurementWindow, StepRecord
 from joulepace.pool.energy.objective import Objective
 from joulepace.pool.energy.optimizer import Optimizer
-from joulepace.pool.scheduling.autotuner import Effort
 from joulepace.wire.node_info import LentNode, Reading, WorkerSlot
 from joulepace.worker.blas_threads import limit_blas_threads
 
@@ -34,12 +33,12 @@ MOST_UNSEEN_READINGS = 20_000
 class Actuator(Protocol):
     """What a pilot acts through."""
 
-    def places(self) -> Mapping[Hashable, WorkerSlot]: ...
+    def worker_slots(self) -> Mapping[Hashable, WorkerSlot]: ...
 
     def on_new_freqs(self) -> None:
         """`FrequencyController.freqs_khz` has changed."""
 
-    def rest(self, workers: Collection[Hashable]) -> None: ...
+    def set_idle_workers(self, labels: Collection[Hashable]) -> None: ...
 
     def rescale(self, ratio_of: Callable[[Hashable], float]) -> None: ...
 
@@ -54,15 +53,15 @@ class _Tally:
 
 
 class FrequencyController:
-    def __init__(self, goal: Objective, helm: Actuator) -> None:
+    def __init__(self, goal: Objective, actuator: Actuator) -> None:
         # Another thread may replace the nodes, add readings with their times, and ask `freqs_khz`.
-        self.nodes: Sequence[LentNode] = ()
-        self.readings: deque[tuple[Reading, float]] = deque(maxlen=MOST_UNSEEN_READINGS)
-        self.recalled: Sequence[LoopProfile] = ()
+        self._nodes: Sequence[LentNode] = ()
+        self._readings: deque[tuple[Reading, float]] = deque(maxlen=MOST_UNSEEN_READINGS)
+        self._recalled: Sequence[LoopProfile] = ()
         self.late_steps = 0
         # The mean step, while even the fastest setting is late on average.
         self.hopeless_s: float | None = None
-        self._goal, self._helm = goal, helm
+        self._goal, self._actuator = goal, actuator
         self._learned: list[LoopProfile] = []
         self._freqs_khz: dict[str, tuple[int, ...]] = {}
         self._tuner: Optimizer | None = None
@@ -74,42 +73,58 @@ class FrequencyController:
         """By node, for each kind of core."""
         return {} if now_s - self._ended_s > IDLE_S else self._freqs_khz
 
-    def lessons(self) -> list[LoopProfile]:
+    def profiles(self) -> list[LoopProfile]:
         if not (self._tuner and (memory := self._tuner.memory())):
             return self._learned
         values = {key: min(max(value, -1e6), 1e6) for key, value in [*memory.items()][:MAX_VALUES]}
-        return lessons.merge(self._learned, [LoopProfile("energy", *self._size_key, values)])
+        return profiles.merge(self._learned, [LoopProfile("energy", *self._size_key, values)])
 
     def begin_step(self, now_s: float) -> None:
         gap_s, self._ended_s = max(now_s - self._ended_s, 0.0), math.inf
         self._began_s, self._gap_s = now_s, min(gap_s, IDLE_S)
         self._tally = _Tally()
         if gap_s > IDLE_S:
-            self._helm.on_new_freqs()
+            self._actuator.on_new_freqs()
 
-    def on_work(self, work: Effort) -> None:
+    def on_nodes(self, nodes: Sequence[LentNode]) -> None:
+        """Note the nodes that have workers. They count from the end of the present step."""
+        self._nodes = nodes
+
+    def on_reading(self, reading: Reading, now_s: float) -> None:
+        """Keep a power reading until the end of the present step."""
+        self._readings.append((reading, now_s))
+
+    def recall(self, saved: Sequence[LoopProfile]) -> None:
+        """Start from what earlier runs have learned."""
+        self._recalled = saved
+
+    def on_call(
+        self, n: int, seconds: float, busy_s: Mapping[Hashable, float], is_trial: bool
+    ) -> None:
+        """Count a call of the present step. `busy_s` is each worker's time in the body."""
         tally = self._tally
-        tally.iterations += work.n
-        tally.trial_s += work.seconds * work.is_trial
-        for worker, busy_s in work.busy_s.items():
-            tally.busy_s[worker] += busy_s
+        tally.iterations += n
+        if is_trial:
+            tally.trial_s += seconds
+        for label, worker_busy_s in busy_s.items():
+            tally.busy_s[label] += worker_busy_s
 
-    def end_step(self, now_s: float, is_whole: bool = True) -> None:
+    def end_step(self, now_s: float, succeeded: bool = True) -> None:
         seconds, self._ended_s = now_s - self._began_s, now_s
-        if not is_whole:
+        if not succeeded:
             return
         is_late = seconds > (self._goal.deadline_s or math.inf)
         self.late_steps += is_late
         if not (iterations := self._tally.iterations):
             return
-        if self.nodes is not self._tuned_nodes:
+        if self._nodes is not self._tuned_nodes:
             self._start(iterations, now_s, unless_same=True)
         if self._tuner is None:
             return
         window = self._window
         window.add_step(self._step(seconds, iterations, self._tuner.layout))
-        while self.readings:
-            window.add_reading(*self.readings.popleft())
+        while self._readings:
+            window.add_reading(*self._readings.popleft())
         if is_late and self._is_alarming():
             self._decide(window.evidence(2), now_s, len(window.steps) <= ALARM_STEPS)
         elif window.is_ripe(now_s, self._stretch):
@@ -135,23 +150,23 @@ class FrequencyController:
 
     def _start(self, size: int, now_s: float, unless_same: bool) -> bool:
         """Begin anew from full speed, with what is known. Returns whether it did."""
-        self._tuned_nodes, places = self.nodes, self._helm.places()
+        self._tuned_nodes, places = self._nodes, self._actuator.worker_slots()
         layout = FrequencyDomains.of(self._tuned_nodes, places)
         if unless_same and self._tuner and layout == self._tuner.layout:
             return False
-        self._learned, self._tuner, self._freqs_khz = self.lessons(), None, {}
-        self._helm.rest(())
+        self._learned, self._tuner, self._freqs_khz = self.profiles(), None, {}
+        self._actuator.set_idle_workers(())
         if layout.group_of and any(make.is_steered for make in layout.makes):
             self._size = size
-            self._size_key = lessons.size_class(size), lessons.worker_class(len(places))
-            known = lessons.merge(self.recalled, self._learned)
-            memory, is_borrowed = lessons.nearest(known, "energy", *self._size_key)
+            self._size_key = profiles.size_class(size), profiles.worker_class(len(places))
+            known = profiles.merge(self._recalled, self._learned)
+            memory, is_borrowed = profiles.nearest(known, "energy", *self._size_key)
             self._tuner = Optimizer(self._goal, layout, memory, is_borrowed)
             self._margin, self._expected_s, self._stretch = DeadlineMargin(), 0.0, 1
             self._window = MeasurementWindow(layout, layout.top, now_s)
             self._freqs_khz = layout.freqs_khz(layout.top)
-            self._helm.rescale(lambda worker: 1.0)
-        self._helm.on_new_freqs()
+            self._actuator.rescale(lambda worker: 1.0)
+        self._actuator.on_new_freqs()
         return True
 
     def _decide(self, seen: Evidence, now_s: float, is_comparable: bool) -> None:
@@ -178,6 +193,6 @@ class FrequencyController:
         layout = tuner.layout
         ratios = (tuner.timing.speeds(new) / tuner.timing.speeds(old)).tolist()
         self._freqs_khz = layout.freqs_khz(new)
-        self._helm.on_new_freqs()
-        self._helm.rest(layout.resting(new))
-        self._helm.rescale(lambda worker: ratios[layout.group_of.get(worker, 0)])
+        self._actuator.on_new_freqs()
+        self._actuator.set_idle_workers(layout.resting(new))
+        self._actuator.rescale(lambda worker: ratios[layout.group_of.get(worker, 0)])

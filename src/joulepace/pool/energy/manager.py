@@ -1,7 +1,4 @@
-"""A pool's dealings with its nodes' power: it meters the loops, and carries out a pilot's wishes.
-
-No I/O. A link's thread calls `hear` and `freqs_khz`, and the program's the others.
-"""
+"""Charges a pool's power readings to its loops, and passes its frequencies on. It does no I/O."""
 
 import dataclasses
 import logging
@@ -9,13 +6,13 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from joulepace.pool.energy.accounting import Account, EnergyAccounting
 from joulepace.pool.energy.objective import Objective
 from joulepace.pool.energy.usage import EnergyUsage
-from joulepace.pool.scheduling.autotuner import Autotuner
+from joulepace.pool.observer import LoopObserver
+from joulepace.pool.scheduling.call_record import CallRecord
 from joulepace.wire.codec import Message
 from joulepace.wire.node_info import LentNode, Reading, WorkerSlot
 from joulepace.wire.pool_messages import LentNodes, Readings
@@ -26,141 +23,213 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # A node that is still not at our frequencies after this many readings has a problem.
-DISOBEDIENT_READINGS = 8
+MAX_UNLEASED_READINGS = 8
+
+# This is told by which ratio the speed of the worker with each label has just changed.
+Rescale = Callable[[Callable[[Hashable], float]], None]
 
 
-class Team(Protocol):
-    def places(self) -> Mapping[Hashable, WorkerSlot]: ...
+class WorkerPlacement(Protocol):
+    """The part of a back end that says where its workers are, and can leave some of them idle."""
 
-    def rest(self, workers: Collection[Hashable]) -> None: ...
+    def worker_slots(self) -> Mapping[Hashable, WorkerSlot]: ...
+
+    def set_idle_workers(self, labels: Collection[Hashable]) -> None: ...
 
 
-class _LoopAccount(Account):
-    def __init__(self, scheduler: Autotuner) -> None:
+class LoopEnergy(Account, LoopObserver):
+    """One loop's energy account. It is charged for the time in which the loop's calls run."""
+
+    def __init__(self, manager: "EnergyManager", rescale: Rescale) -> None:
         super().__init__(self._active_s)
-        self.scheduler = scheduler
+        self.rescale = rescale
+        self._manager = manager
+        self._frequency_controller = manager.frequency_controller
+        self._ended_calls_s = 0.0
+        # When the present call began, or None between calls.
+        self._began_s: float | None = None
+
+    def usage(self) -> EnergyUsage:
+        """Return the energy of the nodes during this loop's calls."""
+        return self._manager.usage(self)
+
+    def on_call_began(self, now_s: float) -> None:
+        self._began_s = now_s
+
+    def on_call_ended(self, call: CallRecord) -> None:
+        self._began_s = None
+        self._ended_calls_s += call.seconds
+        if self._frequency_controller is not None:
+            self._frequency_controller.on_call(call.n, call.seconds, call.busy_s(), call.is_trial)
+
+    def on_call_failed(self) -> None:
+        self._began_s = None
 
     def _active_s(self, now_s: float) -> float:
-        # In this order, a call that ends just now is counted late rather than twice.
-        seconds, since_s = self.scheduler.seconds, self.scheduler.since_s
-        return seconds + (now_s - since_s if since_s else 0.0)
+        # Another thread reads these. In this order, a call that ends just now is counted late
+        # rather than twice.
+        ended_calls_s = self._ended_calls_s
+        began_s = self._began_s
+        return ended_calls_s if began_s is None else ended_calls_s + now_s - began_s
 
 
 class EnergyManager:
-    def __init__(self, goal: Objective, team: Team, clock: Callable[[], float]) -> None:
-        self.goal = goal
-        # Wakes the link, which then asks for `freqs_khz`.
-        self.on_new_freqs: Callable[[], None] = lambda: None
-        self.places, self.rest = team.places, team.rest
-        self.pilot: FrequencyController | None = None
-        if goal.steers:
-            # It needs SciPy, which is slow to load.
-            from joulepace.pool.energy import frequency_control as pilot
+    """Keeps a pool's energy accounts, and under an objective its frequency controller.
 
-            self.pilot = pilot.FrequencyController(goal, self)
+    It charges each power reading to the loops that were running, and reports the nodes that cannot
+    be measured or steered. The thread of the pool's `NodeLink` calls `on_message` and `freqs_khz`.
+    The program's thread calls the rest.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        placement: WorkerPlacement,
+        clock: Callable[[], float],
+        on_new_freqs: Callable[[], None],
+    ) -> None:
+        """Call `on_new_freqs` whenever the answer of `freqs_khz` changes."""
+        self.has_deadline = objective.deadline_s is not None
+        self._objective = objective
+        self._placement = placement
         self._clock = clock
+        self._on_new_freqs = on_new_freqs
         self._lock = threading.RLock()
-        self._meter = EnergyAccounting()
-        self._loops: weakref.WeakSet[_LoopAccount] = weakref.WeakSet()
-        self._whole = Account(lambda now_s: now_s)
-        self._meter.open(self._whole, clock())
+        self._accounting = EnergyAccounting()
+        self._loops: weakref.WeakSet[LoopEnergy] = weakref.WeakSet()
+        self._pool_account = Account(lambda now_s: now_s)
+        self._accounting.open(self._pool_account, clock())
         self._closed_s = math.inf
-        self._unknown: str | None = None
-        self._unsteered: dict[str, str] = {}
-        self._unleased: dict[str, int] = {}
+        self._why_no_readings: str | None = None
+        # These say why a node is not steered, and for how many readings it has ignored us.
+        self._why_unsteered: dict[str, str] = {}
+        self._unleased_readings: dict[str, int] = {}
         self._warned: set[str] = set()
+        self.frequency_controller: FrequencyController | None = None
+        if objective.steers:
+            # It is imported here because it needs SciPy, which is slow to load.
+            from joulepace.pool.energy import frequency_control
 
-    def enrol(self, scheduler: Autotuner) -> None:
-        account = _LoopAccount(scheduler)
+            self.frequency_controller = frequency_control.FrequencyController(objective, self)
+
+    def observe_loop(self, rescale: Rescale) -> LoopEnergy:
+        """Open an account for a new loop. `rescale` is told of each change in workers' speeds."""
+        loop = LoopEnergy(self, rescale)
         with self._lock:
-            self._loops.add(account)
-            self._meter.open(account, self._clock())
-        scheduler.bill = partial(self.bill, account)
-        scheduler.has_deadline = self.goal.deadline_s is not None
-        if self.pilot:
-            scheduler.on_work = self.pilot.on_work
+            self._loops.add(loop)
+            self._accounting.open(loop, self._clock())
+        return loop
 
-    def bill(self, account: Account | None = None) -> EnergyUsage:
-        """By default for all the time that the pool has had its nodes."""
+    def usage(self, account: Account | None = None) -> EnergyUsage:
+        """Return the energy of one account, or by default of all the time with these nodes."""
         with self._lock:
-            bill = self._meter.bill(account or self._whole, min(self._clock(), self._closed_s))
-            problems = [*bill.problems, *self._steering_problems()]
-        if self._unknown:
-            problems.insert(0, self._unknown)
-        return dataclasses.replace(bill, problems=tuple(problems))
+            now_s = min(self._clock(), self._closed_s)
+            usage = self._accounting.usage(account or self._pool_account, now_s)
+            problems = [*usage.problems, *self._steering_problems()]
+        if self._why_no_readings:
+            problems.insert(0, self._why_no_readings)
+        return dataclasses.replace(usage, problems=tuple(problems))
 
-    def rescale(self, ratio_of: Callable[[Hashable], float]) -> None:
-        with self._lock:
-            accounts = list(self._loops)
-        for account in accounts:
-            account.scheduler.rescale(ratio_of)
-
-    def do_without(self, why: str) -> None:
-        """There will be no nodes and no readings."""
-        self._unknown = why
-        if self.goal.steers:
-            self._warn([f"the objective {self.goal.objective} has no effect: {why}"])
+    def late_steps(self) -> int:
+        """Return how many steps have missed the deadline."""
+        return self.frequency_controller.late_steps if self.frequency_controller else 0
 
     def close(self) -> None:
+        """Stop charging the accounts."""
         self._closed_s = self._clock()
 
-    def freqs_khz(self) -> dict[str, tuple[int, ...]]:
-        return self.pilot.freqs_khz(self._clock()) if self.pilot else {}
+    # The next three methods make it a `NodeListener`.
 
-    def hear(self, message: Message) -> None:
+    def on_message(self, message: Message) -> None:
         if isinstance(message, LentNodes):
             self._on_nodes(message.nodes)
         elif isinstance(message, Readings):
             self._on_readings(message.readings)
 
+    def freqs_khz(self) -> dict[str, tuple[int, ...]]:
+        if self.frequency_controller is None:
+            return {}
+        return self.frequency_controller.freqs_khz(self._clock())
+
+    def on_no_readings(self, reason: str) -> None:
+        self._why_no_readings = reason
+        if self._objective.steers:
+            self._warn([f"the objective {self._objective.objective} has no effect: {reason}"])
+
+    # The next four make it the frequency controller's `Actuator`.
+
+    def worker_slots(self) -> Mapping[Hashable, WorkerSlot]:
+        return self._placement.worker_slots()
+
+    def set_idle_workers(self, labels: Collection[Hashable]) -> None:
+        self._placement.set_idle_workers(labels)
+
+    def on_new_freqs(self) -> None:
+        self._on_new_freqs()
+
+    def rescale(self, ratio_of: Callable[[Hashable], float]) -> None:
+        with self._lock:
+            loops = list(self._loops)
+        for loop in loops:
+            loop.rescale(ratio_of)
+
     def _on_nodes(self, nodes: Sequence[LentNode]) -> None:
         with self._lock:
-            self._meter.on_nodes(nodes, self._clock())
-            if self.pilot:
-                self.pilot.nodes = nodes = [self._judged(node) for node in nodes]
-                self._unsteered = {node.name: node.refusal for node in nodes if node.refusal}
-                self._unleased = {node.name: 0 for node in nodes if not node.refusal}
+            self._accounting.on_nodes(nodes, self._clock())
+            if self.frequency_controller:
+                nodes = [self._refused_if_unmetered(node) for node in nodes]
+                self.frequency_controller.on_nodes(nodes)
+                self._why_unsteered = {node.name: node.refusal for node in nodes if node.refusal}
+                self._unleased_readings = {node.name: 0 for node in nodes if not node.refusal}
                 self._warn(self._steering_problems())
 
     def _on_readings(self, readings: Iterable[Reading]) -> None:
         now_s = self._clock()
+        controller = self.frequency_controller
         with self._lock:
             for reading in readings:
-                self._meter.on_reading(reading, now_s)
-                if self.pilot:
-                    self.pilot.readings.append((reading, now_s))
-                    self._check_lease(reading, reading.node in self.pilot.freqs_khz(now_s))
-            if self.pilot and self.pilot.hopeless_s:
+                self._accounting.on_reading(reading, now_s)
+                if controller:
+                    controller.on_reading(reading, now_s)
+                    self._check_lease(reading, reading.node in controller.freqs_khz(now_s))
+            if controller and controller.hopeless_s:
                 self._warn(self._steering_problems())
 
-    def _judged(self, node: LentNode) -> LentNode:
-        if node.refusal or node.basis or self.goal.deadline_s:
+    def _refused_if_unmetered(self, node: LentNode) -> LentNode:
+        # A deadline can be met without readings, by the slowest frequency that is in time.
+        if node.refusal or node.basis or self._objective.deadline_s:
             return node
         why = "without power readings its cheapest frequency is unknown; give it a meter or a model"
         return dataclasses.replace(node, refusal=why)
 
     def _check_lease(self, reading: Reading, is_ordered: bool) -> None:
         name = reading.node
-        if name not in self._unleased:
+        if name not in self._unleased_readings:
             return
-        self._unleased[name] = self._unleased[name] + 1 if is_ordered and not reading.leased else 0
+        if is_ordered and not reading.leased:
+            self._unleased_readings[name] += 1
+        else:
+            self._unleased_readings[name] = 0
         if reading.leased:
-            self._unsteered.pop(name, None)
-        elif self._unleased[name] == DISOBEDIENT_READINGS:
-            self._unsteered[name] = reading.problem or "it does not obey; see its agent's log"
+            self._why_unsteered.pop(name, None)
+        elif self._unleased_readings[name] == MAX_UNLEASED_READINGS:
+            self._why_unsteered[name] = reading.problem or "it does not obey; see its agent's log"
             self._warn(self._steering_problems())
 
     def _steering_problems(self) -> list[str]:
-        problems = [f"{name} is not steered: {why}" for name, why in self._unsteered.items()]
-        if self.pilot and (step_s := self.pilot.hopeless_s):
+        problems = [f"{name} is not steered: {why}" for name, why in self._why_unsteered.items()]
+        step_s = self.frequency_controller.hopeless_s if self.frequency_controller else None
+        if step_s:
             problems.append(
-                f"the deadline of {self.goal.deadline_s:g} s is out of reach: "
+                f"the deadline of {self._objective.deadline_s:g} s is out of reach: "
                 f"a step takes {step_s:.2g} s at best; raise it, or add workers"
             )
         return problems
 
     def _warn(self, problems: Iterable[str]) -> None:
+        """Log each problem once. Two are the same if they agree up to their first colon."""
         for problem in problems:
-            if (subject := problem.partition(": ")[0]) not in self._warned:
+            subject = problem.partition(": ")[0]
+            if subject not in self._warned:
                 self._warned.add(subject)
                 log.warning("%s", problem)

@@ -1,22 +1,54 @@
 cimport cython
 
-from joulepace.pool.scheduling.cutter cimport Chunk, Chunker
+from joulepace.pool.scheduling.techniques._sizers cimport Sizer
+
+cdef struct Tile:
+    long long start, length
+
+
+@cython.final
+cdef class Chunk:
+    cdef readonly tuple bounds
+    cdef readonly bint asks_early
+    cdef readonly long long start, stop, size
+    # The rest is the dispatcher's bookkeeping. These two are worker ids, or None.
+    cdef object holder, copy_holder
+    cdef bint is_finished
+    cdef int deaths, losses
+
+
+@cython.final
+cdef class Chunker:
+    cdef readonly object technique
+    cdef readonly long long n, remaining, issued
+    # This is None unless the technique is `Compiled`.
+    cdef Sizer sizer
+    cdef long long _workers, _min_size, _max_size
+    cdef Tile* _tiles
+    cdef Py_ssize_t _tile_count
+
+    cpdef Chunk cut(self, Py_ssize_t rank)
+    cdef Chunk in_pieces(self, long long start, long long size, long long pieces)
+    cdef Chunk with_tail(self, Chunk chunk, long long size)
+    cdef long long _ask_technique(self, Py_ssize_t rank, long long remaining) except? -1
 
 
 @cython.final
 cdef class CostEstimate:
-    cdef public double iteration_s, round_trip_s, patience_s
+    cdef readonly double iteration_s, round_trip_s, patience_s
+
+    cdef void update(self, double iteration_s, double round_trip_s, double patience_s) noexcept
 
 
 @cython.final
 cdef class WorkerQueue:
     cdef object worker
-    cdef Py_ssize_t seat
+    cdef Py_ssize_t rank
     cdef Chunk running, queued
-    cdef double since_s, finished_s, computing_s
-    # Whether it had to wait for the running chunk, whose delay then shows a round trip.
-    cdef bint waited
-    cdef bint is_asking
+    cdef double running_since_s, finished_s, computing_s
+    # Whether the worker was idle when it got its running chunk, whose delay is then a round trip.
+    cdef bint was_idle
+    cdef bint is_waiting
 
     cdef list chunks(self)
     cdef Chunk pop(self)
@@ -25,7 +57,7 @@ cdef class WorkerQueue:
 @cython.final
 cdef class FinishedChunk:
     cdef Chunk chunk
-    cdef Py_ssize_t seat
+    cdef Py_ssize_t rank
     cdef double overhead_s, ended_s
     cdef object times_s
 
@@ -34,30 +66,30 @@ cdef class FinishedChunk:
 
 @cython.final
 cdef class Dispatcher:
-    cdef readonly Chunker cutter
+    cdef readonly Chunker chunker
     cdef readonly long long finished
     cdef readonly double computing_s
     cdef readonly bint wants_spare, done
-    cdef CostEstimate _outlook
+    cdef CostEstimate _estimate
     cdef WorkerQueue _caller
-    cdef Py_ssize_t _seats
-    cdef double _started_s, _least_trip_s, _look_s
-    # By worker.
-    cdef dict _hands, _left_with
-    # Those who ask are in the order of their requests.
-    cdef list _asking, _orphans, _outcomes
+    cdef Py_ssize_t _rank_count
+    cdef double _started_s, _min_round_trip_s, _overdue_check_s
+    # Both are keyed by worker id. The second has the chunk that each lost worker was running.
+    cdef dict _queues, _lost_with
+    # The workers that wait for a chunk are in the order of their requests.
+    cdef list _waiting, _orphans, _finished_chunks
 
     cpdef double imbalance(self) except -1
     cpdef dict running(self)
     cpdef Chunk running_on(self, worker)
     cpdef list assign(self, double now_s)
     cpdef bint on_result(self, worker, times_s, double now_s) except -1
-    cdef _seat(self, worker, Py_ssize_t seat)
-    cdef _enqueue(self, WorkerQueue hand)
-    cdef _dequeue(self, WorkerQueue hand)
-    cdef _adopt_orphans(self, list orders, double now_s)
-    cdef _serve_round(self, list orders, double now_s)
+    cdef _add_worker(self, worker, Py_ssize_t rank)
+    cdef _start_waiting(self, WorkerQueue queue)
+    cdef _stop_waiting(self, WorkerQueue queue)
+    cdef _reassign_orphans(self, list assignments, double now_s)
+    cdef _serve_round(self, list assignments, double now_s)
     cdef Chunk _asking_early(self, Chunk chunk)
     cdef bint _is_brief(self, Chunk chunk) noexcept
-    cdef tuple _give(self, WorkerQueue hand, Chunk chunk, double now_s)
-    cdef _copy_overdue(self, list orders, double now_s)
+    cdef tuple _give(self, WorkerQueue queue, Chunk chunk, double now_s)
+    cdef _copy_overdue(self, list assignments, double now_s)

@@ -1,18 +1,45 @@
 from collections.abc import Iterable, Sequence
 
-from joulepace.pool.history import Span
-from joulepace.pool.scheduling.cutter import Chunk, Chunker
-from joulepace.pool.scheduling.techniques.base import Timing
+from joulepace.pool.scheduling.call_record import Span
+from joulepace.pool.scheduling.chunk_limits import ChunkLimits
+from joulepace.pool.scheduling.techniques.base import Technique, Timing
 
-# The id of the process that dispatches, where it also computes.
+# The worker id of the process that dispatches, where it also computes.
 CALLER: int
 
+class Chunk:
+    """A range of iterations that goes to one worker."""
+
+    # The chunk runs from the first bound to the last. Each piece in between is timed on its own.
+    bounds: tuple[int, ...]
+    # Whether the worker asks for its next chunk before it starts the last piece.
+    asks_early: bool
+    start: int
+    stop: int
+    size: int
+
+    def __init__(self, bounds: tuple[int, ...], asks_early: bool = False) -> None: ...
+
+class Chunker:
+    """Cuts the iterations of one call into chunks, as a technique says and the limits allow."""
+
+    technique: Technique
+    n: int
+    # The iterations that are not yet in a chunk, and the chunks that have been cut.
+    remaining: int
+    issued: int
+
+    def __init__(self, technique: Technique, n: int, workers: int, limits: ChunkLimits) -> None: ...
+    def cut(self, rank: int) -> Chunk:
+        """Cut the next chunk, for the worker with this rank."""
+
 class CostEstimate:
-    """What one call of a loop passes on to the next."""
+    """What the dispatcher of one call has measured, kept for the dispatcher of the next."""
 
     iteration_s: float
     round_trip_s: float
-    # Chunks have taken this long and still beaten their copies. Infinite: make no copies.
+    # No chunk is copied sooner than this, since chunks have taken that long and still come first.
+    # If it is infinite, no chunk is ever copied.
     patience_s: float
 
     def __init__(
@@ -20,48 +47,54 @@ class CostEstimate:
     ) -> None: ...
 
 class Dispatcher:
-    """Each worker has an id that is never used again, and a seat, by which a technique knows it."""
+    """Decides which worker runs which chunk of one call, and recovers from lost workers.
 
-    cutter: Chunker
+    Each worker has an id, which is never used again, and a rank from 0 up, by which the technique
+    knows it. The head of `_dispatcher.pyx` has the states of workers and of chunks.
+    """
+
+    chunker: Chunker
     timings: list[Timing]
-    # Iterations, and the time that they took in the body.
+    # The iterations that are finished, and the time that they took in the body.
     finished: int
     computing_s: float
     done: bool
-    busiest_s: float
-    # A chunk is overdue, and only the caller is free.
+    # Whether a chunk is overdue while only the caller is free, so that another worker would help.
     wants_spare: bool
 
     def __init__(
-        self, cutter: Chunker, workers: Iterable[int], outlook: CostEstimate, now_s: float
+        self, chunker: Chunker, workers: Iterable[int], estimate: CostEstimate, now_s: float
     ) -> None: ...
     def imbalance(self) -> float:
-        """1 - mean / latest, over the times at which the workers finished."""
+        """Return 1 - mean / latest, over the times at which the workers finished."""
+
+    def max_computing_s(self) -> float:
+        """Return the longest time that any one worker has spent in the body."""
 
     def spans(self) -> list[Span]:
-        """The chunks that counted, in the order of their results."""
+        """Return the chunks that counted, in the order of their results."""
 
     def running(self) -> dict[int, Chunk]:
-        """By worker. Once the call is done, these are copies that came second."""
+        """Return each busy worker's chunk. Once the call is done, these are needless copies."""
 
     def running_on(self, worker: int) -> Chunk | None: ...
     def assign(self, now_s: float) -> list[tuple[int, Chunk]]:
-        """Answer the requests that can be answered. Call it after events, and as time passes."""
+        """Give chunks to the workers that wait. Call it after events, and as time passes."""
 
     def on_request(self, worker: int) -> None:
-        """The worker has started the last piece of a chunk that asks early."""
+        """Note that a worker has started the last piece of a chunk that asks early."""
 
     def on_result(self, worker: int, times_s: Sequence[float], now_s: float) -> bool:
-        """Whether the worker's running chunk counts. It does not if a copy has come first."""
+        """Finish a worker's running chunk. Return False if a copy of it had come first."""
 
     def on_failure(self, worker: int) -> None:
-        """The body has raised. That ends the call, and this worker's chunk."""
+        """Drop a worker's running chunk, in which the body has raised an exception."""
 
     def on_joined(self, worker: int) -> None:
-        """It takes the seat of one that has left, or else shares one."""
+        """Add a worker. It takes the rank of one that has left, or else shares a rank."""
 
     def on_lost(self, worker: int) -> None:
-        """Nothing more will come from it, for whatever reason."""
+        """Remove a worker from which nothing more will come, and reassign its chunks."""
 
     def on_died(self, worker: int, how: str) -> None:
-        """Its process has ended unasked. That may become known after its loss."""
+        """Count the death of a worker's process against its chunk. It may be lost already."""

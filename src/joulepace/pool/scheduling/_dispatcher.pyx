@@ -1,15 +1,39 @@
 # cython: cdivision=True
-"""Who runs which chunk of one call, on any transport. Events and times go in; it does no I/O."""
+"""Cuts one call of a loop into chunks, and decides which worker runs each. It does no I/O.
+
+The `Chunker` asks the technique for each chunk's size. The `Dispatcher` takes events and times and
+returns assignments, so the same object serves every back end and the simulator.
+
+A worker is in one of four states:
+
+    waiting    It has no chunk. It gets one at the next `assign`, if any is left.
+    running    It has one chunk. Its result makes it wait again.
+    asking     It is running, and wants the next chunk early to hide the round trip: it has sent a
+               request, or its chunk is brief. It gets one at the next `assign`.
+    full       It is running, with one chunk queued behind. Its result starts that one.
+
+A chunk is in one of four states:
+
+    held       One worker runs it, or has it queued.
+    copied     It is overdue, so an idle worker runs it too. The first result counts.
+    orphaned   Its worker was lost. It goes to the next waiting worker, but never to the caller.
+    finished   Its result has come. The call is done when every iteration is finished.
+
+`_dispatcher.pyi` documents the methods.
+"""
 
 cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.math cimport INFINITY, ceil
 
-from joulepace.pool.scheduling.cutter cimport Chunk, Chunker
+from joulepace.pool.scheduling.techniques._sizers cimport SizeRequest
 
+import operator
 from collections import Counter
 
+from joulepace.common.errors import InputError, WorkerError
 from joulepace.pool.scheduling.techniques import base
-from joulepace.common.errors import WorkerError
 
 CALLER = -1
 
@@ -18,40 +42,148 @@ cdef enum:
     MAX_DEATHS = 3
     # So is one that has been on this many that vanished, as when it takes a whole board down.
     MAX_LOSSES = 20
-    # Behind a chunk of fewer round trips than this, the next one is queued unasked.
-    BRIEF_TRIPS = 4
+    # Behind a chunk that takes fewer round trips than this, the next one is queued unasked.
+    BRIEF_ROUND_TRIPS = 4
     # On a longer chunk, the worker asks when this many round trips of it are left.
-    TAIL_TRIPS = 2
-    # A caller that computes hears requests between so many pieces of its chunk.
+    TAIL_ROUND_TRIPS = 2
+    # A caller that computes answers the workers between this many pieces of its chunk.
     CALLER_PIECES = 4
     # A chunk is copied once it has taken this many times as long as expected.
-    OVERDUE = 3
+    OVERDUE_FACTOR = 3
 
-# But no sooner than this.
-cdef double OVERDUE_S = 1.0
-# The caller's pieces are not worth their calls of the body in a chunk shorter than this.
+# No chunk is copied sooner than this.
+cdef double MIN_OVERDUE_S = 1.0
+# In a chunk shorter than this, the caller's pieces are not worth their extra calls of the body.
 cdef double CALLER_BRIEF_S = 200e-6
 cdef double MIN_TIME_S = base.MIN_TIME_S
-cdef object Timing = base.Timing, new_tuple = tuple.__new__
+cdef object Compiled = base.Compiled, Timing = base.Timing, Turn = base.Turn
+# A named tuple's own constructor is a Python function, and three times as slow.
+cdef object new_tuple = tuple.__new__
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Chunk:
+    def __cinit__(self, tuple bounds, bint asks_early=False):
+        self.bounds = bounds
+        self.asks_early = asks_early
+        self.start = bounds[0]
+        self.stop = bounds[-1]
+        self.size = self.stop - self.start
+
+    def __str__(self):
+        return f"[{self.start}, {self.stop})"
+
+
+@cython.final
+cdef class Chunker:
+    def __cinit__(self, technique, long long n, long long workers, limits):
+        cdef Py_ssize_t index, count = 1
+        if PyObject_TypeCheck(technique, <PyTypeObject*>Compiled):
+            self.sizer = technique.sizer
+        elif technique.tiled:
+            count = workers
+        self.technique = technique
+        self.n = self.remaining = n
+        self._workers = workers
+        min_size = limits.min_chunk
+        if type(min_size) is not int:
+            min_size = limits.min_size(n, workers)
+        self._min_size = min(min_size, max(n, 1))
+        self._max_size = min(limits.max_chunk or n, n)
+        self._tile_count = count
+        self._tiles = <Tile*>PyMem_Malloc(count * sizeof(Tile))
+        if not self._tiles:
+            raise MemoryError
+        for index in range(count):
+            self._tiles[index].start = index * (n // count) + min(index, n % count)
+            self._tiles[index].length = n // count + (1 if index < n % count else 0)
+        if self.sizer is None:
+            technique.start()
+
+    def __dealloc__(self):
+        PyMem_Free(self._tiles)
+
+    cpdef Chunk cut(self, Py_ssize_t rank):
+        cdef Py_ssize_t index
+        cdef Tile* tile = &self._tiles[rank % self._tile_count]
+        # A worker that has finished its own tile takes from the fullest.
+        if not tile.length:
+            for index in range(self._tile_count):
+                if self._tiles[index].length > tile.length:
+                    tile = &self._tiles[index]
+        cdef long long start = tile.start, size = tile.length
+        if self._workers > 1:
+            size = min(size, max(self._ask_technique(rank, size), self._min_size))
+        size = min(size, self._max_size)
+        tile.start += size
+        tile.length -= size
+        self.remaining -= size
+        self.issued += 1
+        return self.in_pieces(start, size, self.technique.pieces if self.sizer is None else 1)
+
+    cdef Chunk in_pieces(self, long long start, long long size, long long pieces):
+        # The minimum holds for every call of the body, and so for pieces too.
+        pieces = min(pieces, size // self._min_size)
+        if pieces <= 1:
+            return Chunk.__new__(Chunk, (start, start + size))
+        bounds = [start + <object>size * piece // pieces for piece in range(pieces + 1)]
+        return Chunk.__new__(Chunk, tuple(bounds))
+
+    cdef Chunk with_tail(self, Chunk chunk, long long size):
+        """Make the chunk ask early with about `size` iterations left, if the minimum allows."""
+        cdef long long last_start = chunk.bounds[-2]
+        cdef long long tail_start = chunk.stop - max(size, self._min_size)
+        if tail_start - last_start >= self._min_size:
+            return Chunk.__new__(Chunk, chunk.bounds[:-1] + (tail_start, chunk.stop), True)
+        return Chunk.__new__(Chunk, chunk.bounds, len(chunk.bounds) > 2)
+
+    cdef long long _ask_technique(self, Py_ssize_t rank, long long remaining) except? -1:
+        if self.sizer is not None:
+            return self.sizer.size_for(
+                SizeRequest(self.n, self._workers, rank, remaining, self.issued)
+            )
+        turn = new_tuple(Turn, (self.n, self._workers, rank, remaining, self.issued))
+        size = self.technique.size(turn)
+        if type(size) is not int:
+            try:
+                size = operator.index(size)
+            except TypeError:
+                raise InputError(
+                    f"{type(self.technique).__name__}.size returned {size!r}; "
+                    "it must be a whole number"
+                ) from None
+        # It is clamped as a Python int, which may be too large for C.
+        if size < 0:
+            return 0
+        return remaining if size > remaining else size
 
 
 @cython.final
 cdef class CostEstimate:
     def __init__(self, double iteration_s=0, double round_trip_s=0, double patience_s=0):
-        self.iteration_s, self.round_trip_s, self.patience_s = iteration_s, round_trip_s, patience_s
+        self.update(iteration_s, round_trip_s, patience_s)
+
+    cdef void update(self, double iteration_s, double round_trip_s, double patience_s) noexcept:
+        self.iteration_s = iteration_s
+        self.round_trip_s = round_trip_s
+        self.patience_s = patience_s
 
 
 @cython.final
 @cython.no_gc
 @cython.freelist(8)
 cdef class WorkerQueue:
-    """What one worker holds: the chunk that it runs, and at most one more."""
+    """The dispatcher's record of one worker: the chunk that it runs, and at most one more."""
 
     cdef list chunks(self):
         return [chunk for chunk in (self.running, self.queued) if chunk is not None]
 
     cdef Chunk pop(self):
-        chunk, self.running, self.queued = self.running, self.queued, None
+        chunk = self.running
+        self.running = self.queued
+        self.queued = None
         return chunk
 
 
@@ -59,260 +191,282 @@ cdef class WorkerQueue:
 @cython.no_gc
 @cython.freelist(8)
 cdef class FinishedChunk:
-    """A finished chunk. Most calls never need its `Timing`, which is far dearer to make."""
+    """The record of a finished chunk. Most calls never need its `Timing`, which costs far more."""
 
     cdef object timing(self):
-        bounds, times_s = self.chunk.bounds, self.times_s
-        pieces = [(bounds[at + 1] - bounds[at], times_s[at]) for at in range(len(times_s))]
-        return new_tuple(Timing, (self.seat, pieces, self.overhead_s, self.chunk.start))
+        cdef tuple bounds = self.chunk.bounds
+        cdef Py_ssize_t piece
+        pieces = [
+            (bounds[piece + 1] - bounds[piece], self.times_s[piece])
+            for piece in range(len(self.times_s))
+        ]
+        return new_tuple(Timing, (self.rank, pieces, self.overhead_s, self.chunk.start))
 
 
 @cython.final
 cdef class Dispatcher:
-    def __cinit__(self, Chunker cutter not None, workers, CostEstimate outlook not None, double now_s):
-        self.cutter, self._outlook, self.done = cutter, outlook, not cutter.remaining
-        self._asking, self._orphans, self._outcomes = [], [], []
-        self._hands, self._left_with = {}, {}
+    def __cinit__(
+        self, Chunker chunker not None, workers, CostEstimate estimate not None, double now_s
+    ):
+        self.chunker = chunker
+        self.done = chunker.remaining == 0
+        self._estimate = estimate
+        self._waiting = []
+        self._orphans = []
+        self._finished_chunks = []
+        self._queues = {}
+        self._lost_with = {}
         for worker in workers:
-            self._seat(worker, self._seats)
-            self._seats += 1
-        self._caller = self._hands.get(CALLER)
-        self._started_s, self._least_trip_s, self._look_s = now_s, INFINITY, now_s + OVERDUE_S
+            self._add_worker(worker, self._rank_count)
+            self._rank_count += 1
+        self._caller = self._queues.get(CALLER)
+        self._started_s = now_s
+        self._min_round_trip_s = INFINITY
+        self._overdue_check_s = now_s + MIN_OVERDUE_S
 
     @property
     def timings(self):
-        return [(<FinishedChunk>each).timing() for each in self._outcomes]
+        return [(<FinishedChunk>finished).timing() for finished in self._finished_chunks]
 
     def spans(self):
-        cdef FinishedChunk each
+        cdef FinishedChunk finished
         return [
-            (each.seat, each.ended_s, sum(each.times_s), each.chunk.size) for each in self._outcomes
+            (finished.rank, finished.ended_s, sum(finished.times_s), finished.chunk.size)
+            for finished in self._finished_chunks
         ]
 
     cpdef double imbalance(self) except -1:
-        cdef WorkerQueue hand
+        cdef WorkerQueue queue
         cdef double total_s = 0, latest_s = 0
-        for hand in self._hands.values():
-            total_s, latest_s = total_s + hand.finished_s, max(latest_s, hand.finished_s)
-        return 1 - total_s / len(self._hands) / latest_s if latest_s else 0.0
+        for queue in self._queues.values():
+            total_s += queue.finished_s
+            latest_s = max(latest_s, queue.finished_s)
+        return 1 - total_s / len(self._queues) / latest_s if latest_s else 0.0
 
-    @property
-    def busiest_s(self):
-        cdef WorkerQueue hand
-        cdef double most_s = 0
-        for hand in self._hands.values():
-            most_s = max(most_s, hand.computing_s)
-        return most_s
+    def max_computing_s(self):
+        return max([(<WorkerQueue>queue).computing_s for queue in self._queues.values()])
 
     cpdef dict running(self):
-        cdef WorkerQueue hand
-        found = {}
-        for worker, hand in self._hands.items():
-            if hand.running is not None:
-                found[worker] = hand.running
-        return found
+        cdef WorkerQueue queue
+        chunks = {}
+        for worker, queue in self._queues.items():
+            if queue.running is not None:
+                chunks[worker] = queue.running
+        return chunks
 
     cpdef Chunk running_on(self, worker):
-        cdef WorkerQueue hand = self._hands.get(worker)
-        return None if hand is None else hand.running
+        cdef WorkerQueue queue = self._queues.get(worker)
+        return None if queue is None else queue.running
 
     cpdef list assign(self, double now_s):
-        cdef list orders = []
+        cdef list assignments = []
         if self._orphans:
-            self._adopt_orphans(orders, now_s)
-        while self._asking and self.cutter.remaining:
-            self._serve_round(orders, now_s)
-        if self._asking and now_s >= self._look_s:
-            self._look_s = now_s + OVERDUE_S / 10
-            self._copy_overdue(orders, now_s)
-        return orders
+            self._reassign_orphans(assignments, now_s)
+        while self._waiting and self.chunker.remaining:
+            self._serve_round(assignments, now_s)
+        if self._waiting and now_s >= self._overdue_check_s:
+            self._overdue_check_s = now_s + MIN_OVERDUE_S / 10
+            self._copy_overdue(assignments, now_s)
+        return assignments
 
     def on_request(self, worker):
-        cdef WorkerQueue hand = self._hands[worker]
-        if hand.queued is None:
-            self._enqueue(hand)
+        cdef WorkerQueue queue = self._queues[worker]
+        if queue.queued is None:
+            self._start_waiting(queue)
 
     cpdef bint on_result(self, worker, times_s, double now_s) except -1:
-        cdef WorkerQueue hand = self._hands[worker]
-        cdef CostEstimate outlook = self._outlook
-        cdef Chunk chunk = hand.pop()
-        cdef double each_s, computing_s = 0, took_s = now_s - hand.since_s
+        cdef WorkerQueue queue = self._queues[worker]
+        cdef CostEstimate estimate = self._estimate
+        cdef Chunk chunk = queue.pop()
+        cdef double piece_s, computing_s = 0, took_s = now_s - queue.running_since_s
+        cdef double round_trip_s = estimate.round_trip_s, patience_s = estimate.patience_s
         if chunk is None or len(times_s) != len(chunk.bounds) - 1:
             raise WorkerError(f"a worker's answer does not fit iterations {chunk}")
-        for each_s in times_s:
-            computing_s += each_s
+        for piece_s in times_s:
+            computing_s += piece_s
         cdef double overhead_s = max(0.0, took_s - computing_s)
-        if hand is self._caller:
-            pass
-        elif self._caller is not None and self._caller.running is not None:
-            # It has lain unread while the caller computed.
-            overhead_s = min(overhead_s, outlook.round_trip_s or CALLER_BRIEF_S / BRIEF_TRIPS)
-            now_s = min(now_s, hand.since_s + computing_s + overhead_s)
-        elif hand.waited:
-            outlook.round_trip_s = self._least_trip_s = min(self._least_trip_s, overhead_s)
-        hand.since_s, hand.waited, hand.finished_s = now_s, False, now_s - self._started_s
-        hand.computing_s += computing_s
-        if hand.running is None or self._is_brief(hand.running):
-            self._enqueue(hand)
+        if queue is not self._caller:
+            if self._caller is not None and self._caller.running is not None:
+                # The result lay unread while the caller computed, which is no cost of the link.
+                overhead_s = min(overhead_s, round_trip_s or CALLER_BRIEF_S / BRIEF_ROUND_TRIPS)
+                now_s = min(now_s, queue.running_since_s + computing_s + overhead_s)
+            elif queue.was_idle:
+                round_trip_s = self._min_round_trip_s = min(self._min_round_trip_s, overhead_s)
+        estimate.update(estimate.iteration_s, round_trip_s, patience_s)
+        queue.running_since_s = now_s
+        queue.was_idle = False
+        queue.finished_s = now_s - self._started_s
+        queue.computing_s += computing_s
+        if queue.running is None or self._is_brief(queue.running):
+            self._start_waiting(queue)
         if chunk.is_finished:
             return False
-        if chunk.copier is not None and chunk.holder == worker:
-            outlook.patience_s = max(outlook.patience_s, 2 * took_s)
+        # It has beaten its copy, so it was slow rather than stuck.
+        if chunk.copy_holder is not None and chunk.holder == worker:
+            patience_s = max(patience_s, 2 * took_s)
         chunk.is_finished = True
         self.finished += chunk.size
-        self.done = self.finished == self.cutter._n
+        self.done = self.finished == self.chunker.n
         self.computing_s += computing_s
-        outlook.iteration_s = max(self.computing_s / self.finished, MIN_TIME_S)
-        cdef FinishedChunk outcome = FinishedChunk.__new__(FinishedChunk)
-        outcome.chunk, outcome.seat, outcome.times_s = chunk, hand.seat, times_s
+        estimate.update(max(self.computing_s / self.finished, MIN_TIME_S), round_trip_s, patience_s)
+        cdef FinishedChunk finished = FinishedChunk.__new__(FinishedChunk)
+        finished.chunk = chunk
+        finished.rank = queue.rank
+        finished.times_s = times_s
         # Asking early hides a chunk's cost from the worker, but the dispatcher still pays it.
-        outcome.overhead_s = max(overhead_s, outlook.round_trip_s)
-        outcome.ended_s = hand.finished_s
-        self._outcomes.append(outcome)
-        if self.cutter.sizer is None:
-            self.cutter.technique.record(outcome.timing())
+        finished.overhead_s = max(overhead_s, round_trip_s)
+        finished.ended_s = queue.finished_s
+        self._finished_chunks.append(finished)
+        if self.chunker.sizer is None:
+            self.chunker.technique.record(finished.timing())
         return True
 
     def on_failure(self, worker):
-        (<WorkerQueue>self._hands[worker]).pop()
+        (<WorkerQueue>self._queues[worker]).pop()
 
     def on_joined(self, worker):
-        if worker in self._hands:
+        if worker in self._queues:
             return
-        taken = Counter([(<WorkerQueue>hand).seat for hand in self._hands.values()])
-        self._seat(worker, min(range(self._seats), key=taken.__getitem__))
+        holders = Counter([(<WorkerQueue>queue).rank for queue in self._queues.values()])
+        self._add_worker(worker, min(range(self._rank_count), key=holders.__getitem__))
 
     def on_lost(self, worker):
         cdef Chunk chunk
-        cdef WorkerQueue hand = self._hands.pop(worker, None)
-        if hand is None:
+        cdef WorkerQueue queue = self._queues.pop(worker, None)
+        if queue is None:
             return
-        self._dequeue(hand)
-        for chunk in hand.chunks():
+        self._stop_waiting(queue)
+        for chunk in queue.chunks():
             if chunk.is_finished:
                 continue
             if chunk.holder == worker:
-                chunk.holder = chunk.copier
-            chunk.copier = None
+                chunk.holder = chunk.copy_holder
+            chunk.copy_holder = None
             if chunk.holder is None:
                 self._orphans.append(chunk)
-            if chunk is hand.running:
-                self._left_with[worker] = chunk
+            if chunk is queue.running:
+                self._lost_with[worker] = chunk
                 chunk.losses += 1
                 if chunk.losses >= MAX_LOSSES:
-                    raise fatal(f"{MAX_LOSSES} workers vanished on iterations {chunk}")
+                    raise blame_chunk(f"{MAX_LOSSES} workers vanished on iterations {chunk}")
 
     def on_died(self, worker, how):
         self.on_lost(worker)
-        cdef Chunk chunk = self._left_with.pop(worker, None)
+        cdef Chunk chunk = self._lost_with.pop(worker, None)
         if chunk is not None and not chunk.is_finished:
             chunk.deaths += 1
             if chunk.deaths >= MAX_DEATHS:
-                raise fatal(f"{MAX_DEATHS} workers died on iterations {chunk}, the last {how}")
+                raise blame_chunk(
+                    f"{MAX_DEATHS} workers died on iterations {chunk}, the last {how}"
+                )
 
-    cdef _seat(self, worker, Py_ssize_t seat):
-        cdef WorkerQueue hand = WorkerQueue.__new__(WorkerQueue)
-        hand.worker, hand.seat = worker, seat
-        self._hands[worker] = hand
-        self._enqueue(hand)
+    cdef _add_worker(self, worker, Py_ssize_t rank):
+        cdef WorkerQueue queue = WorkerQueue.__new__(WorkerQueue)
+        queue.worker = worker
+        queue.rank = rank
+        self._queues[worker] = queue
+        self._start_waiting(queue)
 
-    cdef _enqueue(self, WorkerQueue hand):
-        if not hand.is_asking:
-            hand.is_asking = True
-            self._asking.append(hand)
+    cdef _start_waiting(self, WorkerQueue queue):
+        if not queue.is_waiting:
+            queue.is_waiting = True
+            self._waiting.append(queue)
 
-    cdef _dequeue(self, WorkerQueue hand):
-        if hand.is_asking:
-            hand.is_asking = False
-            self._asking.remove(hand)
+    cdef _stop_waiting(self, WorkerQueue queue):
+        if queue.is_waiting:
+            queue.is_waiting = False
+            self._waiting.remove(queue)
 
-    cdef _adopt_orphans(self, list orders, double now_s):
-        # Never the caller, since the chunk may be what killed its worker.
-        for hand in [each for each in self._asking if each is not self._caller]:
-            if self._orphans:
-                self._dequeue(hand)
-                orders.append(self._give(hand, self._orphans.pop(0), now_s))
+    cdef _reassign_orphans(self, list assignments, double now_s):
+        for queue in list(self._waiting):
+            # The caller gets none, since the chunk may be what killed its worker.
+            if self._orphans and queue is not self._caller:
+                self._stop_waiting(queue)
+                assignments.append(self._give(queue, self._orphans.pop(0), now_s))
 
-    cdef _serve_round(self, list orders, double now_s):
-        """Nobody gets a second chunk before all who wait have their first."""
+    cdef _serve_round(self, list assignments, double now_s):
+        """Give one chunk to each waiting worker, so that none has two before all have one."""
         cdef Chunk chunk
-        cdef WorkerQueue hand
-        cdef list waiting = self._asking, chunks = []
-        cdef Py_ssize_t at
-        for hand in waiting:
-            if self.cutter.remaining:
-                chunks.append(self.cutter.cut(hand.seat))
-        self._asking = waiting[len(chunks) :]
-        for at in range(len(chunks)):
-            hand, chunk = waiting[at], chunks[at]
-            hand.is_asking = False
-            if not self.cutter.remaining:
-                pass
-            elif hand is self._caller:
-                if len(chunk.bounds) == 2 and not self._is_brief(chunk):
-                    chunk = self.cutter.in_pieces(chunk.start, chunk.size, CALLER_PIECES)
-            elif not self._is_brief(chunk):
-                chunk = self._asking_early(chunk)
-            elif hand.running is None:
-                self._enqueue(hand)
-            orders.append(self._give(hand, chunk, now_s))
+        cdef WorkerQueue queue
+        cdef list waiting = self._waiting, chunks = []
+        cdef Py_ssize_t index
+        for queue in waiting:
+            if self.chunker.remaining:
+                chunks.append(self.chunker.cut(queue.rank))
+        self._waiting = waiting[len(chunks) :]
+        for index in range(len(chunks)):
+            queue = waiting[index]
+            chunk = chunks[index]
+            queue.is_waiting = False
+            # While iterations remain, each worker is prepared for getting its next chunk in time.
+            if self.chunker.remaining:
+                if queue is self._caller:
+                    if len(chunk.bounds) == 2 and not self._is_brief(chunk):
+                        chunk = self.chunker.in_pieces(chunk.start, chunk.size, CALLER_PIECES)
+                elif not self._is_brief(chunk):
+                    chunk = self._asking_early(chunk)
+                elif queue.running is None:
+                    self._start_waiting(queue)
+            assignments.append(self._give(queue, chunk, now_s))
 
     cdef Chunk _asking_early(self, Chunk chunk):
-        cdef CostEstimate outlook = self._outlook
+        cdef CostEstimate estimate = self._estimate
         cdef double tail = 0
-        if outlook.iteration_s:
-            tail = TAIL_TRIPS * outlook.round_trip_s / outlook.iteration_s
+        if estimate.iteration_s:
+            tail = TAIL_ROUND_TRIPS * estimate.round_trip_s / estimate.iteration_s
         elif self._caller is None:
             return chunk
+        # A caller that computes answers only between its pieces.
         if self._caller is not None:
             tail = max(tail, chunk.size / <double>CALLER_PIECES)
-        return self.cutter.with_tail(chunk, <long long>ceil(tail))
+        return self.chunker.with_tail(chunk, <long long>ceil(tail))
 
     cdef bint _is_brief(self, Chunk chunk) noexcept:
-        cdef CostEstimate outlook = self._outlook
-        cdef double brief_s = BRIEF_TRIPS * outlook.round_trip_s
-        if chunk.asks_early or not outlook.iteration_s:
+        cdef CostEstimate estimate = self._estimate
+        cdef double brief_s = BRIEF_ROUND_TRIPS * estimate.round_trip_s
+        if chunk.asks_early or not estimate.iteration_s:
             return False
         if self._caller is not None:
             brief_s = max(brief_s, CALLER_BRIEF_S)
-        return chunk.size * outlook.iteration_s < brief_s
+        return chunk.size * estimate.iteration_s < brief_s
 
-    cdef tuple _give(self, WorkerQueue hand, Chunk chunk, double now_s):
-        if hand.running is None:
-            hand.running, hand.since_s, hand.waited = chunk, now_s, True
+    cdef tuple _give(self, WorkerQueue queue, Chunk chunk, double now_s):
+        if queue.running is None:
+            queue.running = chunk
+            queue.running_since_s = now_s
+            queue.was_idle = True
         else:
-            hand.queued = chunk
+            queue.queued = chunk
         if chunk.holder is None:
-            chunk.holder = hand.worker
+            chunk.holder = queue.worker
         else:
-            chunk.copier = hand.worker
-        return hand.worker, chunk
+            chunk.copy_holder = queue.worker
+        return queue.worker, chunk
 
-    cdef _copy_overdue(self, list orders, double now_s):
-        cdef CostEstimate outlook = self._outlook
-        cdef WorkerQueue hand
+    cdef _copy_overdue(self, list assignments, double now_s):
+        cdef CostEstimate estimate = self._estimate
+        cdef WorkerQueue queue
         cdef Chunk chunk
-        cdef double due_s
-        overdue = []
-        for hand in self._hands.values():
-            if hand.running is None or hand is self._caller:
+        cdef double allowed_s
+        cdef list overdue = [], idle = []
+        for queue in self._queues.values():
+            if queue.running is None or queue is self._caller:
                 continue
-            due_s = OVERDUE * hand.running.size * outlook.iteration_s
-            if now_s - hand.since_s > max(OVERDUE_S, outlook.patience_s, due_s):
-                for chunk in hand.chunks():
-                    if chunk.copier is None and not chunk.is_finished:
+            allowed_s = OVERDUE_FACTOR * queue.running.size * estimate.iteration_s
+            if now_s - queue.running_since_s > max(MIN_OVERDUE_S, estimate.patience_s, allowed_s):
+                for chunk in queue.chunks():
+                    if chunk.copy_holder is None and not chunk.is_finished:
                         overdue.append(chunk)
-        # Those heard from last are the least likely to have been cut off too. The caller takes no
-        # copy, since it could not drop one that came second.
-        idle = []
-        for hand in reversed(self._asking):
-            if hand is not self._caller and hand.running is None:
-                idle.append(hand)
-        self.wants_spare = len(overdue) > len(idle) and self._caller in self._asking
-        for hand, chunk in zip(idle, overdue):
-            self._dequeue(hand)
-            orders.append(self._give(hand, chunk, now_s))
+        # The workers that answered last are the least likely to have been cut off too. The caller
+        # takes no copy, since it could not abandon one that came second.
+        for queue in reversed(self._waiting):
+            if queue is not self._caller and queue.running is None:
+                idle.append(queue)
+        self.wants_spare = len(overdue) > len(idle) and self._caller in self._waiting
+        for queue, chunk in zip(idle, overdue):
+            self._stop_waiting(queue)
+            assignments.append(self._give(queue, chunk, now_s))
 
 
-cdef object fatal(str what):
-    return WorkerError(f"{what}; call the body on that range yourself to see why")
+cdef object blame_chunk(str problem):
+    return WorkerError(f"{problem}; call the body on that range yourself to see why")

@@ -1,20 +1,15 @@
-"""One loop through all of its calls: picks each call's technique, and learns from it. No I/O."""
+"""Picks the technique for each call of one loop, and learns from the result. It does no I/O."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
 from random import Random
-from typing import NamedTuple
 
 from joulepace.common.errors import InputError
-from joulepace.learning import profiles as lessons
+from joulepace.learning import profiles
 from joulepace.learning.profiles import MAX_PROFILES, LoopProfile
-from joulepace.pool.energy.usage import EnergyUsage
-from joulepace.pool.history import HistoryRecorder
-from joulepace.pool.scheduling._dispatcher import CostEstimate, Dispatcher
+from joulepace.pool.scheduling._dispatcher import Chunker, CostEstimate, Dispatcher
+from joulepace.pool.scheduling.call_record import CALLER_LABEL, CallRecord
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
-from joulepace.pool.scheduling.cutter import Chunker
 from joulepace.pool.scheduling.schedule import Schedule
 from joulepace.pool.scheduling.selectors import SELECTORS
 from joulepace.pool.scheduling.selectors.auto import Auto
@@ -22,151 +17,121 @@ from joulepace.pool.scheduling.selectors.base import SERIAL, FixedSelector, Lear
 from joulepace.pool.scheduling.selectors.td_learning import TdSelector
 from joulepace.pool.scheduling.selectors.trial_window import TrialWindow
 from joulepace.pool.scheduling.techniques import THESIS_TECHNIQUES
+from joulepace.pool.scheduling.techniques._sizers import CostMap
 from joulepace.pool.scheduling.techniques.base import Technique
-from joulepace.pool.scheduling.techniques.cost_map import CostMap
 from joulepace.pool.scheduling.techniques.feedback_guided import Paced, Survey
 from joulepace.pool.scheduling.techniques.weighted import Awf
 
-# The first calls are all mapped, and later ones only at the end of a stint.
-EAGER_MAPS = 10
+# The cost map learns from each of this many first calls, and later only as a trial window ends.
+EAGER_COST_UPDATES = 10
 
-_OURS = Learner, FixedSelector
-
-
-@dataclass(frozen=True)
-class LoopStats(EnergyUsage):
-    """What a loop has done so far."""
-
-    name: str
-    schedule: str
-    calls: int = 0
-    seconds: float = 0.0
-    chunks: int = 0
-    # The mean over the calls of 1 - (mean finishing time of the workers) / (the latest).
-    imbalance: float = 0.0
-    # How often each was used. A call that ran in the caller alone counts as "serial".
-    techniques: dict[str, int] = field(default_factory=dict)
-    last_technique: str | None = None
-
-
-class Effort(NamedTuple):
-    """What one call took."""
-
-    n: int
-    seconds: float
-    # Inside the body, for each place in the team.
-    busy_s: dict[Hashable, float]
-    # Whether the technique was only being tried.
-    is_trial: bool
+_CALLER_ALONE = (CALLER_LABEL,)
 
 
 class Autotuner:
+    """Connects one loop to its selector and its techniques, through all of its calls.
+
+    Before a call, `choose` gives the technique. Afterwards, `on_parallel` or `on_serial` takes the
+    timing. Asking a selector costs microseconds, so its choice stands for a trial window of one or
+    more calls, and it learns when that window ends. A learning schedule has one selector for each
+    class of loop size and worker count, which starts from the profiles of the nearest classes.
+    """
+
     def __init__(
         self,
         schedule: object,
         limits: ChunkLimits,
         may_use_caller: bool,
         rng: Random,
-        copies: bool = True,
+        *,
+        copies_stragglers: bool = True,
+        has_deadline: bool = False,
+        load_profiles: Callable[[], Sequence[LoopProfile]] = tuple,
     ) -> None:
-        """`schedule` is as for `Pool.loop`. With `copies`, a straggler's chunk is run twice."""
+        """Take `schedule` as `Pool.loop` does. `load_profiles` is called only if it learns."""
         self.limits = limits
-        self.recalled: Sequence[LoopProfile] = ()
         self.may_use_caller = may_use_caller
-        self.has_deadline = False
         self._rng = rng
-        self._selector: Selector | None = None
-        if isinstance(schedule, Selector | Technique):
-            self._schedule = Schedule(type(schedule).__name__, {})
-            self._selector = schedule if isinstance(schedule, Selector) else FixedSelector(schedule)
-        else:
-            self._schedule = Schedule.parse(schedule)
-            if self._schedule.name not in SELECTORS:
-                self._selector = FixedSelector(self._schedule.name)
+        self._has_deadline = has_deadline
+        self._schedule, self._selector = _parse(schedule)
+        self.schedule_name = self._schedule.name
         self.learns = self._selector is None
+        self._saved_profiles = load_profiles() if self.learns else ()
         self._learners: dict[tuple[int, int], Learner] = {}
-        self._outlook = CostEstimate(patience_s=0.0 if copies else math.inf)
+        self._estimate = CostEstimate(patience_s=0.0 if copies_stragglers else math.inf)
+        self._has_run = False
+        # These hold for as long as the workers stay the same.
+        self._labels: Sequence[Hashable] = ()
         self._techniques: dict[str, Technique] = {}
         self._costs: CostMap | None = None
-        self._n = self._workers = 0
-        self._team: Sequence[Hashable] = ()
-        # The selector's choice, which may stand for several calls.
+        self._n = 0
+        # These are the selector's choice. The window is None when it must be asked again.
+        self._window: TrialWindow | None = None
         self._technique: Technique | None = None
-        self._pending = SERIAL
-        self._stint: TrialWindow | None = None
-        self._chosen: str | None = None
-        self._counts: defaultdict[str, int] = defaultdict(int)
-        self._imbalances = 0.0
-        self._chunks = 0
-        self.recorder = HistoryRecorder()
-        # In the calls that have ended, and when the present one began, if there is one.
-        self.seconds = self.since_s = 0.0
-        self.bill: Callable[[], EnergyUsage] = EnergyUsage
-        # If set, it is told of the work of each call.
-        self.on_work: Callable[[Effort], object] | None = None
+        self._technique_name = SERIAL
+        self._is_trial = False
 
-    def stats(self, name: str) -> LoopStats:
-        calls = sum(self._counts.values())
-        imbalance = self._imbalances / max(calls, 1)
-        totals = calls, self.seconds, self._chunks, imbalance, dict(self._counts), self._chosen
-        return LoopStats(name, self._schedule.name, *totals, **vars(self.bill()))
+    def profiles(self) -> list[LoopProfile]:
+        """Return what this loop's selectors have learned, without what they were given."""
+        learned = []
+        for (n, workers), learner in self._learners.items():
+            if values := learner.memory():
+                learned.append(LoopProfile(self.schedule_name, n, workers, values))
+        return learned[-MAX_PROFILES:]
 
-    def lessons(self) -> list[LoopProfile]:
-        """What it has learned itself."""
-        return [
-            LoopProfile(self._schedule.name, n, workers, memory)
-            for (n, workers), learner in self._learners.items()
-            if (memory := learner.memory())
-        ][-MAX_PROFILES:]
-
-    def choose(self, n: int, team: Sequence[Hashable]) -> Technique | None:
-        """None: run in the caller. `team` names the workers' seats, to show when they change."""
-        if team is not self._team and team != self._team:
-            self._team, self._techniques, self._costs = team, {}, None
-            self._n, self._stint = 0, None
+    def choose(self, n: int, labels: Sequence[Hashable]) -> Technique | None:
+        """Return the technique for a call on the workers with these labels, or None for serial."""
+        if labels is not self._labels and labels != self._labels:
+            self._on_new_workers(labels)
         if n != self._n:
-            self._n, self._workers = n, len(team)
-            if self.learns and (learner := self._learner_for(n, len(team))) is not self._selector:
-                self._selector, self._stint = learner, None
-        if self._stint is None:
+            self._on_new_size(n)
+        if self._window is None:
             self._ask_selector()
         return self._technique
 
     def dispatcher(self, technique: Technique, workers: Sequence[int], now_s: float) -> Dispatcher:
-        cutter = Chunker(technique, self._n, len(workers), self.limits)
-        return Dispatcher(cutter, workers, self._outlook, now_s)
+        """Make the dispatcher for the call that `choose` was last asked about."""
+        chunker = Chunker(technique, self._n, len(workers), self.limits)
+        return Dispatcher(chunker, workers, self._estimate, now_s)
 
-    def on_parallel(self, dispatcher: Dispatcher, seconds: float, away_s: float) -> None:
-        """The chosen technique has run. For `away_s` of that, nothing was being dispatched."""
-        chunks, imbalance = dispatcher.cutter.issued, dispatcher.imbalance()
-        self._count(self._pending, seconds, chunks)
-        self._imbalances += imbalance
-        if self.recorder.add(self._pending, self._n, self._workers, seconds):
-            self.recorder.add_chunks(self._team, dispatcher.spans(), seconds)
-        if self.on_work is not None:
-            self._tell_of_work(dispatcher, seconds)
-        assert self._stint is not None
-        is_over = self._stint.add(seconds / self._n, seconds)
-        handling_s = max(0.0, seconds - away_s) / chunks
-        if self._costs is not None and (is_over or self._costs.updates < EAGER_MAPS):
-            self._costs.learn(self._n, dispatcher.timings)
-            # It falls at once and rises slowly, since a delay only ever adds to it.
-            self._costs.handling_s = min(handling_s, 1.1 * self._costs.handling_s or math.inf)
-        if is_over:
-            self._learn(dispatcher.computing_s, chunks, imbalance, handling_s)
+    def on_parallel(self, dispatcher: Dispatcher, seconds: float, away_s: float) -> CallRecord:
+        """Learn from a call on workers. For `away_s` of it, the caller waited or computed."""
+        assert self._window is not None
+        call = CallRecord(
+            self._technique_name,
+            self._n,
+            self._labels,
+            seconds,
+            dispatcher.chunker.issued,
+            dispatcher.imbalance(),
+            self._is_trial,
+            dispatcher,
+        )
+        self._has_run = True
+        is_window_over = self._window.add(seconds / self._n, seconds)
+        costs = self._costs
+        if is_window_over or (costs is not None and costs.updates < EAGER_COST_UPDATES):
+            handling_s = max(0.0, seconds - away_s) / call.chunks
+            if costs is not None:
+                costs.learn(self._n, dispatcher.timings)
+                costs.learn_handling(handling_s)
+            if is_window_over:
+                self._end_window(call, dispatcher.computing_s, handling_s)
+        return call
 
-    def on_serial(self, n: int, seconds: float, chunks: int, was_chosen: bool = True) -> None:
-        """It has run in the caller: by the selector's choice, or because there was none."""
-        self._count(SERIAL, seconds, chunks)
-        self.recorder.add(SERIAL, n, self._workers if was_chosen else 1, seconds)
-        if self.on_work is not None:
-            self.on_work(Effort(n, seconds, {"caller": seconds}, self._is_trying()))
-        if was_chosen and self._stint is not None and self._stint.add(seconds / self._n, seconds):
-            self._learn(seconds, chunks, 0.0, 0.0)
+    def on_serial(self, n: int, seconds: float, chunks: int, was_chosen: bool = True) -> CallRecord:
+        """Learn from a call in the caller alone, if the selector chose that over workers."""
+        self._has_run = True
+        if not was_chosen:
+            return CallRecord(SERIAL, n, _CALLER_ALONE, seconds, chunks, 0.0, False, None)
+        call = CallRecord(SERIAL, n, self._labels, seconds, chunks, 0.0, self._is_trial, None)
+        if self._window is not None and self._window.add(seconds / n, seconds):
+            self._end_window(call, seconds, 0.0)
+        return call
 
     def rescale(self, ratio_of: Callable[[Hashable], float]) -> None:
-        """The workers' speeds have just been multiplied by these ratios."""
-        ratios = [ratio_of(place) for place in self._team]
+        """Take into account that each worker's speed has been multiplied by `ratio_of(label)`."""
+        ratios = [ratio_of(label) for label in self._labels]
         if self._costs:
             self._costs.rescale(ratios)
         for technique in self._techniques.values():
@@ -175,82 +140,107 @@ class Autotuner:
         for learner in self._learners.values():
             learner.on_new_speeds()
         if self.learns:
-            self._stint = None
+            self._window = None
 
-    def _is_trying(self) -> bool:
-        return isinstance(self._selector, Learner) and self._selector.is_trying()
+    def _on_new_workers(self, labels: Sequence[Hashable]) -> None:
+        self._labels = labels
+        self._techniques = {}
+        self._costs = None
+        self._n = 0
+        self._window = None
 
-    def _tell_of_work(self, dispatcher: Dispatcher, seconds: float) -> None:
-        busy_s = dict.fromkeys(self._team, 0.0)
-        for timing in dispatcher.timings:
-            busy_s[self._team[timing.worker]] += timing.computing_s
-        assert self.on_work
-        self.on_work(Effort(self._n, seconds, busy_s, self._is_trying()))
-
-    def _count(self, technique: str, seconds: float, chunks: int) -> None:
-        self._chosen = technique
-        self._counts[technique] += 1
-        self.seconds, self.since_s = self.seconds + seconds, 0.0
-        self._chunks += chunks
+    def _on_new_size(self, n: int) -> None:
+        self._n = n
+        if self.learns:
+            learner = self._learner_for(n, len(self._labels))
+            if learner is not self._selector:
+                self._selector = learner
+                self._window = None
 
     def _ask_selector(self) -> None:
-        assert self._selector
-        choice = self._selector.choose()
+        selector = self._selector
+        assert selector is not None
+        choice = selector.choose()
         if isinstance(choice, Technique):
-            self._pending, self._technique = type(choice).__name__, choice
+            self._technique = choice
         elif choice == SERIAL and self.may_use_caller:
-            self._pending, self._technique = choice, None
+            self._technique = None
         else:
             if choice not in self._techniques:
-                self._techniques[choice] = self._make(choice)
-            self._pending, self._technique = choice, self._techniques[choice]
-        self._stint = self._selector.stint() if isinstance(self._selector, _OURS) else TrialWindow()
+                self._techniques[choice] = self._create_technique(choice)
+            self._technique = self._techniques[choice]
+        self._technique_name = choice if isinstance(choice, str) else type(choice).__name__
+        self._is_trial = isinstance(selector, Learner) and selector.is_trying()
+        if isinstance(selector, Learner | FixedSelector):
+            self._window = selector.trial_window()
+        else:
+            self._window = TrialWindow()
 
-    def _learn(self, computing_s: float, chunks: int, imbalance: float, handling_s: float) -> None:
-        assert self._selector
-        stint, self._stint = self._stint, None
-        assert stint
-        seconds = stint.iteration_s * self._n
-        run = self._pending, self._n, self._workers, seconds, computing_s, chunks
-        self._selector.learn(Run(*run, stint.spent_s, imbalance, handling_s, stint.calls))
-
-    def _cost_map(self) -> CostMap:
-        self._costs = self._costs or CostMap(self._n, self._workers)
-        return self._costs
+    def _end_window(self, call: CallRecord, computing_s: float, handling_s: float) -> None:
+        window = self._window
+        assert window is not None
+        assert self._selector is not None
+        self._window = None
+        run = Run(
+            technique=call.technique,
+            n=call.n,
+            workers=len(call.labels),
+            seconds=window.iteration_s * call.n,
+            computing_s=computing_s,
+            chunks=call.chunks,
+            spent_s=window.spent_s,
+            imbalance=call.imbalance,
+            handling_s=handling_s,
+            calls=window.calls,
+        )
+        self._selector.learn(run)
 
     def _learner_for(self, n: int, workers: int) -> Learner:
-        key = lessons.size_class(n), lessons.worker_class(workers)
+        key = profiles.size_class(n), profiles.worker_class(workers)
         if key not in self._learners:
-            name = self._schedule.name
-            learner: Learner
-            if name == "auto":
-                learner = Auto(self.may_use_caller, self._costs is not None, self.has_deadline)
-            else:
-                given = self._schedule.given
-                learner = TdSelector(THESIS_TECHNIQUES, self._rng, name == "sarsa", **given)
-            known = lessons.merge(self.recalled, self.lessons())
-            memory, is_borrowed = lessons.nearest(known, name, *key)
-            if memory:
-                learner.recall(memory, is_borrowed)
+            learner = self._create_learner()
+            known = profiles.merge(self._saved_profiles, self.profiles())
+            values, is_borrowed = profiles.nearest(known, self.schedule_name, *key)
+            if values:
+                learner.recall(values, is_borrowed)
             self._learners[key] = learner
         return self._learners[key]
 
-    def _make(self, name: str) -> Technique:
-        if self.learns and name == "survey":
-            self._cost_map()
-            return Survey()
-        if self.learns and name.startswith("paced-"):
-            return Paced(self._cost_map(), int(name.removeprefix("paced-")) / 100)
+    def _create_learner(self) -> Learner:
+        if self.schedule_name == "auto":
+            return Auto(self.may_use_caller, self._costs is not None, self._has_deadline)
+        on_policy = self.schedule_name == "sarsa"
+        return TdSelector(THESIS_TECHNIQUES, self._rng, on_policy, **self._schedule.parameters)
+
+    def _create_technique(self, name: str) -> Technique:
+        workers = len(self._labels)
+        if self.learns and (name == "survey" or name.startswith("paced-")):
+            # A survey has no use for the cost map, but it is what fills the map in.
+            self._costs = self._costs or CostMap(self._n, workers)
+            if name == "survey":
+                return Survey()
+            return Paced(self._costs, int(name.removeprefix("paced-")) / 100)
         if name == SERIAL:
             raise InputError('the selector chose "serial", which isolate or a timeout rules out')
-        schedule = self._schedule if name == self._schedule.name else Schedule.parse(name)
+        schedule = self._schedule if name == self.schedule_name else Schedule.parse(name)
         if schedule.name in SELECTORS:
             raise InputError(f"the selector chose {name}; it must choose a technique")
-        if len(weights := schedule.given.get("weights", ())) not in (0, self._workers):
+        weights = schedule.parameters.get("weights")
+        if weights and len(weights) != workers:
+            if not self._has_run:
+                raise InputError(
+                    f"wf has {len(weights)} weights; give one to each of {workers} workers"
+                )
             # Workers have come or gone since, so their speeds are measured instead.
-            if self._counts:
-                return Schedule(name, {}).technique()
-            raise InputError(
-                f"wf has {len(weights)} weights; give one to each of {self._workers} workers"
-            )
+            return Schedule(name, {}).technique()
         return schedule.technique()
+
+
+def _parse(schedule: object) -> tuple[Schedule, Selector | None]:
+    """Return a schedule with its one selector, or with None if its selectors are learners."""
+    if isinstance(schedule, Selector):
+        return Schedule(type(schedule).__name__, {}), schedule
+    if isinstance(schedule, Technique):
+        return Schedule(type(schedule).__name__, {}), FixedSelector(schedule)
+    parsed = Schedule.parse(schedule)
+    return parsed, None if parsed.name in SELECTORS else FixedSelector(parsed.name)

@@ -25,7 +25,7 @@ class ChunkLimits:
             raise InputError(f"max_chunk ({most}) must not be below min_chunk ({least})")
         return cls(least, most)
 
-    def least(self, n: int, workers: int) -> int:
+    def min_size(self, n: int, workers: int) -> int:
         """The expert chunk lies a golden section of the way along N/2P, N/4P, ..., 1."""
         if self.min_chunk != "expert":
             return self.min_chunk

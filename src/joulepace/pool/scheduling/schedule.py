@@ -37,7 +37,7 @@ PROFILES = {"fsc": ("h", "sigma"), "fac": ("mu", "sigma"), "tap": ("mu", "sigma"
 @dataclass(frozen=True)
 class Schedule:
     name: str
-    given: Mapping[str, Any]
+    parameters: Mapping[str, Any]
 
     @classmethod
     def parse(cls, text: object) -> "Schedule":
@@ -56,7 +56,7 @@ class Schedule:
         return cls(name, given)
 
     def technique(self) -> Technique:
-        name, given = self.name, self.given
+        name, given = self.name, self.parameters
         figures = {key: given[key] for key in PROFILES.get(name, ()) if key in given}
         profile = Profile(**figures) if figures else None
         if name == "tap":

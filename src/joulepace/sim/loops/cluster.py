@@ -5,17 +5,22 @@ disturbed at random, and hear of everything a delay later.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from random import Random
 
 import numpy as np
 from numpy.typing import NDArray
 
+from joulepace.learning.profiles import LoopProfile
+from joulepace.pool.energy.manager import EnergyManager
+from joulepace.pool.energy.usage import EnergyUsage
+from joulepace.pool.observer import LoopObserver
 from joulepace.pool.scheduling._dispatcher import CALLER
 from joulepace.pool.scheduling.autotuner import Autotuner
+from joulepace.pool.scheduling.call_record import CallRecord
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
-from joulepace.pool.scheduling.techniques.base import Timing
+from joulepace.pool.stats import LoopStats, StatsRecorder
 from joulepace.sim.loops._call import Call
 
 
@@ -66,37 +71,63 @@ class ClusterState:
 
 
 class SimulatedLoop:
+    """Runs the calls of one loop on a simulated cluster, with the real autotuner and dispatcher."""
+
     def __init__(
-        self, cluster: SimulatedCluster, schedule: object, seed: int, may_use_caller: bool = True
+        self,
+        cluster: SimulatedCluster,
+        schedule: object,
+        seed: int,
+        may_use_caller: bool = True,
+        *,
+        saved_profiles: Sequence[LoopProfile] = (),
+        energy_manager: EnergyManager | None = None,
     ) -> None:
-        self.scheduler = Autotuner(
-            schedule, ChunkLimits(), may_use_caller, Random(f"selector {seed}")
+        self.autotuner = Autotuner(
+            schedule,
+            ChunkLimits(),
+            may_use_caller,
+            Random(f"selector {seed}"),
+            has_deadline=energy_manager is not None and energy_manager.has_deadline,
+            load_profiles=lambda: saved_profiles,
         )
+        energy = energy_manager.observe_loop(self.autotuner.rescale) if energy_manager else None
+        self._recorder = StatsRecorder(
+            "simulated", self.autotuner.schedule_name, energy.usage if energy else EnergyUsage
+        )
+        self._observers: list[LoopObserver] = [self._recorder, *([energy] if energy else [])]
         self._cluster = cluster
-        self.team = list(range(len(cluster.speeds)))
+        self._all_workers = list(range(len(cluster.speeds)))
         if cluster.with_caller:
-            self.team[-1] = CALLER
-        self._timings: Sequence[Timing] = ()
+            self._all_workers[-1] = CALLER
+        # These are the workers that get chunks.
+        self.workers = self._all_workers
 
-    def busy_s(self) -> dict[int, float]:
-        """Each worker's time inside the body, in the last call on workers."""
-        busy_s = dict.fromkeys(self.team, 0.0)
-        for timing in self._timings:
-            busy_s[self.team[timing.worker]] += timing.computing_s
-        return busy_s
+    @property
+    def stats(self) -> LoopStats:
+        """The statistics of the calls so far."""
+        return self._recorder.stats()
 
-    def run(self, step: ClusterState, costs_s: NDArray[np.float64]) -> float:
-        """The seconds of one call, whose iterations take `costs_s` on a worker of speed 1."""
-        cluster, before_s = self._cluster, np.append(0.0, costs_s.cumsum())
-        technique = self.scheduler.choose(len(costs_s), self.team)
+    def set_idle_workers(self, workers: Collection[Hashable]) -> None:
+        """Leave these workers without chunks from now on."""
+        self.workers = [worker for worker in self._all_workers if worker not in workers]
+
+    def run(self, step: ClusterState, costs_s: NDArray[np.float64]) -> CallRecord:
+        """Run one call, whose iterations take `costs_s` on a worker of speed 1."""
+        call = self._run(step, costs_s)
+        for observer in self._observers:
+            observer.on_call_ended(call)
+        return call
+
+    def _run(self, step: ClusterState, costs_s: NDArray[np.float64]) -> CallRecord:
+        cluster = self._cluster
+        before_s = np.append(0.0, costs_s.cumsum())
+        technique = self.autotuner.choose(len(costs_s), self.workers)
         if technique is None:
             # A caller that is not among the workers is as fast as the fastest of them.
             speed = step.speeds[-1] if cluster.with_caller else max(cluster.speeds)
             seconds = float(cluster.costs.piece_s + before_s[-1]) / speed
-            self.scheduler.on_serial(len(costs_s), seconds, 1)
-            return seconds
-        dispatcher = self.scheduler.dispatcher(technique, self.team, 0.0)
+            return self.autotuner.on_serial(len(costs_s), seconds, 1)
+        dispatcher = self.autotuner.dispatcher(technique, self.workers, 0.0)
         seconds, away_s = Call(cluster.costs, step.speeds, before_s, step.delays_s).run(dispatcher)
-        self.scheduler.on_parallel(dispatcher, seconds, away_s)
-        self._timings = dispatcher.timings
-        return seconds
+        return self.autotuner.on_parallel(dispatcher, seconds, away_s)

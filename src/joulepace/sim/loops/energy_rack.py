@@ -113,27 +113,29 @@ class Rack:
         self._orders: deque[tuple[float, dict[str, tuple[int, ...]]]] = deque()
         self._ordered_khz: dict[str, tuple[int, ...]] = {}
         self._last_s = math.inf
-        self.loop = SimulatedLoop(cluster, schedule, seed, may_use_caller=False)
-        self.steward = EnergyManager(Objective() if fixed else goal, self, lambda: self.now_s)
-        self.steward.on_new_freqs = self._take_order
-        self.steward.enrol(self.loop.scheduler)
-        self.steward.hear(LentNodes(tuple(self._node(name) for name in self.names)))
+        objective = Objective() if fixed else goal
+        self.manager = EnergyManager(objective, self, lambda: self.now_s, self._take_order)
+        self.loop = SimulatedLoop(
+            cluster, schedule, seed, may_use_caller=False, energy_manager=self.manager
+        )
+        self.nodes = tuple(self._node(name) for name in self.names)
+        self.manager.on_message(LentNodes(self.nodes))
         if fixed:
             little_khz = fixed.little_khz or 1000 * self._kinds[1].freqs_mhz[0]
             self._ordered_khz = dict.fromkeys(self.names, (fixed.big_khz, little_khz))
             if fixed.little_khz is None:
-                self.rest({worker for worker in self.places() if _kind_of(worker)})  # type: ignore[arg-type]
+                self.set_idle_workers(set(filter(_kind_of, range(len(cluster.speeds)))))
 
-    def places(self) -> dict[Hashable, WorkerSlot]:
+    def worker_slots(self) -> dict[Hashable, WorkerSlot]:
         workers = range(len(self._cluster.speeds))
         return {each: (self.names[each // (2 * CORES)], each % (2 * CORES)) for each in workers}
 
-    def rest(self, workers: Collection[Hashable]) -> None:
-        self.loop.team = [each for each in range(len(self._cluster.speeds)) if each not in workers]
+    def set_idle_workers(self, labels: Collection[Hashable]) -> None:
+        self.loop.set_idle_workers(labels)
 
     def step(self, program: Program) -> Outcome:
         """Under a deadline, the program then waits for the end of the period."""
-        pilot, began_s = self.steward.pilot, self.now_s
+        pilot, began_s = self.manager.frequency_controller, self.now_s
         if pilot:
             pilot.begin_step(began_s)
         freqs_khz = self._freqs_khz()
@@ -143,10 +145,12 @@ class Rack:
             for worker, speed in enumerate(self._cluster.speeds)
         ]
         state = ClusterState(replace(self._cluster, speeds=speeds), self._seed, self._steps)
-        self._last_s = seconds = self.loop.run(state, program.costs_s)
+        call = self.loop.run(state, program.costs_s)
+        self._last_s = seconds = call.seconds
         self._steps += 1
         loads = [[0.0, 0.0] for _ in self.names]
-        for worker, busy_s in self.loop.busy_s().items():
+        for worker, busy_s in call.busy_s().items():
+            assert isinstance(worker, int)
             board, kind = worker // (2 * CORES), _kind_of(worker)
             loads[board][kind] += busy_s / seconds / CORES * paces[board][kind][1]
         energy_j = self._pass(seconds, freqs_khz, loads)
@@ -168,7 +172,7 @@ class Rack:
         return LentNode(name, self._spec.name, "modelled", hardware)
 
     def _take_order(self) -> None:
-        self._orders.append((self.now_s + ORDER_S, self.steward.freqs_khz()))
+        self._orders.append((self.now_s + ORDER_S, self.manager.freqs_khz()))
 
     def _freqs_khz(self, span_s: float | None = None) -> list[NDArray[np.float64]]:
         """The mean for each board, in a span that starts now and is by default a step."""
@@ -212,7 +216,7 @@ class Rack:
             total_w += rails_w
             reports += self._sensors[at].run(until_s, rails_w, name in self._ordered_khz)
         for self.now_s, reading in sorted(reports, key=lambda each: each[0]):
-            self.steward.hear(Readings((reading,)))
+            self.manager.on_message(Readings((reading,)))
         self.now_s = until_s
         self.sensed_j += total_w * seconds
         return (total_w + self._spec.base_w * len(self.names)) * seconds

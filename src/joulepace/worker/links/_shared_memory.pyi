@@ -1,28 +1,70 @@
-from collections.abc import Iterable
+import socket as socket_module
+from collections.abc import Collection, Iterable
 from typing import Any
 
-MEMORY_BYTES: int
-MOST_BYTES: int
+from joulepace.wire.codec import Message
+from joulepace.worker._packets import LoopMessage, Payload
+from joulepace.worker.payloads.frames import Frames
 
-class Rings:
-    def __init__(self, descriptor: int, is_first: bool) -> None:
-        """One process is the first, and the other is not. The descriptor can then be closed."""
+# The size of the file that holds both rings, and of the largest record that is sure to fit one.
+MEMORY_BYTES: int
+MAX_RECORD_BYTES: int
+SPIN_S: float
+
+class RingPair:
+    """Two queues in a file that two processes have mapped, one for each direction."""
+
+    def __init__(self, descriptor: int, is_creator: bool) -> None:
+        """Map the file, after which it may be closed. One of the two processes is the creator."""
 
     def put(self, frames: list[Any]) -> bool:
-        """False if there is no room now."""
-
-    def reader_sleeps(self) -> bool:
-        """True once for each sleep. The reader must then be woken."""
+        """Append a record, or return False if there is no room now."""
 
     def take(self) -> list[Any] | None:
-        """Copies: the first frame as bytes, and the others writable."""
+        """Remove the oldest record, if any. Its first frame is bytes, and the others writable."""
 
-class Inboxes:
-    """The incoming rings of some links, watched together."""
+class Channel:
+    """One end of the link. Sending never waits: what finds no room stays in a backlog."""
 
-    def __init__(self, rings: Iterable[Rings]) -> None: ...
-    def with_mail(self, spin_s: float) -> list[int]:
-        """The places of those that have a record, waiting this long for the first."""
+    socket: socket_module.socket
+    has_backlog: bool
 
-    def doze(self, asleep: bool) -> bool:
-        """Tell the writers whether to wake us. Returns whether it is safe to sleep."""
+    @staticmethod
+    def create(accepted: Collection[type[Message]]) -> tuple[Channel, socket_module.socket]:
+        """Make a new link, and return one end with the socket from which the peer is to `join`."""
+
+    @staticmethod
+    def join(connection: socket_module.socket, accepted: Collection[type[Message]]) -> Channel:
+        """Open the other end of a link that `create` made."""
+
+    def send(self, message: LoopMessage, payload: Payload) -> bool:
+        """Send a message, and return False if a backlog is left for `flush`."""
+
+    def flush(self) -> None:
+        """Send as much of the backlog as there is room for."""
+
+    def take(self) -> tuple[LoopMessage, Frames] | None:
+        """Return the next message, or None if there is none."""
+
+    def read_socket(self) -> None:
+        """Read the socket once it is readable. Raises `EOFError` if the peer has gone."""
+
+    def close(self) -> None: ...
+
+class ChannelPoller:
+    """Watches the incoming rings of several channels at once."""
+
+    def __init__(self, channels: Iterable[Channel]) -> None: ...
+    def receive(self, spin_s: float) -> list[tuple[int, LoopMessage, Frames]]:
+        """Return all messages, each with its channel's index. Spin up to `spin_s` for the first."""
+
+    def set_sleeping(self, is_sleeping: bool) -> bool:
+        """Tell the writers whether to wake us by the socket, and return whether we may sleep."""
+
+class WorkerChannel:
+    """A channel with blocking calls, for a worker, which has nothing else to do while it waits."""
+
+    def __init__(self, channel: Channel, spin_s: float) -> None: ...
+    def send(self, message: LoopMessage, payload: Payload = ...) -> None: ...
+    def receive(self) -> tuple[LoopMessage, Frames]:
+        """Wait for the next message. Raises `EOFError` once the pool has gone."""

@@ -5,25 +5,29 @@ import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 from joulepace.common.errors import JoulepaceError
 from joulepace.wire.codec import Message
-from joulepace.worker._packets import NO_PAYLOAD, PacketCodec, Payload, fill
-from joulepace.worker.messages import LoopMessage
+from joulepace.worker._packets import NO_PAYLOAD, LoopMessage, PacketCodec, Payload, fill_gaps
 from joulepace.worker.payloads.frames import Frames, slices
 
-HEAD_TAG, FRAME_TAG = 1, 2
-# MPI counts in 32 bits.
+PACKET_TAG = 1
+LARGE_FRAME_TAG = 2
+# MPI counts bytes in 32 bits.
 SLICE_BYTES = 1 << 30
-# MPI's own waits spin for ever. Ours sleep after this long, for a twentieth of the wait so far.
-SPIN_S = 0.001
-# After this long, a spin offers its core to others.
-SELFISH_S = 150e-6
-LONGEST_SLEEP_S = 0.01
+# MPI's own waits spin for ever. Ours spin, then yield the core, and then sleep.
+SPIN_BEFORE_YIELD_S = 150e-6
+YIELD_BEFORE_SLEEP_S = 0.001
+MAX_SLEEP_S = 0.01
+
+# A message comes with the rank that sent it.
+RankMessage = tuple[int, LoopMessage, Frames]
 
 
 def load_mpi() -> Any:
+    """Import and return `mpi4py.MPI`, or say what to install."""
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -34,69 +38,78 @@ def load_mpi() -> Any:
     return MPI
 
 
+@dataclass(slots=True)
 class _Incoming:
-    def __init__(self, packet: bytearray, request: Any) -> None:
-        self.packet, self.requests = packet, [request]
-        # None until the packet is in.
-        self.message: LoopMessage | None = None
-        self.frames: Frames = ()
+    """A message that is being received: first its packet, and then any large frames."""
+
+    packet: bytearray
+    requests: list[Any]
+    # This is None until the packet is in.
+    message: LoopMessage | None = None
+    frames: Frames = ()
 
 
 class MpiLink:
+    """One rank's end of the links to all other ranks of a communicator."""
+
     def __init__(self, comm: Any, accepted: Collection[type[Message]]) -> None:
         mpi = load_mpi()
         self._comm = comm
-        self._packets = PacketCodec(accepted)
+        self._codec = PacketCodec(accepted)
         self._status = mpi.Status()
-        self._anyone, self._are_done = mpi.ANY_SOURCE, mpi.Request.Testall
+        self._any_source = mpi.ANY_SOURCE
+        self._are_done = mpi.Request.Testall
         # Each request keeps its buffer alive.
-        self._sending: list[Any] = []
+        self._sends: list[Any] = []
         self._incoming: defaultdict[int, deque[_Incoming]] = defaultdict(deque)
 
-    def send(self, rank: int, message: LoopMessage, parcel: Payload = NO_PAYLOAD) -> None:
-        self._sending.append(self._comm.Isend(self._packets.pack(message, parcel), rank, HEAD_TAG))
-        if parcel.large:
-            for each in slices(parcel.large, SLICE_BYTES):
-                self._sending.append(self._comm.Isend(each, rank, FRAME_TAG))
+    def send(self, rank: int, message: LoopMessage, payload: Payload = NO_PAYLOAD) -> None:
+        """Start to send a message. `flush` or `receive` completes it."""
+        self._sends.append(self._comm.Isend(self._codec.pack(message, payload), rank, PACKET_TAG))
+        if payload.large_frames:
+            for part in slices(payload.large_frames, SLICE_BYTES):
+                self._sends.append(self._comm.Isend(part, rank, LARGE_FRAME_TAG))
 
     def flush(self, timeout_s: float = math.inf) -> None:
-        """MPI may move a message only while its sender calls it."""
+        """Wait until all is sent, since MPI may move a message only while its sender calls it."""
         started_s = time.monotonic()
-        while not self._are_done(self._sending):
-            if (waited_s := time.monotonic() - started_s) > timeout_s:
+        while not self._are_done(self._sends):
+            waited_s = time.monotonic() - started_s
+            if waited_s > timeout_s:
                 return
             _pause(waited_s)
-        self._sending.clear()
+        self._sends.clear()
 
-    def receive(self, timeout_s: float) -> list[tuple[int, LoopMessage, Frames]]:
+    def receive(self, timeout_s: float) -> list[RankMessage]:
+        """Wait up to `timeout_s` for a message, and return those that are complete."""
         started_s = time.monotonic()
-        while not (arrived := self._poll()):
-            if (waited_s := time.monotonic() - started_s) >= timeout_s:
-                break
-            if waited_s > SELFISH_S:
+        while True:
+            if self._sends and self._are_done(self._sends):
+                self._sends.clear()
+            elif self._sends:
+                self._sends = [request for request in self._sends if not request.Test()]
+            match = self._comm.Improbe(self._any_source, PACKET_TAG, self._status)
+            if match:
+                packet = bytearray(self._status.Get_count())
+                queue = self._incoming[self._status.Get_source()]
+                queue.append(_Incoming(packet, [match.Irecv(packet)]))
+            if self._incoming and (arrived := self._take_complete()):
+                return arrived
+            waited_s = time.monotonic() - started_s
+            if waited_s >= timeout_s:
+                return []
+            if waited_s > SPIN_BEFORE_YIELD_S:
                 _pause(waited_s)
-        return arrived
 
-    def _poll(self) -> list[tuple[int, LoopMessage, Frames]]:
-        if self._sending:
-            self._sending = [request for request in self._sending if not request.Test()]
-        if found := self._comm.Improbe(self._anyone, HEAD_TAG, self._status):
-            packet = bytearray(self._status.Get_count())
-            incoming = _Incoming(packet, found.Irecv(packet))
-            self._incoming[self._status.Get_source()].append(incoming)
-        return self._completed() if self._incoming else []
-
-    def _completed(self) -> list[tuple[int, LoopMessage, Frames]]:
-        arrived: list[tuple[int, LoopMessage, Frames]] = []
+    def _take_complete(self) -> list[RankMessage]:
+        arrived: list[RankMessage] = []
         for rank, queue in list(self._incoming.items()):
-            while queue:
+            while queue and self._are_done(queue[0].requests):
                 first = queue[0]
-                if not self._are_done(first.requests):
-                    break
                 if first.message is None:
-                    first.message, first.frames, sizes = self._packets.unpack(first.packet)
-                    if sizes:
-                        self._expect_large(rank, first, sizes)
+                    first.message, first.frames, large_sizes = self._codec.unpack(first.packet)
+                    if large_sizes:
+                        self._expect_large_frames(rank, first, large_sizes)
                         continue
                 arrived.append((rank, first.message, first.frames))
                 queue.popleft()
@@ -104,16 +117,18 @@ class MpiLink:
                 del self._incoming[rank]
         return arrived
 
-    def _expect_large(self, rank: int, incoming: _Incoming, sizes: list[int]) -> None:
-        large = [bytearray(size) for size in sizes]
-        incoming.frames = fill(incoming.frames, large)
+    def _expect_large_frames(self, rank: int, incoming: _Incoming, sizes: list[int]) -> None:
+        large_frames = [bytearray(size) for size in sizes]
+        incoming.frames = fill_gaps(incoming.frames, large_frames)
         incoming.requests = [
-            self._comm.Irecv(each, rank, FRAME_TAG) for each in slices(large, SLICE_BYTES)
+            self._comm.Irecv(part, rank, LARGE_FRAME_TAG)
+            for part in slices(large_frames, SLICE_BYTES)
         ]
 
 
 def _pause(waited_s: float) -> None:
-    if waited_s < SPIN_S:
+    """Yield the core, or in a longer wait sleep for a twentieth of the wait so far."""
+    if waited_s < YIELD_BEFORE_SLEEP_S:
         os.sched_yield()
     else:
-        time.sleep(min(waited_s / 20, LONGEST_SLEEP_S))
+        time.sleep(min(waited_s / 20, MAX_SLEEP_S))

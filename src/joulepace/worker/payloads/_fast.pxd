@@ -1,17 +1,17 @@
 cimport cython
 
-from joulepace.worker.words cimport Writer
+from joulepace.worker._packets cimport WordWriter
 
 
 @cython.final
-cdef class Packer:
-    cdef readonly list keys
-    cdef Writer _writer
+cdef class FastPacker:
+    cdef readonly list constant_keys
+    cdef WordWriter _writer
     cdef dict _keys_by_id
 
     cpdef list pack(self, values)
-    cdef bint _describe(self, object value, list frames, int depth) except -1
-    cdef bint _array(self, int code, object array, list frames) except -1
+    cdef bint _write_value(self, object value, list frames, int depth) except -1
+    cdef bint _write_array(self, int code, object array, list frames) except -1
 
 
 cpdef list unpack(frames, constants=*)

@@ -3,15 +3,17 @@ from typing import Any
 
 from joulepace.worker.payloads.frames import Frames
 
-class Packer:
-    # Of the constants among the last values.
-    @property
-    def keys(self) -> list[int]: ...
+class FastPacker:
+    """Packs values in the fast encoding, and reuses its buffer from one call to the next."""
+
+    # The keys of the constants among the values that were packed last.
+    constant_keys: list[int]
+
     def __init__(self, keys_by_id: dict[int, int] | None = None) -> None:
-        """The objects with these ids are constants, and only their keys are written."""
+        """Treat the objects with these ids as constants, of which only the key is written."""
 
     def pack(self, values: Iterable[Any]) -> list[Any] | None:
-        """None if a value does not fit this form."""
+        """Return the frames of the values, or None if this encoding cannot hold one of them."""
 
 def unpack(frames: Frames, constants: Mapping[int, object] | None = None) -> list[Any]:
-    """The arrays are views of the frames."""
+    """Return the values that were packed. Their arrays are views of the frames."""

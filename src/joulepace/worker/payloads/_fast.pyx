@@ -1,7 +1,7 @@
-"""The quick form of a payload: arrays of numbers, scalars, constants and tuples of those.
+"""The fast encoding of a payload, for arrays of numbers, scalars, constants and tuples of those.
 
-The first frame describes the values in `words`, each with one of the codes first. Each array's
-bytes are a further frame.
+The first frame describes the values in 64-bit words, each with a type code first. The bytes of each
+array are a further frame. Anything else goes as `pickled` or `safe`.
 """
 
 cimport cython
@@ -9,107 +9,111 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_FromVoidPtr
 from libc.stdint cimport int64_t
 
-from joulepace.worker.payloads.ndarray cimport C_ORDER, FORTRAN_ORDER, ArrayFields, fields, item_count
-from joulepace.worker.words cimport Reader, Writer
+from joulepace.worker.payloads.ndarray cimport (
+    C_ORDER, FORTRAN_ORDER, ArrayFields, fields, item_count
+)
+from joulepace.worker._packets cimport WordReader, WordWriter
 
 import re
 
 import numpy as np
 
-from joulepace.worker.payloads import frames as framing
+from joulepace.worker.payloads import frames as frames_module
 from joulepace.wire.codec import MessageError
 
 cdef extern from "Python.h":
     long long PyLong_AsLongLongAndOverflow(object value, int* overflow) except? -1
 
 cdef enum:
-    ARRAY, NUMBER, TUPLE, CONSTANT, NONE, BOOLEAN, WHOLE, REAL, TEXT
+    ARRAY, NUMBER, TUPLE, CONSTANT, NONE, BOOLEAN, INTEGER, FLOAT, TEXT
 cdef enum:
-    # Longer tuples and texts are quicker as pickles.
-    MOST_ITEMS = 64
-    MOST_LETTERS = 1000
-    MOST_DEPTH = 4
+    # Longer tuples and texts are faster as pickles.
+    MAX_TUPLE_ITEMS = 64
+    MAX_TEXT_LENGTH = 1000
+    MAX_TUPLE_DEPTH = 4
 
-cdef Py_ssize_t OWN_FRAME_BYTES = framing.OWN_FRAME_BYTES
-cdef object ndarray = np.ndarray, number = (np.number, np.bool_)
+cdef Py_ssize_t OWN_FRAME_BYTES = frames_module.OWN_FRAME_BYTES
+cdef object ndarray = np.ndarray, numpy_scalars = (np.number, np.bool_)
 cdef object DTYPE = re.compile(r"[<>|][biufc][0-9]{1,2}")
-# A type of number travels as the letters of its name, such as "<f8", in one word.
-cdef dict dtypes = {}, words_and_sizes = {}
+# A dtype travels as the letters of its name, such as "<f8", in one word.
+cdef dict dtype_by_word = {}, word_and_item_size_by_dtype = {}
 
 
 @cython.final
-cdef class Packer:
+cdef class FastPacker:
     def __init__(self, dict keys_by_id=None):
-        self._writer, self._keys_by_id = Writer(), keys_by_id
+        self._writer, self._keys_by_id = WordWriter(), keys_by_id
 
     cpdef list pack(self, values):
         cdef list frames = [None]
-        self.keys = []
-        self._writer.start()
+        self.constant_keys = []
+        self._writer.clear()
         for value in values:
-            if not self._describe(value, frames, 0):
+            if not self._write_value(value, frames, 0):
                 return None
-        frames[0] = self._writer.written()
+        frames[0] = self._writer.to_bytes()
         return frames
 
-    cdef bint _describe(self, object value, list frames, int depth) except -1:
-        """Returns whether it fits this form."""
-        cdef Writer writer = self._writer
+    cdef bint _write_value(self, object value, list frames, int depth) except -1:
+        """Write one value, and return whether this encoding can hold it."""
+        cdef WordWriter writer = self._writer
         cdef int overflow = 0
         kind = type(value)
         if self._keys_by_id:
             key = self._keys_by_id.get(PyLong_FromVoidPtr(<void*>value))
             if key is not None:
-                self.keys.append(key)
-                writer.whole(CONSTANT)
-                writer.whole(key)
+                self.constant_keys.append(key)
+                writer.write_int(CONSTANT)
+                writer.write_int(key)
                 return True
         if kind is ndarray:
-            return self._array(ARRAY, value, frames)
+            return self._write_array(ARRAY, value, frames)
         if kind is float:
-            writer.whole(REAL)
-            writer.real(value)
+            writer.write_int(FLOAT)
+            writer.write_float(value)
         elif kind is int or kind is bool:
-            writer.whole(WHOLE if kind is int else BOOLEAN)
-            writer.whole(PyLong_AsLongLongAndOverflow(value, &overflow))
+            writer.write_int(INTEGER if kind is int else BOOLEAN)
+            writer.write_int(PyLong_AsLongLongAndOverflow(value, &overflow))
         elif value is None:
-            writer.whole(NONE)
-        elif kind is str and len(value) <= MOST_LETTERS and value.isascii():
-            writer.whole(TEXT)
-            writer.block(value.encode())
-        elif kind is tuple and len(value) <= MOST_ITEMS and depth < MOST_DEPTH:
-            writer.whole(TUPLE)
-            writer.whole(len(value))
-            for each in <tuple>value:
-                if not self._describe(each, frames, depth + 1):
+            writer.write_int(NONE)
+        elif kind is str and len(value) <= MAX_TEXT_LENGTH and value.isascii():
+            writer.write_int(TEXT)
+            writer.write_block(value.encode())
+        elif kind is tuple and len(value) <= MAX_TUPLE_ITEMS and depth < MAX_TUPLE_DEPTH:
+            writer.write_int(TUPLE)
+            writer.write_int(len(value))
+            for item in <tuple>value:
+                if not self._write_value(item, frames, depth + 1):
                     return False
+        elif isinstance(value, numpy_scalars):
+            return self._write_array(NUMBER, np.asarray(value), frames)
         else:
-            return isinstance(value, number) and self._array(NUMBER, np.asarray(value), frames)
+            return False
         return not overflow
 
-    cdef bint _array(self, int code, object array, list frames) except -1:
-        cdef ArrayFields* own = fields(array)
+    cdef bint _write_array(self, int code, object array, list frames) except -1:
+        cdef ArrayFields* layout = fields(array)
         cdef int axis
         # A pickle keeps Fortran order.
-        if own.flags & (C_ORDER | FORTRAN_ORDER) == FORTRAN_ORDER:
+        if layout.flags & (C_ORDER | FORTRAN_ORDER) == FORTRAN_ORDER:
             return False
-        dtype = <object>own.dtype
-        cdef tuple known = words_and_sizes.get(dtype)
+        dtype = <object>layout.dtype
+        cdef tuple known = word_and_item_size_by_dtype.get(dtype)
         if known is None:
             if dtype.kind not in "biufc":
                 return False
             known = int.from_bytes(dtype.str.encode(), "little"), dtype.itemsize
-            words_and_sizes[dtype] = known
-        self._writer.whole(code)
-        self._writer.whole(known[0])
-        self._writer.whole(own.ndim)
-        for axis in range(own.ndim):
-            self._writer.whole(own.shape[axis])
-        cdef Py_ssize_t size = item_count(own) * <Py_ssize_t>known[1]
+            word_and_item_size_by_dtype[dtype] = known
+        self._writer.write_int(code)
+        self._writer.write_int(known[0])
+        self._writer.write_int(layout.ndim)
+        for axis in range(layout.ndim):
+            self._writer.write_int(layout.shape[axis])
+        cdef Py_ssize_t size = item_count(layout) * <Py_ssize_t>known[1]
         if size >= OWN_FRAME_BYTES:
             frames.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        elif own.flags & C_ORDER:
-            frames.append(PyBytes_FromStringAndSize(own.data, size))
+        elif layout.flags & C_ORDER:
+            frames.append(PyBytes_FromStringAndSize(layout.data, size))
         else:
             frames.append(array.tobytes())
         return True
@@ -117,53 +121,54 @@ cdef class Packer:
 
 cpdef list unpack(frames, constants=None):
     cdef list values = []
-    cdef Reader reader
-    rest = iter(frames)
+    cdef WordReader reader
+    frames_left = iter(frames)
     try:
-        reader = Reader.__new__(Reader, next(rest))
-        while not reader.is_over():
-            values.append(rebuilt(reader, rest, constants, 0))
+        reader = WordReader.__new__(WordReader, next(frames_left))
+        while not reader.at_end():
+            values.append(read_value(reader, frames_left, constants, 0))
         return values
     except Exception as error:
-        # A dispatcher's payload is sound, but a constant in it may not open here.
+        # A pool's payload is well formed, but a constant in it may not open here.
         if constants is not None:
             raise
         raise MessageError(f"a worker's result cannot be read ({repr(error)[:200]})") from None
 
 
-cdef object rebuilt(Reader reader, object rest, object constants, int depth):
-    cdef int64_t code = reader.whole()
+cdef object read_value(WordReader reader, object frames_left, object constants, int depth):
+    cdef int64_t code = reader.read_int()
     if code == ARRAY:
-        return rebuilt_array(reader, next(rest))
-    if code == WHOLE:
-        return reader.whole()
-    if code == REAL:
-        return reader.real()
+        return read_array(reader, next(frames_left))
+    if code == INTEGER:
+        return reader.read_int()
+    if code == FLOAT:
+        return reader.read_float()
     if code == CONSTANT:
-        return constants[reader.whole()]
-    if code == TUPLE and depth < MOST_DEPTH:
-        return tuple([rebuilt(reader, rest, constants, depth + 1) for _ in range(reader.whole())])
+        return constants[reader.read_int()]
+    if code == TUPLE and depth < MAX_TUPLE_DEPTH:
+        count = reader.read_int()
+        return tuple([read_value(reader, frames_left, constants, depth + 1) for _ in range(count)])
     if code == NUMBER:
-        return rebuilt_array(reader, next(rest))[()]
+        return read_array(reader, next(frames_left))[()]
     if code == BOOLEAN:
-        return reader.whole() != 0
+        return reader.read_int() != 0
     if code == TEXT:
-        return reader.block(reader.whole()).decode("ascii")
+        return reader.read_bytes(reader.read_int()).decode("ascii")
     if code == NONE:
         return None
     raise ValueError("not a value")
 
 
-cdef object rebuilt_array(Reader reader, object frame):
-    cdef object word = reader.whole()
+cdef object read_array(WordReader reader, object frame):
+    cdef object word = reader.read_int()
     cdef int64_t axis
-    dtype = dtypes.get(word)
+    dtype = dtype_by_word.get(word)
     if dtype is None:
         name = word.to_bytes(8, "little").rstrip(b"\0").decode()
         if not DTYPE.fullmatch(name):
             raise ValueError("not a type of number")
-        dtype = dtypes[word] = np.dtype(name)
-    cdef int64_t axes = reader.whole()
-    if axes == 1:
-        return ndarray(reader.whole(), dtype, frame)
-    return ndarray(tuple([reader.whole() for axis in range(axes)]), dtype, frame)
+        dtype = dtype_by_word[word] = np.dtype(name)
+    cdef int64_t ndim = reader.read_int()
+    if ndim == 1:
+        return ndarray(reader.read_int(), dtype, frame)
+    return ndarray(tuple([reader.read_int() for axis in range(ndim)]), dtype, frame)

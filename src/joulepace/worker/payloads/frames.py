@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-# Anything with the buffer protocol, in items of one byte.
+# A frame is any object with the buffer protocol whose items are single bytes.
 Frames = Sequence[Any]
 
 # Below this, a copy costs less than a frame.
 OWN_FRAME_BYTES = 1 << 16
 
 
-def slices(frames: Frames, most_bytes: int) -> Iterator[memoryview]:
-    """Views that cover the frames in order."""
+def slices(frames: Frames, max_bytes: int) -> Iterator[memoryview]:
+    """Yield views of at most `max_bytes` that cover the frames in order."""
     for frame in frames:
         view = memoryview(frame)
-        for start in range(0, len(view), most_bytes):
-            yield view[start : start + most_bytes]
+        for start in range(0, len(view), max_bytes):
+            yield view[start : start + max_bytes]

@@ -1,5 +1,6 @@
-# The start of a NumPy array in memory, which is the same in NumPy 1 and 2. Stating it here spares
-# a build NumPy's headers, and reading it takes a tenth of the time of an array's attributes.
+# The first fields of a NumPy array in memory, which are the same in NumPy 1 and 2. Stating them
+# here lets us build without NumPy's headers, and reading them takes a tenth of the time of reading
+# an array's attributes. `_results.pyx` checks them when it is imported.
 
 from cpython.object cimport PyObject
 
@@ -28,7 +29,7 @@ cdef extern from *:
 
 
 cdef inline ArrayFields* fields(object array) noexcept:
-    """Only for what is known to be an array."""
+    """Return the fields of an object that is known to be an array."""
     return <ArrayFields*><PyObject*>array
 
 

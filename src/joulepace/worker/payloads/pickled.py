@@ -1,4 +1,4 @@
-"""Pickles: what a dispatcher sends, and what workers on its own machine answer."""
+"""Payloads as pickles. A pool sends these, and accepts them only from its own machine."""
 
 import io
 import marshal
@@ -11,9 +11,10 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from joulepace.common.errors import InputError
 from joulepace.worker.payloads.frames import OWN_FRAME_BYTES, Frames
 
-# Release 3 moved these, and its pickles must open under the release 2 of Debian's boards.
+# cloudpickle 3 moved these, and its pickles must open under the cloudpickle 2 of Debian 12.
 if cloudpickle.__version__.startswith("2."):
     for _name in ("_function_setstate", "_class_setstate"):
         setattr(cloudpickle.cloudpickle, _name, getattr(cloudpickle.cloudpickle_fast, _name))
@@ -27,31 +28,34 @@ _SENT_CLASSES: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-    """For one value. Afterwards it tells what the other side will need."""
+    """Pickles one value, and records what the receiver will need in order to open it."""
 
     def __init__(self, keys_by_id: Mapping[int, int] | None = None) -> None:
-        """The objects with these ids are constants, and only their keys are written."""
-        self.has_code = self.has_generator = False
-        self.keys: set[int] = set()
+        """Treat the objects with these ids as constants, of which only the key is written."""
+        # Whether the pickle holds byte code, and whether it holds a random generator.
+        self.has_code = False
+        self.has_generator = False
+        self.constant_keys: set[int] = set()
         self._keys_by_id = keys_by_id or {}
         self._head = io.BytesIO()
         self._buffers: list[memoryview] = []
         buffers = self._buffers
 
-        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        def is_in_band(buffer: pickle.PickleBuffer) -> bool:
             if buffer.raw().nbytes < OWN_FRAME_BYTES:
                 return True
             buffers.append(buffer.raw())
             return False
 
-        super().__init__(self._head, protocol=5, buffer_callback=stays_inside)
+        super().__init__(self._head, protocol=5, buffer_callback=is_in_band)
 
     def pack(self, value: object) -> list[Any]:
+        """Return the frames of a value. Large arrays are views, and are not copied."""
         self.dump(value)
         return [self._head.getvalue(), *self._buffers]
 
     def snapshot(self, value: object) -> list[bytes]:
-        """As `pack`, in frames that no later change of the value can reach."""
+        """Return copies of the frames, which a later change of the value cannot reach."""
         return [bytes(frame) for frame in self.pack(value)]
 
     def reducer_override(self, value: Any) -> object:
@@ -68,7 +72,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if isinstance(value, CodeType):
             self.has_code = True
             return marshal.loads, (marshal.dumps(value),)
-        # And it would copy classes such as recarray, whose module NumPy loads lazily.
+        # It would also copy classes such as recarray, whose module NumPy loads lazily.
         if isinstance(value, type) and str(value.__module__).partition(".")[0] == "numpy":
             return NotImplemented
         if isinstance(value, type):
@@ -79,23 +83,29 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
 
 class ConstantsPickler(Pickler):
-    """A class apart, since this hook is called for every object."""
+    """Writes constants as their keys. It is a subclass since its hook slows every pickle."""
 
     def persistent_id(self, value: object) -> int | None:
         key = self._keys_by_id.get(id(value))
         if key is not None:
-            self.keys.add(key)
+            self.constant_keys.add(key)
         return key
 
 
-class _Unpickler(pickle.Unpickler):
-    constants: Mapping[int, object]
+class _ConstantsUnpickler(pickle.Unpickler):
+    """Looks constants up by their keys."""
+
+    def __init__(self, frames: Frames, constants: Mapping[int, object]) -> None:
+        super().__init__(io.BytesIO(frames[0]), buffers=frames[1:])
+        self._constants = constants
 
     def persistent_load(self, key: int) -> object:
-        return self.constants[key]
+        return self._constants[key]
 
 
-class _HomeUnpickler(pickle.Unpickler):
+class _CallerUnpickler(pickle.Unpickler):
+    """Leaves the classes that this process has sent as they are, when they come back."""
+
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         if name == "_class_setstate" and module.startswith("cloudpickle"):
@@ -103,21 +113,29 @@ class _HomeUnpickler(pickle.Unpickler):
         return found
 
 
-def unpack_at_home(frames: Frames) -> Any:
-    """In the caller, where cloudpickle would overwrite a class's methods with frozen copies."""
-    return _HomeUnpickler(io.BytesIO(frames[0]), buffers=frames[1:]).load()
+def unpack_in_caller(frames: Frames) -> Any:
+    """Unpickle in the caller, where cloudpickle would overwrite methods with stale copies."""
+    return _CallerUnpickler(io.BytesIO(frames[0]), buffers=frames[1:]).load()
 
 
 def pack(value: object) -> list[Any]:
+    """Return the frames of a value that holds no constants."""
     return Pickler().pack(value)
 
 
 def unpack(frames: Frames, constants: Mapping[int, object] | None = None) -> Any:
+    """Unpickle in a worker, which has these constants."""
     if constants is None:
         return pickle.loads(frames[0], buffers=frames[1:])
-    unpickler = _Unpickler(io.BytesIO(frames[0]), buffers=frames[1:])
-    unpickler.constants = constants
-    return unpickler.load()
+    return _ConstantsUnpickler(frames, constants).load()
+
+
+def unsendable(what: str, error: Exception) -> InputError:
+    """Make the error for a value that could not be pickled."""
+    return InputError(
+        f"{what} cannot be sent to workers ({error}); "
+        "open files, locks and connections inside the body"
+    )
 
 
 def _is_plain(dtype: np.dtype[Any]) -> bool:

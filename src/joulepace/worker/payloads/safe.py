@@ -1,11 +1,11 @@
-"""Results that come from another machine: arrays and plain Python values, and never code."""
+"""The encoding of results from another machine: arrays and plain values, and never code."""
 
 import datetime
 import decimal
 import fractions
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
@@ -14,43 +14,52 @@ from joulepace.common.errors import InputError
 from joulepace.wire.codec import MessageError
 from joulepace.worker.payloads.frames import OWN_FRAME_BYTES, Frames
 
-_Kind = tuple[type, Callable[[Any], object], Callable[[Any], object]]
+
+class _Extension(NamedTuple):
+    """Says how one type is taken apart into simpler values, and put together again."""
+
+    cls: type
+    to_parts: Callable[[Any], object]
+    from_parts: Callable[[Any], object]
 
 
-def _objects(parts: list[Any]) -> Any:
+def _object_array(parts: list[Any]) -> Any:
     shape, items = parts
     return np.fromiter(items, object, len(items)).reshape(shape)
 
 
-# How each type is taken apart and put together. Its place here is its msgpack extension code.
-_KINDS: tuple[_Kind, ...] = (
-    (tuple, list, tuple),
-    (set, list, set),
-    (frozenset, list, frozenset),
-    (complex, lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
-    (int, hex, lambda text: int(text, 16)),
-    (range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
-    (fractions.Fraction, lambda f: [f.numerator, f.denominator], lambda p: fractions.Fraction(*p)),
-    (decimal.Decimal, str, decimal.Decimal),
-    (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
-    (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
-    (
+# The index of each entry is its msgpack extension code.
+_EXTENSIONS = (
+    _Extension(tuple, list, tuple),
+    _Extension(set, list, set),
+    _Extension(frozenset, list, frozenset),
+    _Extension(complex, lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
+    _Extension(int, hex, lambda text: int(text, 16)),
+    _Extension(range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
+    _Extension(
+        fractions.Fraction, lambda f: [f.numerator, f.denominator], lambda p: fractions.Fraction(*p)
+    ),
+    _Extension(decimal.Decimal, str, decimal.Decimal),
+    _Extension(datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    _Extension(datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    _Extension(
         np.ma.MaskedArray,
         lambda masked: [masked.data, np.ma.getmaskarray(masked)],
         lambda parts: np.ma.MaskedArray(*parts),
     ),
-    (np.recarray, np.asarray, lambda array: array.view(np.recarray)),
-    (np.generic, np.asarray, lambda array: array[()]),
-    (np.ndarray, lambda array: [array.shape, array.ravel().tolist()], _objects),
+    _Extension(np.recarray, np.asarray, lambda array: array.view(np.recarray)),
+    _Extension(np.generic, np.asarray, lambda array: array[()]),
+    _Extension(np.ndarray, lambda array: [array.shape, array.ravel().tolist()], _object_array),
 )
-_CODES = {kind[0]: code for code, kind in enumerate(_KINDS)}
+_CODES = {extension.cls: code for code, extension in enumerate(_EXTENSIONS)}
 _PLAIN_ARRAY = 127
-# Of those types within one another. Each level takes msgpack about 40 kB of the C stack, so a few
-# hundred would crash the reader before Python noticed.
+# How deeply those types may be nested. Each level takes msgpack about 40 kB of the C stack, so a
+# few hundred would crash the reader before Python noticed.
 MAX_DEPTH = 50
 
 
 def pack(value: object) -> list[Any]:
+    """Return the frames of a value. Raises `InputError` for a type that cannot travel."""
     frames: list[Any] = []
 
     def dump(value: object, depth: int) -> bytes:
@@ -81,13 +90,15 @@ def pack(value: object) -> list[Any]:
                 f"a value of type {type(value).__name__} cannot come back from another machine; "
                 "return arrays, numbers and text, or lists, tuples, sets and dicts of them"
             )
-        return msgpack.ExtType(code, dump(_KINDS[code][1](value), depth))
+        return msgpack.ExtType(code, dump(_EXTENSIONS[code].to_parts(value), depth))
 
     head = dump(value, 0)
     return [head, *frames]
 
 
 def unpack(frames: Frames) -> Any:
+    """Return the value that was packed. Raises `MessageError` for any other bytes."""
+
     def load(data: bytes, depth: int) -> Any:
         if depth > MAX_DEPTH:
             raise ValueError("nested too deeply")
@@ -98,7 +109,7 @@ def unpack(frames: Frames) -> Any:
 
     def rebuild(depth: int, code: int, data: bytes) -> Any:
         if code != _PLAIN_ARRAY:
-            return _KINDS[code][2](load(data, depth))
+            return _EXTENSIONS[code].from_parts(load(data, depth))
         descr, shape, content = load(data, depth)
         dtype = np.lib.format.descr_to_dtype(descr)
         buffer = bytearray(content) if isinstance(content, bytes) else frames[content]

@@ -70,7 +70,7 @@ class Auto(Learner):
     def choose(self) -> str:
         return self._next
 
-    def stint(self) -> TrialWindow:
+    def trial_window(self) -> TrialWindow:
         if self._next == self._favourite and len(self._changes) > 4:
             return TrialWindow(
                 FAVOURITE_CALLS, LONG_STINT_S if self._last_s < STINT_S / 2 else STINT_S

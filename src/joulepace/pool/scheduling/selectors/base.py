@@ -45,7 +45,7 @@ class Selector(abc.ABC):
 class Learner(Selector):
     """One of ours. It serves one size of a loop on one number of workers."""
 
-    def stint(self) -> TrialWindow:
+    def trial_window(self) -> TrialWindow:
         """How long its last choice is to stand."""
         return TrialWindow()
 
@@ -72,5 +72,5 @@ class FixedSelector(Selector):
     def choose(self) -> str | Technique:
         return self._technique
 
-    def stint(self) -> TrialWindow:
+    def trial_window(self) -> TrialWindow:
         return TrialWindow(math.inf)

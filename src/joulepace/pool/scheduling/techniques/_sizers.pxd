@@ -1,6 +1,7 @@
-cdef struct Asked:
-    long long n, workers, seat, remaining, issued
+# This holds the fields of a `Turn`, as C numbers.
+cdef struct SizeRequest:
+    long long n, workers, rank, remaining, issued
 
 
 cdef class Sizer:
-    cdef long long size_for(self, Asked asked) noexcept
+    cdef long long size_for(self, SizeRequest request) noexcept

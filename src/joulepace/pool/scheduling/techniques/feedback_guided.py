@@ -4,8 +4,8 @@ A time-stepping loop costs about what it did a step ago, index by index. Sizing 
 Bull's feedback-guided scheduling (1998), here with unlike workers and a reserve for surprises.
 """
 
+from joulepace.pool.scheduling.techniques._sizers import CostMap, EqualTimes
 from joulepace.pool.scheduling.techniques.base import Compiled, Technique, Turn, ceil_div
-from joulepace.pool.scheduling.techniques.cost_map import CostMap, Pacer
 
 
 class Survey(Technique):
@@ -20,4 +20,4 @@ class Paced(Compiled):
     """Each batch shares out `share` of the work that remains, in equal times."""
 
     def __init__(self, costs: CostMap, share: float) -> None:
-        super().__init__(Pacer(costs, share))
+        super().__init__(EqualTimes(costs, share))

@@ -1,6 +1,0 @@
-# Their methods are for compiled code alone; words.pxd lists them.
-
-class Writer: ...
-
-class Reader:
-    def __init__(self, content: object) -> None: ...
