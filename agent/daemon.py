@@ -37,7 +37,7 @@ from joulepace.wire.node_info import Hardware
 from joulepace.wire.pool_messages import CHUNK_PROTOCOL
 from joulepace.wire.sockets import Connection
 from joulepace.worker.affinity import Affinity
-from joulepace.worker.messages import MockCoreSpec
+from joulepace.worker.config import MockCoreSpec
 
 log = logging.getLogger(__name__)
 

@@ -42,6 +42,8 @@ class Measurement:
     It is filled in when the block ends. None means unknown.
     """
 
+    __module__ = "joulepace"
+
     # This leaves out what was used during `gap_s`.
     energy_j: float | None = None
     # The mean power while there were readings.

@@ -17,8 +17,9 @@ from joulepace.wire.keys import Identity
 from joulepace.wire.pool_messages import Death, Loan, LoanReport, Offer
 from joulepace.wire.user_key import UserKey, key_path
 from joulepace.worker.affinity import Affinity
-from joulepace.worker.messages import MockCoreSpec, Ready, WorkerConfig
+from joulepace.worker.config import MockCoreSpec, WorkerConfig
 from joulepace.worker.process import WorkerProcess
+from joulepace.worker.protocol.messages import Ready
 
 log = logging.getLogger(__name__)
 

@@ -1,84 +1,184 @@
-"""The shape of the package: what imports what, and what is public."""
+"""The shape of the package: what imports what, what is compiled, and what is public."""
 
-import ast
+import graphlib
 import importlib
 import importlib.machinery
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import joulepace
 
-PACKAGE = Path(joulepace.__file__).parent
+from support.imports import imports_by_package, names_imported, source_files
+
+IMPORTS = imports_by_package()
+# This says which other parts each part may import. "" is the public interface, `joulepace` itself.
 MAY_IMPORT = {
-    "hal": set(),
-    "wire": set(),
-    "board_configs": {"hal", "wire"},
-    "firmware_tools": {"hal", "wire", "board_configs"},
-    "agent": {"hal", "wire", "board_configs"},
-    "controller": {"wire", "agent"},
-    "qtm": {"wire"},
-    "sim": {"hal", "wire", "board_configs", "controller"},
-    "cli": {"hal", "wire", "board_configs", "firmware_tools", "agent", "controller", "qtm", "sim"},
+    "common": set(),
+    "learning": {"common"},
+    "hal": {"common"},
+    "board_configs": {"common", "hal"},
+    "wire": {"common", "learning"},
+    "worker": {"common", "hal", "wire"},
+    "agent": {"common", "hal", "board_configs", "wire", "worker"},
+    "controller": {"common", "learning", "wire"},
+    "pool": {"common", "learning", "wire", "worker", "agent"},
+    "qtm": {"common", ""},
+    "sim": {"common", "learning", "hal", "board_configs", "wire", "controller", "pool"},
+    "reports": {"common", "learning", "wire", "controller", "pool", "qtm", "sim"},
+    "firmware_tools": {"common", "hal", "board_configs", "wire"},
+}
+# Deploy names modules of these parts, to import them on the board and so check its work.
+NAMED_BY_DEPLOY = {"cli", "qtm", "worker"}
+# This says which other packages of its own part each subpackage may import.
+MAY_IMPORT_IN_OWN_PART = {
+    "pool.scheduling": set(),
+    "pool.shipping": {"pool.scheduling"},
+    "pool.energy": {"pool.scheduling"},
+    "pool.backends": {"pool.scheduling", "pool.shipping", "pool.energy"},
+    "worker.protocol": set(),
+    "worker.payloads": {"worker.protocol"},
+    "worker.links": {"worker.protocol"},
+    "controller.governor": set(),
+    "controller.sources": {"controller.governor"},
+    "controller.store": {"controller.governor"},
+    "controller.web": {"controller.governor", "controller.store"},
+}
+# Each of these implements an interface of its parent, which lists it. The two count as one.
+PLUG_INS = {
+    "cli.qtm",
+    "controller.governor.policies",
+    "controller.governor.policies.model",
+    "controller.sources.haproxy",
+    "hal.sensors",
 }
 
 
-def imported_by(part):
-    names = set()
-    for path in (PACKAGE / part).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                names |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                assert node.level == 0, f"{path} has a relative import"
-                names |= {f"{node.module}.{alias.name}" for alias in node.names}
-    for path in (PACKAGE / part).rglob("*.pyx"):
-        names |= set(re.findall(r"^(?:from|import) (joulepace\S*)", path.read_text(), re.MULTILINE))
-    return {name for name in names if name.split(".")[0] == "joulepace"}
+def outer(package, depth):
+    return ".".join(package.split(".")[:depth])
 
 
-def test_every_part_has_a_rule():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(MAY_IMPORT)
+def imports_of(package):
+    """Return the packages at the same depth that a package imports, with a module that does so."""
+    depth = package.count(".") + 1
+    return {
+        outer(imported, depth): module
+        for inner, imports in IMPORTS.items()
+        for imported, module in imports.items()
+        if outer(inner, depth) == package != outer(imported, depth)
+    }
+
+
+def modules_loaded_by(code):
+    command = [sys.executable, "-P", "-c", f"{code}\nimport sys; print(*sys.modules)"]
+    return subprocess.check_output(command, text=True).split()
+
+
+@pytest.mark.parametrize(
+    ("source", "is_cython"),
+    [
+        ("def late():\n    from joulepace.pool import loop", False),
+        ("import joulepace.pool.loop as other", False),
+        ("run([python, '-m', 'joulepace.pool.loop'])", False),
+        ("TABLE = {'a': 'joulepace.pool.loop:Loop'}", False),
+        ("load(f'joulepace.pool.loop.{name}')", False),
+        ("    from joulepace.pool cimport loop", True),
+        ('load("joulepace.pool.loop")', True),
+    ],
+)
+def test_an_import_is_found_however_it_is_written(source, is_cython):
+    assert names_imported(source, is_cython) == {"joulepace.pool.loop"}
+
+
+def test_every_part_and_subpackage_has_a_rule():
+    assert {outer(package, 1) for package in IMPORTS} == {*MAY_IMPORT, "cli", ""}
+    ruled_parts = {outer(package, 1) for package in MAY_IMPORT_IN_OWN_PART}
+    subpackages = {outer(name, 2) for name in IMPORTS if outer(name, 1) in ruled_parts}
+    assert subpackages - ruled_parts == set(MAY_IMPORT_IN_OWN_PART)
 
 
 @pytest.mark.parametrize("part", MAY_IMPORT)
-def test_imports_run_one_way(part):
-    # A bare `import joulepace` gives the public interface, which only qtm is built on.
-    allowed = MAY_IMPORT[part] | {part} | ({""} if part == "qtm" else set())
-    assert {[*name.split("."), ""][1] for name in imported_by(part)} <= allowed
+def test_parts_import_one_way(part):
+    allowed = MAY_IMPORT[part] | (NAMED_BY_DEPLOY if part == "firmware_tools" else set())
+    assert {name: by for name, by in imports_of(part).items() if name not in allowed} == {}
 
 
-def test_qtm_takes_only_file_handling_from_outside_the_public_interface():
-    private = {".".join(name.split(".")[:3]) for name in imported_by("qtm") if ".wire." in name}
-    assert private == {"joulepace.common.files", "joulepace.common.schema"}
+@pytest.mark.parametrize("package", MAY_IMPORT_IN_OWN_PART)
+def test_subpackages_import_one_way(package):
+    in_own_part = {
+        name: by for name, by in imports_of(package).items() if outer(name, 1) == outer(package, 1)
+    }
+    allowed = MAY_IMPORT_IN_OWN_PART[package]
+    assert {name: by for name, by in in_own_part.items() if name not in allowed} == {}
+
+
+def test_no_packages_import_each_other():
+    def merged(package):
+        return merged(package.rpartition(".")[0]) if package in PLUG_INS else package
+
+    sorter = graphlib.TopologicalSorter()
+    for package, imports in IMPORTS.items():
+        if package == "firmware_tools.deploy":
+            imports = [name for name in imports if name not in NAMED_BY_DEPLOY]
+        # The public interface loads its names on first use.
+        if package:
+            sorter.add(merged(package), *({merged(name) for name in imports} - {merged(package)}))
+    order = list(sorter.static_order())
+    assert order.index("common") < order.index("pool") < order.index("cli")
+
+
+def test_no_decision_can_see_the_simulator_or_open_a_socket():
+    for path, module in source_files().items():
+        if module.startswith(("controller.governor.", "pool.scheduling.", "learning.")):
+            found = re.findall(
+                r"^\s*(?:import|from) (os|socket|sqlite3|subprocess|time|zmq)\b",
+                path.read_text(),
+                re.M,
+            )
+            assert found == [], module
+
+
+def test_a_local_pool_loads_nothing_of_the_controller_and_no_network_code():
+    loaded = modules_loaded_by(
+        "import joulepace, pathlib\n"
+        "from joulepace.pool.energy import local_agent\n"
+        "local_agent.ROOT = pathlib.Path('/nonexistent')\n"
+        "with joulepace.Pool(2) as pool: assert pool.map(abs, [-1, -2]) == [1, 2]"
+    )
+    assert "joulepace.pool.backends.processes" in loaded
+    assert [name for name in loaded if name.startswith(("joulepace.controller", "zmq"))] == []
+
+
+def test_the_controller_loads_nothing_of_the_agent_or_the_pool():
+    loaded = modules_loaded_by("import joulepace.controller.daemon")
+    parts = {name.split(".")[1] for name in loaded if name.startswith("joulepace.")}
+    assert parts == {"controller", *MAY_IMPORT["controller"]}
 
 
 def test_compiled_modules_load_and_have_stubs():
-    sources = [path for part in MAY_IMPORT for path in (PACKAGE / part).rglob("*.pyx")]
-    assert sources
-    for path in sources:
-        name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
-        loader = importlib.import_module(name).__loader__
+    compiled = {path: module for path, module in source_files().items() if path.suffix == ".pyx"}
+    assert compiled
+    for path, module in compiled.items():
+        loader = importlib.import_module(f"joulepace.{module}").__loader__
         assert isinstance(loader, importlib.machinery.ExtensionFileLoader)
         assert path.with_suffix(".pyi").exists()
 
 
+def test_no_python_module_is_compiled_through_a_twin():
+    declarations = [path for path in source_files() if path.suffix == ".pxd"]
+    assert declarations
+    assert [path for path in declarations if path.with_suffix(".py").exists()] == []
+
+
 def test_the_public_interface():
-    assert dir(joulepace) == [
-        "InputError",
-        "JoulepaceError",
-        "Pool",
-        "Selector",
-        "Technique",
-        "WorkerError",
-        "measure",
-        "qtm",
-    ]
-    assert all(getattr(joulepace, name) for name in dir(joulepace))
-    assert joulepace.qtm.__all__ == ["run"]
+    classes = {"Loop", "LoopStats", "Measurement", "Pool", "PoolStats", "Run", "Selector"}
+    classes |= {"Technique", "Timing", "Turn", "InputError", "JoulepaceError", "WorkerError"}
+    assert set(dir(joulepace)) == {*classes, "measure", "qtm"}
+    # Tracebacks and pickles then name the public path, which stays when the code moves.
+    assert {getattr(joulepace, name).__module__ for name in classes} == {"joulepace"}
+    assert joulepace.qtm.__all__ == ["Result", "run"]
     assert not hasattr(joulepace, "Dispatcher")
 
 

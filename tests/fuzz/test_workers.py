@@ -23,8 +23,8 @@ from joulepace.wire.pool_messages import CHUNK_PROTOCOL, Borrow, Lent
 from joulepace.wire.sockets import Authenticator
 from joulepace.worker import remote_errors
 from joulepace.worker.links.tcp import PoolSocket, WorkerSocket
-from joulepace.worker.messages import Ready
 from joulepace.worker.payloads import safe
+from joulepace.worker.protocol.messages import Ready
 
 from support.processes import eventually
 from support.strategies import searching

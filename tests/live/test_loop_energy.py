@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import joulepace
-from joulepace.wire.agent_messages import SILENCE_S
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS
 
 from support.processes import JOULEPACE, WORKERS, Launcher, eventually, run, run_json
 
@@ -90,7 +90,7 @@ def test_every_board_is_restored_when_the_program_is_killed_or_frozen(rack, laun
     sent_s = time.monotonic()
     for name in "ab":
         rack.node(name, is_restored)
-    assert time.monotonic() - sent_s < 3 * SILENCE_S
+    assert time.monotonic() - sent_s < 3 * DEFAULT_TIMEOUTS.silence_s
     program.kill()
     rack.node("a", lambda node: not node.workers_lent)
 

@@ -17,11 +17,11 @@ from hypothesis.extra import numpy as np_st
 
 from joulepace import InputError
 from joulepace.wire.codec import MessageError
-from joulepace.worker._packets import MemoryFile, PacketCodec
 from joulepace.worker.links import _shared_memory as shared_memory
-from joulepace.worker.messages import FROM_WORKER
 from joulepace.worker.payloads import _fast as fast
 from joulepace.worker.payloads import pickled, safe
+from joulepace.worker.protocol._packets import MemoryFile, PacketCodec
+from joulepace.worker.protocol.messages import FROM_WORKER
 
 SHAPES = np_st.array_shapes(min_dims=0, min_side=0, max_side=4)
 NUMBERS = st.one_of(

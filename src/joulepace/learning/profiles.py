@@ -1,7 +1,8 @@
 """What a loop's selectors have learned at other sizes and worker counts. No I/O."""
 
+import abc
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -31,6 +32,21 @@ class LoopProfile:
     values: Annotated[
         _Values, Rule(f"up to {MAX_VALUES} values", lambda all: len(all) <= MAX_VALUES)
     ]
+
+
+class ProfileStore(abc.ABC):
+    """A place that keeps profiles by the name of their loop."""
+
+    @abc.abstractmethod
+    def read(self, loop: str) -> Sequence[LoopProfile]:
+        """Return the profiles that are stored for a loop."""
+
+    @abc.abstractmethod
+    def write(self, learned: Mapping[str, Sequence[LoopProfile]], is_last: bool) -> None:
+        """Merge profiles into those stored. Only the last write may wait for another machine."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever the store holds open."""
 
 
 def size_class(n: int) -> int:

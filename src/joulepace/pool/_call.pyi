@@ -2,9 +2,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from joulepace.pool.observer import LoopObserver
 from joulepace.pool.runtime import PoolRuntime
 from joulepace.pool.scheduling.autotuner import Autotuner
+from joulepace.pool.scheduling.observer import LoopObserver
 
 class StepObserver(Protocol):
     """Is told when each time step of a program begins and ends."""

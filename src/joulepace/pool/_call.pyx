@@ -16,20 +16,20 @@ from libc.math cimport INFINITY
 
 from joulepace.pool.scheduling._dispatcher cimport Chunk, Dispatcher
 from joulepace.pool.shipping._sender cimport TaskSender
-from joulepace.worker._packets cimport ChunkRequest, ChunkResult, Received
+from joulepace.worker.protocol._packets cimport ChunkRequest, ChunkResult, Received
 from joulepace.worker._results cimport all_read_only, call_body, join_rows
-from joulepace.worker.clock cimport monotonic_s
+from joulepace.common.clock cimport monotonic_s
 from joulepace.worker.payloads._fast cimport unpack as unpack_fast
 
 import numpy as np
 
 from joulepace.pool.backends import base as backends
 from joulepace.pool.dispatch_thread import DispatchThread
-from joulepace.pool.observer import LoopObserver
+from joulepace.pool.scheduling.observer import LoopObserver
 from joulepace.pool.scheduling import _dispatcher
 from joulepace.worker import remote_errors
 from joulepace.worker.blas_threads import limit_blas_threads
-from joulepace.worker.messages import Failure
+from joulepace.worker.protocol.messages import Failure
 from joulepace.worker.payloads import pickled, safe
 
 # In a call that is expected to take longer, a thread answers the workers while the caller computes.

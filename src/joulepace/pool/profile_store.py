@@ -1,6 +1,5 @@
 """Keeps the profiles of named loops, which hold what they have learned, between runs."""
 
-import abc
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,30 +9,15 @@ from typing import Protocol
 
 from joulepace.common.errors import JoulepaceError
 from joulepace.common.files import check_writable_folder, load_record, save_record
-from joulepace.learning.profiles import LoopProfile, merge
-from joulepace.pool.observer import LoopObserver
+from joulepace.learning.profiles import LoopProfile, ProfileStore, merge
 from joulepace.pool.scheduling.call_record import CallRecord
+from joulepace.pool.scheduling.observer import LoopObserver
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 SAVE_EVERY_S = 30.0
 MAX_BYTES = 256 << 20
-
-
-class ProfileStore(abc.ABC):
-    """A place that keeps profiles by the name of their loop."""
-
-    @abc.abstractmethod
-    def read(self, loop: str) -> Sequence[LoopProfile]:
-        """Return the profiles that are stored for a loop."""
-
-    @abc.abstractmethod
-    def write(self, learned: Mapping[str, Sequence[LoopProfile]], is_last: bool) -> None:
-        """Merge profiles into those stored. Only the last write may wait for another machine."""
-
-    def close(self) -> None:  # noqa: B027
-        """Release whatever the store holds open."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from random import Random
 from typing import Any, Self
 
 from joulepace.common.errors import JoulepaceError
+from joulepace.learning.profiles import ProfileStore
 from joulepace.pool._call import StepCounter
 from joulepace.pool.backends.base import (
     WORKER_WAIT_S,
@@ -23,10 +24,10 @@ from joulepace.pool.backends.table import open_backend
 from joulepace.pool.energy.manager import EnergyManager
 from joulepace.pool.energy.node_link import NodeLink, NoReadings
 from joulepace.pool.energy.objective import Objective
-from joulepace.pool.observer import LoopObserver
-from joulepace.pool.profile_store import ProfileSaver, ProfileStore
+from joulepace.pool.profile_store import ProfileSaver
 from joulepace.pool.scheduling.autotuner import Autotuner
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
+from joulepace.pool.scheduling.observer import LoopObserver
 from joulepace.pool.shipping._sender import TaskSender
 from joulepace.pool.shipping.constants import ConstantRegistry
 from joulepace.pool.shipping.module_globals import GlobalsTracker

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from joulepace.pool.energy.usage import EnergyUsage
 from joulepace.pool.history import HistoryRecorder
-from joulepace.pool.observer import LoopObserver
 from joulepace.pool.scheduling.call_record import CallRecord
+from joulepace.pool.scheduling.observer import LoopObserver
 
 # Of the loops that the program has dropped, at least this many are kept: the longest running.
 KEPT_ENDED = 32

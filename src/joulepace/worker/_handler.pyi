@@ -1,8 +1,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from joulepace.worker._packets import LoopMessage, Payload
-from joulepace.worker.payloads.frames import Frames
+from joulepace.worker.protocol._packets import LoopMessage, Payload
+from joulepace.worker.protocol.frames import Frames
 
 class ChunkHandler:
     """The worker's side of the chunk protocol: it computes chunks, and keeps what they need.

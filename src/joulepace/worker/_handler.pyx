@@ -2,16 +2,17 @@
 
 cimport cython
 
-from joulepace.worker._packets cimport ChunkRequest, ChunkResult, ChunkTask, Payload
+from joulepace.worker.protocol._packets cimport ChunkRequest, ChunkResult, ChunkTask, Payload
 from joulepace.worker._results cimport all_read_only, call_body, read_only
-from joulepace.worker.clock cimport monotonic_s
+from joulepace.common.clock cimport monotonic_s
 from joulepace.worker.payloads._fast cimport FastPacker, unpack as unpack_fast
 
 import sys
 from functools import partial
 
-from joulepace.worker import environment, messages, remote_errors, user_modules
-from joulepace.worker._packets import NO_PAYLOAD
+from joulepace.worker import environment, remote_errors, user_modules
+from joulepace.worker.protocol import messages
+from joulepace.worker.protocol._packets import NO_PAYLOAD
 from joulepace.worker.payloads import pickled, safe
 
 

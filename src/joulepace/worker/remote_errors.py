@@ -13,7 +13,7 @@ from typing import Any
 
 from joulepace.common.errors import WorkerError
 from joulepace.worker.payloads import pickled, safe
-from joulepace.worker.payloads.frames import Frames
+from joulepace.worker.protocol.frames import Frames
 
 
 class RemoteError(Exception):

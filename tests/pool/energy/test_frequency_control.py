@@ -1,4 +1,4 @@
-"""The frequency controller on any hardware, against a plant that is simpler than the simulated rack."""
+"""The frequency controller on any hardware, against a plant simpler than the simulated rack."""
 
 from collections import Counter
 

@@ -12,14 +12,18 @@ import pytest
 import joulepace
 from joulepace.agent import state_dir
 from joulepace.pool.energy import local_agent
-from joulepace.wire.agent_messages import SILENCE_S
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS
 
 from support.processes import children_of, eventually, is_alive
 from support.sysfs import RAILS_UW, Tree
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import pathlib, sys, time, joulepace
 from joulepace.pool.energy import local_agent
+from joulepace.wire.timeouts import Timeouts
+local_agent.TIMEOUTS = Timeouts(heartbeat_s=0.2, silence_s=2.0)
 local_agent.ROOT = pathlib.Path(sys.argv[1])
 loop = joulepace.Pool(1, objective="energy").loop(lambda a, b: time.sleep(0.01) or [0])
 while True:
@@ -82,7 +86,9 @@ def test_the_board_is_restored_if_the_program_dies_or_freezes(tree, launcher, ho
     eventually(lambda: (limits_khz(tree), tree.governors()) != before)
     children = children_of(program.pid)
     program.send_signal(how)
-    eventually(lambda: (limits_khz(tree), tree.governors()) == before, 2 * SILENCE_S)
+    eventually(
+        lambda: (limits_khz(tree), tree.governors()) == before, 2 * DEFAULT_TIMEOUTS.silence_s
+    )
     program.kill()
     eventually(lambda: not any(map(is_alive, children)))
 

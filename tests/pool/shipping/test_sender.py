@@ -14,7 +14,7 @@ import pytest
 
 import joulepace
 from joulepace.pool.backends.processes import ProcessBackend
-from joulepace.worker._packets import NO_PAYLOAD
+from joulepace.worker.protocol._packets import NO_PAYLOAD
 
 
 class SpiedBackend(ProcessBackend):

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from joulepace.common.errors import WorkerError
+from joulepace.learning.profiles import ProfileStore
 from joulepace.pool.energy.node_link import NodeLink
-from joulepace.pool.profile_store import ProfileStore
 from joulepace.pool.scheduling._dispatcher import CALLER
 from joulepace.pool.scheduling.call_record import CALLER_LABEL
 from joulepace.pool.shipping._sender import WorkerCache
 from joulepace.wire.node_info import WorkerSlot
-from joulepace.worker._packets import NO_PAYLOAD, LoopMessage, Payload, Received
 from joulepace.worker.affinity import Affinity
-from joulepace.worker.messages import PYTHON
+from joulepace.worker.protocol._packets import NO_PAYLOAD, LoopMessage, Payload, Received
+from joulepace.worker.protocol.messages import PYTHON
 
 # The longest wait for an event, which bounds how late a timeout or a straggler is noticed.
 MAX_POLL_S = 0.05

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from joulepace.common.address import HostPort, control_endpoint, host_port
 from joulepace.common.errors import InputError
+from joulepace.learning.profiles import ProfileStore
 from joulepace.pool.backends.base import (
     MAX_POLL_S,
     Backend,
@@ -24,16 +25,15 @@ from joulepace.pool.backends.base import (
     Worker,
 )
 from joulepace.pool.backends.controller_client import ControllerClient, ControllerProfileStore
-from joulepace.pool.profile_store import ProfileStore
 from joulepace.wire.keys import load_identity, new_identity
 from joulepace.wire.node_info import WorkerSlot
 from joulepace.wire.pool_messages import CHUNK_PROTOCOL, MAX_TOKENS, Offer
 from joulepace.wire.sockets import Authenticator
 from joulepace.wire.user_key import UserKey
-from joulepace.worker._packets import NO_PAYLOAD, LoopMessage, Payload, Received
 from joulepace.worker.links.tcp import PoolSocket
-from joulepace.worker.messages import Ping, Ready
-from joulepace.worker.payloads.frames import Frames
+from joulepace.worker.protocol._packets import NO_PAYLOAD, LoopMessage, Payload, Received
+from joulepace.worker.protocol.frames import Frames
+from joulepace.worker.protocol.messages import Ping, Ready
 
 log = logging.getLogger(__name__)
 

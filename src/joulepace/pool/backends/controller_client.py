@@ -9,9 +9,8 @@ from collections.abc import Mapping, Sequence
 
 from joulepace.common.errors import JoulepaceError
 from joulepace.common.process import Waker
-from joulepace.learning.profiles import LoopProfile
+from joulepace.learning.profiles import LoopProfile, ProfileStore
 from joulepace.pool.energy.node_link import NodeLink, NodeListener
-from joulepace.pool.profile_store import ProfileStore
 from joulepace.wire.agent_messages import Refused
 from joulepace.wire.codec import MessageError
 from joulepace.wire.keys import Identity

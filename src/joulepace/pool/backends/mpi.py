@@ -22,10 +22,17 @@ from joulepace.pool.backends.base import (
 )
 from joulepace.pool.backends.processes import ProcessBackend
 from joulepace.worker._handler import ChunkHandler
-from joulepace.worker._packets import NO_PAYLOAD, LoopMessage, Payload, Received
 from joulepace.worker.blas_threads import THREAD_VARIABLES, limit_blas_threads
 from joulepace.worker.links.mpi import MpiLink, load_mpi
-from joulepace.worker.messages import FROM_WORKER, TO_WORKER, DropConstant, EndCall, Ready, Reset
+from joulepace.worker.protocol._packets import NO_PAYLOAD, LoopMessage, Payload, Received
+from joulepace.worker.protocol.messages import (
+    FROM_WORKER,
+    TO_WORKER,
+    DropConstant,
+    EndCall,
+    Ready,
+    Reset,
+)
 
 # At exit, rank 0 waits this long for ranks that are still in a chunk. MPI cannot end before every
 # rank does, and a rank cannot be killed alone.

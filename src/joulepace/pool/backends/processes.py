@@ -20,11 +20,11 @@ from joulepace.pool.backends.base import (
     Worker,
 )
 from joulepace.wire.node_info import WorkerSlot
-from joulepace.worker._packets import NO_PAYLOAD, LoopMessage, Payload, Received
 from joulepace.worker.affinity import Affinity
 from joulepace.worker.links._shared_memory import SPIN_S, Channel, ChannelPoller
-from joulepace.worker.messages import FROM_WORKER, EndCall, Ready
 from joulepace.worker.process import WorkerProcess
+from joulepace.worker.protocol._packets import NO_PAYLOAD, LoopMessage, Payload, Received
+from joulepace.worker.protocol.messages import FROM_WORKER, EndCall, Ready
 
 # A worker has this long to start, since importing NumPy from a cold SD card is slow.
 START_TIMEOUT_S = 120.0

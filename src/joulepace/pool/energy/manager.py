@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Protocol
 from joulepace.pool.energy.accounting import Account, EnergyAccounting
 from joulepace.pool.energy.objective import Objective
 from joulepace.pool.energy.usage import EnergyUsage
-from joulepace.pool.observer import LoopObserver
 from joulepace.pool.scheduling.call_record import CallRecord
+from joulepace.pool.scheduling.observer import LoopObserver
 from joulepace.wire.codec import Message
 from joulepace.wire.node_info import LentNode, Reading, WorkerSlot
 from joulepace.wire.pool_messages import LentNodes, Readings

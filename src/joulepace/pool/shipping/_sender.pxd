@@ -1,7 +1,7 @@
 cimport cython
 
 from joulepace.pool.scheduling._dispatcher cimport Chunk
-from joulepace.worker._packets cimport Payload
+from joulepace.worker.protocol._packets cimport Payload
 from joulepace.worker.payloads._fast cimport FastPacker
 
 

@@ -3,7 +3,7 @@ from typing import Any, Protocol
 
 from joulepace.pool.shipping.constants import ConstantRegistry
 from joulepace.pool.shipping.module_globals import GlobalsTracker
-from joulepace.worker._packets import LoopMessage, Payload
+from joulepace.worker.protocol._packets import LoopMessage, Payload
 
 # The value that a snapshot records for a key that is absent.
 MISSING: object

@@ -7,7 +7,7 @@ has changed. The arguments go with a worker's first chunk of the call.
 
 cimport cython
 
-from joulepace.worker._packets cimport ChunkTask
+from joulepace.worker.protocol._packets cimport ChunkTask
 from joulepace.worker._results cimport all_read_only
 
 import os
@@ -15,9 +15,10 @@ import sys
 import warnings
 
 from joulepace.common.errors import InputError
-from joulepace.worker import environment, messages
-from joulepace.worker._packets import NO_PAYLOAD
-from joulepace.worker.messages import PYTHON
+from joulepace.worker import environment
+from joulepace.worker.protocol import messages
+from joulepace.worker.protocol._packets import NO_PAYLOAD
+from joulepace.worker.protocol.messages import PYTHON
 from joulepace.worker.payloads import pickled, safe
 
 # Arguments up to this size stay with a worker until the next call, which spares waking it.

@@ -13,11 +13,11 @@ import numpy as np
 from joulepace.common.errors import InputError
 from joulepace.pool.shipping._sender import Snapshot
 from joulepace.pool.shipping.change_detector import take_snapshot
-from joulepace.worker._packets import Payload
 from joulepace.worker._results import read_only
 from joulepace.worker.payloads import pickled
 from joulepace.worker.payloads._fast import FastPacker
-from joulepace.worker.payloads.frames import Frames
+from joulepace.worker.protocol._packets import Payload
+from joulepace.worker.protocol.frames import Frames
 
 # The pools of one MPI job share their workers, so keys are unique in the process.
 _KEYS = itertools.count()

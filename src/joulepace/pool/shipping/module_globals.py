@@ -14,8 +14,8 @@ from typing import Any
 from joulepace.common.errors import InputError
 from joulepace.pool.shipping._sender import MISSING, Snapshot
 from joulepace.pool.shipping.change_detector import global_names, take_snapshot
-from joulepace.worker._packets import NO_PAYLOAD, Payload
 from joulepace.worker.payloads import pickled
+from joulepace.worker.protocol._packets import NO_PAYLOAD, Payload
 from joulepace.worker.user_modules import GlobalVariable, ModuleSources, UserModuleCollector
 
 

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from joulepace.learning.profiles import LoopProfile
 from joulepace.pool.energy.manager import EnergyManager
 from joulepace.pool.energy.usage import EnergyUsage
-from joulepace.pool.observer import LoopObserver
 from joulepace.pool.scheduling._dispatcher import CALLER
 from joulepace.pool.scheduling.autotuner import Autotuner
 from joulepace.pool.scheduling.call_record import CallRecord
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
+from joulepace.pool.scheduling.observer import LoopObserver
 from joulepace.pool.stats import LoopStats, StatsRecorder
 from joulepace.sim.loops._call import Call
 

@@ -124,7 +124,7 @@ class Rack:
             little_khz = fixed.little_khz or 1000 * self._kinds[1].freqs_mhz[0]
             self._ordered_khz = dict.fromkeys(self.names, (fixed.big_khz, little_khz))
             if fixed.little_khz is None:
-                self.set_idle_workers(set(filter(_kind_of, range(len(cluster.speeds)))))
+                self.set_idle_workers([worker for worker in self.loop.workers if _kind_of(worker)])
 
     def worker_slots(self) -> dict[Hashable, WorkerSlot]:
         workers = range(len(self._cluster.speeds))

@@ -3,8 +3,8 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from joulepace.wire.codec import Message
-from joulepace.worker._packets import LoopMessage, Payload
-from joulepace.worker.payloads.frames import Frames
+from joulepace.worker.protocol._packets import LoopMessage, Payload
+from joulepace.worker.protocol.frames import Frames
 
 # The size of the file that holds both rings, and of the largest record that is sure to fit one.
 MEMORY_BYTES: int

@@ -20,8 +20,8 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uint32_t
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 
-from joulepace.worker._packets cimport ChunkResult, PacketCodec, Payload
-from joulepace.worker.clock cimport monotonic_s
+from joulepace.worker.protocol._packets cimport ChunkResult, PacketCodec, Payload
+from joulepace.common.clock cimport monotonic_s
 
 import os
 import select
@@ -30,7 +30,7 @@ import time
 from collections import deque
 
 from joulepace.common.errors import InputError
-from joulepace.worker._packets import NO_PAYLOAD, MemoryFile, fill_gaps
+from joulepace.worker.protocol._packets import NO_PAYLOAD, MemoryFile, fill_gaps
 from joulepace.worker.links import descriptors
 
 cdef extern from "<sched.h>" nogil:

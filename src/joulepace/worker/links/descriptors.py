@@ -7,7 +7,7 @@ import os
 import socket
 from typing import Any
 
-from joulepace.worker._packets import ALIGNMENT
+from joulepace.worker.protocol._packets import ALIGNMENT
 
 # A mapping holds a descriptor open, so payloads below this size are read instead.
 MIN_MAPPED_BYTES = 4 << 20

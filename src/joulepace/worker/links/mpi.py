@@ -10,8 +10,14 @@ from typing import Any
 
 from joulepace.common.errors import JoulepaceError
 from joulepace.wire.codec import Message
-from joulepace.worker._packets import NO_PAYLOAD, LoopMessage, PacketCodec, Payload, fill_gaps
-from joulepace.worker.payloads.frames import Frames, slices
+from joulepace.worker.protocol._packets import (
+    NO_PAYLOAD,
+    LoopMessage,
+    PacketCodec,
+    Payload,
+    fill_gaps,
+)
+from joulepace.worker.protocol.frames import Frames, slices
 
 PACKET_TAG = 1
 LARGE_FRAME_TAG = 2

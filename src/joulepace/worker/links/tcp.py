@@ -12,9 +12,15 @@ from joulepace.wire.codec import MessageError
 from joulepace.wire.keys import Identity
 from joulepace.wire.sockets import BATCH, Authenticator, DealerSocket, RouterSocket, poll
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
-from joulepace.worker._packets import NO_PAYLOAD, LoopMessage, PacketCodec, Payload, fill_gaps
-from joulepace.worker.messages import FROM_WORKER, TO_WORKER
-from joulepace.worker.payloads.frames import Frames, slices
+from joulepace.worker.protocol._packets import (
+    NO_PAYLOAD,
+    LoopMessage,
+    PacketCodec,
+    Payload,
+    fill_gaps,
+)
+from joulepace.worker.protocol.frames import Frames, slices
+from joulepace.worker.protocol.messages import FROM_WORKER, TO_WORKER
 
 # Only this much is let into the kernel's buffer, in frames of this size, so that on a slow link a
 # large array cannot hold up the heartbeats behind it.

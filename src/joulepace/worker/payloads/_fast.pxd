@@ -1,6 +1,6 @@
 cimport cython
 
-from joulepace.worker._packets cimport WordWriter
+from joulepace.worker.protocol._packets cimport WordWriter
 
 
 @cython.final

@@ -1,7 +1,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from joulepace.worker.payloads.frames import Frames
+from joulepace.worker.protocol.frames import Frames
 
 class FastPacker:
     """Packs values in the fast encoding, and reuses its buffer from one call to the next."""

@@ -12,13 +12,13 @@ from libc.stdint cimport int64_t
 from joulepace.worker.payloads.ndarray cimport (
     C_ORDER, FORTRAN_ORDER, ArrayFields, fields, item_count
 )
-from joulepace.worker._packets cimport WordReader, WordWriter
+from joulepace.worker.protocol._packets cimport WordReader, WordWriter
 
 import re
 
 import numpy as np
 
-from joulepace.worker.payloads import frames as frames_module
+from joulepace.worker.protocol import frames as frames_module
 from joulepace.wire.codec import MessageError
 
 cdef extern from "Python.h":

@@ -12,7 +12,7 @@ import cloudpickle
 import numpy as np
 
 from joulepace.common.errors import InputError
-from joulepace.worker.payloads.frames import OWN_FRAME_BYTES, Frames
+from joulepace.worker.protocol.frames import OWN_FRAME_BYTES, Frames
 
 # cloudpickle 3 moved these, and its pickles must open under the cloudpickle 2 of Debian 12.
 if cloudpickle.__version__.startswith("2."):

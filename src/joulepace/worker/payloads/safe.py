@@ -12,7 +12,7 @@ import numpy as np
 
 from joulepace.common.errors import InputError
 from joulepace.wire.codec import MessageError
-from joulepace.worker.payloads.frames import OWN_FRAME_BYTES, Frames
+from joulepace.worker.protocol.frames import OWN_FRAME_BYTES, Frames
 
 
 class _Extension(NamedTuple):

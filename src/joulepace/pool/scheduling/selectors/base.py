@@ -15,6 +15,8 @@ SERIAL = "serial"
 class Run(NamedTuple):
     """One finished call of a loop, or a typical one of a stint."""
 
+    __module__ = "joulepace"
+
     technique: str
     n: int
     workers: int
@@ -33,6 +35,8 @@ class Run(NamedTuple):
 
 class Selector(abc.ABC):
     """Chooses the technique for each call of one loop."""
+
+    __module__ = "joulepace"
 
     @abc.abstractmethod
     def choose(self) -> str | Technique:

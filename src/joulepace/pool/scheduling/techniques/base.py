@@ -19,6 +19,8 @@ def ceil_div(numerator: int, denominator: int) -> int:
 class Turn(NamedTuple):
     """One request for a chunk."""
 
+    __module__ = "joulepace"
+
     n: int
     workers: int
     worker: int
@@ -39,6 +41,8 @@ class Turn(NamedTuple):
 class Timing(NamedTuple):
     """One finished chunk."""
 
+    __module__ = "joulepace"
+
     worker: int
     # (iterations, seconds) for each piece.
     pieces: Sequence[tuple[int, float]]
@@ -58,6 +62,8 @@ class Timing(NamedTuple):
 
 class Technique(abc.ABC):
     """Sizes chunks. One object serves one loop, through all of its executions."""
+
+    __module__ = "joulepace"
 
     # Into how many separately timed pieces each chunk is cut.
     pieces = 1

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 
 from joulepace.common.schema import Name, Text
 from joulepace.wire.codec import Message
-from joulepace.wire.keys import Identity
-from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
 # Byte code can travel only between two Pythons that agree in this.
 PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
@@ -31,29 +29,6 @@ class Ready(Message):
     seal: bytes = b""
     # The version of the chunk protocol that it speaks. The first release sends none.
     chunk_protocol: int = 1
-
-
-@dataclass(frozen=True)
-class MockCoreSpec:
-    """The core of a mock board whose speed a worker imitates."""
-
-    # The board's open register file, which the worker's user may not be allowed to open itself.
-    descriptor: int
-    cluster: int
-    freqs_khz: tuple[int, ...]
-    top_speed: float
-
-
-@dataclass(frozen=True)
-class WorkerConfig(Message):
-    """An agent tells a new worker which pool to serve. It arrives on standard input."""
-
-    kind = "invitation"
-    endpoint: str
-    identity: Identity
-    greeting: Ready
-    mock: MockCoreSpec | None = None
-    timeouts: Timeouts = DEFAULT_TIMEOUTS
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@ from collections.abc import Collection
 from typing import Any, ClassVar, TypeAlias
 
 from joulepace.wire.codec import Message
-from joulepace.worker.payloads.frames import Frames
+from joulepace.worker.protocol.frames import Frames
 
 # Each large frame starts at a multiple of this many bytes in its file.
 ALIGNMENT: int

@@ -18,8 +18,8 @@ from libc.string cimport memcpy
 from posix.unistd cimport close
 
 from joulepace.wire.codec import Message, MessageError, decode, encode
-from joulepace.worker.messages import Ready
-from joulepace.worker.payloads import frames as frames_module
+from joulepace.worker.protocol.messages import Ready
+from joulepace.worker.protocol import frames as frames_module
 
 cdef extern from "<endian.h>":
     uint64_t htole64(uint64_t value)

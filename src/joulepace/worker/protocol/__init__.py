@@ -1,0 +1,1 @@
+"""The chunk protocol: the messages between a pool and its workers, and the packets they go in."""
