@@ -13,6 +13,7 @@ from typing import Literal
 from joulepace import board_configs
 from joulepace.agent.sampling import Span, Totals, feeding, new_sampler, read_totals, sampling
 from joulepace.common.errors import InputError
+from joulepace.common.public import public
 from joulepace.hal import linux
 from joulepace.hal.board import Board
 from joulepace.hal.rails import CounterFile, Rail
@@ -35,14 +36,13 @@ class RailEnergy:
     counted: bool
 
 
+@public
 @dataclass
 class Measurement:
     """The energy that the whole machine used during a block.
 
     It is filled in when the block ends. None means unknown.
     """
-
-    __module__ = "joulepace"
 
     # This leaves out what was used during `gap_s`.
     energy_j: float | None = None

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import os
 import socket
+import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from joulepace.common.errors import InputError
 from joulepace.common.files import blaming, named_path, read_toml
@@ -43,7 +44,8 @@ def load(board: str) -> BoardSpec:
     if board.lower() in names():
         return _bundled(board.lower())
     if is_path(board) or os.path.isfile(board):  # noqa: PTH113, which raises for a long name
-        return _load(named_path(board))
+        path = named_path(board)
+        return _parse(path, read_toml(path))
     raise InputError(f"{_describe_unknown(board)}, or the path of a board file")
 
 
@@ -89,11 +91,12 @@ def choose(
 
 @functools.cache
 def _bundled(name: str) -> BoardSpec:
-    return _load(_FOLDER / f"{name}.toml")
+    path = _FOLDER / f"{name}.toml"
+    # Our own files are UTF-8, so a pool or an agent need not load the libraries that guess.
+    return _parse(path, tomllib.loads(path.read_text("utf-8")))
 
 
-def _load(path: Path) -> BoardSpec:
-    given = read_toml(path)
+def _parse(path: Path, given: dict[str, Any]) -> BoardSpec:
     with blaming(path):
         spec = parse(BoardSpec, given)
         spec = dataclasses.replace(spec, name=as_text(spec.name))

@@ -148,7 +148,8 @@ def test_a_local_pool_loads_nothing_of_the_controller_and_no_network_code():
         "with joulepace.Pool(2) as pool: assert pool.map(abs, [-1, -2]) == [1, 2]"
     )
     assert "joulepace.pool.backends.processes" in loaded
-    assert [name for name in loaded if name.startswith(("joulepace.controller", "zmq"))] == []
+    unwanted = ("joulepace.controller", "zmq", "bs4")
+    assert [name for name in loaded if name.startswith(unwanted)] == []
 
 
 def test_the_controller_loads_nothing_of_the_agent_or_the_pool():

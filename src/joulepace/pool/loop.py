@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any
 
+from joulepace.common.public import public
 from joulepace.common.schema import Rule, check
 from joulepace.pool._call import LoopRunner
 from joulepace.pool.runtime import PoolRuntime
@@ -18,14 +19,13 @@ Progress = Callable[[int, int], object] | bool | None
 _Length = Annotated[int, Rule("a whole number, 0 or more", lambda value: value >= 0)]
 
 
+@public
 class Loop:
     """One parallel loop of a program. `Pool.loop` makes it, and it is called as `loop(n, *args)`.
 
     It keeps what it learns about its schedule from call to call, so make it once, outside of the
     time steps.
     """
-
-    __module__ = "joulepace"
 
     def __init__(
         self,

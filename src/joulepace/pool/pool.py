@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from joulepace.common.errors import InputError
 from joulepace.common.files import check_writable_folder, replace_file
+from joulepace.common.public import public
 from joulepace.common.schema import Positive, check
 from joulepace.pool import history
 from joulepace.pool.backends.base import BackendOptions
@@ -34,6 +35,7 @@ R = TypeVar("R")
 _Path = str | os.PathLike[str]
 
 
+@public
 class Pool:
     """A set of processes that run the iterations of a program's loops.
 
@@ -47,8 +49,6 @@ class Pool:
     `objective` is "time", which touches no frequency, "energy" or "edp". With `deadline_s`, each
     step is to take no longer than that, on the least energy.
     """
-
-    __module__ = "joulepace"
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from joulepace.common.public import public
 from joulepace.pool.energy.usage import EnergyUsage
 from joulepace.pool.history import HistoryRecorder
 from joulepace.pool.scheduling.call_record import CallRecord
@@ -16,11 +17,10 @@ from joulepace.pool.scheduling.observer import LoopObserver
 KEPT_ENDED = 32
 
 
+@public
 @dataclass(frozen=True)
 class LoopStats(EnergyUsage):
     """What a loop has done so far, with the energy that its nodes used during its calls."""
-
-    __module__ = "joulepace"
 
     name: str
     schedule: str
@@ -34,11 +34,10 @@ class LoopStats(EnergyUsage):
     last_technique: str | None = None
 
 
+@public
 @dataclass(frozen=True)
 class PoolStats(EnergyUsage):
     """What a pool has done so far, with the energy of its nodes, between the steps too."""
-
-    __module__ = "joulepace"
 
     objective: str
     steps: int

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from joulepace.common.public import public
 from joulepace.pool.scheduling.selectors.trial_window import TrialWindow
 from joulepace.pool.scheduling.techniques.base import Technique
 
@@ -12,10 +13,9 @@ from joulepace.pool.scheduling.techniques.base import Technique
 SERIAL = "serial"
 
 
+@public
 class Run(NamedTuple):
     """One finished call of a loop, or a typical one of a stint."""
-
-    __module__ = "joulepace"
 
     technique: str
     n: int
@@ -33,10 +33,9 @@ class Run(NamedTuple):
     calls: int = 1
 
 
+@public
 class Selector(abc.ABC):
     """Chooses the technique for each call of one loop."""
-
-    __module__ = "joulepace"
 
     @abc.abstractmethod
     def choose(self) -> str | Technique:

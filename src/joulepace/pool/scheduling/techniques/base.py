@@ -4,6 +4,7 @@ import abc
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from joulepace.common.public import public
 from joulepace.pool.scheduling.techniques._sizers import Sizer
 
 # A timer can read zero, and the formulas divide by times.
@@ -16,10 +17,9 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
+@public
 class Turn(NamedTuple):
     """One request for a chunk."""
-
-    __module__ = "joulepace"
 
     n: int
     workers: int
@@ -38,10 +38,9 @@ class Turn(NamedTuple):
         return ceil_div(self.n, 10 * self.workers)
 
 
+@public
 class Timing(NamedTuple):
     """One finished chunk."""
-
-    __module__ = "joulepace"
 
     worker: int
     # (iterations, seconds) for each piece.
@@ -60,10 +59,9 @@ class Timing(NamedTuple):
         return sum(seconds for _, seconds in self.pieces)
 
 
+@public
 class Technique(abc.ABC):
     """Sizes chunks. One object serves one loop, through all of its executions."""
-
-    __module__ = "joulepace"
 
     # Into how many separately timed pieces each chunk is cut.
     pieces = 1
