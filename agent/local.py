@@ -21,6 +21,7 @@ from joulepace.agent.state_dir import cpufreq_lock, digest
 from joulepace.agent.telemetry import Telemetry
 from joulepace.agent.watchdog import watched_lease
 from joulepace.common.errors import JoulepaceError
+from joulepace.common.files import state_home
 from joulepace.common.process import Waker
 from joulepace.common.schema import as_text
 from joulepace.hal.board import Board
@@ -28,7 +29,6 @@ from joulepace.wire.agent_messages import Orders
 from joulepace.wire.codec import decode, encode
 from joulepace.wire.pool_messages import LentNodes, Readings
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS
-from joulepace.wire.user_key import state_home
 
 __all__ = ["NODE_NAME", "PACKET_BYTES", "inspect_machine", "main"]
 

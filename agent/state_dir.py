@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from joulepace.common.errors import JoulepaceError
+from joulepace.common.files import state_home
 from joulepace.common.process import exclusive_lock
 from joulepace.hal.cpufreq import CPU_FOLDER
-from joulepace.wire.user_key import state_home
 
 # The watchdog of an agent that was killed holds its locks for a moment, to restore the board.
 HANDOVER_S = 1.0

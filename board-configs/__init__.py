@@ -92,8 +92,7 @@ def choose(
 @functools.cache
 def _bundled(name: str) -> BoardSpec:
     path = _FOLDER / f"{name}.toml"
-    # Our own files are UTF-8, so a pool or an agent need not load the libraries that guess.
-    return _parse(path, tomllib.loads(path.read_text("utf-8")))
+    return _parse(path, read_toml(path, is_bundled=True))
 
 
 def _parse(path: Path, given: dict[str, Any]) -> BoardSpec:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, median_high
 
 from joulepace.common.rate_limit import TokenBuckets
-from joulepace.controller.energy_ledger import EnergyLedger, LedgerEntry
 from joulepace.controller.governor.interval import NodeView
+from joulepace.controller.store.energy_ledger import EnergyLedger, LedgerEntry
 from joulepace.wire.agent_messages import (
     ClusterInfo,
     Hello,

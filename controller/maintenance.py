@@ -1,8 +1,8 @@
 """This module regularly saves the energy totals, and deletes old intervals from the state file."""
 
-from joulepace.controller.energy_ledger import EnergyLedger
 from joulepace.controller.problems import Problems
 from joulepace.controller.store.database import Store
+from joulepace.controller.store.energy_ledger import EnergyLedger
 from joulepace.controller.store.errors import StoreError
 
 SAVE_EVERY_S = 1.0

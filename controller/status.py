@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from joulepace.controller.energy_ledger import EnergyLedger
 from joulepace.controller.fleet import Fleet
 from joulepace.controller.jobs import JobQueue
 from joulepace.controller.problems import Problems
 from joulepace.controller.service import Service
+from joulepace.controller.store.energy_ledger import EnergyLedger
 from joulepace.controller.web.snapshot import Snapshot
 from joulepace.wire.status import Status
 

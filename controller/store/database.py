@@ -10,8 +10,8 @@ from typing import Any
 from joulepace.common.errors import InputError
 from joulepace.common.process import exclusive_lock
 from joulepace.common.schema import parse
-from joulepace.controller.energy_ledger import EnergyLedger, LedgerEntry
 from joulepace.controller.store.connections import write_state
+from joulepace.controller.store.energy_ledger import EnergyLedger, LedgerEntry
 from joulepace.controller.store.errors import StoreError
 from joulepace.controller.store.migrations import StateFormat
 from joulepace.controller.store.records import (

@@ -2,8 +2,8 @@
 
 import pytest
 
-from joulepace.controller.energy_ledger import EnergyLedger
 from joulepace.controller.fleet import Fleet
+from joulepace.controller.store.energy_ledger import EnergyLedger
 from joulepace.wire.agent_messages import ClusterInfo, Hello, MeterReport, Report
 
 from support.meter import line_3

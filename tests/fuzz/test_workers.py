@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from joulepace import InputError
+from joulepace import InputError, WorkerError
 from joulepace.common.address import HostPort
 from joulepace.controller.fleet import Node
 from joulepace.controller.worker_allocator import WorkerAllocator
@@ -67,6 +67,21 @@ def test_an_agent_cannot_send_a_worker_under_anothers_name():
         end.send(Ready("a", seal=offer.seal, chunk_protocol=CHUNK_PROTOCOL))
         eventually(lambda: backend.poll(0.05))
         assert [each.label for each in backend.workers.values()] == [("a", 0)]
+
+
+def test_a_worker_of_another_chunk_protocol_is_refused_by_name():
+    client = mock.Mock(lent=Lent(1, 1, "127.0.0.1"))
+    with contextlib.closing(
+        ClusterBackend(client, None, HostPort("127.0.0.1", 0), None)
+    ) as backend:
+        offer = client.offer.call_args.args[0].for_node("old")
+        pair = offer.worker_public, offer.worker_secret
+        identity = keys.Identity("worker", "client", *pair, offer.dispatcher_key)
+        with contextlib.closing(WorkerSocket(f"tcp://127.0.0.1:{offer.port}", identity)) as end:
+            end.send(Ready("old", seal=offer.seal))
+            with pytest.raises(WorkerError, match="old runs another release of joulepace"):
+                backend.refresh(60)
+        assert backend.workers == {}
 
 
 class Trap:

@@ -13,6 +13,8 @@ from joulepace.wire.timeouts import DEFAULT_TIMEOUTS
 
 from support.processes import JOULEPACE, WORKERS, Launcher, eventually, run, run_json
 
+pytestmark = pytest.mark.slow
+
 TOP_KHZ = (1_400_000, 2_000_000)
 SERVICE = """
 [[service]]

@@ -10,6 +10,8 @@ import joulepace
 from support.network import Network
 from support.processes import JOULEPACE, WORKERS, eventually, run
 
+pytestmark = pytest.mark.slow
+
 STEPS = 60
 # It holds the run at some steps until the test has played its part, and tells who is computing.
 PROGRAM = f"""

@@ -8,6 +8,8 @@ import pytest
 from support import REPOSITORY
 from support.processes import WORKERS, mpiexec
 
+pytestmark = pytest.mark.slow
+
 GRAVITY = [sys.executable, REPOSITORY / "examples/gravity.py"]
 
 

@@ -18,6 +18,8 @@ from joulepace.worker.process import THREAD_VARIABLES
 
 from support.processes import children_of, eventually, is_alive
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def pool():

@@ -256,6 +256,7 @@ def test_large_arrays_travel_whole(workers):
     assert np.array_equal(workers.loop(lambda start, stop, x: x[start:stop])(100, x), x)
 
 
+@pytest.mark.slow
 def test_the_pool_survives_ctrl_c_at_any_moment():
     def interrupt(number, frame):
         raise KeyboardInterrupt
@@ -283,6 +284,15 @@ def test_threads_can_share_a_pool(workers):
     loop = workers.loop(lambda start, stop, value: [value] * (stop - start))
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(lambda n: loop(20, n), range(12))) == [[n] * 20 for n in range(12)]
+
+
+def test_it_needs_no_memfd_create_which_conda_forges_python_lacks(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    # An argument of this size goes through a memory file of its own.
+    large = np.arange(1_000_000.0)
+    with joulepace.Pool(2) as pool:
+        loop = pool.loop(lambda start, stop, x: x[start:stop], schedule="static")
+        assert np.array_equal(loop(len(large), large), large)
 
 
 def test_closing_ends_the_workers():
@@ -327,6 +337,7 @@ with joulepace.Pool(workers=2, isolate=True) as pool:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_busy_workers_end_with_their_parent(launcher, tmp_path, number):
     parent = launcher.spawn(sys.executable, "-c", STUCK)
@@ -338,6 +349,7 @@ def test_busy_workers_end_with_their_parent(launcher, tmp_path, number):
     eventually(lambda: not any(map(is_alive, pids)))
 
 
+@pytest.mark.slow
 def test_a_script_with_its_own_module_no_guard_and_no_close(tmp_path):
     (tmp_path / "helper.py").write_text("def double(x):\n    print('seen', x)\n    return 2 * x\n")
     (tmp_path / "script.py").write_text(

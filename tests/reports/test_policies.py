@@ -5,10 +5,10 @@ from itertools import accumulate
 
 import pytest
 
-from joulepace.controller.energy_ledger import EnergyLedger, LedgerEntry
 from joulepace.controller.governor.policies.parameters import LearningSettings
 from joulepace.controller.governor.policies.reward import reward
 from joulepace.controller.store.database import open_store
+from joulepace.controller.store.energy_ledger import EnergyLedger, LedgerEntry
 from joulepace.learning.profiles import LoopProfile
 from joulepace.reports.state_file import summarise_state
 from joulepace.sim.series import MAX_POINTS, Moment, series_of

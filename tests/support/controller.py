@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from random import Random
 
 from joulepace.controller.arbiter import Arbiter
-from joulepace.controller.energy_ledger import EnergyLedger
 from joulepace.controller.fleet import Fleet
 from joulepace.controller.jobs import JobQueue
 from joulepace.controller.pool_service import PoolService
@@ -12,6 +11,7 @@ from joulepace.controller.problems import Problems
 from joulepace.controller.router import Router
 from joulepace.controller.service import Service
 from joulepace.controller.status import StatusReporter
+from joulepace.controller.store.energy_ledger import EnergyLedger
 from joulepace.controller.worker_allocator import WorkerAllocator
 from joulepace.wire.agent_messages import ClusterInfo, Hello, Report
 from joulepace.wire.codec import decode, encode

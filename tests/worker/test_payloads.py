@@ -61,6 +61,7 @@ def test_arrays_keep_their_type_shape_and_bits(form, array):
         assert_same(found, each)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["safe", "pickled"])
 @given(array=np_st.arrays(np_st.scalar_dtypes() | np_st.array_dtypes(), SHAPES))
 def test_so_do_records_text_and_times(form, array):
@@ -136,6 +137,7 @@ def test_what_is_not_data_is_refused(unpack, frames):
         unpack(frames)
 
 
+@pytest.mark.slow
 @given(rng=st.randoms(use_true_random=True))
 def test_a_ring_delivers_in_order_and_when_empty_takes_the_largest_record(rng):
     memory = MemoryFile()

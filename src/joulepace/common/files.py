@@ -66,6 +66,11 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
     return data
 
 
+def state_home() -> Path:
+    """Return the folder in which joulepace keeps this user's state."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "joulepace"
+
+
 def named_path(text: str) -> Path:
     """Return a path with `~` expanded. An unknown user's stays as it is, as in a shell."""
     return Path(os.path.expanduser(text))  # noqa: PTH111

@@ -12,18 +12,13 @@ from pathlib import Path
 import zmq
 from zmq.utils import z85
 
-from joulepace.common.files import save_record
+from joulepace.common.files import save_record, state_home
 from joulepace.wire.keys import FORMAT, Z85, Identity, load_secret, sign
 
 
 @dataclass(frozen=True)
 class _Record:
     secret: Z85
-
-
-def state_home() -> Path:
-    """Return the folder in which joulepace keeps this user's state."""
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "joulepace"
 
 
 def key_path() -> Path:

@@ -59,7 +59,7 @@ def test_the_store_imports_only_plain_records(path):
     allowed = [
         "joulepace.common.",
         "joulepace.controller.store.",
-        "joulepace.controller.energy_ledger.",
+        "joulepace.controller.store.energy_ledger.",
         "joulepace.controller.governor.parking.Phase",
         "joulepace.learning.profiles.LoopProfile",
     ]

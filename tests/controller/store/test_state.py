@@ -10,12 +10,12 @@ import pytest
 
 from joulepace import JoulepaceError
 from joulepace.controller.config import ServiceConfig
-from joulepace.controller.energy_ledger import EnergyLedger
 from joulepace.controller.fleet import Fleet, RefusalError
 from joulepace.controller.governor.traffic import Sample, Traffic
 from joulepace.controller.service import Service
 from joulepace.controller.sources.haproxy.source import HaproxySettings
 from joulepace.controller.store.database import open_store
+from joulepace.controller.store.energy_ledger import EnergyLedger
 from joulepace.wire.agent_messages import ClusterInfo, Hello, Orders, Report
 
 CLUSTERS = (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from joulepace.controller.energy_ledger import EnergyLedger, LedgerEntry
+from joulepace.controller.store.energy_ledger import EnergyLedger, LedgerEntry
 from joulepace.controller.web import metrics
 
 from support import REPOSITORY

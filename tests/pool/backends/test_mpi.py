@@ -8,6 +8,8 @@ import pytest
 
 from support.processes import JOULEPACE, mpiexec, run
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import os, sys, time, numpy as np, joulepace
 from mpi4py import MPI

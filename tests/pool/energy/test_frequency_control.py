@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -72,6 +73,7 @@ def racks(draw):
     return nodes, slots
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(racks(), st.sampled_from(["energy", "edp", "deadline"]), st.sampled_from([0.0, 1e-6, 0.5]))
 def test_it_asks_only_for_what_is_offered_and_keeps_a_deadline(rack, objective, work_s):

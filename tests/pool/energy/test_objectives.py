@@ -17,6 +17,8 @@ from joulepace.sim.loops.energy_rack import Fixed, Program, Rack
 from joulepace.wire.codec import decode, encode
 from joulepace.wire.pool_messages import LentNodes, Profiles
 
+pytestmark = pytest.mark.slow
+
 COSTS = Costs(100e-6, 20e-6, 20e-6, 150e-6, 100e-6, 50e-6, 10e-6)
 TWO_BOARDS = SimulatedCluster([1.0] * 16, COSTS, speed_noise=0.04, delay_noise=0.3)
 TOP = Fixed(2_000_000, 1_400_000)

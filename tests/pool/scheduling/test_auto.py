@@ -42,12 +42,14 @@ def test_a_call_worked_by_hand():
     )
 
 
+@pytest.mark.slow
 def test_a_thousand_workers_share_a_load():
     cluster = dataclasses.replace(RACK, speeds=[1, 0.4] * 512)
     ideal_s = 50_000 * 0.1 / sum(cluster.speeds)
     assert ideal_s < total_s("auto", [np.full(50_000, 0.1)] * 4, cluster) / 4 < 1.5 * ideal_s
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_it_is_near_the_best_technique_with_exploration_counted(seed):
     loads = [FALLING] * 200
