@@ -12,9 +12,11 @@ from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 # A program that is frozen or cut off loses its workers after this long. A killed one does at once.
 LAPSE_S = 60.0
 MAX_BORROWERS = 100
-# The most that one `Lent` message holds.
+# One `Lent` message holds at most this many.
 MAX_DEATHS = 200
 MAX_PROBLEMS = 10
+# A problem names at most this many nodes, so that it fits a message.
+MAX_NAMED_NODES = 10
 # The chunk protocol of the first release, whose programs ignore the controller's timeouts.
 FIRST_CHUNK_PROTOCOL = 1
 
@@ -104,7 +106,7 @@ class WorkerAllocator:
         offered: dict[int, Counter[str]] = {}
         for node in nodes:
             if node.hello and node.hello.workers:
-                workers_by_node = offered.setdefault(FIRST_CHUNK_PROTOCOL, Counter())
+                workers_by_node = offered.setdefault(node.hello.chunk_protocol, Counter())
                 workers_by_node[node.name] = node.hello.workers
         if offered == self._offered and not self._borrowers_changed:
             return False
@@ -112,7 +114,7 @@ class WorkerAllocator:
         self._borrowers_changed = False
         by_protocol: dict[int, list[_Borrower]] = {}
         for borrower in self._borrowers.values():
-            by_protocol.setdefault(FIRST_CHUNK_PROTOCOL, []).append(borrower)
+            by_protocol.setdefault(borrower.request.chunk_protocol, []).append(borrower)
         for protocol, borrowers in by_protocol.items():
             _share_among(borrowers, offered.get(protocol, Counter()))
         return True
@@ -156,13 +158,19 @@ class WorkerAllocator:
 
     def answer(self, route: bytes, nodes: Mapping[str, Node]) -> Lent:
         """Tell a program how many workers it has, which have died, and why any are missing."""
-        offered = sum(workers_by_node.total() for workers_by_node in self._offered.values())
         borrower = self._find(route)
         if borrower is None:
+            offered = sum(workers_by_node.total() for workers_by_node in self._offered.values())
             return Lent(0, offered, self._host, timeouts=self._timeouts)
+        offered = self._offered.get(borrower.request.chunk_protocol, Counter()).total()
         workers = borrower.workers_by_node.total()
         deaths: list[Death] = []
         problems: list[str] = []
+        has_enough = workers == borrower.request.most
+        # A program with problems and no workers gives up, and this one need only wait its turn.
+        is_waiting = offered > 0 and workers == 0
+        if not (has_enough or is_waiting):
+            problems += self._release_problems(borrower.request.chunk_protocol)
         for node, report in _loan_reports(borrower, nodes):
             deaths += report.deaths
             if report.problem:
@@ -176,6 +184,23 @@ class WorkerAllocator:
             tuple(problems[:MAX_PROBLEMS]),
             self._timeouts,
         )
+
+    def _release_problems(self, own_protocol: int) -> list[str]:
+        """Tell a program which nodes offer workers that speak another chunk protocol."""
+        problems = []
+        for protocol, workers_by_node in sorted(self._offered.items()):
+            if protocol == own_protocol:
+                continue
+            names = sorted(workers_by_node)
+            nodes = ", ".join(names[:MAX_NAMED_NODES])
+            if len(names) > MAX_NAMED_NODES:
+                nodes += f" and {len(names) - MAX_NAMED_NODES} more"
+            problems.append(
+                f"the workers on {nodes} run another release of joulepace than this program "
+                f"(chunk protocol {protocol}, not {own_protocol}); "
+                "deploy or install the same joulepace on both"
+            )
+        return problems
 
     def _find(self, route: bytes) -> _Borrower | None:
         borrowers = self._borrowers.values()

@@ -107,6 +107,18 @@ def test_a_program_borrows_workers_hears_of_them_and_loses_them_with_its_connect
     assert [orders.loans for orders in controller.received_by("a")] == [()]
 
 
+def test_an_agent_of_the_first_release_is_governed_but_not_lent_to_a_later_program(start):
+    controller = start(services=[BLOG])
+    controller.send("a", hello("a", workers=2, chunk_protocol=1))
+    let_decide(controller.services[0])
+    lent = controller.send("p", borrow("p"))[-1]
+    assert lent.workers == 0
+    assert "the workers on a run another release" in lent.problems[0]
+    orders = controller.received_by("a")[-1]
+    assert (orders.freqs_khz, orders.loans) == ((2_000_000,), ())
+    assert "another release" in nodes_of(controller)["a"].problems[0]
+
+
 def test_profiles_are_answered_unless_the_program_wants_no_answer(start):
     controller = start()
     assert controller.send("p", Profiles("loop")) == [Profiles("loop")]
