@@ -59,9 +59,9 @@ def test_the_store_imports_only_plain_records(path):
     allowed = [
         "joulepace.common.",
         "joulepace.controller.store.",
-        "joulepace.controller.store.energy_ledger.",
         "joulepace.controller.governor.parking.Phase",
         "joulepace.learning.profiles.LoopProfile",
+        "joulepace.wire.node_info.Basis",
     ]
     if path.name == "service_history.py":
         allowed += ["joulepace.controller.governor.", "joulepace.learning.table."]
