@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import os
 import socket
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple

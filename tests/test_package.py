@@ -155,7 +155,7 @@ def test_a_local_pool_loads_nothing_of_the_controller_and_no_network_code():
 def test_the_controller_loads_nothing_of_the_agent_or_the_pool():
     loaded = modules_loaded_by("import joulepace.controller.daemon")
     parts = {name.split(".")[1] for name in loaded if name.startswith("joulepace.")}
-    assert parts == {"controller", *MAY_IMPORT["controller"]}
+    assert parts == {"_former_modules", "controller", *MAY_IMPORT["controller"]}
 
 
 def test_compiled_modules_load_and_have_stubs():
@@ -187,7 +187,10 @@ def test_importing_the_package_loads_nothing_else():
     code = (
         "import sys, joulepace; print(*(m for m in sys.modules if 'joulepace' in m or m == 'zmq'))"
     )
-    assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "joulepace\n"
+    assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split() == [
+        "joulepace._former_modules",
+        "joulepace",
+    ]
 
 
 def test_a_board_with_only_what_its_agent_needs_has_help_and_says_what_it_lacks():

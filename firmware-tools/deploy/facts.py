@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from joulepace.common.schema import Name, Rule
-from joulepace.wire.keys import Z85
+from joulepace.wire.key_format import Z85
 
 # What a host says about itself ends up in file names and in a systemd unit, so it is checked.
 PlainPath = Annotated[str, Rule("a plain path", re.compile(r"[\w./-]+", re.ASCII).fullmatch)]

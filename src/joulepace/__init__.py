@@ -7,6 +7,8 @@ on first use, so that the agent never pays for NumPy.
 import importlib
 from typing import TYPE_CHECKING
 
+from joulepace import _former_modules
+
 if TYPE_CHECKING:
     from joulepace import qtm as qtm
     from joulepace.agent.measurement import Measurement, measure
@@ -50,6 +52,8 @@ _MODULES = {
     "WorkerError": "joulepace.common.errors",
     "measure": "joulepace.agent.measurement",
 }
+
+_former_modules.install()
 
 
 def __getattr__(name: str) -> object:

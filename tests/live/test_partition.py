@@ -4,6 +4,7 @@ import contextlib
 import sys
 
 import numpy as np
+import pytest
 
 import joulepace
 

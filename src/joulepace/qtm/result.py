@@ -94,13 +94,13 @@ class Result:
 class CrossingError(joulepace.JoulepaceError):
     """Trajectories crossed, which ends a run. `result` holds the run up to its last valid step."""
 
-    def __init__(self, message: str, result: Result) -> None:
-        super().__init__(message)
-        self.result = result
+    result: Result
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # By default an exception is unpickled from its message alone.
-        return type(self), (*self.args, self.result), vars(self)
+    def __init__(self, message: str, result: Result | None = None) -> None:
+        """Take the result, which only unpickling leaves out: that restores it afterwards."""
+        super().__init__(message)
+        if result is not None:
+            self.result = result
 
 
 def probabilities(log_amplitude: Field, volumes: Field) -> Field:

@@ -10,17 +10,16 @@ import logging
 import os
 import shlex
 import stat
-import struct
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import zmq
-from zmq.utils import z85
 
 from joulepace.common.errors import InputError
 from joulepace.common.files import load_record, save_record
-from joulepace.common.schema import Name, Rule, check, suggest
+from joulepace.common.schema import Name, check, suggest
+from joulepace.wire.key_format import Z85
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +32,6 @@ REVOKED_FOLDER = "revoked"
 PEER_ROLES = ("agent", "client", "viewer")
 
 Role = Literal["controller", "agent", "client", "viewer"]
-
-
-def _is_key(text: str) -> bool:
-    try:
-        return len(text) == 40 and bool(z85.decode(text.encode()))
-    except (KeyError, ValueError, struct.error):
-        return False
-
-
-Z85 = Annotated[str, Rule("a key in Z85", _is_key)]
 
 
 @dataclass(frozen=True)
@@ -70,14 +59,6 @@ def new_identity(name: str, role: Role, controller: Identity | None = None) -> I
     """Make a key pair that trusts `controller`, or else itself."""
     public, secret = (key.decode() for key in zmq.curve_keypair())
     return Identity(name, role, public, secret, controller.public if controller else public)
-
-
-def sign(secret: bytes, text: str) -> bytes:
-    """Return the HMAC of `text` under `secret`."""
-    # The import is here because it loads OpenSSL, which most agents can do without.
-    import hmac
-
-    return hmac.digest(secret, text.encode(), "sha256")
 
 
 def load_secret(path: Path, cls: type[T]) -> T:

@@ -11,7 +11,7 @@ from typing import Annotated
 from joulepace.common.schema import Name, Rule, Text, whole
 from joulepace.learning.profiles import MAX_PROFILES, LoopProfile
 from joulepace.wire.codec import Message
-from joulepace.wire.keys import Z85, sign
+from joulepace.wire.key_format import Z85, sign
 from joulepace.wire.node_info import Freqs, LentNode, Reading
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 

@@ -13,7 +13,8 @@ import zmq
 from zmq.utils import z85
 
 from joulepace.common.files import save_record, state_home
-from joulepace.wire.keys import FORMAT, Z85, Identity, load_secret, sign
+from joulepace.wire.key_format import Z85, sign
+from joulepace.wire.keys import FORMAT, Identity, load_secret
 
 
 @dataclass(frozen=True)
