@@ -30,8 +30,6 @@ from joulepace.wire.codec import decode, encode
 from joulepace.wire.pool_messages import LentNodes, Readings
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS
 
-__all__ = ["NODE_NAME", "PACKET_BYTES", "inspect_machine", "main"]
-
 # The first reading waits for the sensors' first values, but not for longer than this.
 WARM_UP_S = 1.0
 WARM_UP_STEP_S = 0.02

@@ -114,7 +114,7 @@ class Session:
             self.warn_once("ignoring orders that do not have one frequency for each cluster")
             return
         if orders.loans is not None:
-            self._supervisor.assign(orders.loans)
+            self._supervisor.assign(orders.loans, orders.timeouts)
         if self._orders is None:
             log.info("joined %s as %s", self._link.endpoint, self._hello.name)
             self._last_warning = ""

@@ -15,6 +15,7 @@ from joulepace.common.schema import as_text
 from joulepace.wire.codec import encode
 from joulepace.wire.keys import Identity
 from joulepace.wire.pool_messages import Death, Loan, LoanReport, Offer
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from joulepace.wire.user_key import UserKey, key_path
 from joulepace.worker.affinity import Affinity
 from joulepace.worker.config import MockCoreSpec, WorkerConfig
@@ -116,6 +117,7 @@ class WorkerSupervisor:
         self._user_key = UserKey() if affinities and not has_keys else None
         self._user = user
         self._loans: dict[str, _LoanState] = {}
+        self._timeouts = DEFAULT_TIMEOUTS
 
     def reports(self) -> tuple[LoanReport, ...]:
         """Return each loan's latest deaths, and why its workers cannot start, if so."""
@@ -124,8 +126,12 @@ class WorkerSupervisor:
             for offer_id, state in self._loans.items()
         )
 
-    def assign(self, loans: Sequence[Loan]) -> None:
-        """Give the slots to `loans`, and kill the workers that are dismissed or not needed."""
+    def assign(self, loans: Sequence[Loan], timeouts: Timeouts) -> None:
+        """Give the slots to `loans`, and kill the workers that are dismissed or not needed.
+
+        Workers that start later use `timeouts` on the link to their program.
+        """
+        self._timeouts = timeouts
         previous = self._loans
         self._loans = {}
         for loan in loans:
@@ -170,7 +176,7 @@ class WorkerSupervisor:
 
     def close(self) -> None:
         """Kill all workers. The supervisor can be given new loans afterwards."""
-        self.assign(())
+        self.assign((), self._timeouts)
 
     def _start(self, index: int, slot: _Slot, offer: Offer) -> str | None:
         """Start a worker in `slot`, and return the reason if that fails."""
@@ -179,8 +185,9 @@ class WorkerSupervisor:
         mock = self._mock_cores[slot.affinity.kind or 0] if self._mock_cores else None
         try:
             greeting = Ready(self._node, index, slot.token, seal=offer.seal)
+            config = WorkerConfig(endpoint, self._identity(offer), greeting, mock, self._timeouts)
             slot.process = WorkerProcess(
-                config=encode(WorkerConfig(endpoint, self._identity(offer), greeting, mock)),
+                config=encode(config),
                 user=self._user,
                 shared_fds=[mock.descriptor] if mock else [],
             )

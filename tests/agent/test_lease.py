@@ -1,10 +1,12 @@
 """The lease, and the session that renews it and lets it lapse."""
 
 import json
+from unittest import mock
 
 import pytest
 
 from joulepace import InputError, board_configs
+from joulepace.agent import worker_supervisor
 from joulepace.agent.lease import Lease
 from joulepace.agent.saved_settings import SavedSettings
 from joulepace.agent.session import Session
@@ -12,8 +14,13 @@ from joulepace.agent.telemetry import Telemetry
 from joulepace.agent.topology import describe_clusters
 from joulepace.agent.worker_supervisor import WorkerSupervisor
 from joulepace.hal import cpufreq, linux
+from joulepace.wire import keys
 from joulepace.wire.agent_messages import Hello, Orders, Refused, Rejoin, Report
+from joulepace.wire.codec import decode
+from joulepace.wire.pool_messages import Loan, Offer
 from joulepace.wire.timeouts import Timeouts
+from joulepace.worker.affinity import Affinity
+from joulepace.worker.config import WorkerConfig
 
 from support.sysfs import Tree, put
 
@@ -140,6 +147,23 @@ def session(tree, path, link):
     session.on_message(Orders(SLOW, 1.0), 0.5)
     session.on_time(0.5)
     return session
+
+
+def test_a_worker_is_started_with_the_ordered_timeouts(tree, path, link, monkeypatch):
+    process = mock.create_autospec(worker_supervisor.WorkerProcess)
+    process.return_value.pid = 0
+    monkeypatch.setattr(worker_supervisor, "WorkerProcess", process)
+    affinity = mock.create_autospec(Affinity, instance=True)
+    supervisor = WorkerSupervisor([affinity], "n", "127.0.0.1", has_keys=True, user=None)
+    board = linux.open_board(tree.root, board_configs.load("odroid-xu3"))
+    hello = Hello("n", "seat", "run", board.name, board.basis, ())
+    session = Session(hello, link, start(tree, path), Telemetry(board), supervisor, now_s=0.0)
+    key = keys.new_identity("a", "client")
+    loan = Loan(Offer("id", None, 1, key.public, key.public, key.secret), workers=1)
+    timeouts = Timeouts(heartbeat_s=0.5, silence_s=30.0)
+    session.on_message(Orders(None, 1.0, (loan,), timeouts), 0.5)
+    session.on_time(0.5)
+    assert decode(process.call_args.kwargs["config"], [WorkerConfig]).timeouts == timeouts
 
 
 def test_orders_are_applied_and_reported_at_once(session, link, tree):

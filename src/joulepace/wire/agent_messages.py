@@ -13,11 +13,6 @@ from joulepace.wire.node_info import Amount, Basis, Freqs, Hardware, Khz, Readin
 from joulepace.wire.pool_messages import Loan, LoanReport
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
-# An agent reports at least this often, and the controller answers at about the same pace.
-HEARTBEAT_S = 1.0
-# After this much silence, an agent restores its board and the controller calls a node offline.
-SILENCE_S = 6.0
-
 
 @dataclass(frozen=True)
 class ClusterInfo:

@@ -107,7 +107,8 @@ class Lent(Message):
 
     kind = "lent"
     workers: int
-    # The workers that all agents together offer to all programs.
+    # The workers that all agents together offer. A borrower is told only of those that speak its
+    # chunk protocol.
     offered: int
     # The address that the controller listens on.
     host: Host
