@@ -66,6 +66,9 @@ class Scene:
         self._store = store
         self._rng = Random(1)
 
+    def advance_clock(self, seconds):
+        self.now_s += seconds
+
     def node(self, name, board="odroid-xu4", workers=0, **readings):
         """Let a node join and report once."""
         hello = Hello(
@@ -136,14 +139,14 @@ class SiteUnderTest:
 
     def __init__(self, state, snapshot, services=(), http_hosts=()):
         self.port = free_port()
-        self.snapshot = snapshot
+        self._snapshot = snapshot
         self.snapshots_taken = 0
         self.url = f"http://127.0.0.1:{self.port}/"
-        self.clock_s = 0.0
-        self.is_stalled = False
+        self._clock_s = 0.0
+        self._is_stalled = False
         self._wake = threading.Event()
         self._stop = threading.Event()
-        self._requests = SnapshotRequests(self._wake.set, lambda: self.clock_s)
+        self._requests = SnapshotRequests(self._wake.set, lambda: self._clock_s)
         intervals_s = {service.name: service.config.interval_s for service in services}
         address = HostPort("127.0.0.1", self.port)
         settings = SiteSettings(address, http_hosts, state, intervals_s, STALLED_AFTER_S)
@@ -162,18 +165,32 @@ class SiteUnderTest:
         self._stop.set()
         self._thread.join()
 
+    def stall(self):
+        """Stop the control loop from answering, until `resume`."""
+        self._is_stalled = True
+
+    def resume(self):
+        self._is_stalled = False
+
+    def advance_clock(self, seconds):
+        self._clock_s += seconds
+
+    def serve(self, snapshot):
+        """Answer with `snapshot` from here on, or raise it if it is an exception."""
+        self._snapshot = snapshot
+
     def _run_control_loop(self):
         while not self._stop.is_set():
             self._wake.wait(0.05)
             self._wake.clear()
-            if not self.is_stalled:
+            if not self._is_stalled:
                 self._requests.poll(self._take)
 
     def _take(self):
         self.snapshots_taken += 1
-        if isinstance(self.snapshot, Exception):
-            raise self.snapshot
-        return self.snapshot
+        if isinstance(self._snapshot, Exception):
+            raise self._snapshot
+        return self._snapshot
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ def varied(tmp_path_factory):
         scene.service("shop", "model", [hot], users, now_s)
         scene.service("new", "pid", [scene.node("lost")], [], now_s)
         for _ in range(3):
-            scene.now_s += 1
+            scene.advance_clock(1)
             scene.report(hot, 200_000, temperature_c=91.0)
         scene.fleet.set_offline(scene.fleet.nodes["lost"])
         nothing = dict.fromkeys(["power_w", "energy_j", "temperature_c"])

@@ -91,7 +91,7 @@ def check_a_large_fleet_without_services(page, site, folder):
         for index in range(300):
             scene.node(f"n{index}")
         scene.fleet.set_offline(scene.fleet.nodes["n299"])
-        site.snapshot = scene.snapshot()
+        site.serve(scene.snapshot())
     eventually(lambda: page.all("#summary")[0].startswith("299 of 300 nodes online"))
     assert (page.all("[data-service]"), page.all("#no-service", "e.hidden")) == ([], [False])
     assert page.all("#nodes td:first-child")[:4] == ["n299", "n0", "n1", "n2"]
@@ -105,13 +105,13 @@ def check_that_a_stall_shows(page, site):
         return page.all("#gone:not([hidden])")
 
     def has_stalled():
-        site.clock_s += 10
+        site.advance_clock(10)
         return banner() and "has stalled" in banner()[0]
 
     eventually(lambda: not banner())
-    site.is_stalled = True
+    site.stall()
     eventually(has_stalled)
-    site.is_stalled = False
+    site.resume()
     eventually(lambda: not banner())
     site.close()
     eventually(lambda: banner() and "does not answer" in banner()[0])

@@ -155,7 +155,7 @@ def test_shutdown_waits_for_no_client_and_leaves_nothing_open(varied, monkeypatc
     threads_before = set(threading.enumerate())
     descriptors_before = count_descriptors()
     site = SiteUnderTest(**vars(varied))
-    site.is_stalled = True
+    site.stall()
     with site, connect(site) as idle, connect(site) as scraper:
         scraper.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
         assert get(site.port, "/healthz").status == 200
@@ -176,23 +176,23 @@ def test_many_clients_cost_the_control_loop_one_snapshot(site, monkeypatch):
 
 
 def test_a_stalled_control_loop_is_not_healthy(site):
-    site.is_stalled = True
+    site.stall()
 
     def is_refused():
-        site.clock_s += web.STALLED_AFTER_S + 1
+        site.advance_clock(web.STALLED_AFTER_S + 1)
         return get(site.port, "/healthz").status == 503
 
     eventually(is_refused)
     assert (get(site.port, "/metrics").status, get(site.port, "/").status) == (503, 200)
-    site.is_stalled = False
+    site.resume()
     eventually(lambda: get(site.port, "/healthz").status == 200)
 
 
 def test_a_fault_in_a_snapshot_stays_with_the_page(site, varied, caplog):
-    site.snapshot = ZeroDivisionError()
+    site.serve(ZeroDivisionError())
     assert get(site.port, "/page/now").status == 500
     assert "ZeroDivisionError" in caplog.text
-    site.snapshot = varied.snapshot
+    site.serve(varied.snapshot)
     eventually(lambda: get(site.port, "/page/now").status == 200)
 
 
