@@ -11,14 +11,15 @@ from joulepace.common.address import HostPort, host_port
 from joulepace.controller.fleet import MAX_NODES
 from joulepace.wire import agent_messages, job_messages, pool_messages, status
 from joulepace.wire.codec import Message, MessageError, decode, encode
-from joulepace.worker import messages
+from joulepace.worker import config
+from joulepace.worker.protocol import messages
 
 from support.strategies import altered, damaged, is_clear, searching, sound, values
 
 KINDS = list(
     dict.fromkeys(
         cls
-        for module in (agent_messages, status, pool_messages, job_messages, messages)
+        for module in (agent_messages, status, pool_messages, job_messages, messages, config)
         for cls in vars(module).values()
         if isinstance(cls, type) and issubclass(cls, Message) and hasattr(cls, "kind")
     )

@@ -184,6 +184,7 @@ _answers = (
 )
 
 
+@pytest.mark.slow
 @searching
 @given(_answers, _answers)
 def test_any_other_answer_is_refused_or_gives_possible_figures(rate, latency):
