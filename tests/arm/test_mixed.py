@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import subprocess
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +14,14 @@ import pytest
 
 import joulepace
 from joulepace.common.schema import parse
+from joulepace.firmware_tools.deploy import paths
 from joulepace.firmware_tools.deploy.code_bundle import collect_code
-from joulepace.firmware_tools.deploy.code_plan import CodePlan
+from joulepace.firmware_tools.deploy.code_plan import COMPILER_REQUIREMENTS, CodePlan
 from joulepace.firmware_tools.deploy.facts import HostFacts
 from joulepace.firmware_tools.deploy.inventory import DEBIAN_PYTHON, Host
 from joulepace.firmware_tools.deploy.paths import HostLayout
 from joulepace.firmware_tools.deploy.remote import ActionRunner
-from joulepace.pool import pool as pool_module
+from joulepace.pool.runtime import PoolRuntime
 from joulepace.wire import keys
 
 from support.fleet import Fleet
@@ -30,6 +32,7 @@ from support.sysfs import RAILS_UW, Tree
 # Results may differ from a serial run's by this much, since exp and pow round differently on ARM.
 TOLERANCE = 1e-9
 STEPS = 200
+ARM_SUFFIX = ".cpython-311-arm-linux-gnueabihf.so"
 
 
 @pytest.fixture
@@ -66,8 +69,8 @@ def test_qtm_on_mixed_workers(fleet, arm, monkeypatch):
         return np.array([platform.machine()] * (stop - start), "U16")
 
     # Otherwise the native worker would redo the emulated one's chunks, and always be first.
-    no_copies = functools.partial(pool_module.Autotuner, copies=False)
-    monkeypatch.setattr(pool_module, "Autotuner", no_copies)
+    no_copies = functools.partialmethod(PoolRuntime.create_autotuner, copies_stragglers=False)
+    monkeypatch.setattr(PoolRuntime, "create_autotuner", no_copies)
     start_workers(fleet, arm)
     cases = {entry["case"]["name"]: entry["case"] for entry in REFERENCES} | PLANE_CASES
     runs = [
@@ -114,3 +117,22 @@ def test_debians_own_tools_compile_what_a_host_needs(tmp_path):
         if action.arguments.get("command", [""])[0] == "gcc":
             action.arguments["command"] += ("-O0",)  # This compiles faster.
         getattr(ActionRunner(), action.method)(**action.arguments)
+
+
+def test_a_host_with_workers_gets_the_wheels_modules_and_no_compiler(tmp_path, arm):
+    host = Host(name="arm", prefix=str(tmp_path), python=str(arm / "python"), workers=1)
+    found = ActionRunner().gather_facts([], [], str(tmp_path), str(tmp_path / "key"))
+    found |= {"is_running": False, "starts_at_boot": False}
+    found |= {"extension_suffix": ARM_SUFFIX, "missing": list(COMPILER_REQUIREMENTS)}
+    plan = CodePlan(HostLayout(host, ""), collect_code([arm / "wheel"]), parse(HostFacts, found))
+    assert plan.install_packages() == []
+    # The last action imports every module under emulation.
+    for action in plan.stage_code():
+        getattr(ActionRunner(), action.method)(**action.arguments)
+    folder = Path(HostLayout(host, "").resolve(paths.NEXT_CODE))
+    staged = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.so")}
+    [wheel] = (arm / "wheel").glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        # A host does not run the simulator.
+        names = [name for name in archive.namelist() if not name.startswith("joulepace/sim/")]
+        assert staged == {name: archive.read(name) for name in names if name.endswith(".so")}
