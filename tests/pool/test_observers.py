@@ -5,7 +5,7 @@ import pytest
 
 import joulepace
 from joulepace.pool.runtime import PoolRuntime
-from joulepace.pool.scheduling.observer import LoopObserver
+from joulepace.pool.scheduling._observer import LoopObserver
 
 
 class Listener(LoopObserver):

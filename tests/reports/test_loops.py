@@ -10,6 +10,7 @@ import pytest
 
 import joulepace
 from joulepace.pool.history import MAX_BARS, HistoryRecorder
+from joulepace.pool.scheduling._observer import CallRecord
 from joulepace.pool.stats import KEPT_ENDED
 from joulepace.reports.inputs import read_input
 
@@ -21,6 +22,16 @@ SAVED = REPOSITORY / "tests/data/results_format_1"
 COST = "Cost against the number of workers"
 
 
+class FinishedChunks:
+    def __init__(self, spans):
+        self._spans = spans
+        self.times_listed = 0
+
+    def spans(self):
+        self.times_listed += 1
+        return self._spans
+
+
 def sleep_per_row(start, stop):
     time.sleep(0.001 * (stop - start))
     return list(range(start, stop))
@@ -30,11 +41,10 @@ def sleep_per_row(start, stop):
 def test_a_long_run_is_recorded_in_little_memory():
     recorder = HistoryRecorder()
     tracemalloc.start()
-    sampled = [
-        call
-        for call in range(1, 100_001)
-        if recorder.add("gss" if call <= 30_000 or call % 10 == 0 else "ss", 10, 4, 0.5)
-    ]
+    chunks = FinishedChunks([(0, 0.5, 0.5, 10)])
+    for call in range(1, 100_001):
+        technique = "gss" if call <= 30_000 or call % 10 == 0 else "ss"
+        recorder.counter.on_call_ended(CallRecord(technique, 10, range(4), 0.5, 1, chunks))
     used_bytes = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     history = recorder.history()
@@ -44,14 +54,15 @@ def test_a_long_run_is_recorded_in_little_memory():
     assert history.techniques["gss"] == tuple(
         min(call, 30_000) + max(call - 30_000, 0) // 10 for call in history.calls
     )
-    assert (sampled[:4], len(sampled)) == ([1, 2, 4, 8], 32)
+    # Chunks are listed only for the 1st, 2nd, 4th, ... call with each of the two techniques.
+    assert chunks.times_listed == 32
 
 
 def test_many_chunks_are_joined_into_few_bars():
     recorder = HistoryRecorder()
-    recorder.add("ss", 30_001, 2, 3.0)
     spans = [(0, index / 10_000, 0.00005, 1) for index in range(1, 30_001)] + [(1, 2.0, 0.5, 1)]
-    recorder.add_chunks([("xu4", 0), "caller"], spans, 3.0)
+    labels = [("xu4", 0), "caller"]
+    recorder.counter.on_call_ended(CallRecord("ss", 30_001, labels, 3.0, 1, FinishedChunks(spans)))
     many, one = recorder.history().timelines[0].lanes
     assert len(many.start_s) <= MAX_BARS
     assert (many.name, many.start_s[0], many.end_s[-1]) == ("xu4/0", 0.00005, 3.0)
@@ -60,8 +71,8 @@ def test_many_chunks_are_joined_into_few_bars():
 
 def test_chunks_whose_results_came_together_do_not_overlap():
     recorder = HistoryRecorder()
-    recorder.add("ss", 2, 1, 4.0)
-    recorder.add_chunks([0], [(0, 4.0, 1.0, 1), (0, 4.0, 2.0, 1)], 4.0)
+    chunks = FinishedChunks([(0, 4.0, 1.0, 1), (0, 4.0, 2.0, 1)])
+    recorder.counter.on_call_ended(CallRecord("ss", 2, [0], 4.0, 2, chunks))
     [lane] = recorder.history().timelines[0].lanes
     assert (lane.start_s, lane.end_s) == ((1, 2), (2, 4))
 

@@ -3,8 +3,8 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from joulepace.pool.runtime import PoolRuntime
-from joulepace.pool.scheduling.autotuner import Autotuner
-from joulepace.pool.scheduling.observer import LoopObserver
+from joulepace.pool.scheduling._autotuner import Autotuner
+from joulepace.pool.scheduling._observer import LoopObserver
 
 class StepObserver(Protocol):
     """Is told when each time step of a program begins and ends."""
@@ -12,22 +12,21 @@ class StepObserver(Protocol):
     def begin_step(self, now_s: float) -> None: ...
     def end_step(self, now_s: float, succeeded: bool) -> None: ...
 
-class StepCounter:
-    """Counts a pool's time steps. A call outside of any marked step is a step by itself.
+class PoolState:
+    """Knows whether a pool is usable, in a step or in a call, and counts its steps.
 
-    Steps inside a step are part of it. All methods need the pool's lock.
+    A call outside of any marked step is a step by itself, and steps inside a step are part of it.
+    All methods need the pool's lock.
     """
 
     # The steps that have ended without an exception.
     steps: int
-    # Whether a call is under way, so that a further one comes from inside its body.
-    is_in_call: bool
 
     def __init__(self, observer: StepObserver | None) -> None: ...
     def begin_step(self) -> None: ...
     def end_step(self, succeeded: bool) -> None: ...
-    def detach_observer(self) -> None:
-        """Tell the observer nothing more, because the pool can no longer be used."""
+    def disable(self, reason: str) -> None:
+        """Refuse all further calls for this reason, and tell the observer nothing more."""
 
 class LoopRunner:
     """Runs the calls of one loop. The head of `_call.pyx` says how a call goes."""

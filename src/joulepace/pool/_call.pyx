@@ -2,7 +2,7 @@
 
 All of this is on the path of every call, where a microsecond counts. A call goes as follows:
 
-1. `LoopRunner.run` takes the pool's lock, and gets the back end from the pool's runtime.
+1. `LoopRunner.run` takes the pool's lock, and checks that the workers are ready.
 2. The autotuner chooses a technique, or a serial run in the caller.
 3. `Execution` carries out the dispatcher's assignments: the sender ships chunks to the workers, the
    caller computes its own, and the back end's events go to the dispatcher until it is done.
@@ -14,7 +14,9 @@ All of this is on the path of every call, where a microsecond counts. A call goe
 cimport cython
 from libc.math cimport INFINITY
 
+from joulepace.pool.scheduling._autotuner cimport Autotuner
 from joulepace.pool.scheduling._dispatcher cimport Chunk, Dispatcher
+from joulepace.pool.scheduling._observer cimport CallRecord, LoopObserver
 from joulepace.pool.shipping._sender cimport TaskSender
 from joulepace.worker.protocol._packets cimport ChunkRequest, ChunkResult, Received
 from joulepace.worker._results cimport all_read_only, call_body, join_rows
@@ -23,9 +25,9 @@ from joulepace.worker.payloads._fast cimport unpack as unpack_fast
 
 import numpy as np
 
+from joulepace.common.errors import JoulepaceError
 from joulepace.pool.backends import base as backends
 from joulepace.pool.dispatch_thread import DispatchThread
-from joulepace.pool.scheduling.observer import LoopObserver
 from joulepace.pool.scheduling import _dispatcher
 from joulepace.worker import remote_errors
 from joulepace.worker.blas_threads import limit_blas_threads
@@ -36,6 +38,8 @@ from joulepace.worker.payloads import pickled, safe
 cdef double MIN_DISPATCH_THREAD_S = 0.05
 # In a shorter call, it is not worth the microseconds to hold the caller's BLAS to one thread.
 cdef double MIN_BLAS_LIMIT_S = 0.01
+# Calls that follow each other closely look for workers that have come or gone only this often.
+cdef double WORKER_CHECK_S = 0.25
 cdef double MAX_POLL_S = backends.MAX_POLL_S, MIN_POLL_S = 0.001
 cdef double WORKER_WAIT_S = backends.WORKER_WAIT_S
 cdef long CALLER = _dispatcher.CALLER
@@ -48,11 +52,13 @@ cdef enum:
 
 
 @cython.final
-cdef class StepCounter:
+cdef class PoolState:
     # This is compiled so that no Ctrl-C can land between a call's end and the update of its state.
     cdef readonly long long steps
-    cdef readonly bint is_in_call
+    cdef bint is_in_call
+    cdef object why_unusable
     cdef long long _depth
+    cdef double _worker_check_due_s
     cdef object _observer
 
     def __init__(self, observer):
@@ -71,8 +77,17 @@ cdef class StepCounter:
             if self._observer is not None:
                 self._observer.end_step(monotonic_s(), succeeded)
 
-    def detach_observer(self):
+    def disable(self, reason):
+        self.why_unusable = reason
         self._observer = None
+
+    cdef bint is_worker_check_due(self) noexcept:
+        """Tell whether to look for changes among the workers, which is true only now and then."""
+        cdef double now_s = monotonic_s()
+        if now_s < self._worker_check_due_s:
+            return False
+        self._worker_check_due_s = now_s + WORKER_CHECK_S
+        return True
 
     cdef bint begin_call(self) except -1:
         """Begin a call and its step, and return whether another call is under way already."""
@@ -88,31 +103,26 @@ cdef class StepCounter:
 
 @cython.final
 cdef class LoopRunner:
-    cdef object _runtime, _backend, _autotuner, _timeout_s, _open_progress
-    cdef StepCounter _steps
+    cdef object _runtime, _backend, _timeout_s, _open_progress
+    cdef Autotuner _autotuner
+    cdef PoolState _state
     cdef TaskSender _sender
-    cdef list _observers, _on_began, _on_ended
-    cdef bint _must_isolate, _caller_computes, _is_one_range
+    cdef list _observers
+    cdef bint _must_isolate, _is_serial, _caller_computes, _is_one_range
     # The size and the time of the last call on workers, from which the next one's is predicted.
     cdef double _last_n, _last_s
 
     def __init__(self, runtime, body, items, autotuner, observers, timeout_s, open_progress):
         self._runtime = runtime
         self._backend = runtime.backend
-        self._steps = runtime.steps
+        self._state = runtime.state
         self._sender = runtime.create_sender(body, items)
         self._autotuner = autotuner
         self._timeout_s = timeout_s
         self._open_progress = open_progress
-        self._observers = list(observers)
-        # Calling the hook of an observer that has none of its own would only take time.
-        self._on_began = [
-            observer.on_call_began
-            for observer in observers
-            if type(observer).on_call_began is not LoopObserver.on_call_began
-        ]
-        self._on_ended = [observer.on_call_ended for observer in observers]
+        self._observers = [<LoopObserver?>observer for observer in observers]
         self._must_isolate = not autotuner.may_use_caller
+        self._is_serial = self._backend.is_serial and not self._must_isolate
         self._caller_computes = self._backend.caller_may_compute and not self._must_isolate
         self._is_one_range = not (open_progress or autotuner.limits.max_chunk) and items is None
         self._last_n = 1
@@ -121,10 +131,10 @@ cdef class LoopRunner:
     def run(self, n, tuple args):
         cdef bint has_workers, is_nested, succeeded = False
         with self._runtime.lock:
-            has_workers = self._runtime.prepare_workers(self._must_isolate, self._timeout_s)
+            has_workers = self._prepare_workers()
             if n == 0:
                 return np.empty(0)
-            is_nested = self._steps.begin_call()
+            is_nested = self._state.begin_call()
             try:
                 if self._open_progress is None:
                     rows = self._run(n, args, has_workers, None)
@@ -135,21 +145,36 @@ cdef class LoopRunner:
                 return rows
             except BaseException:
                 for observer in self._observers:
-                    observer.on_call_failed()
+                    (<LoopObserver>observer).on_call_failed()
                 raise
             finally:
-                self._steps.end_call(is_nested, succeeded)
+                self._state.end_call(is_nested, succeeded)
+
+    cdef bint _prepare_workers(self) except -1:
+        """Get the workers ready for a call, and return False if it is to run without them."""
+        if self._state.why_unusable is not None:
+            raise JoulepaceError(self._state.why_unusable)
+        # A call from inside a body runs in the caller, since the workers have the outer call.
+        if self._is_serial or self._state.is_in_call:
+            return False
+        if self._must_isolate:
+            self._backend.start_spare()
+        if self._state.is_worker_check_due() or self._backend.needs_refresh:
+            self._runtime.refresh_workers(self._timeout_s)
+        return True
 
     cdef _run(self, n, tuple args, bint has_workers, report):
         cdef Dispatcher dispatcher
         cdef Execution execution
+        cdef CallRecord call
         technique = worker_ids = None
         if has_workers:
-            worker_ids, labels = self._backend.participants(self._caller_computes)
-            technique = self._autotuner.choose(n, labels)
+            participants = self._backend.participants(self._caller_computes)
+            worker_ids = participants[0]
+            technique = self._autotuner.choose(n, participants[1])
         cdef double started_s = monotonic_s()
-        for notify in self._on_began:
-            notify(started_s)
+        for observer in self._observers:
+            (<LoopObserver>observer).on_call_began(started_s)
         if technique is None:
             rows, chunks = self._run_serially(n, args, report)
             call = self._autotuner.on_serial(n, monotonic_s() - started_s, chunks, has_workers)
@@ -162,8 +187,8 @@ cdef class LoopRunner:
             self._last_n = n
             self._last_s = monotonic_s() - started_s
             call = self._autotuner.on_parallel(dispatcher, self._last_s, execution.away_s)
-        for notify in self._on_ended:
-            notify(call)
+        for observer in self._observers:
+            (<LoopObserver>observer).on_call_ended(call)
         return rows
 
     cdef _execute(self, Execution execution, double expected_s):

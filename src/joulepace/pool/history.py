@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from joulepace.common.schema import FieldError
-from joulepace.pool.scheduling.call_record import Span
+from joulepace.pool.scheduling._observer import CallCounter, CallRecord
 
 # The version of the file that `Pool.save_stats` writes.
 FORMAT = 1
@@ -22,6 +22,9 @@ MAX_LANES = 64
 # The timelines of this many techniques are kept, and those of the most used are reported.
 KEPT_TIMELINES = 24
 REPORTED_TIMELINES = 3
+
+# A finished chunk is its worker's rank, when its result came, its seconds in the body and its size.
+Span = tuple[int, float, float, int]
 
 
 @dataclass(frozen=True)
@@ -82,74 +85,26 @@ class _Mark(NamedTuple):
 
 
 class HistoryRecorder:
-    """Counts the calls of one loop, and keeps a thinning sample of their course."""
+    """Keeps a thinning sample of the course of one loop's calls, which its `counter` observes."""
 
     def __init__(self) -> None:
-        self.calls = 0
-        self.seconds = 0.0
-        self.last_technique: str | None = None
-        self._iterations = 0
-        self._cost_s = 0.0
-        # The technique in use is counted apart, so that most calls touch no dictionary.
-        self._uses = 0
-        self._other_uses: dict[str, int] = {}
+        self.counter = CallCounter(self._on_sample)
         self._mark_stride = 1
         self._next_mark_call = 1
         self._marks: list[_Mark] = []
         self._opening_marks: list[_Mark] = []
         self._timelines: dict[str, Timeline] = {}
 
-    def add(self, technique: str, n: int, workers: int, seconds: float) -> bool:
-        """Count a call, and return whether `add_chunks` should follow.
-
-        That is so for the 1st, 2nd, 4th, 8th, ... call with each technique.
-        """
-        if technique is not self.last_technique:
-            self._other_uses = self.calls_by_technique()
-            self.last_technique = technique
-            self._uses = self._other_uses.get(technique, 0)
-        self._uses += 1
-        self.calls += 1
-        self._iterations += n
-        self.seconds += seconds
-        self._cost_s += workers * seconds
-        if self.calls == self._next_mark_call:
-            self._add_mark()
-        return self._uses.bit_count() == 1
-
-    def add_chunks(self, labels: Sequence[Hashable], spans: Sequence[Span], seconds: float) -> None:
-        """Keep the timeline of the call that was just counted. `labels` names each rank."""
-        technique = self.last_technique
-        assert technique is not None
-        by_rank: list[list[Span]] = [[] for _ in labels[:MAX_LANES]]
-        for span in spans:
-            rank = span[0]
-            if rank < MAX_LANES:
-                by_rank[rank].append(span)
-        joined = max(1, math.ceil(sum(map(len, by_rank)) / MAX_BARS))
-        lanes = tuple(_lane(labels[rank], own, joined) for rank, own in enumerate(by_rank))
-        if technique not in self._timelines and len(self._timelines) >= KEPT_TIMELINES:
-            del self._timelines[min(self._timelines, key=self._other_uses.__getitem__)]
-        self._timelines[technique] = Timeline(
-            technique, self.calls, seconds, len(spans), joined, len(labels), lanes
-        )
-
-    def calls_by_technique(self) -> dict[str, int]:
-        """Return how many calls have used each technique."""
-        if self.last_technique is None:
-            return {}
-        return {**self._other_uses, self.last_technique: self._uses}
-
     def history(self) -> LoopHistory:
         """Return all that has been kept, up to the latest call."""
-        uses = self.calls_by_technique()
-        latest = _Mark(self.calls, self.seconds, uses)
+        latest = self._mark()
+        uses = latest.calls_by_technique
         kept = [*self._opening_marks, *self._marks, latest]
         marks = {mark.calls: mark for mark in kept if mark.calls}.values()
         most_used = sorted(self._timelines, key=uses.__getitem__, reverse=True)
         return LoopHistory(
-            iterations=self._iterations,
-            cost_s=self._cost_s,
+            iterations=self.counter.iterations,
+            cost_s=self.counter.cost_s,
             calls=tuple(mark.calls for mark in marks),
             seconds=tuple(round(mark.seconds, 9) for mark in marks),
             techniques={
@@ -158,14 +113,40 @@ class HistoryRecorder:
             timelines=tuple(self._timelines[name] for name in most_used[:REPORTED_TIMELINES]),
         )
 
+    def _on_sample(self, call: CallRecord) -> int:
+        if self.counter.calls == self._next_mark_call:
+            self._add_mark()
+        if call.finished_chunks is not None and self.counter.last_technique_calls.bit_count() == 1:
+            self._add_timeline(call, call.finished_chunks.spans())
+        return self._next_mark_call
+
+    def _mark(self) -> _Mark:
+        return _Mark(self.counter.calls, self.counter.seconds, self.counter.calls_by_technique())
+
     def _add_mark(self) -> None:
-        self._marks.append(_Mark(self.calls, self.seconds, self.calls_by_technique()))
+        self._marks.append(self._mark())
         if len(self._marks) == MAX_MARKS:
             if not self._opening_marks:
                 self._opening_marks = self._marks[:OPENING_CALLS]
             self._marks = self._marks[1::2]
             self._mark_stride *= 2
         self._next_mark_call += self._mark_stride
+
+    def _add_timeline(self, call: CallRecord, spans: Sequence[Span]) -> None:
+        technique, labels = call.technique, call.labels
+        by_rank: list[list[Span]] = [[] for _ in labels[:MAX_LANES]]
+        for span in spans:
+            rank = span[0]
+            if rank < MAX_LANES:
+                by_rank[rank].append(span)
+        joined = max(1, math.ceil(sum(map(len, by_rank)) / MAX_BARS))
+        lanes = tuple(_lane(labels[rank], own, joined) for rank, own in enumerate(by_rank))
+        if technique not in self._timelines and len(self._timelines) >= KEPT_TIMELINES:
+            uses = self.counter.calls_by_technique()
+            del self._timelines[min(self._timelines, key=uses.__getitem__)]
+        self._timelines[technique] = Timeline(
+            technique, self.counter.calls, call.seconds, len(spans), joined, len(labels), lanes
+        )
 
 
 def _lane(label: Hashable, spans: list[Span], joined: int) -> WorkerTimeline:

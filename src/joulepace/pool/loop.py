@@ -9,7 +9,7 @@ from joulepace.common.public import public
 from joulepace.common.schema import Rule, check
 from joulepace.pool._call import LoopRunner
 from joulepace.pool.runtime import PoolRuntime
-from joulepace.pool.scheduling.autotuner import Autotuner
+from joulepace.pool.scheduling._autotuner import Autotuner
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.stats import LoopStats
 

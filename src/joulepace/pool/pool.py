@@ -223,11 +223,11 @@ class _StepBlock:
 
     def __enter__(self) -> None:
         with self._runtime.lock:
-            self._runtime.steps.begin_step()
+            self._runtime.state.begin_step()
 
     def __exit__(self, error_type: object, *details: object) -> None:
         with self._runtime.lock:
-            self._runtime.steps.end_step(error_type is None)
+            self._runtime.state.end_step(error_type is None)
 
 
 def _serial_pool() -> Pool:

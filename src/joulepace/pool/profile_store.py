@@ -10,8 +10,7 @@ from typing import Protocol
 from joulepace.common.errors import JoulepaceError
 from joulepace.common.files import check_writable_folder, load_record, save_record
 from joulepace.learning.profiles import LoopProfile, ProfileStore, merge
-from joulepace.pool.scheduling.call_record import CallRecord
-from joulepace.pool.scheduling.observer import LoopObserver
+from joulepace.pool.scheduling._observer import CallRecord, LoopObserver
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from joulepace.common.errors import JoulepaceError
 from joulepace.learning.profiles import ProfileStore
-from joulepace.pool._call import StepCounter
+from joulepace.pool._call import PoolState
 from joulepace.pool.backends.base import (
     WORKER_WAIT_S,
     Backend,
@@ -25,16 +25,13 @@ from joulepace.pool.energy.manager import EnergyManager
 from joulepace.pool.energy.node_link import NodeLink, NoReadings
 from joulepace.pool.energy.objective import Objective
 from joulepace.pool.profile_store import ProfileSaver
-from joulepace.pool.scheduling.autotuner import Autotuner
+from joulepace.pool.scheduling._autotuner import Autotuner
+from joulepace.pool.scheduling._observer import LoopObserver
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
-from joulepace.pool.scheduling.observer import LoopObserver
 from joulepace.pool.shipping._sender import TaskSender
 from joulepace.pool.shipping.constants import ConstantRegistry
 from joulepace.pool.shipping.module_globals import GlobalsTracker
 from joulepace.pool.stats import PoolStats, StatsArchive, StatsRecorder
-
-# Calls that follow each other closely look for workers that have come or gone only this often.
-WORKER_CHECK_S = 0.25
 
 _RUNTIMES: "weakref.WeakSet[PoolRuntime]" = weakref.WeakSet()
 
@@ -65,8 +62,6 @@ class PoolRuntime:
         self._module_globals = GlobalsTracker(self._constants.is_constant)
         self._archive = StatsArchive()
         self._saver = ProfileSaver(profile_store, time.monotonic) if profile_store else None
-        self._why_unusable: str | None = None
-        self._worker_check_due_s = 0.0
         cleanup = contextlib.ExitStack()
         self._finalizer = weakref.finalize(self, _close_if_owner, os.getpid(), cleanup)
         # They close in the opposite order, so that the workers end last.
@@ -77,9 +72,9 @@ class PoolRuntime:
         try:
             self._energy = EnergyManager(objective, backend, time.monotonic, node_link.wake)
             cleanup.callback(self._energy.close)
-            self.steps = StepCounter(self._energy.frequency_controller)
+            self.state = PoolState(self._energy.frequency_controller)
             node_link.start(self._energy)
-            self.prepare_workers(must_isolate=False, timeout_s=None)
+            self.refresh_workers(timeout_s=None)
         except BaseException:
             self._finalizer()
             raise
@@ -128,7 +123,7 @@ class PoolRuntime:
         energy = self._energy.observe_loop(autotuner.rescale)
         recorder = StatsRecorder(name, autotuner.schedule_name, energy.usage)
         self._archive.add(recorder, loop)
-        observers: list[LoopObserver] = [recorder, energy]
+        observers = [recorder.observer, *energy.observers]
         if self._saver:
             observers.append(self._saver)
         return recorder, observers
@@ -137,21 +132,19 @@ class PoolRuntime:
         """Make the sender of a new loop."""
         return TaskSender(self.backend, self._constants, self._module_globals, body, items)
 
-    def prepare_workers(self, must_isolate: bool, timeout_s: float | None) -> bool:
-        """Get the workers ready for a call, and return False if it is to run without them.
-
-        A call from inside a body runs without, since the workers are busy with the outer call.
-        """
-        if self._why_unusable:
-            raise JoulepaceError(self._why_unusable)
-        backend = self.backend
-        if self.steps.is_in_call or (backend.is_serial and not must_isolate):
-            return False
-        if must_isolate:
-            backend.start_spare()
-        if backend.needs_refresh or time.monotonic() >= self._worker_check_due_s:
-            self._refresh_workers(timeout_s)
-        return True
+    def refresh_workers(self, timeout_s: float | None) -> None:
+        """Catch up with the workers that have come or gone, and wait if there is none."""
+        try:
+            self.backend.refresh(min(timeout_s or WORKER_WAIT_S, WORKER_WAIT_S))
+        except NoWorkersError as error:
+            if timeout_s:
+                raise LoopTimeoutError(str(error)) from None
+            raise
+        except JoulepaceError:
+            raise
+        except BaseException:
+            self.backend.reset()
+            raise
 
     def add_constant(self, value: object) -> Any:
         """Register a constant, and return the copy that stands for it."""
@@ -162,7 +155,7 @@ class PoolRuntime:
         """Return the steps and the energy of the whole pool."""
         return PoolStats(
             objective=self._objective.objective,
-            steps=self.steps.steps,
+            steps=self.state.steps,
             late_steps=self._energy.late_steps(),
             **vars(self._energy.usage()),
         )
@@ -175,34 +168,14 @@ class PoolRuntime:
     def close(self) -> None:
         """Save what was learned, and end the workers."""
         with self.lock:
-            self._disable("the pool is closed; call the loop inside its `with` block")
+            self.state.disable("the pool is closed; call the loop inside its `with` block")
             self._finalizer()
 
     def on_fork(self) -> None:
         """Refuse all further calls in a forked child, whose workers are its parent's."""
-        self._why_unusable = None
-        self._disable("a pool cannot be used after a fork; make a new one in the child")
+        self.state.disable("a pool cannot be used after a fork; make a new one in the child")
         # Another thread may have held the lock, and does not exist here to release it.
         self.lock = threading.RLock()
-
-    def _disable(self, reason: str) -> None:
-        self._why_unusable = self._why_unusable or reason
-        self.steps.detach_observer()
-
-    def _refresh_workers(self, timeout_s: float | None) -> None:
-        started_s = time.monotonic()
-        try:
-            self.backend.refresh(min(timeout_s or WORKER_WAIT_S, WORKER_WAIT_S))
-        except NoWorkersError as error:
-            if timeout_s:
-                raise LoopTimeoutError(str(error)) from None
-            raise
-        except JoulepaceError:
-            raise
-        except BaseException:
-            self.backend.reset()
-            raise
-        self._worker_check_due_s = started_s + WORKER_CHECK_S
 
 
 def _on_fork_in_child() -> None:

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 from joulepace.common.public import public
 from joulepace.pool.energy.usage import EnergyUsage
 from joulepace.pool.history import HistoryRecorder
-from joulepace.pool.scheduling.call_record import CallRecord
-from joulepace.pool.scheduling.observer import LoopObserver
 
 # Of the loops that the program has dropped, at least this many are kept: the longest running.
 KEPT_ENDED = 32
@@ -45,40 +43,28 @@ class PoolStats(EnergyUsage):
     late_steps: int
 
 
-class StatsRecorder(LoopObserver):
-    """Keeps the totals and the history of one loop."""
+class StatsRecorder:
+    """Makes the statistics of one loop from the totals of its `observer`, and from its energy."""
 
     def __init__(self, name: str, schedule: str, energy_usage: Callable[[], EnergyUsage]) -> None:
         self._name = name
         self._schedule = schedule
         self._energy_usage = energy_usage
         self._history = HistoryRecorder()
-        self._chunks = 0
-        self._imbalance_sum = 0.0
-
-    @property
-    def seconds(self) -> float:
-        """The time of all calls so far."""
-        return self._history.seconds
-
-    def on_call_ended(self, call: CallRecord) -> None:
-        self._chunks += call.chunks
-        self._imbalance_sum += call.imbalance
-        wants_chunks = self._history.add(call.technique, call.n, len(call.labels), call.seconds)
-        if wants_chunks and call.finished_chunks is not None:
-            self._history.add_chunks(call.labels, call.finished_chunks.spans(), call.seconds)
+        self.observer = self._history.counter
 
     def stats(self) -> LoopStats:
-        history = self._history
+        """Return the statistics up to the latest call."""
+        counter = self.observer
         return LoopStats(
             name=self._name,
             schedule=self._schedule,
-            calls=history.calls,
-            seconds=history.seconds,
-            chunks=self._chunks,
-            imbalance=self._imbalance_sum / max(history.calls, 1),
-            techniques=history.calls_by_technique(),
-            last_technique=history.last_technique,
+            calls=counter.calls,
+            seconds=counter.seconds,
+            chunks=counter.chunks,
+            imbalance=counter.imbalance_sum / max(counter.calls, 1),
+            techniques=counter.calls_by_technique(),
+            last_technique=counter.last_technique,
             **vars(self._energy_usage()),
         )
 
@@ -117,7 +103,7 @@ class StatsArchive:
 
     def _prune(self) -> None:
         ended = [archived.recorder for archived in self._loops if archived.loop() is None]
-        dropped = set(sorted(ended, key=lambda recorder: -recorder.seconds)[KEPT_ENDED:])
+        dropped = set(sorted(ended, key=lambda recorder: -recorder.observer.seconds)[KEPT_ENDED:])
         self._loops = [archived for archived in self._loops if archived.recorder not in dropped]
         self._forgotten += len(dropped)
         self._prune_at = 2 * len(self._loops)

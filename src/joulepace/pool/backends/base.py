@@ -12,7 +12,7 @@ from joulepace.common.errors import WorkerError
 from joulepace.learning.profiles import ProfileStore
 from joulepace.pool.energy.node_link import NodeLink
 from joulepace.pool.scheduling._dispatcher import CALLER
-from joulepace.pool.scheduling.call_record import CALLER_LABEL
+from joulepace.pool.scheduling._observer import CALLER_LABEL
 from joulepace.pool.shipping._sender import WorkerCache
 from joulepace.wire.node_info import WorkerSlot
 from joulepace.worker.affinity import Affinity

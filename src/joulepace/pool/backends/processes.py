@@ -16,6 +16,7 @@ from joulepace.pool.backends.base import (
     Backend,
     BackendOptions,
     Event,
+    Joined,
     Lost,
     Worker,
 )
@@ -24,7 +25,7 @@ from joulepace.worker.affinity import Affinity
 from joulepace.worker.links._shared_memory import SPIN_S, Channel, ChannelPoller
 from joulepace.worker.process import WorkerProcess
 from joulepace.worker.protocol._packets import NO_PAYLOAD, LoopMessage, Payload, Received
-from joulepace.worker.protocol.messages import FROM_WORKER, EndCall, Ready
+from joulepace.worker.protocol.messages import FROM_WORKER, EndCall
 
 # A worker has this long to start, since importing NumPy from a cold SD card is slow.
 START_TIMEOUT_S = 120.0
@@ -69,12 +70,14 @@ class ProcessBackend(Backend):
         self._affinities = affinities
         # A process that spins on a shared core holds up the one that it waits for.
         self._spins = max(self._process_count, 1) < len(os.sched_getaffinity(0))
+        self._spin_s = SPIN_S if self._spins else 0.0
         self._socket_poll = select.poll()
         self._slots_by_fd: dict[int, _Slot] = {}
         self._slots_by_worker: dict[int, _Slot] = {}
-        # The poller knows each channel by its index in this list.
         self._slots: list[_Slot] = []
-        self._poller = ChannelPoller([])
+        # Until a process is ready and has an id, the poller knows it by a negative number.
+        self._starting: dict[int, _Slot] = {}
+        self._poller = ChannelPoller([], [])
         self._has_backlog = False
         self._health_check_due_s = 0.0
 
@@ -91,7 +94,11 @@ class ProcessBackend(Backend):
         if self._has_backlog:
             self._flush_backlogs()
             timeout_s = min(timeout_s, SPIN_S)
-        events = self._receive(SPIN_S if timeout_s and self._spins else 0.0)
+        received = self._poller.receive(self._spin_s if timeout_s else 0.0)
+        # A list of messages is a list of events, and copying it would only take time.
+        events: list[Event] = received  # type: ignore[assignment]
+        if self._starting:
+            events = self._accept_new_workers(received)
         if timeout_s and not events:
             events = self._sleep(timeout_s)
         if time.monotonic() > self._health_check_due_s:
@@ -139,26 +146,27 @@ class ProcessBackend(Backend):
         while len(self.workers) < self._process_count:
             self.poll(MAX_POLL_S)
 
-    def _receive(self, spin_s: float) -> list[Event]:
+    def _accept_new_workers(self, messages: Sequence[Received]) -> list[Event]:
+        """Replace the greeting of each process that was starting by a `Joined`."""
         events: list[Event] = []
-        for index, message, frames in self._poller.receive(spin_s):
-            slot = self._slots[index]
-            if slot.worker_id is not None:
-                events.append(Received(slot.worker_id, message, frames))
-                continue
-            assert isinstance(message, Ready)
-            joined = self._add_worker(Worker(slot.index))
-            slot.worker_id = joined.worker_id
-            self._slots_by_worker[joined.worker_id] = slot
-            events.append(joined)
+        for received in messages:
+            slot = self._starting.get(received.worker)
+            events.append(self._accept(slot) if slot else received)
         return events
+
+    def _accept(self, slot: _Slot) -> Joined:
+        joined = self._add_worker(Worker(slot.index))
+        slot.worker_id = joined.worker_id
+        self._slots_by_worker[joined.worker_id] = slot
+        self._on_slots_changed()
+        return joined
 
     def _sleep(self, timeout_s: float) -> list[Event]:
         """Sleep on the sockets, which also show the workers that have gone."""
         may_sleep = self._poller.set_sleeping(True)
         readable = self._socket_poll.poll(timeout_s * 1000 if may_sleep else 0)
         self._poller.set_sleeping(False)
-        events = self._receive(0.0)
+        events = self._accept_new_workers(self._poller.receive(0.0))
         # All are looked up first, since a replacement may get the descriptor of one that has died.
         for slot in [self._slots_by_fd[fd] for fd, _ in readable]:
             try:
@@ -226,14 +234,16 @@ class ProcessBackend(Backend):
     def _kill(self, slot: _Slot) -> None:
         del self._slots_by_fd[slot.channel.socket.fileno()]
         self._socket_poll.unregister(slot.channel.socket)
-        self._on_slots_changed()
         if slot.worker_id is not None:
             del self._slots_by_worker[slot.worker_id]
             self._remove_worker(slot.worker_id)
+        self._on_slots_changed()
         slot.process.kill()
         slot.channel.close()
 
     def _on_slots_changed(self) -> None:
         self._slots = list(self._slots_by_fd.values())
-        self._poller = ChannelPoller([slot.channel for slot in self._slots])
+        self._starting = {-1 - slot.index: slot for slot in self._slots if slot.worker_id is None}
+        senders = {**self._starting, **self._slots_by_worker}
+        self._poller = ChannelPoller([slot.channel for slot in senders.values()], senders)
         self._has_backlog = any(slot.channel.has_backlog for slot in self._slots)

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from joulepace.pool.energy.accounting import Account, EnergyAccounting
 from joulepace.pool.energy.objective import Objective
 from joulepace.pool.energy.usage import EnergyUsage
-from joulepace.pool.scheduling.call_record import CallRecord
-from joulepace.pool.scheduling.observer import LoopObserver
+from joulepace.pool.scheduling._observer import CallRecord, CallTimer, LoopObserver
 from joulepace.wire.codec import Message
 from joulepace.wire.node_info import LentNode, Reading, WorkerSlot
 from joulepace.wire.pool_messages import LentNodes, Readings
@@ -37,40 +36,31 @@ class WorkerPlacement(Protocol):
     def set_idle_workers(self, labels: Collection[Hashable]) -> None: ...
 
 
-class LoopEnergy(Account, LoopObserver):
+class _StepFeed(LoopObserver):
+    """Tells the frequency controller of each call, as a part of the present step."""
+
+    def __init__(self, controller: "FrequencyController") -> None:
+        self._controller = controller
+
+    def on_call_ended(self, call: CallRecord) -> None:
+        self._controller.on_call(call.n, call.seconds, call.busy_s(), call.is_trial)
+
+
+class LoopEnergy(Account):
     """One loop's energy account. It is charged for the time in which the loop's calls run."""
 
     def __init__(self, manager: "EnergyManager", rescale: Rescale) -> None:
-        super().__init__(self._active_s)
+        timer = CallTimer()
+        super().__init__(timer.active_s)
         self.rescale = rescale
+        self.observers: list[LoopObserver] = [timer]
+        if manager.frequency_controller is not None:
+            self.observers.append(_StepFeed(manager.frequency_controller))
         self._manager = manager
-        self._frequency_controller = manager.frequency_controller
-        self._ended_calls_s = 0.0
-        # When the present call began, or None between calls.
-        self._began_s: float | None = None
 
     def usage(self) -> EnergyUsage:
         """Return the energy of the nodes during this loop's calls."""
         return self._manager.usage(self)
-
-    def on_call_began(self, now_s: float) -> None:
-        self._began_s = now_s
-
-    def on_call_ended(self, call: CallRecord) -> None:
-        self._began_s = None
-        self._ended_calls_s += call.seconds
-        if self._frequency_controller is not None:
-            self._frequency_controller.on_call(call.n, call.seconds, call.busy_s(), call.is_trial)
-
-    def on_call_failed(self) -> None:
-        self._began_s = None
-
-    def _active_s(self, now_s: float) -> float:
-        # Another thread reads these. In this order, a call that ends just now is counted late
-        # rather than twice.
-        ended_calls_s = self._ended_calls_s
-        began_s = self._began_s
-        return ended_calls_s if began_s is None else ended_calls_s + now_s - began_s
 
 
 class EnergyManager:

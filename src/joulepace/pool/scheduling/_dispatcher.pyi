@@ -1,6 +1,5 @@
 from collections.abc import Iterable, Sequence
 
-from joulepace.pool.scheduling.call_record import Span
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.scheduling.techniques.base import Technique, Timing
 
@@ -71,7 +70,7 @@ class Dispatcher:
     def max_computing_s(self) -> float:
         """Return the longest time that any one worker has spent in the body."""
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[tuple[int, float, float, int]]:
         """Return the chunks that counted, in the order of their results."""
 
     def running(self) -> dict[int, Chunk]:

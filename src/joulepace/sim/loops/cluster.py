@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 from joulepace.learning.profiles import LoopProfile
 from joulepace.pool.energy.manager import EnergyManager
 from joulepace.pool.energy.usage import EnergyUsage
+from joulepace.pool.scheduling._autotuner import Autotuner
 from joulepace.pool.scheduling._dispatcher import CALLER
-from joulepace.pool.scheduling.autotuner import Autotuner
-from joulepace.pool.scheduling.call_record import CallRecord
+from joulepace.pool.scheduling._observer import CallRecord
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
-from joulepace.pool.scheduling.observer import LoopObserver
 from joulepace.pool.stats import LoopStats, StatsRecorder
 from joulepace.sim.loops._call import Call
 
@@ -95,7 +94,7 @@ class SimulatedLoop:
         self._recorder = StatsRecorder(
             "simulated", self.autotuner.schedule_name, energy.usage if energy else EnergyUsage
         )
-        self._observers: list[LoopObserver] = [self._recorder, *([energy] if energy else [])]
+        self._observers = [self._recorder.observer, *(energy.observers if energy else ())]
         self._cluster = cluster
         self._all_workers = list(range(len(cluster.speeds)))
         if cluster.with_caller:

@@ -3,7 +3,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from joulepace.wire.codec import Message
-from joulepace.worker.protocol._packets import LoopMessage, Payload
+from joulepace.worker.protocol._packets import LoopMessage, Payload, Received
 from joulepace.worker.protocol.frames import Frames
 
 # The size of the file that holds both rings, and of the largest record that is sure to fit one.
@@ -54,9 +54,11 @@ class Channel:
 class ChannelPoller:
     """Watches the incoming rings of several channels at once."""
 
-    def __init__(self, channels: Iterable[Channel]) -> None: ...
-    def receive(self, spin_s: float) -> list[tuple[int, LoopMessage, Frames]]:
-        """Return all messages, each with its channel's index. Spin up to `spin_s` for the first."""
+    def __init__(self, channels: Iterable[Channel], senders: Iterable[int]) -> None:
+        """Take the number that stands for the other end of each channel."""
+
+    def receive(self, spin_s: float) -> list[Received]:
+        """Return all messages, each with its sender's number. Spin up to `spin_s` for the first."""
 
     def set_sleeping(self, is_sleeping: bool) -> bool:
         """Tell the writers whether to wake us by the socket, and return whether we may sleep."""

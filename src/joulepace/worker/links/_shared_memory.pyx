@@ -20,7 +20,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uint32_t
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 
-from joulepace.worker.protocol._packets cimport ChunkResult, PacketCodec, Payload
+from joulepace.worker.protocol._packets cimport ChunkResult, PacketCodec, Payload, Received
 from joulepace.common.clock cimport monotonic_s
 
 import os
@@ -280,13 +280,14 @@ cdef class Channel:
 @cython.final
 cdef class ChannelPoller:
     # The list keeps the rings mapped.
-    cdef list _channels
+    cdef list _channels, _senders
     cdef Ring** _rings
     cdef int _count
 
-    def __cinit__(self, channels):
+    def __cinit__(self, channels, senders):
         cdef Channel channel
         self._channels = list(channels)
+        self._senders = list(senders)
         self._rings = <Ring**>PyMem_Malloc(len(self._channels) * sizeof(Ring*))
         if not self._rings:
             raise MemoryError
@@ -307,7 +308,7 @@ cdef class ChannelPoller:
             channel = self._channels[index]
             while has_record(self._rings[index]):
                 item = channel.take()
-                received.append((index, item[0], item[1]))
+                received.append(Received.__new__(Received, self._senders[index], item[0], item[1]))
         return received
 
     cpdef bint set_sleeping(self, bint is_sleeping) except -1:
@@ -348,7 +349,7 @@ cdef class WorkerChannel:
     def __init__(self, Channel channel, double spin_s):
         self._channel = channel
         self._spin_s = spin_s
-        self._poller = ChannelPoller([channel])
+        self._poller = ChannelPoller([channel], [None])
         self._socket_poll = select.poll()
         self._socket_poll.register(channel.socket, select.POLLIN)
 

@@ -1,0 +1,48 @@
+from collections.abc import Callable, Hashable, Sequence
+from random import Random
+
+from joulepace.learning.profiles import LoopProfile
+from joulepace.pool.scheduling._dispatcher import Dispatcher
+from joulepace.pool.scheduling._observer import CallRecord
+from joulepace.pool.scheduling.chunk_limits import ChunkLimits
+from joulepace.pool.scheduling.techniques.base import Technique
+
+class Autotuner:
+    """Connects one loop to its selector and its techniques, through all of its calls."""
+
+    limits: ChunkLimits
+    may_use_caller: bool
+    schedule_name: str
+    # Whether the schedule is one of our learning selectors, whose profiles are worth saving.
+    learns: bool
+
+    def __init__(
+        self,
+        schedule: object,
+        limits: ChunkLimits,
+        may_use_caller: bool,
+        rng: Random,
+        *,
+        copies_stragglers: bool = True,
+        has_deadline: bool = False,
+        load_profiles: Callable[[], Sequence[LoopProfile]] = ...,
+    ) -> None:
+        """Take `schedule` as `Pool.loop` does. `load_profiles` is called only if it learns."""
+
+    def profiles(self) -> list[LoopProfile]:
+        """Return what this loop's selectors have learned, without what they were given."""
+
+    def choose(self, n: int, labels: Sequence[Hashable]) -> Technique | None:
+        """Return the technique for a call on the workers with these labels, or None for serial."""
+
+    def dispatcher(self, technique: Technique, workers: Sequence[int], now_s: float) -> Dispatcher:
+        """Make the dispatcher for the call that `choose` was last asked about."""
+
+    def on_parallel(self, dispatcher: Dispatcher, seconds: float, away_s: float) -> CallRecord:
+        """Learn from a call on workers. For `away_s` of it, the caller waited or computed."""
+
+    def on_serial(self, n: int, seconds: float, chunks: int, was_chosen: bool = True) -> CallRecord:
+        """Learn from a call in the caller alone, if the selector chose that over workers."""
+
+    def rescale(self, ratio_of: Callable[[Hashable], float]) -> None:
+        """Take into account that each worker's speed has been multiplied by `ratio_of(label)`."""

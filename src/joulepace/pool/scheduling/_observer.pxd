@@ -1,0 +1,18 @@
+cimport cython
+
+
+@cython.final
+cdef class CallRecord:
+    cdef readonly object technique, labels, finished_chunks
+    cdef readonly long long n, chunks
+    cdef readonly double seconds, imbalance
+    cdef readonly bint is_trial
+
+
+cdef CallRecord new_record(technique, long long n, labels, double seconds, long long chunks)
+
+
+cdef class LoopObserver:
+    cpdef on_call_began(self, double now_s)
+    cpdef on_call_ended(self, CallRecord call)
+    cpdef on_call_failed(self)
