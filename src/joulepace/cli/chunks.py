@@ -1,4 +1,4 @@
-"""`joulepace chunks`."""
+"""Implements `joulepace chunks`, which prints the chunk sizes of a technique."""
 
 import itertools
 from typing import Annotated, Any
@@ -11,10 +11,10 @@ from joulepace.common.schema import OneOf, whole
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.scheduling.preview import round_robin
 from joulepace.pool.scheduling.schedule import (
-    PROFILES,
-    Cost,
-    PerWorker,
-    Scale,
+    STATISTICS_KEYS,
+    NonNegativeParameter,
+    PerWorkerParameter,
+    PositiveParameter,
     Schedule,
     read_parameters,
 )
@@ -23,16 +23,16 @@ from joulepace.wire.pool_messages import WorkerCount
 
 MAX_CHUNKS = 1_000_000
 _PARAMETERS: dict[str, Any] = {
-    "mu": Scale,
-    "sigma": Cost,
-    "h": Cost,
-    "alpha": Cost,
-    "weights": PerWorker,
-    "slowdown": PerWorker,
+    "mu": PositiveParameter,
+    "sigma": NonNegativeParameter,
+    "h": NonNegativeParameter,
+    "alpha": NonNegativeParameter,
+    "weights": PerWorkerParameter,
+    "slowdown": PerWorkerParameter,
 }
 
 
-def _size(value: str) -> int | str:
+def _number_or_word(value: str) -> int | str:
     return int(value) if value.isdecimal() else value
 
 
@@ -45,7 +45,7 @@ def _size(value: str) -> int | str:
     help="Iterations.",
 )
 @click.option("-p", type=options.Checked(WorkerCount, click.INT), required=True, help="Workers.")
-@click.option("--min-chunk", type=_size, metavar="M", help="A size, or `expert`.")
+@click.option("--min-chunk", type=_number_or_word, metavar="M", help="A size, or `expert`.")
 @click.option("--max-chunk", type=int, metavar="M")
 @click.option(
     "--param",
@@ -70,17 +70,17 @@ def command(
         if key in given and len(given[key]) != p:
             raise InputError(f"--param {key}: it must be {p} numbers with commas between")
     # A pool would measure these, and here nothing runs.
-    if missing := [
-        f"--param {key}=VALUE" for key in PROFILES.get(technique, ()) if key not in given
-    ]:
+    needed = STATISTICS_KEYS.get(technique, ())
+    if missing := [f"--param {key}=VALUE" for key in needed if key not in given]:
         raise InputError(f"{technique} needs {' and '.join(missing)}")
-    slowdown = given.get("slowdown") or [1 / each for each in given.get("weights", [1.0] * p)]
+    slowdown = given.get("slowdown") or [1 / speed for speed in given.get("weights", [1.0] * p)]
+    speeds = [1 / factor for factor in slowdown]
     chunks = round_robin(
-        Schedule(technique, {"weights": [1 / each for each in slowdown], **given}).technique(),
+        Schedule(technique, {"weights": speeds, **given}).technique(),
         n,
         p,
         ChunkLimits.checked(min_chunk, max_chunk),
-        lambda worker, start, stop: given.get("mu", 1.0) * slowdown[worker] * (stop - start),
+        lambda rank, start, stop: given.get("mu", 1.0) * slowdown[rank] * (stop - start),
         given.get("h", 0.0),
     )
     sizes = [chunk.size for chunk in itertools.islice(chunks, MAX_CHUNKS + 1)]

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from joulepace.pool.history import OPENING_CALLS
-from joulepace.pool.scheduling.selectors.auto import LADDER
+from joulepace.pool.scheduling.selectors.auto import PARALLEL_CHOICES
 from joulepace.pool.scheduling.selectors.base import SERIAL
 from joulepace.qtm.packets import Field
 from joulepace.reports import drawing
@@ -28,7 +28,11 @@ MAX_WORKER_LABELS = 17
 MAX_COST_TICKS = 9
 
 # These are fixed so that what `auto` chooses looks the same in every plot.
-_COLOURS = {SERIAL: GREY, OTHERS: INK, **dict(zip((*LADDER, "survey"), PALETTE, strict=False))}
+_COLOURS = {
+    SERIAL: GREY,
+    OTHERS: INK,
+    **dict(zip((*PARALLEL_CHOICES, "survey"), PALETTE, strict=False)),
+}
 
 _Mask = NDArray[np.bool_]
 

@@ -1,3 +1,5 @@
+"""These tests check the chunk sizes of each technique, and `joulepace chunks`."""
+
 import json
 import math
 import statistics
@@ -9,7 +11,7 @@ from joulepace.pool.scheduling._dispatcher import Chunker
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.scheduling.techniques import TECHNIQUES
 from joulepace.pool.scheduling.techniques.base import IterationTimes, Timing
-from joulepace.pool.scheduling.techniques.profiled import Profile
+from joulepace.pool.scheduling.techniques.statistical import TimeStatistics
 
 from support import DATA
 from support.processes import run, run_json
@@ -28,14 +30,14 @@ def round_robin(technique, n, workers, iteration_s, limits=ChunkLimits(), overhe
 @pytest.mark.parametrize("case", CASES, ids=lambda c: f"{c['technique']}-{c['n']}-{c['workers']}")
 def test_the_sizes_match_other_implementations(case):
     params = case["params"]
-    given_profile = {key: params[key] for key in ("mu", "sigma", "h") if key in params}
-    make = TECHNIQUES[case["technique"].lower()]
+    figures = {key: params[key] for key in ("mu", "sigma", "h") if key in params}
+    technique_class = TECHNIQUES[case["technique"].lower()]
     slowdown = params.get("slowdown", [1] * case["workers"])
-    arguments = [Profile(**given_profile)] if given_profile else []
+    arguments = [TimeStatistics(**figures)] if figures else []
     arguments += [params["alpha"]] if "alpha" in params else []
-    arguments += [[1 / each for each in slowdown]] if case["technique"] == "WF" else []
-    technique = make(*arguments)
-    # They time every iteration.
+    arguments += [[1 / factor for factor in slowdown]] if case["technique"] == "WF" else []
+    technique = technique_class(*arguments)
+    # The other implementations time every iteration.
     technique.pieces = case["n"]
     sizes = round_robin(
         technique,
@@ -57,15 +59,18 @@ def test_only_three_techniques_lack_references_and_are_worked_by_hand_below():
 
 
 @pytest.mark.parametrize(("name", "follows"), [("wf", False), ("awf", True)])
-def test_wf_measures_speeds_once_and_awf_at_every_execution(name, follows):
+def test_wf_measures_speeds_once_and_awf_in_every_call(name, follows):
     technique = TECHNIQUES[name]()
-    firsts = [
-        round_robin(technique, 1000, 2, lambda worker, index, each=each: each[worker])[:2]
-        for each in ([1, 3], [3, 1], [1, 1])
+    first_sizes = [
+        round_robin(technique, 1000, 2, lambda worker, index, times_s=times_s: times_s[worker])[:2]
+        for times_s in ([1, 3], [3, 1], [1, 1])
     ]
-    assert firsts[:2] == [[250, 250], [375, 125]]
-    # The speeds have swapped, and the later execution counts double.
-    assert firsts[2][0] < firsts[2][1] if follows else firsts[2] == firsts[1]
+    assert first_sizes[:2] == [[250, 250], [375, 125]]
+    # The speeds have swapped, and the later call counts double.
+    if follows:
+        assert first_sizes[2][0] < first_sizes[2][1]
+    else:
+        assert first_sizes[2] == first_sizes[1]
 
 
 def test_maf_counts_the_overhead_and_af_does_not():
@@ -100,7 +105,7 @@ def test_fractiling_stays_in_its_tile_and_then_borrows():
         (["wf", "--param", "slowdown=1,2.3,1.1,3.7"], [192, 84, 174]),
     ],
 )
-def test_the_command(words, start):
+def test_the_command_prints_the_sizes(words, start):
     sizes = run_json("chunks", *words, "-n", 1000, "-p", 4)["chunks"]
     assert (sizes[:3], sum(sizes)) == (start, 1000)
 
@@ -115,7 +120,7 @@ def test_the_command(words, start):
         (["gss", "--min-chunk", "0"], "min_chunk: 0 is not valid"),
     ],
 )
-def test_bad_usage(words, message):
+def test_the_command_refuses_bad_usage(words, message):
     assert message in run("chunks", *words, "-n", 1000, "-p", 4, status=2).stderr
 
 
@@ -127,7 +132,7 @@ def test_single_iterations_give_the_sample_variance():
 
 
 @pytest.mark.parametrize("name", ["fsc", "fac"])
-def test_a_profile_is_measured_when_none_is_given(name):
+def test_the_time_statistics_are_measured_when_none_are_given(name):
     def iteration_s(worker, index):
         return 150 if index % 2 else 50
 
@@ -135,10 +140,10 @@ def test_a_profile_is_measured_when_none_is_given(name):
     technique.pieces = 1000
     assert round_robin(technique, 1000, 4, iteration_s, overhead_s=10) == [25] * 40
     sizes = round_robin(technique, 1000, 4, iteration_s, overhead_s=10)
-    assert vars(technique.profile) == pytest.approx(
+    assert vars(technique.time_statistics) == pytest.approx(
         {"mu": 100, "sigma": 50 * math.sqrt(1000 / 999), "h": 10}
     )
-    # What other implementations hand out when they are given those figures.
+    # Other implementations hand out these sizes when they are given those figures.
     assert sizes[:5] == {"fsc": [16] * 5, "fac": [240, 240, 240, 240, 5]}[name]
 
 

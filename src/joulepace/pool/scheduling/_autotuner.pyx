@@ -91,7 +91,7 @@ cdef class Autotuner:
     def profiles(self):
         learned = []
         for (n, workers), learner in self._learners.items():
-            values = learner.memory()
+            values = learner.profile_values()
             if values:
                 learned.append(profiles.LoopProfile(self.schedule_name, n, workers, values))
         return learned[-profiles.MAX_PROFILES :]

@@ -1,4 +1,4 @@
-"""The bounds that a user puts on the size of chunks."""
+"""Checks and holds the bounds that a user puts on the size of chunks."""
 
 import math
 from dataclasses import dataclass
@@ -12,21 +12,27 @@ _Size = Annotated[int, Rule("a whole number, 1 or more", lambda value: value >= 
 
 @dataclass(frozen=True)
 class ChunkLimits:
+    """Holds a loop's `min_chunk` and `max_chunk`, which overrule the sizes of any technique."""
+
     min_chunk: int | Literal["expert"] = 1
     max_chunk: int | None = None
 
     @classmethod
     def checked(cls, min_chunk: int | str | None, max_chunk: int | None) -> "ChunkLimits":
-        most = None if max_chunk is None else check("max_chunk", _Size, max_chunk)
+        """Make the limits from a user's arguments, or raise `InputError`."""
+        maximum = None if max_chunk is None else check("max_chunk", _Size, max_chunk)
         if isinstance(min_chunk, str):
-            return cls(check("min_chunk", Literal["expert"], min_chunk), most)
-        least = 1 if min_chunk is None else check("min_chunk", _Size, min_chunk)
-        if most and most < least:
-            raise InputError(f"max_chunk ({most}) must not be below min_chunk ({least})")
-        return cls(least, most)
+            return cls(check("min_chunk", Literal["expert"], min_chunk), maximum)
+        minimum = 1 if min_chunk is None else check("min_chunk", _Size, min_chunk)
+        if maximum and maximum < minimum:
+            raise InputError(f"max_chunk ({maximum}) must not be below min_chunk ({minimum})")
+        return cls(minimum, maximum)
 
     def min_size(self, n: int, workers: int) -> int:
-        """The expert chunk lies a golden section of the way along N/2P, N/4P, ..., 1."""
+        """Return the minimum size of a chunk in a call of `n` iterations.
+
+        The "expert" size of LB4OMP lies a golden section of the way along N/2P, N/4P, ..., 1.
+        """
         if self.min_chunk != "expert":
             return self.min_chunk
         halvings = math.floor(0.618 * math.log2(max(n // workers, 1))) + 1

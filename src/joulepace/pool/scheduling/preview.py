@@ -1,4 +1,4 @@
-"""The chunks that a technique hands out to workers who ask in turn, without running anything."""
+"""Lists the chunks that a technique would hand out, without running anything."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -16,15 +16,22 @@ def round_robin(
     time_s: Callable[[int, int, int], float],
     overhead_s: float = 0.0,
 ) -> Iterator[Chunk]:
-    """`time_s(worker, start, stop)` times a piece. A result comes just before the next request."""
+    """Yield the chunks of one call whose workers ask in the order of their ranks.
+
+    `time_s(rank, start, stop)` gives the time of a piece. The technique is told the timing of a
+    worker's chunk just before that worker asks again.
+    """
     chunker = Chunker(technique, n, workers, limits)
-    held: dict[int, Chunk] = {}
-    for worker in itertools.cycle(range(workers)):
-        if chunk := held.pop(worker, None):
-            pieces = [(b - a, time_s(worker, a, b)) for a, b in itertools.pairwise(chunk.bounds)]
-            technique.record(Timing(worker, pieces, overhead_s, chunk.start))
+    running: dict[int, Chunk] = {}
+    for rank in itertools.cycle(range(workers)):
+        if chunk := running.pop(rank, None):
+            pieces = [
+                (stop - start, time_s(rank, start, stop))
+                for start, stop in itertools.pairwise(chunk.bounds)
+            ]
+            technique.record(Timing(rank, pieces, overhead_s, chunk.start))
         if chunker.remaining:
-            held[worker] = chunker.cut(worker)
-            yield held[worker]
-        elif not held:
+            running[rank] = chunker.cut(rank)
+            yield running[rank]
+        elif not running:
             return

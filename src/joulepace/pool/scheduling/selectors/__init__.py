@@ -1,3 +1,4 @@
-"""Selectors: which technique runs a loop next. Each loop has its own. No I/O."""
+"""A selector chooses the technique for each call of one loop. No selector does I/O."""
 
+# These are the names of the schedules that learn which technique to use.
 SELECTORS = ("auto", "q-learning", "sarsa")

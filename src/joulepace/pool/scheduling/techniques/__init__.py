@@ -1,22 +1,21 @@
-"""The table of techniques. docs/schedules.md gives their formulas."""
+"""Lists the techniques by the names that users give them. docs/schedules.md has the formulas."""
 
 from collections.abc import Callable
 
-from joulepace.pool.scheduling.techniques import adaptive, profiled, weighted
-from joulepace.pool.scheduling.techniques import nonadaptive as plain
+from joulepace.pool.scheduling.techniques import adaptive, nonadaptive, statistical, weighted
 from joulepace.pool.scheduling.techniques.base import Technique
 
 TECHNIQUES: dict[str, Callable[[], Technique]] = {
-    "static": plain.Static,
-    "ss": plain.Ss,
-    "fsc": profiled.Fsc,
-    "mfsc": plain.Mfsc,
-    "gss": plain.Gss,
-    "tss": plain.Tss,
-    "fac": profiled.Fac,
+    "static": nonadaptive.Static,
+    "ss": nonadaptive.Ss,
+    "fsc": statistical.Fsc,
+    "mfsc": nonadaptive.Mfsc,
+    "gss": nonadaptive.Gss,
+    "tss": nonadaptive.Tss,
+    "fac": statistical.Fac,
     "fac2": weighted.Fac2,
-    "tfss": plain.Tfss,
-    "tap": profiled.Tap,
+    "tfss": nonadaptive.Tfss,
+    "tap": statistical.Tap,
     "wf": weighted.Wf,
     "awf": weighted.Awf,
     "awf-b": weighted.AwfB,
@@ -25,7 +24,7 @@ TECHNIQUES: dict[str, Callable[[], Technique]] = {
     "awf-e": weighted.AwfE,
     "af": adaptive.Af,
     "maf": adaptive.Maf,
-    "fractiling": plain.Fractiling,
+    "fractiling": nonadaptive.Fractiling,
 }
-# What the selectors of Dhandayuthapani's thesis choose from.
+# `q-learning` and `sarsa` choose among these, as in Dhandayuthapani's thesis.
 THESIS_TECHNIQUES = ("static", "fsc", "gss", "fac", "af", "awf-b", "awf-c")

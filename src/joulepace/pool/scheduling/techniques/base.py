@@ -1,4 +1,4 @@
-"""What a technique is asked, and what it is told."""
+"""Defines the interface of a technique, and the records that it is given."""
 
 import abc
 from collections.abc import Sequence
@@ -14,73 +14,112 @@ TIMED_PIECES = 4
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
+    """Divide and round up, exactly for integers of any size."""
     return -(-numerator // denominator)
 
 
 @public
 class Turn(NamedTuple):
-    """One request for a chunk."""
+    """A `Turn` is one worker's request for a chunk, which `Technique.size` answers.
+
+    Attributes:
+        n: The number of iterations in the whole call.
+        workers: The number of workers that the call began with, including a caller that computes.
+        worker: The rank of the worker that asks, from 0 to `workers - 1`. A worker that joins
+            during the call takes the rank of one that has left, or else shares a rank.
+        remaining: The number of iterations that are not yet in a chunk, which is at least 1. For a
+            tiled technique, it counts only the tile from which this chunk will be cut.
+        issued: The number of chunks that have been handed out in this call so far.
+    """
 
     n: int
     workers: int
     worker: int
     remaining: int
-    # Chunks handed out so far.
     issued: int
 
     @property
     def opens_batch(self) -> bool:
+        """Tell whether this is the first request of a batch, which is `workers` requests long."""
         return self.issued % self.workers == 0
 
     @property
     def probe_size(self) -> int:
-        """For a technique that has no timings yet."""
+        """Return a tenth of a worker's share, rounded up, which suits a chunk without timings."""
         return ceil_div(self.n, 10 * self.workers)
 
 
 @public
 class Timing(NamedTuple):
-    """One finished chunk."""
+    """A `Timing` tells `Technique.record` how long one finished chunk took.
+
+    Attributes:
+        worker: The rank of the worker that computed the chunk.
+        pieces: The iterations and the seconds of each call of the body that the chunk was cut into,
+            in the order of their indices. Their number may differ from `Technique.pieces`.
+        overhead_s: The time that the chunk took beyond that in the body, as for its messages.
+        start: The index of the chunk's first iteration.
+    """
 
     worker: int
-    # (iterations, seconds) for each piece.
     pieces: Sequence[tuple[int, float]]
-    # From handing it out to having its result, less the computing.
     overhead_s: float
-    # Its first index.
     start: int = 0
 
     @property
     def iterations(self) -> int:
+        """Return the number of iterations in the chunk."""
         return sum(size for size, _ in self.pieces)
 
     @property
     def computing_s(self) -> float:
+        """Return the time that the chunk spent inside the body."""
         return sum(seconds for _, seconds in self.pieces)
 
 
 @public
 class Technique(abc.ABC):
-    """Sizes chunks. One object serves one loop, through all of its executions."""
+    """A technique is a rule for the sizes of the chunks into which a loop's calls are cut.
 
-    # Into how many separately timed pieces each chunk is cut.
+    To write one, subclass this and pass an instance as `schedule` to `Pool.loop`. Give each loop an
+    instance of its own, which may carry what it learns from one call to the next. In each call the
+    pool calls `start` once, then `size` for each chunk, and `record` as each chunk finishes. These
+    may run in a thread of the pool's, but never two at once.
+
+        class Thirds(joulepace.Technique):
+            def size(self, turn):
+                return turn.remaining // (3 * turn.workers)
+
+    Attributes:
+        pieces: The number of separately timed pieces into which each chunk is cut, as far as
+            `min_chunk` allows. Raise it to estimate the variance of the iterations' times.
+        tiled: Whether the iterations are first split into one equal range, or tile, for each
+            worker. A worker's chunks come from its own tile, and then from the fullest other.
+    """
+
     pieces = 1
-    # Whether each worker has a stretch of its own. `remaining` is then what is left of the tile.
     tiled = False
 
     def start(self) -> None:  # noqa: B027
-        """An execution of the loop begins."""
+        """Prepare for a new call of the loop."""
 
     @abc.abstractmethod
     def size(self, turn: Turn) -> int:
-        """The dispatcher clamps this to the loop's limits and to what remains."""
+        """Return the number of iterations in the next chunk, as a whole number.
+
+        The pool raises it to the loop's `min_chunk`, which is at least 1, and lowers it to the
+        loop's `max_chunk` and to `turn.remaining`. A call with only one worker does not ask.
+        """
 
     def record(self, timing: Timing) -> None:  # noqa: B027
-        """A chunk has finished."""
+        """Learn from a finished chunk. If two workers ran it, only the first result is reported."""
 
 
 class Compiled(Technique):
-    """It has no tiles or pieces and records nothing, so the dispatcher asks its sizer alone."""
+    """A compiled technique has its formula in a `Sizer`, which the dispatcher calls directly.
+
+    That saves microseconds on each chunk. In return it has no tiles, pieces or timings.
+    """
 
     def __init__(self, sizer: Sizer) -> None:
         self.sizer = sizer
@@ -90,21 +129,22 @@ class Compiled(Technique):
 
 
 class IterationTimes:
-    """The mean and variance of one iteration's time, from the times of pieces.
+    """Estimates the mean and the variance of one iteration's time from the times of pieces.
 
     The mean of n independent iterations has 1/n of their variance, so each piece is weighted by
     its size. With pieces of one iteration, this is the sample variance.
     """
 
     def __init__(self) -> None:
-        self.pieces = 0
+        self._pieces = 0
         self._iterations = 0
         self._total_s = 0.0
         self._squares_s2 = 0.0
 
     def add(self, timing: Timing) -> None:
+        """Count the pieces of a finished chunk."""
         for iterations, seconds in timing.pieces:
-            self.pieces += 1
+            self._pieces += 1
             self._iterations += iterations
             self._total_s += seconds
             self._squares_s2 += seconds**2 / iterations
@@ -115,7 +155,7 @@ class IterationTimes:
 
     @property
     def variance_s2(self) -> float:
-        if self.pieces < 2:
+        if self._pieces < 2:
             return 0.0
-        spread_s2 = self._squares_s2 - self._total_s**2 / self._iterations
-        return max(0.0, spread_s2 / (self.pieces - 1))
+        squared_deviations_s2 = self._squares_s2 - self._total_s**2 / self._iterations
+        return max(0.0, squared_deviations_s2 / (self._pieces - 1))

@@ -1,4 +1,4 @@
-"""Techniques that measure nothing."""
+"""Implements the techniques whose chunk sizes depend on no timings."""
 
 import math
 
@@ -7,28 +7,28 @@ from joulepace.pool.scheduling.techniques.base import Compiled, Technique, Turn,
 
 
 class Static(Compiled):
-    """One chunk for each worker, as equal as can be."""
+    """Static scheduling gives each worker one chunk, as equal in size as can be."""
 
     def __init__(self) -> None:
         super().__init__(EqualShares())
 
 
 class Gss(Technique):
-    """Guided self-scheduling (Polychronopoulos and Kuck)."""
+    """Guided self-scheduling (Polychronopoulos and Kuck) divides what remains by the workers."""
 
     def size(self, turn: Turn) -> int:
         return ceil_div(turn.remaining, turn.workers)
 
 
 class Ss(Technique):
-    """Self-scheduling: every chunk has the minimum size."""
+    """Self-scheduling gives every chunk the minimum size."""
 
     def size(self, turn: Turn) -> int:
         return 1
 
 
 class Mfsc(Technique):
-    """One fixed size, which makes about as many chunks as FAC2 does."""
+    """Modified fixed-size chunking uses the one size that makes about as many chunks as FAC2."""
 
     def size(self, turn: Turn) -> int:
         share = ceil_div(turn.n, turn.workers)
@@ -36,33 +36,33 @@ class Mfsc(Technique):
 
 
 def _trapezoid(turn: Turn) -> tuple[int, int, int]:
-    """The first size, the number of sizes, and the step from each to the next."""
+    """Return the first size of TSS, the number of its sizes, and the decrement between them."""
     first = ceil_div(turn.n, 2 * turn.workers)
     count = max(2, ceil_div(2 * turn.n, first + 1))
     return first, count, (first - 1) // (count - 1)
 
 
 class Tss(Technique):
-    """Trapezoid self-scheduling (Tzen and Ni)."""
+    """Trapezoid self-scheduling (Tzen and Ni) shrinks each chunk by the same decrement."""
 
     def size(self, turn: Turn) -> int:
-        first, _, step = _trapezoid(turn)
-        return first - turn.issued * step
+        first, _, decrement = _trapezoid(turn)
+        return first - turn.issued * decrement
 
 
 class Tfss(Technique):
-    """Trapezoid factoring: a batch gets the mean of as many TSS sizes."""
+    """Trapezoid factoring gives each chunk of a batch the mean size that TSS would give them."""
 
     def size(self, turn: Turn) -> int:
-        first, count, step = _trapezoid(turn)
-        largest = first - turn.issued // turn.workers * turn.workers * step
+        first, count, decrement = _trapezoid(turn)
+        largest = first - turn.issued // turn.workers * turn.workers * decrement
         if largest < 0:
-            largest = first - (count - 1) * step
-        return largest - ceil_div(step * (turn.workers - 1), 2)
+            largest = first - (count - 1) * decrement
+        return largest - ceil_div(decrement * (turn.workers - 1), 2)
 
 
 class Fractiling(Technique):
-    """Each worker halves a tile of its own, and then borrows from the fullest other."""
+    """Fractiling gives a worker half of what is left of its tile, and then of the fullest other."""
 
     tiled = True
 
