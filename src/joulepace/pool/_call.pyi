@@ -43,5 +43,5 @@ class LoopRunner:
     ) -> None:
         """`open_progress(n)` gives a function that is told how many iterations are done."""
 
-    def run(self, n: int, args: tuple[Any, ...]) -> Any:
+    def __call__(self, n: int, *args: Any) -> Any:
         """Run iterations 0 to n - 1, and return their rows in order."""

@@ -2,7 +2,7 @@
 
 All of this is on the path of every call, where a microsecond counts. A call goes as follows:
 
-1. `LoopRunner.run` takes the pool's lock, and checks that the workers are ready.
+1. `LoopRunner`, the base of `Loop`, takes the pool's lock and gets the workers ready.
 2. The autotuner chooses a technique, or a serial run in the caller.
 3. `Execution` carries out the dispatcher's assignments: the sender ships chunks to the workers, the
    caller computes its own, and the back end's events go to the dispatcher until it is done.
@@ -23,9 +23,12 @@ from joulepace.worker._results cimport all_read_only, call_body, join_rows
 from joulepace.common.clock cimport monotonic_s
 from joulepace.worker.payloads._fast cimport unpack as unpack_fast
 
+from typing import Annotated
+
 import numpy as np
 
 from joulepace.common.errors import JoulepaceError
+from joulepace.common.schema import Rule, check
 from joulepace.pool.backends import base as backends
 from joulepace.pool.dispatch_thread import DispatchThread
 from joulepace.pool.scheduling import _dispatcher
@@ -43,6 +46,8 @@ cdef double WORKER_CHECK_S = 0.25
 cdef double MAX_POLL_S = backends.MAX_POLL_S, MIN_POLL_S = 0.001
 cdef double WORKER_WAIT_S = backends.WORKER_WAIT_S
 cdef long CALLER = _dispatcher.CALLER
+
+LENGTH = Annotated[int, Rule("a whole number, 0 or more", lambda value: value >= 0)]
 
 cdef enum:
     # A serial call reports its progress this many times.
@@ -101,7 +106,6 @@ cdef class PoolState:
         self.end_step(succeeded)
 
 
-@cython.final
 cdef class LoopRunner:
     cdef object _runtime, _backend, _timeout_s, _open_progress
     cdef Autotuner _autotuner
@@ -128,8 +132,10 @@ cdef class LoopRunner:
         self._last_n = 1
         self._last_s = INFINITY
 
-    def run(self, n, tuple args):
+    def __call__(self, n, *args):
         cdef bint has_workers, is_nested, succeeded = False
+        if type(n) is not int or n < 0:
+            n = check("n", LENGTH, n)
         with self._runtime.lock:
             has_workers = self._prepare_workers()
             if n == 0:

@@ -3,10 +3,9 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 from joulepace.common.public import public
-from joulepace.common.schema import Rule, check
 from joulepace.pool._call import LoopRunner
 from joulepace.pool.runtime import PoolRuntime
 from joulepace.pool.scheduling._autotuner import Autotuner
@@ -16,15 +15,13 @@ from joulepace.pool.stats import LoopStats
 Body = Callable[..., Any]
 Progress = Callable[[int, int], object] | bool | None
 
-_Length = Annotated[int, Rule("a whole number, 0 or more", lambda value: value >= 0)]
-
 
 @public
-class Loop:
+class Loop(LoopRunner):
     """One parallel loop of a program. `Pool.loop` makes it, and it is called as `loop(n, *args)`.
 
-    It keeps what it learns about its schedule from call to call, so make it once, outside of the
-    time steps.
+    The call runs iterations 0 to n - 1, and returns their rows in order. A loop keeps what it
+    learns about its schedule from call to call, so make it once, outside of the time steps.
     """
 
     def __init__(
@@ -40,20 +37,12 @@ class Loop:
         self._definition = name, autotuner.limits, body
         self._stats, observers = runtime.create_observers(self, name, autotuner)
         open_progress = partial(_open_progress, progress, name) if progress else None
-        self._runner = LoopRunner(
-            runtime, body, items, autotuner, observers, timeout_s, open_progress
-        )
+        super().__init__(runtime, body, items, autotuner, observers, timeout_s, open_progress)
 
     @property
     def stats(self) -> LoopStats:
         """The calls, time, techniques and energy of this loop so far."""
         return self._stats.stats()
-
-    def __call__(self, n: int, *args: Any) -> Any:
-        """Run iterations 0 to n - 1, and return their rows in order."""
-        if type(n) is not int or n < 0:
-            n = check("n", _Length, n)
-        return self._runner.run(n, args)
 
     def __getstate__(self) -> tuple[str, ChunkLimits, Body]:
         # A body that is a method takes along its object, which may well hold this loop.

@@ -3,7 +3,7 @@
 cimport cython
 
 from joulepace.worker.protocol._packets cimport ChunkRequest, ChunkResult, ChunkTask, Payload
-from joulepace.worker._results cimport all_read_only, call_body, read_only
+from joulepace.worker._results cimport call_body, freeze_unpacked, read_only
 from joulepace.common.clock cimport monotonic_s
 from joulepace.worker.payloads._fast cimport FastPacker, unpack as unpack_fast
 
@@ -123,7 +123,7 @@ cdef class ChunkHandler:
             self._globals = None
         if self._unset_globals:
             self._unset_globals = user_modules.set_globals(self._unset_globals)
-        self._args = all_read_only(values)
+        self._args = freeze_unpacked(values)
         self._body = body if self._run_body is None else partial(self._run_body, body)
 
     cdef tuple _compute(self, ChunkTask task):

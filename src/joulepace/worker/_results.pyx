@@ -1,5 +1,6 @@
 """Calls a loop's body, checks the rows that it returns, and joins them."""
 
+from cpython.list cimport PyList_GET_ITEM
 from cpython.object cimport PyObject, PyObject_CallObject, PyObject_TypeCheck, PyTypeObject
 from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.string cimport memcmp, memcpy
@@ -18,6 +19,8 @@ cdef extern from "Python.h":
     Py_ssize_t reference_count "Py_REFCNT" (PyObject*)
 
 cdef object ndarray = np.ndarray, empty = np.empty
+# Asking a dtype whether its items are plain bytes takes a while, so the last that was is kept.
+cdef object last_plain_dtype = None
 
 
 cdef check_array_layout():
@@ -62,6 +65,17 @@ cpdef object read_only(object value):
 
 cpdef tuple all_read_only(args):
     return tuple([read_only(arg) for arg in args])
+
+
+cdef tuple freeze_unpacked(list values):
+    """Do what `all_read_only` does, but without a view of any array that only this list holds."""
+    cdef Py_ssize_t index
+    for index in range(len(values)):
+        if reference_count(PyList_GET_ITEM(values, index)) == 1 and is_array(values[index]):
+            fields(values[index]).flags &= ~WRITEABLE
+        else:
+            values[index] = read_only(values[index])
+    return tuple(values)
 
 
 cdef bint has_own_memory(object array) except -1:
@@ -147,13 +161,19 @@ cpdef object join_rows(list parts):
 
 cdef bint are_contiguous(list parts) except -1:
     """Tell whether the arrays' bytes, one after the other, are those of the joined array."""
+    global last_plain_dtype
     cdef PyObject* dtype = fields(parts[0]).dtype
     for part in parts:
         if type(part) is not ndarray or fields(part).dtype != dtype:
             return False
         if not fields(part).flags & C_ORDER:
             return False
-    return (<object>dtype).isbuiltin == 1 and not (<object>dtype).hasobject
+    if <object>dtype is last_plain_dtype:
+        return True
+    if (<object>dtype).isbuiltin != 1 or (<object>dtype).hasobject:
+        return False
+    last_plain_dtype = <object>dtype
+    return True
 
 
 cdef object concatenate_contiguous(list parts):

@@ -99,7 +99,9 @@ class ProcessBackend(Backend):
         events: list[Event] = received  # type: ignore[assignment]
         if self._starting:
             events = self._accept_new_workers(received)
-        if timeout_s and not events:
+        if events:
+            return events
+        if timeout_s:
             events = self._sleep(timeout_s)
         if time.monotonic() > self._health_check_due_s:
             self._health_check_due_s = time.monotonic() + HEALTH_CHECK_S

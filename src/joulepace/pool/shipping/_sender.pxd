@@ -18,7 +18,9 @@ cdef class TaskSender:
     cdef object _items, _constants, _module_globals
     cdef object _send, _released_keys
     cdef dict _workers, _constant_snapshots
-    cdef bint _shares_machine, _has_followed_body
+    cdef bint _shares_machine
+    # This is None until the first call has found the variables that the body can reach.
+    cdef Snapshot _globals_snapshot
     cdef FastPacker _packer
     # The body as the workers store it, with its snapshot and the keys that it needs, or else None.
     cdef object _stored_body, _body_key

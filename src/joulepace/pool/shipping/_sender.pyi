@@ -20,6 +20,11 @@ class Snapshot:
     ) -> None:
         """Expect these values in dicts and attributes, these lengths, and these checks to pass."""
 
+    def extended(
+        self, attributes: list[tuple[Any, str, Any]], lengths: list[tuple[Any, int]]
+    ) -> Snapshot:
+        """Return a snapshot that covers these too."""
+
     def is_current(self) -> bool:
         """Tell whether all that was recorded is still as it was."""
 

@@ -43,6 +43,11 @@ cdef class Snapshot:
         self._lengths = lengths
         self._checks = checks
 
+    def extended(self, list attributes, list lengths):
+        return Snapshot(
+            self._entries, self._attributes + attributes, self._lengths + lengths, self._checks
+        )
+
     cpdef bint is_current(self) except -1:
         # A table is not typed as a dict, since the globals of a function may be a subclass.
         for table, key, value in self._entries:
@@ -181,10 +186,11 @@ cdef class TaskSender:
             self.environment = local_environment.capture()
         else:
             self.environment = remote_environment.capture()
-        if not self._has_followed_body:
+        if self._globals_snapshot is None:
             self._module_globals.follow(self.body)
-        self.sources, self.globals_payload = self._module_globals.capture()
-        self._has_followed_body = True
+        if self._globals_snapshot is None or not self._globals_snapshot.is_current():
+            captured = self._module_globals.capture()
+            self.sources, self.globals_payload, self._globals_snapshot = captured
         if self._constant_snapshots:
             self._constants.check_unchanged(self.constant_keys)
 

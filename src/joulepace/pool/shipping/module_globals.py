@@ -42,8 +42,11 @@ class GlobalsTracker:
         if len(self._values) > count:
             self._snapshot = None
 
-    def capture(self) -> tuple[ModuleSources, Payload]:
-        """Return the user's modules and their variables, each the same object until it changes."""
+    def capture(self) -> tuple[ModuleSources, Payload, Snapshot]:
+        """Return the user's modules and their variables, each the same object until it changes.
+
+        For as long as the snapshot that comes with them is current, the answer stays the same.
+        """
         if len(sys.modules) != self._module_count:
             self._module_count = len(sys.modules)
             self._modules.refresh()
@@ -51,7 +54,10 @@ class GlobalsTracker:
             # It stays None if packing fails, so that the next call fails too.
             self._snapshot = None
             self._payload, self._snapshot = self._pack()
-        return self._modules.sources, self._payload
+        sources = self._modules.sources
+        own_state = [(self._modules, "sources", sources), (self, "_snapshot", self._snapshot)]
+        lengths = [(sys.modules, self._module_count)]
+        return sources, self._payload, self._snapshot.extended(own_state, lengths)
 
     def _pack(self) -> tuple[Payload, Snapshot]:
         variables: list[GlobalVariable] = []
