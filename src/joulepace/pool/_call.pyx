@@ -15,7 +15,8 @@ cimport cython
 from libc.math cimport INFINITY
 
 from joulepace.pool.scheduling._autotuner cimport Autotuner
-from joulepace.pool.scheduling._dispatcher cimport Chunk, Dispatcher
+from joulepace.pool.scheduling._chunker cimport Chunk
+from joulepace.pool.scheduling._dispatcher cimport Dispatcher
 from joulepace.pool.scheduling._observer cimport CallRecord, LoopObserver
 from joulepace.pool.shipping._sender cimport TaskSender
 from joulepace.worker.protocol._packets cimport ChunkRequest, ChunkResult, Received

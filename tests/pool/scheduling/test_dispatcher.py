@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from joulepace import WorkerError
-from joulepace.pool.scheduling._dispatcher import CALLER, Chunker, CostEstimate, Dispatcher
+from joulepace.pool.scheduling._chunker import Chunker
+from joulepace.pool.scheduling._dispatcher import CALLER, CostEstimate, Dispatcher
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.scheduling.techniques import TECHNIQUES
 from joulepace.pool.scheduling.techniques._sizers import CostMap

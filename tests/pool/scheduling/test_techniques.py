@@ -7,7 +7,7 @@ import statistics
 import pytest
 
 from joulepace.pool.scheduling import preview
-from joulepace.pool.scheduling._dispatcher import Chunker
+from joulepace.pool.scheduling._chunker import Chunker
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.scheduling.techniques import TECHNIQUES
 from joulepace.pool.scheduling.techniques.base import IterationTimes, Timing

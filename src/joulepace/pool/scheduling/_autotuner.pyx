@@ -11,7 +11,7 @@ each class of loop size and worker count, which starts from the profiles of the 
 cimport cython
 from libc.math cimport INFINITY
 
-from joulepace.pool.scheduling._dispatcher cimport Chunker
+from joulepace.pool.scheduling._chunker cimport Chunker
 from joulepace.pool.scheduling._observer cimport new_record
 
 from joulepace.common.errors import InputError

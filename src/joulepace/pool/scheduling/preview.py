@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 
-from joulepace.pool.scheduling._dispatcher import Chunk, Chunker
+from joulepace.pool.scheduling._chunker import Chunk, Chunker
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.scheduling.techniques.base import Technique, Timing
 

@@ -1,6 +1,6 @@
 cimport cython
 
-from joulepace.pool.scheduling._dispatcher cimport Chunk
+from joulepace.pool.scheduling._chunker cimport Chunk
 from joulepace.worker.protocol._packets cimport Payload
 from joulepace.worker.payloads._fast cimport FastPacker
 

@@ -2,7 +2,7 @@
 
 from heapq import heappop, heappush
 
-from joulepace.pool.scheduling._dispatcher cimport Chunk
+from joulepace.pool.scheduling._chunker cimport Chunk
 
 from joulepace.pool.scheduling._dispatcher import CALLER
 
