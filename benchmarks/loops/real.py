@@ -1,4 +1,4 @@
-"""Every schedule on the six loads on two real workers, and the simulator's error on the same."""
+"""This benchmark runs every schedule on two real workers, and finds the simulator's error."""
 
 import argparse
 import time
@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 from loads import LOADS, Steps
-from simulated import play, seconds_of
+from simulated import seconds_of, simulate
 from table import SCHEDULES, show
 
 import joulepace
 from joulepace.pool.scheduling.techniques import TECHNIQUES
-from joulepace.sim.loops.cluster import Costs, SimulatedCluster
+from joulepace.sim.loops.cluster import SimulatedCluster, TransportCosts
 
 SIZES = defaultdict(lambda: 1024, qtm=1501, mandelbrot=400, triangles=512)
-# The schedules take turns of this many steps, so that all meet the same moods of the machine.
-TURN_STEPS = 10
+# The schedules alternate in blocks of this many steps, so that all meet the same background load.
+BLOCK_STEPS = 10
 DIRECT = "direct"
 
 
@@ -28,6 +28,7 @@ def _direct(body: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def measure(pool: joulepace.Pool, steps: Steps, rng: Random) -> dict[str, float]:
+    """Return the total seconds of the steps under each schedule, and without a pool."""
     bodies = [call.body for call in steps[0]]
     loops: dict[str, list[Any]] = {
         name: [pool.loop(body, schedule=name) for body in bodies] for name in SCHEDULES
@@ -39,10 +40,10 @@ def measure(pool: joulepace.Pool, steps: Steps, rng: Random) -> dict[str, float]
         for step in steps
     ]
     seconds = dict.fromkeys(loops, 0.0)
-    for first in range(0, len(steps), TURN_STEPS):
+    for first in range(0, len(steps), BLOCK_STEPS):
         for name in rng.sample(list(loops), len(loops)):
             started_s = time.perf_counter()
-            for step in calls[first : first + TURN_STEPS]:
+            for step in calls[first : first + BLOCK_STEPS]:
                 for loop, args in zip(loops[name], step, strict=True):
                     loop(*args)
             seconds[name] += time.perf_counter() - started_s
@@ -62,38 +63,51 @@ def _empty(start: int, stop: int, x: Any) -> Any:
     return x[start:stop]
 
 
-def calibrate(pool: joulepace.Pool, steps: Steps) -> Costs:
-    """From an empty loop in two chunks and in a thousand, and from the body on an empty range."""
-    x, call = np.zeros(1000), steps[0][0]
-    static, ss = (pool.loop(_empty, schedule=name) for name in ("static", "ss"))
-    call_s, ss_s = _median_s(lambda: static(1000, x), 500), _median_s(lambda: ss(1000, x), 30)
+def calibrate(pool: joulepace.Pool, steps: Steps) -> TransportCosts:
+    """Estimate the costs from an empty loop in 2 and in 1,000 chunks, and from an empty range."""
+    x = np.zeros(1000)
+    call = steps[0][0]
+    static = pool.loop(_empty, schedule="static")
+    ss = pool.loop(_empty, schedule="ss")
+    call_s = _median_s(lambda: static(1000, x), 500)
+    ss_s = _median_s(lambda: ss(1000, x), 30)
     # Under `ss` the caller sends and receives two chunks for each of its own: five parts in three.
     part_s = ss_s / 1000 * 3 / 5
     piece_s = _median_s(lambda: call.body(0, 0, *call.args), 200)
-    return Costs(call_s - 4 * part_s, part_s, part_s, 0.0, part_s, part_s, piece_s)
+    return TransportCosts(
+        call_s=call_s - 4 * part_s,
+        receive_s=part_s,
+        send_s=part_s,
+        delay_s=0.0,
+        setup_s=part_s,
+        chunk_s=part_s,
+        piece_s=piece_s,
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=2000, help="tuning used seeds up to 1000")
     seed = parser.parse_args().seed
-    totals, errors = {}, {}
+    totals = {}
+    errors = {}
     with joulepace.Pool(workers=2) as pool:
-        for load, make in LOADS.items():
-            steps = make(SIZES[load], seed)
-            totals[load] = real = measure(pool, steps, Random(seed))
+        for load, steps_of in LOADS.items():
+            steps = steps_of(SIZES[load], seed)
+            real = measure(pool, steps, Random(seed))
+            totals[load] = real
             cluster = SimulatedCluster([1.0, 1.0], calibrate(pool, steps), with_caller=True)
             iterations = sum(len(call.work) for calls in steps for call in calls)
-            played = play(steps, real[DIRECT] / iterations, cluster, tuple(TECHNIQUES), seed)
+            loops = simulate(steps, real[DIRECT] / iterations, cluster, tuple(TECHNIQUES), seed)
             errors[load] = {
-                name: each / real[name] - 1 for name, each in seconds_of(played).items()
+                name: seconds / real[name] - 1 for name, seconds in seconds_of(loops).items()
             }
     show("2 real workers", totals)
     print("\n| Simulated against real | Mean error | Median size | Worst |\n|---|---|---|---|")
-    for load, found in errors.items():
-        worst = max(found, key=lambda name: abs(found[name]))
-        figures = f"{fmean(found.values()):+.1%} | {median(map(abs, found.values())):.1%}"
-        print(f"| {load} | {figures} | {found[worst]:+.1%} (`{worst}`) |")
+    for load, by_name in errors.items():
+        worst = max(by_name, key=lambda name: abs(by_name[name]))
+        figures = f"{fmean(by_name.values()):+.1%} | {median(map(abs, by_name.values())):.1%}"
+        print(f"| {load} | {figures} | {by_name[worst]:+.1%} (`{worst}`) |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The loops that all contenders run."""
+"""Defines the loop bodies that every pool in the comparison runs."""
 
 from typing import Any
 
@@ -10,11 +10,12 @@ HALVES = [(0, N // 2 + 1), (N // 2 + 1, N)]
 
 
 def empty(start: int, stop: int, x: Any) -> Any:
+    """Do next to no work, so that the overhead of a call is what is timed."""
     return x[start:stop] + 1.0
 
 
 def uneven(start: int, stop: int, x: Any) -> Any:
-    """The cost of an iteration rises with the square of its index."""
+    """Do work that rises with the square of an iteration's index."""
     rows = []
     for index in range(start, stop):
         value = float(x[index])
@@ -25,6 +26,6 @@ def uneven(start: int, stop: int, x: Any) -> Any:
 
 
 def ranges(chunks: int) -> list[tuple[int, int]]:
-    """The costliest first, which suits a peer that hands them out in order."""
+    """Return equal ranges, the costliest first, which suits a peer that takes them in order."""
     edges = np.linspace(0, N, chunks + 1).astype(int).tolist()
     return list(zip(edges, edges[1:], strict=False))[::-1]  # noqa: RUF007

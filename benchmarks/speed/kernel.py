@@ -34,14 +34,17 @@ class NumpyFit:
 
     def __call__(self, xf: np.ndarray) -> np.ndarray:
         x, f = xf
-        size, rows = 2 * self._half_width + 1, len(self._ones)
+        size = 2 * self._half_width + 1
+        rows = len(self._ones)
         left, right = x[self._low], x[self._low + size - 1]
         scale = 0.9**0.5 / np.maximum(x - left, right - x)
         near_x, near_f = np.lib.stride_tricks.sliding_window_view(xf, len(x) - size + 1, axis=1)
-        moments, a = np.zeros((2 * TERMS - 1, len(x))), np.zeros((TERMS, len(x)))
+        moments = np.zeros((2 * TERMS - 1, len(x)))
+        a = np.zeros((TERMS, len(x)))
         for first in range(0, size, rows):
             count = min(rows, size - first)
-            (u, difference, weight), ones = self._buffers[:, :count], self._ones[:count]
+            u, difference, weight = self._buffers[:, :count]
+            ones = self._ones[:count]
             self._offsets(near_x[first : first + count], x, u)
             self._offsets(near_f[first : first + count], f, difference)
             u *= scale
@@ -61,7 +64,9 @@ class NumpyFit:
 
     def _offsets(self, near: np.ndarray, own: np.ndarray, out: np.ndarray) -> None:
         k = self._half_width
-        out[:, :k], out[:, k:-k], out[:, -k:] = near[:, :1], near, near[:, -1:]
+        out[:, :k] = near[:, :1]
+        out[:, k:-k] = near
+        out[:, -k:] = near[:, -1:]
         out -= own
 
 
@@ -80,7 +85,8 @@ def solve(upper: list[np.ndarray], a: np.ndarray) -> None:
 def seconds_per_call(call: Callable[[], object]) -> float:
     """Return the mean time of `call` over `TIMING_S`, after one call to warm up."""
     call()
-    calls, started_s = 0, time.perf_counter()
+    calls = 0
+    started_s = time.perf_counter()
     while (spent_s := time.perf_counter() - started_s) < TIMING_S:
         call()
         calls += 1
@@ -90,7 +96,8 @@ def seconds_per_call(call: Callable[[], object]) -> float:
 def measure() -> dict[str, list[float]]:
     """Return each round's seconds per call for `vector` (which runs use), `scalar` and `numpy`."""
     x = np.cumsum(np.random.default_rng(0).uniform(0.001, 0.003, PARTICLES))
-    xf, half_width = np.array([x, np.sin(3 * x)]), space_1d.half_width_for(PARTICLES)
+    xf = np.array([x, np.sin(3 * x)])
+    half_width = space_1d.half_width_for(PARTICLES)
     widest = _mwls.instruction_sets()[0]
 
     def compiled() -> np.ndarray:

@@ -1,4 +1,4 @@
-"""`Pool` beside its peers, on two workers. Name some parts to run only those."""
+"""This benchmark times `Pool` beside its peers on two workers. Name parts to run only those."""
 
 import contextlib
 import multiprocessing
@@ -17,26 +17,26 @@ import bare_zmq
 import numpy as np
 import ranks
 from bodies import N, X, empty, ranges, uneven
-from rounds import TURN_S, fastest, interleaved, show, turns_of
+from rounds import SAMPLE_S, fastest, interleaved, samplers_of, show
 
 import joulepace
 from joulepace.sim.testbed.processes import free_port
 
-Call = Callable[[], object]
+Contender = Callable[[], object]
 FORK = multiprocessing.get_context("fork")
-UNEVEN_TURN_S = 0.15
+UNEVEN_SAMPLE_S = 0.15
 
 
 def by_multiprocessing(pool: Any, body: Any, chunks: int) -> object:
-    return np.concatenate(pool.starmap(body, [(*each, X) for each in ranges(chunks)], 1)[::-1])
+    return np.concatenate(pool.starmap(body, [(*bounds, X) for bounds in ranges(chunks)], 1)[::-1])
 
 
 def by_joblib(parallel: Any, body: Any, chunks: int) -> object:
-    return np.concatenate(parallel((body, (*each, X), {}) for each in ranges(chunks))[::-1])
+    return np.concatenate(parallel((body, (*bounds, X), {}) for bounds in ranges(chunks))[::-1])
 
 
 def by_dask(executor: Any, body: Any, chunks: int) -> object:
-    """Its lightest scheduler with processes, on a ready graph and workers that stay."""
+    """Run Dask's lightest scheduler with processes, on a ready graph and persistent workers."""
     from dask.multiprocessing import get
 
     graph = {f"c{start}": (body, start, stop, X) for start, stop in ranges(chunks)}
@@ -45,8 +45,10 @@ def by_dask(executor: Any, body: Any, chunks: int) -> object:
 
 
 @contextlib.contextmanager
-def peers(body: Any, chunk_counts: tuple[int, ...], turn_s: float) -> Iterator[dict[str, Call]]:
-    """Each at the best of its settings."""
+def peers(
+    body: Any, chunk_counts: tuple[int, ...], sample_s: float
+) -> Iterator[dict[str, Contender]]:
+    """Yield a call of the body through each peer, at the fastest of that peer's settings."""
     import joblib
 
     with contextlib.ExitStack() as stack:
@@ -57,17 +59,17 @@ def peers(body: Any, chunk_counts: tuple[int, ...], turn_s: float) -> Iterator[d
         ]
         ways = {
             "multiprocessing": [partial(by_multiprocessing, enter(FORK.Pool(2)))],
-            "joblib": [partial(by_joblib, each) for each in parallels],
+            "joblib": [partial(by_joblib, parallel) for parallel in parallels],
             "Dask": [partial(by_dask, enter(ProcessPoolExecutor(2, FORK)))],
         }
         best = {}
         for peer, runs in ways.items():
             settings = {
-                f"{chunks} {at}": partial(run, body, chunks)
-                for at, run in enumerate(runs)
+                f"{chunks} {index}": partial(run, body, chunks)
+                for index, run in enumerate(runs)
                 for chunks in chunk_counts
             }
-            name = fastest(settings, turn_s)
+            name = fastest(settings, sample_s)
             assert np.array_equal(settings[name](), body(0, N, X))
             best[f"{peer}, {name.split()[0]} chunks"] = settings[name]
         yield best
@@ -75,7 +77,9 @@ def peers(body: Any, chunk_counts: tuple[int, ...], turn_s: float) -> Iterator[d
 
 @contextlib.contextmanager
 def lent_pool() -> Iterator[joulepace.Pool]:
-    address, command = f"tcp://127.0.0.1:{free_port()}", [sys.executable, "-m", "joulepace"]
+    """Yield a pool of two workers that a controller and an agent on loopback have lent."""
+    address = f"tcp://127.0.0.1:{free_port()}"
+    command = [sys.executable, "-m", "joulepace"]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         Path(folder, "c.toml").write_text(f'listen = "{address}"')
         agent = f"agent --controller {address} --root . --state-dir . --workers 2 --worker-user"
@@ -88,30 +92,32 @@ def lent_pool() -> Iterator[joulepace.Pool]:
         yield stack.enter_context(joulepace.Pool.connect(address))
 
 
-def flawless(pool: joulepace.Pool, turn: Callable[[], float]) -> Callable[[], float]:
-    """The best that the cores allow: each runs the serial turn at once, and their speeds add up."""
-    loop = pool.loop(lambda *_: [turn()], schedule="static")
+def ideal_split(pool: joulepace.Pool, serial_sampler: Callable[[], float]) -> Callable[[], float]:
+    """Return a sampler of the ideal time: both cores run serially at once, and their speeds add."""
+    loop = pool.loop(lambda *_: [serial_sampler()], schedule="static")
     return lambda: 1 / sum(1 / seconds for seconds in loop(2))
 
 
 def empty_loop() -> None:
+    """Compare the overhead of a call on one machine."""
     with (
-        peers(empty, (2,), TURN_S) as others,
+        peers(empty, (2,), SAMPLE_S) as others,
         joulepace.Pool(2) as pool,
         ranks.job("bare") as bare,
         ranks.job("pooled") as pooled,
     ):
         loop = pool.loop(empty, schedule="static")
-        turns = turns_of({"`Pool`": partial(loop, N, X), **others})
-        turns["`Pool.mpi`"] = partial(pooled, "empty", TURN_S)
-        turns["bare mpi4py"] = partial(bare, "empty", TURN_S)
-        seconds = interleaved(turns)
+        samplers = samplers_of({"`Pool`": partial(loop, N, X), **others})
+        samplers["`Pool.mpi`"] = partial(pooled, "empty", SAMPLE_S)
+        samplers["bare mpi4py"] = partial(bare, "empty", SAMPLE_S)
+        seconds = interleaved(samplers)
     show("Empty loop", seconds, "`Pool`")
     mpi = {name: seconds[name] for name in ("`Pool`", "`Pool.mpi`", "bare mpi4py")}
     show("Empty loop", mpi, "bare mpi4py")
 
 
 def empty_loop_over_tcp() -> None:
+    """Compare the overhead of a call on lent workers with that of bare pyzmq."""
     with (
         bare_zmq.round_trip(encrypted=False) as bare,
         bare_zmq.round_trip(encrypted=True) as encrypted,
@@ -119,20 +125,21 @@ def empty_loop_over_tcp() -> None:
     ):
         ours = partial(pool.loop(empty, schedule="static"), N, X)
         calls = {"`Pool.connect`": ours, "bare pyzmq": bare, "bare pyzmq with CURVE": encrypted}
-        show("Empty loop over TCP", interleaved(turns_of(calls)), "bare pyzmq")
+        show("Empty loop over TCP", interleaved(samplers_of(calls)), "bare pyzmq")
 
 
 def uneven_loop() -> None:
+    """Compare how well each pool balances an uneven loop."""
     with (
-        peers(uneven, (2, 4, 6, 8, 12, 16, 32), UNEVEN_TURN_S / 2) as others,
+        peers(uneven, (2, 4, 6, 8, 12, 16, 32), UNEVEN_SAMPLE_S / 2) as others,
         joulepace.Pool(2) as pool,
         ranks.job("bare") as bare,
     ):
         calls = {"`Pool`": partial(pool.loop(uneven), N, X), "serial": partial(uneven, 0, N, X)}
-        turns = turns_of(calls | others, UNEVEN_TURN_S)
-        turns["mpi4py, in halves"] = partial(bare, "uneven", UNEVEN_TURN_S)
-        turns["a flawless split"] = flawless(pool, turns["serial"])
-        show("Uneven loop", interleaved(turns), "`Pool`")
+        samplers = samplers_of(calls | others, UNEVEN_SAMPLE_S)
+        samplers["mpi4py, in halves"] = partial(bare, "uneven", UNEVEN_SAMPLE_S)
+        samplers["a flawless split"] = ideal_split(pool, samplers["serial"])
+        show("Uneven loop", interleaved(samplers), "`Pool`")
 
 
 def sine(start: int, stop: int, x: Any) -> Any:
@@ -140,22 +147,23 @@ def sine(start: int, stop: int, x: Any) -> Any:
 
 
 def never_slower() -> None:
-    """A loop is allowed 5% and 5 µs more than the direct call of the same round."""
+    """Compare `auto` with a direct call of the body, over which it is allowed 5% and 5 µs."""
     print("\n| `auto` on sines of | Direct, µs | Loop, µs | Over the allowed | Most used |")
     print("|---" * 5 + "|")
     with joulepace.Pool(2) as pool:
         for n in (1, 100, 1000, 3000, 10_000, 30_000, 100_000, 1_000_000):
-            x, loop = np.linspace(0, 1, n), pool.loop(sine)
+            x = np.linspace(0, 1, n)
+            loop = pool.loop(sine)
             calls = {"direct": partial(sine, 0, n, x), "loop": partial(loop, n, x)}
-            seconds = interleaved(turns_of(calls)).values()
-            direct, ours = (1e6 * statistics.median(each) for each in seconds)
+            seconds = interleaved(samplers_of(calls)).values()
+            direct, ours = (1e6 * statistics.median(samples) for samples in seconds)
             share = statistics.median(b / (1.05 * a + 5e-6) for a, b in zip(*seconds, strict=True))
             used = max(loop.stats.techniques, key=loop.stats.techniques.__getitem__)
             print(f"| {n:,} | {direct:,.1f} | {ours:,.1f} | {share:.2f} | `{used}` |")
 
 
 def memory_mb(pids: set[int]) -> float:
-    """Each page once, however many share it."""
+    """Return the memory of some processes, in which a page that they share counts once."""
     lines = (
         line for pid in pids for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
     )
@@ -163,7 +171,7 @@ def memory_mb(pids: set[int]) -> float:
 
 
 def read_all(start: int, stop: int, x: Any, pids: set[int], folder: str) -> list[float]:
-    """It measures once every process has read all of `x`, and while all of them still hold it."""
+    """Measure the memory once every process has read all of `x`, and while all still hold it."""
     x.sum()
     for stage in ("read", "measured"):
         held_mb = memory_mb(pids) if stage == "measured" else 0.0
@@ -174,6 +182,7 @@ def read_all(start: int, stop: int, x: Any, pids: set[int], folder: str) -> list
 
 
 def large_argument() -> None:
+    """Measure how much memory a large argument takes as the workers grow in number."""
     print("\n| Workers | Memory added by a call with a 100 MB argument, MB |\n|---|---|")
     x = np.ones(12_500_000)
     for workers in (2, 4, 8):
@@ -185,13 +194,18 @@ def large_argument() -> None:
 
 
 def crowded_and_large() -> None:
+    """Time a pool with more workers than cores, and loops with millions of iterations."""
     with joulepace.Pool(2) as two, joulepace.Pool(8) as eight:
         pools = {"2 workers": two, "8 workers": eight}
         calls = {name: partial(pool.loop(uneven), N, X) for name, pool in pools.items()}
-        show("Uneven loop on 2 cores", interleaved(turns_of(calls, UNEVEN_TURN_S), 9), "2 workers")
+        show(
+            "Uneven loop on 2 cores",
+            interleaved(samplers_of(calls, UNEVEN_SAMPLE_S), 9),
+            "2 workers",
+        )
         loop = two.loop(sine, schedule="fac2")
         calls = {f"{n:,}": partial(loop, n, np.linspace(0, 1, n)) for n in (10**6, 10**7)}
-        show("Sines under `fac2`", interleaved(turns_of(calls, UNEVEN_TURN_S), 9), "1,000,000")
+        show("Sines under `fac2`", interleaved(samplers_of(calls, UNEVEN_SAMPLE_S), 9), "1,000,000")
 
 
 PLANE = {
@@ -204,7 +218,7 @@ PLANE = {
 
 
 def qtm() -> None:
-    """Whole runs with fresh learners, so exploration counts."""
+    """Time whole QTM runs with fresh selectors, so that their exploration counts."""
 
     def step_s(pool: joulepace.Pool, case: Any, particles: int, steps: int) -> float:
         return joulepace.qtm.run(case, pool=pool, particles=particles, steps=steps).seconds / steps
@@ -212,17 +226,23 @@ def qtm() -> None:
     with joulepace.Pool(1) as serial, joulepace.Pool(2) as two:
         for title, *size in [("1,501", None, 1501, 2000), ("10,000 in 2-D", PLANE, 10_000, 60)]:
             pools = {"serial": serial, "2 workers": two}
-            turns = {name: partial(step_s, pool, *size) for name, pool in pools.items()}
-            turns["a flawless split"] = flawless(two, turns["serial"])
-            show(f"A QTM step, {title}", interleaved(turns, 9), "2 workers")
+            samplers = {name: partial(step_s, pool, *size) for name, pool in pools.items()}
+            samplers["a flawless split"] = ideal_split(two, samplers["serial"])
+            show(f"A QTM step, {title}", interleaved(samplers, 9), "2 workers")
 
 
 PARTS = (
-    *(empty_loop, empty_loop_over_tcp, uneven_loop, never_slower),
-    *(large_argument, crowded_and_large, qtm),
+    empty_loop,
+    empty_loop_over_tcp,
+    uneven_loop,
+    never_slower,
+    large_argument,
+    crowded_and_large,
+    qtm,
 )
 
 if __name__ == "__main__":
+    wanted = sys.argv[1:]
     for part in PARTS:
-        if part.__name__ in (sys.argv[1:] or [part.__name__]):
+        if not wanted or part.__name__ in wanted:
             part()

@@ -1,6 +1,6 @@
-"""Runs under `mpiexec -n 2`, and times a turn of whatever a line on its input names.
+"""Runs under `mpiexec -n 2`, and times one sample of the body that each line of input names.
 
-Between turns its ranks sleep, so that they take no core from the other contenders.
+Between samples its ranks sleep, so that they take no core from the other contenders.
 """
 
 import contextlib
@@ -19,36 +19,39 @@ import joulepace
 
 # Open MPI refuses root unless it is told twice.
 ENV = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-NAP_S = 0.02
+POLL_S = 0.02
 
 
 @contextlib.contextmanager
 def job(kind: str) -> Iterator[Callable[[str, float], float]]:
-    """Gives a function that runs one turn of a body."""
+    """Start a "bare" or a "pooled" MPI job, and yield a function that times a sample of a body."""
     command = ["mpiexec", "-n", "2", sys.executable, __file__, kind]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | ENV
     ) as process:
 
-        def turn(body: str, turn_s: float) -> float:
+        def sample(body: str, sample_s: float) -> float:
             assert process.stdin
             assert process.stdout
-            print(body, turn_s, file=process.stdin, flush=True)
+            print(body, sample_s, file=process.stdin, flush=True)
             return float(process.stdout.readline())
 
-        yield turn
+        yield sample
 
 
-def orders() -> Iterator[tuple[str, float]]:
+def requests() -> Iterator[tuple[str, float]]:
+    """Yield the name of a body and the length of a sample, from each line of input."""
     for line in sys.stdin:
-        yield line.split()[0], float(line.split()[1])
+        body, sample_s = line.split()
+        yield body, float(sample_s)
 
 
 def pooled() -> None:
+    """Run each requested body through `Pool.mpi`."""
     with joulepace.Pool.mpi() as pool:
-        for body, turn_s in orders():
+        for body, sample_s in requests():
             loop = pool.loop(getattr(bodies, body), schedule="static")
-            print(seconds_per_call(lambda: loop(bodies.N, bodies.X), turn_s), flush=True)  # noqa: B023
+            print(seconds_per_call(lambda: loop(bodies.N, bodies.X), sample_s), flush=True)  # noqa: B023
 
 
 def bare() -> None:
@@ -56,29 +59,32 @@ def bare() -> None:
     from mpi4py import MPI
 
     comm = MPI.COMM_WORLD
-    x, result = bodies.X.copy(), np.empty(bodies.N)
+    x = bodies.X.copy()
+    result = np.empty(bodies.N)
     start, stop = bodies.HALVES[comm.rank]
     gathered = [result, [b - a for a, b in bodies.HALVES]]
 
     def call(body: Any) -> bool:
         comm.Bcast(x)
+        # A negative first element ends the sample.
         if x[0] < 0:
             return False
         comm.Gatherv(body(start, stop, x), gathered)
         return True
 
-    if comm.rank:
+    if comm.rank != 0:
         while True:
             while not comm.Iprobe():
-                time.sleep(NAP_S)
+                time.sleep(POLL_S)
             if not (name := comm.recv()):
                 return
             while call(getattr(bodies, name)):
                 pass
-    for name, turn_s in orders():
+    for name, sample_s in requests():
         comm.send(name, 1)
-        body, x[0] = getattr(bodies, name), 0
-        seconds = seconds_per_call(lambda: call(body), turn_s)  # noqa: B023
+        body = getattr(bodies, name)
+        x[0] = 0
+        seconds = seconds_per_call(lambda: call(body), sample_s)  # noqa: B023
         x[0] = -1
         call(body)
         print(seconds, flush=True)

@@ -154,7 +154,7 @@ class PoolRuntime:
     def stats(self) -> PoolStats:
         """Return the steps and the energy of the whole pool."""
         return PoolStats(
-            objective=self._objective.objective,
+            objective=self._objective.name,
             steps=self.state.steps,
             late_steps=self._energy.late_steps(),
             **vars(self._energy.usage()),

@@ -1,4 +1,4 @@
-"""The frequency controller on any hardware, against a plant simpler than the simulated rack."""
+"""These tests run the frequency controller on arbitrary hardware, against a simple plant."""
 
 from collections import Counter
 
@@ -12,46 +12,51 @@ from joulepace.wire.node_info import CoreKind, Hardware, LentNode, Reading
 
 
 class Plant:
-    """Work goes to whoever is free, and each kind of core is half as fast as the one before."""
+    """Stands in for a pool and its boards, as the controller's `Actuator`.
 
-    def __init__(self, goal, nodes, slots):
-        self.controller, self.now_s, self.resting = FrequencyController(goal, self), 0.0, ()
+    Work goes to whichever worker is free, and each kind of core is half as fast as the one before.
+    """
+
+    def __init__(self, objective, nodes, slots):
+        self.controller = FrequencyController(objective, self)
+        self.now_s = 0.0
+        self._idle_workers = ()
         self.controller.on_nodes(nodes)
         self._nodes = {node.name: node for node in nodes}
-        self._places = [(node.name, slot) for node in nodes for slot in range(slots)]
+        self._labels = [(node.name, slot) for node in nodes for slot in range(slots)]
 
     def worker_slots(self):
-        return {place: place for place in self._places}
+        return {label: label for label in self._labels}
 
     def on_new_freqs(self):
         pass
 
-    def set_idle_workers(self, workers):
-        self.resting = workers
+    def set_idle_workers(self, labels):
+        self._idle_workers = labels
 
     def rescale(self, ratio_of):
-        assert all(0 < ratio_of(place) < 1e6 for place in self._places)
+        assert all(0 < ratio_of(label) < 1e6 for label in self._labels)
 
-    def share_of_top(self, name, rank):
-        kinds, asked = (
-            self._nodes[name].hardware.kinds,
-            self.controller.freqs_khz(self.now_s).get(name),
-        )
-        return asked[rank] / max(kinds[rank].freqs_khz) if asked else 1.0
+    def share_of_top(self, name, kind_index):
+        kinds = self._nodes[name].hardware.kinds
+        asked = self.controller.freqs_khz(self.now_s).get(name)
+        return asked[kind_index] / max(kinds[kind_index].freqs_khz) if asked else 1.0
 
     def step(self, work_s):
         self.controller.begin_step(self.now_s)
-        speeds, power_w = {}, Counter()
-        for name, slot in set(self._places) - set(self.resting):
-            rank = (self._nodes[name].hardware.worker_kinds or [0] * 9)[slot]
-            share = self.share_of_top(name, rank)
-            speeds[name, slot] = share / 2**rank
-            power_w[name] += share**3 / 3**rank
+        speeds = {}
+        power_w = Counter()
+        for name, slot in set(self._labels) - set(self._idle_workers):
+            kind_index = (self._nodes[name].hardware.worker_kinds or [0] * 9)[slot]
+            share = self.share_of_top(name, kind_index)
+            speeds[name, slot] = share / 2**kind_index
+            power_w[name] += share**3 / 3**kind_index
         seconds = work_s / sum(speeds.values())
         self.now_s += seconds + 0.1
         self.controller.on_call(100, seconds, dict.fromkeys(speeds, seconds), is_trial=False)
         for name, node in self._nodes.items():
-            reading = Reading(name, node.basis and 0.5 + power_w[name], seconds + 0.1, leased=True)
+            node_w = 0.5 + power_w[name] if node.basis else None
+            reading = Reading(name, node_w, seconds + 0.1, leased=True)
             self.controller.on_reading(reading, self.now_s)
         self.controller.end_step(self.now_s - 0.1)
         return seconds
@@ -59,17 +64,23 @@ class Plant:
 
 @st.composite
 def racks(draw):
-    slots, nodes = draw(st.integers(1, 4)), []
-    for at in range(draw(st.integers(1, 4))):
-        lists = draw(st.lists(st.lists(st.integers(1, 50), min_size=1, max_size=40), max_size=3))
-        kinds = tuple(
-            CoreKind("kind", (rank,), 2, tuple(100_000 * each for each in listed))
-            for rank, listed in enumerate(lists)
+    """Draw some nodes of any hardware, and the number of workers on each."""
+    slots = draw(st.integers(1, 4))
+    nodes = []
+    for number in range(draw(st.integers(1, 4))):
+        freq_lists = draw(
+            st.lists(st.lists(st.integers(1, 50), min_size=1, max_size=40), max_size=3)
         )
-        ranks = tuple(draw(st.integers(0, len(kinds) - 1)) for _ in range(slots)) if kinds else ()
+        kinds = tuple(
+            CoreKind("kind", (kind_index,), 2, tuple(100_000 * multiple for multiple in multiples))
+            for kind_index, multiples in enumerate(freq_lists)
+        )
+        worker_kinds = (
+            tuple(draw(st.integers(0, len(kinds) - 1)) for _ in range(slots)) if kinds else ()
+        )
         refusal = draw(st.sampled_from([None, None, "no"])) if kinds else "no"
         basis = draw(st.sampled_from(["measured", "measured", None]))
-        nodes.append(LentNode(f"n{at}", "board", basis, Hardware(kinds, ranks), refusal))
+        nodes.append(LentNode(f"n{number}", "board", basis, Hardware(kinds, worker_kinds), refusal))
     return nodes, slots
 
 
@@ -105,4 +116,4 @@ def test_unlike_boards_get_frequencies_of_their_own():
         plant.step(4.0)
         shares.append([plant.share_of_top(name, 0) for name in "ab"])
     # With 0.5 + 2 s³ watts at the speed s, joules are least at s = 0.5.
-    assert all(0.4 <= sorted(each)[50] <= 0.6 for each in zip(*shares, strict=True))
+    assert all(0.4 <= sorted(column)[50] <= 0.6 for column in zip(*shares, strict=True))

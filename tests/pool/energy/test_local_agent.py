@@ -1,4 +1,4 @@
-"""A local pool on a board of ordinary files."""
+"""These tests run a local pool on a board whose sysfs is a tree of ordinary files."""
 
 import os
 import pickle
@@ -37,7 +37,7 @@ def tree(tmp_path, monkeypatch):
     return Tree(tmp_path / "root")
 
 
-def nap(start, stop):
+def sleep_body(start, stop):
     time.sleep(0.005 * (stop - start))
     return [0] * (stop - start)
 
@@ -54,7 +54,7 @@ def is_slow(tree):
 def test_under_time_it_measures_and_touches_nothing(tree):
     before = tree.snapshot()
     with joulepace.Pool(2) as pool:
-        short, long = pool.loop(nap), pool.loop(nap)
+        short, long = pool.loop(sleep_body), pool.loop(sleep_body)
         for _ in range(3):
             with pool.step():
                 short(2)
@@ -72,7 +72,7 @@ def test_under_time_it_measures_and_touches_nothing(tree):
 def test_a_deadline_lowers_the_clock_until_the_pool_closes(tree):
     before = limits_khz(tree), tree.governors()
     with joulepace.Pool(2, deadline_s=5.0) as pool:
-        loop = pool.loop(nap)
+        loop = pool.loop(sleep_body)
         eventually(lambda: loop(2) and is_slow(tree))
         assert pickle.loads(pickle.dumps(pool)).stats.objective == "time"
     assert (limits_khz(tree), tree.governors()) == before
@@ -107,7 +107,7 @@ def test_the_board_is_restored_if_the_local_agent_is_killed(tree, launcher):
 def test_a_board_that_an_agent_holds_is_not_steered(tree, caplog):
     before = tree.snapshot()
     with state_dir.cpufreq_lock(tree.root), joulepace.Pool(1, objective="edp") as pool:
-        assert pool.loop(nap)(20) == [0] * 20
+        assert pool.loop(sleep_body)(20) == [0] * 20
         assert tree.snapshot() == before
     assert "localhost is not steered: another agent is steering" in caplog.text
     assert "or use Pool.connect" in pool.stats.problems[-1]
@@ -115,11 +115,11 @@ def test_a_board_that_an_agent_holds_is_not_steered(tree, caplog):
 
 def test_a_machine_without_sensors_or_clocks_says_so_and_runs(caplog):
     with joulepace.Pool(1) as pool:
-        loop = pool.loop(nap)
+        loop = pool.loop(sleep_body)
         loop(1)
     assert (loop.stats.energy_j, loop.stats.basis, caplog.text) == (None, None, "")
     assert "energy is unknown" in loop.stats.problems[0]
     with joulepace.Pool(1, deadline_s=0.001) as pool:
-        pool.loop(nap)(1)
+        pool.loop(sleep_body)(1)
     assert "the objective deadline has no effect: there is no cpufreq policy" in caplog.text
     assert pool.stats.late_steps == 1

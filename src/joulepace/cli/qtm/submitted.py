@@ -32,7 +32,7 @@ def submit(arguments: QtmArguments) -> None:
         "trajectory_every": arguments.trajectory_every,
         "particles": case.particles,
         "steps": case.steps,
-        **arguments.checked_objective()._asdict(),
+        **arguments.checked_objective().as_arguments(),
         "case": read_text(path, MAX_SETTINGS_BYTES) if path else None,
     }
     spec = parse(JobSpec, fields)

@@ -26,7 +26,7 @@ def summary(result: Result, objective: Objective, pool: Pool) -> dict[str, Any]:
         **heading("qtm"),
         "particles": len(result.x),
         **{name: getattr(result, name) for name in _RESULT_KEYS},
-        **objective._asdict(),
+        **objective.as_arguments(),
         "nodes": [dataclasses.asdict(node) for node in result.nodes],
         **recorded_loops(pool),
         "packet": vars(packet),

@@ -1,1 +1,1 @@
-"""What loops cost in energy, and the frequencies at which they cost least."""
+"""Measures the energy of a pool's loops, and finds the frequencies at which they use the least."""

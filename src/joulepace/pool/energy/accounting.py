@@ -1,131 +1,191 @@
-"""Books the nodes' power readings to whatever ran at the time. No I/O.
+"""Charges the nodes' power readings to whatever ran at the time. It does no I/O."""
 
-A sensor is slower than a call, so a loop pays for its share of each reading's span.
-"""
-
+import copy
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 
 from joulepace.pool.energy.usage import EnergyUsage, NodeEnergy
 from joulepace.wire.node_info import Basis, LentNode, Reading
 
-# The last reading stands for the time since, until it is this late.
-LATE_S = 2.5
-# Less than this without readings is no news.
-NOTABLE_GAP_S = 0.25
-# A time of fewer refreshes says more about what came before it than about itself.
+# A node's last reading also stands for the time since, until it is this old.
+MAX_READING_AGE_S = 2.5
+# Up to this much time without readings is not reported as a problem.
+MAX_UNREPORTED_MISSING_S = 0.25
+# Over fewer refreshes of its sensor, a node's readings mostly show what ran before.
 MIN_REFRESHES = 3
 
 
-@dataclass
-class _Line:
-    """One account's use of one node."""
+class _NodeReadings:
+    """Holds the latest reading of one node, and whether the pool still has that node."""
 
-    # On the account's clock: how far it has been charged.
-    charged_s: float
-    energy_j: float = 0.0
-    covered_s: float = 0.0
-    gap_s: float = 0.0
-    # The most that a bill has shown. It counts on the last reading, and the next may be lower.
-    shown_j: float = 0.0
+    def __init__(self, basis: Basis | None) -> None:
+        self.basis = basis
+        self.is_present = True
+        self.latest: Reading | None = None
+        self._received_s = 0.0
 
-    def charge(self, seconds: float, power_w: float | None) -> None:
-        self.charged_s += seconds
-        if power_w is None:
-            self.gap_s += seconds
-        else:
-            self.energy_j += power_w * seconds
-            self.covered_s += seconds
+    def on_reading(self, reading: Reading, now_s: float) -> None:
+        self.latest = reading
+        self._received_s = now_s
 
-
-@dataclass
-class _Source:
-    basis: Basis | None
-    is_present: bool = True
-    last: Reading | None = None
-    heard_s: float = 0.0
+    def on_left(self) -> None:
+        self.is_present = False
 
     def power_w(self, now_s: float) -> float | None:
-        return self.last.power_w if self.last and now_s - self.heard_s < LATE_S else None
+        """Return the power of the latest reading, or None if there is no recent one."""
+        if self.latest and now_s - self._received_s < MAX_READING_AGE_S:
+            return self.latest.power_w
+        return None
+
+
+class _NodeCharges:
+    """Sums what one account has been charged for one node.
+
+    Each `active_s` is the time for which the account's owner has run so far.
+    """
+
+    def __init__(self) -> None:
+        self._charged_until_s = 0.0
+        self._energy_j = 0.0
+        # These are the times that were charged with a reading, and without one.
+        self._covered_s = 0.0
+        self._missing_s = 0.0
+        # A report extrapolates the latest reading, and must not fall if the next one is lower.
+        self._max_reported_j = 0.0
+
+    def skip_to(self, active_s: float) -> None:
+        """Leave the time so far uncharged, because the pool did not have the node."""
+        self._charged_until_s = active_s
+
+    def charge_until(self, active_s: float, power_w: float | None) -> None:
+        """Charge all the time that is still uncharged at one power, which may be unknown."""
+        self._charge(self._uncharged_s(active_s), power_w)
+
+    def charge_reading(self, active_s: float, reading: Reading) -> None:
+        """Charge as much of the uncharged time as the reading spans."""
+        uncharged_s = self._uncharged_s(active_s)
+        self._charge(min(uncharged_s, reading.span_s), reading.power_w)
+        # Readings arrive unevenly, so a short remainder is left for the next one.
+        if uncharged_s - reading.span_s > MAX_READING_AGE_S:
+            self._charge(uncharged_s - reading.span_s, None)
+
+    def report(
+        self, node: _NodeReadings, active_s: float, now_s: float
+    ) -> tuple[float | None, str | None]:
+        """Return the joules up to now, or None if they are unknown, and any problem with them."""
+        # The extrapolation goes into a copy, since the next reading will replace it.
+        estimate = copy.copy(self)
+        if node.is_present:
+            estimate.charge_until(active_s, node.power_w(now_s))
+        is_known = node.basis and (
+            estimate._covered_s or self._max_reported_j or not estimate._missing_s
+        )
+        self._max_reported_j = max(self._max_reported_j, estimate._energy_j)
+        return self._max_reported_j if is_known else None, estimate._problem(node)
+
+    def _uncharged_s(self, active_s: float) -> float:
+        return max(0.0, active_s - self._charged_until_s)
+
+    def _charge(self, seconds: float, power_w: float | None) -> None:
+        self._charged_until_s += seconds
+        if power_w is None:
+            self._missing_s += seconds
+        else:
+            self._energy_j += power_w * seconds
+            self._covered_s += seconds
+
+    def _problem(self, node: _NodeReadings) -> str | None:
+        if not node.basis:
+            return "it has no power sensor and no model; see `joulepace doctor` there"
+        if self._missing_s > MAX_UNREPORTED_MISSING_S or (self._missing_s and not self._covered_s):
+            why = f" ({node.latest.problem})" if node.latest and node.latest.problem else ""
+            return f"{self._missing_s:.2g} s have no reading, and are left out{why}"
+        if node.latest and 0 < self._covered_s < MIN_REFRESHES * node.latest.refresh_s:
+            return "the time is too short for its sensor, so the energy is a rough estimate"
+        return None
 
 
 class Account:
+    """An account collects the energy of one loop, or of a whole pool, node by node.
+
+    It is charged only for the time in which its owner runs. `EnergyAccounting` calls its methods.
+    """
+
     def __init__(self, active_s: Callable[[float], float]) -> None:
-        """`active_s(now_s)` is for how long its owner has run so far."""
-        self.active_s = active_s
-        self.lines: dict[str, _Line] = {}
+        """Take `active_s(now_s)`, which returns the time for which the owner has run so far."""
+        self._active_s_at = active_s
+        self._charges: dict[str, _NodeCharges] = {}
 
+    def on_node_joined(self, name: str, now_s: float) -> None:
+        """Charge for a node from now on."""
+        self._charges.setdefault(name, _NodeCharges()).skip_to(self._active_s_at(now_s))
 
-class EnergyAccounting:
-    def __init__(self) -> None:
-        self._sources: dict[str, _Source] = {}
-        self._accounts: weakref.WeakSet[Account] = weakref.WeakSet()
-
-    def open(self, account: Account, now_s: float) -> None:
-        """It is charged for as long as its owner keeps it."""
-        self._accounts.add(account)
-        for name, source in self._sources.items():
-            if source.is_present:
-                account.lines[name] = _Line(account.active_s(now_s))
-
-    def on_nodes(self, nodes: Iterable[LentNode], now_s: float) -> None:
-        present = {node.name: node.basis for node in nodes}
-        for name, source in self._sources.items():
-            if source.is_present and name not in present:
-                source.is_present = False
-                for account in self._accounts:
-                    line = account.lines[name]
-                    line.charge(_owed_s(account, line, now_s), source.power_w(now_s))
-        for name, basis in present.items():
-            if name not in self._sources or not self._sources[name].is_present:
-                self._sources[name] = _Source(basis)
-                for account in self._accounts:
-                    account.lines.setdefault(name, _Line(0.0)).charged_s = account.active_s(now_s)
+    def on_node_left(self, name: str, power_w: float | None, now_s: float) -> None:
+        """Charge for the time since a node's last reading, since no more will come."""
+        self._charges[name].charge_until(self._active_s_at(now_s), power_w)
 
     def on_reading(self, reading: Reading, now_s: float) -> None:
-        source = self._sources.get(reading.node)
-        if not (source and source.is_present):
-            return
-        source.last, source.heard_s = reading, now_s
-        for account in self._accounts:
-            line = account.lines[reading.node]
-            owed_s = _owed_s(account, line, now_s)
-            line.charge(min(owed_s, reading.span_s), reading.power_w)
-            # Readings arrive unevenly, so a little is left for the next one.
-            if owed_s - reading.span_s > LATE_S:
-                line.charge(owed_s - reading.span_s, None)
+        """Charge for the owner's share of a reading."""
+        self._charges[reading.node].charge_reading(self._active_s_at(now_s), reading)
 
-    def usage(self, account: Account, now_s: float) -> EnergyUsage:
-        nodes, problems = [], []
-        for name, booked in sorted(account.lines.items()):
-            source, line = self._sources[name], _Line(**vars(booked))
-            if source.is_present:
-                line.charge(_owed_s(account, line, now_s), source.power_w(now_s))
-            is_known = source.basis and (line.covered_s or line.shown_j or not line.gap_s)
-            booked.shown_j = max(booked.shown_j, line.energy_j)
-            nodes.append(NodeEnergy(name, booked.shown_j if is_known else None, source.basis))
-            if problem := _problem(source, line):
+    def report(self, readings: Mapping[str, _NodeReadings], now_s: float) -> EnergyUsage:
+        """Return the energy up to now, with each node's latest reading extrapolated."""
+        nodes = []
+        problems = []
+        for name, charges in sorted(self._charges.items()):
+            energy_j, problem = charges.report(readings[name], self._active_s_at(now_s), now_s)
+            nodes.append(NodeEnergy(name, energy_j, readings[name].basis))
+            if problem:
                 problems.append(f"{name}: {problem}")
-        known_j = [each.energy_j for each in nodes if each.energy_j is not None]
+        known_j = [node.energy_j for node in nodes if node.energy_j is not None]
         if not nodes or len(known_j) < len(nodes):
             return EnergyUsage(nodes=tuple(nodes), problems=tuple(problems))
-        basis: Basis = "measured" if all(n.basis == "measured" for n in nodes) else "modelled"
+        basis: Basis = "measured" if all(node.basis == "measured" for node in nodes) else "modelled"
         return EnergyUsage(
             energy_j=sum(known_j), basis=basis, nodes=tuple(nodes), problems=tuple(problems)
         )
 
 
-def _owed_s(account: Account, line: _Line, now_s: float) -> float:
-    return max(0.0, account.active_s(now_s) - line.charged_s)
+class EnergyAccounting:
+    """Follows a pool's nodes, and passes each of their readings to every open account.
 
+    A sensor is slower than a call, so no reading belongs to one loop. Each account is charged at
+    the reading's power for the time in which its owner has run.
+    """
 
-def _problem(source: _Source, line: _Line) -> str | None:
-    if not source.basis:
-        return "it has no power sensor and no model; see `joulepace doctor` there"
-    if line.gap_s > NOTABLE_GAP_S or (line.gap_s and not line.covered_s):
-        why = f" ({source.last.problem})" if source.last and source.last.problem else ""
-        return f"{line.gap_s:.2g} s have no reading, and are left out{why}"
-    if source.last and 0 < line.covered_s < MIN_REFRESHES * source.last.refresh_s:
-        return "the time is too short for its sensor, so the energy is a rough estimate"
-    return None
+    def __init__(self) -> None:
+        self._nodes: dict[str, _NodeReadings] = {}
+        self._accounts: weakref.WeakSet[Account] = weakref.WeakSet()
+
+    def open(self, account: Account, now_s: float) -> None:
+        """Charge an account from now on, for as long as its owner keeps a reference to it."""
+        self._accounts.add(account)
+        for name, node in self._nodes.items():
+            if node.is_present:
+                account.on_node_joined(name, now_s)
+
+    def on_nodes(self, nodes: Iterable[LentNode], now_s: float) -> None:
+        """Take the whole list of the nodes that the pool has from now on."""
+        basis_by_name = {node.name: node.basis for node in nodes}
+        for name, node in self._nodes.items():
+            if node.is_present and name not in basis_by_name:
+                node.on_left()
+                for account in self._accounts:
+                    account.on_node_left(name, node.power_w(now_s), now_s)
+        for name, basis in basis_by_name.items():
+            if name not in self._nodes or not self._nodes[name].is_present:
+                self._nodes[name] = _NodeReadings(basis)
+                for account in self._accounts:
+                    account.on_node_joined(name, now_s)
+
+    def on_reading(self, reading: Reading, now_s: float) -> None:
+        """Charge a reading to the accounts, unless the pool does not have its node."""
+        node = self._nodes.get(reading.node)
+        if node and node.is_present:
+            node.on_reading(reading, now_s)
+            for account in self._accounts:
+                account.on_reading(reading, now_s)
+
+    def usage(self, account: Account, now_s: float) -> EnergyUsage:
+        """Return the energy of an account up to now."""
+        return account.report(self._nodes, now_s)

@@ -1,90 +1,201 @@
-"""Follows a program's steps, and changes its nodes' setting between them. No I/O."""
+"""Follows a program's steps, and changes its nodes' frequencies between them. It does no I/O."""
 
+import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Protocol
 
 from joulepace.learning import profiles
 from joulepace.learning.profiles import MAX_VALUES, LoopProfile
 from joulepace.pool.energy.deadline_margin import DeadlineMargin
-from joulepace.pool.energy.frequency_domains import FrequencyDomains, Setting
-from joulepace.pool.energy.measurement_window import Evidence, MeasurementWindow, StepRecord
+from joulepace.pool.energy.frequency_domains import Setting, SettingSpace
+from joulepace.pool.energy.measurement_window import MeasurementWindow, StepRecord, WindowSummary
 from joulepace.pool.energy.objective import Objective
 from joulepace.pool.energy.optimizer import Optimizer
 from joulepace.wire.node_info import LentNode, Reading, WorkerSlot
 from joulepace.worker.blas_threads import limit_blas_threads
 
-# Between steps, the boards get their own governors back after this long.
-IDLE_S = 10.0
-# While the setting stays, windows grow to this many times their usual length.
-MOST_STRETCH = 8
-# Two late steps among this many end a window at once.
-ALARM_STEPS = 4
-# Steps that have grown or shrunk by this factor are a new problem.
-NEW_SIZE = 1.7
-# A step is not a usual one if selectors spend this share of it on trials.
-TRIAL_SHARE = 0.2
-MOST_UNSEEN_READINGS = 20_000
+# After a longer pause between two steps, the boards get their own governors back.
+MAX_PAUSE_S = 10.0
+# While the setting stays, windows double in length up to this many times the usual.
+MAX_LENGTH_FACTOR = 8
+# If this many of the most recent steps are late, the window ends at once.
+LATE_STEPS_TO_REACT = 2
+RECENT_STEPS = 4
+# If the iterations in a step grow or shrink by this factor, the search starts again.
+RESTART_SIZE_RATIO = 1.7
+# A step counts as a trial if selectors spend more than this share of it on trials.
+TRIAL_STEP_SHARE = 0.2
+MAX_QUEUED_READINGS = 20_000
+# Its profiles are saved under this name, where a loop's have that of their selector.
+PROFILE_NAME = "energy"
 
 
 class Actuator(Protocol):
-    """What a pilot acts through."""
+    """The frequency controller acts on its pool through these methods."""
 
-    def worker_slots(self) -> Mapping[Hashable, WorkerSlot]: ...
+    def worker_slots(self) -> Mapping[Hashable, WorkerSlot]:
+        """Return the node and the slot of each worker, by its label."""
 
     def on_new_freqs(self) -> None:
-        """`FrequencyController.freqs_khz` has changed."""
+        """Note that the answer of `FrequencyController.freqs_khz` has changed."""
 
-    def set_idle_workers(self, labels: Collection[Hashable]) -> None: ...
+    def set_idle_workers(self, labels: Collection[Hashable]) -> None:
+        """Leave the workers with these labels without chunks, and use all others."""
 
-    def rescale(self, ratio_of: Callable[[Hashable], float]) -> None: ...
+    def rescale(self, ratio_of: Callable[[Hashable], float]) -> None:
+        """Tell the loops that each worker's speed has been multiplied by `ratio_of(label)`."""
 
 
-@dataclass
-class _Tally:
-    """The calls of the present step."""
+class _OpenStep:
+    """Sums the calls of the step that is under way."""
 
-    iterations: int = 0
-    trial_s: float = 0.0
-    busy_s: defaultdict[Hashable, float] = field(default_factory=lambda: defaultdict(float))
+    def __init__(self, began_s: float, pause_s: float) -> None:
+        self.began_s = began_s
+        self.iterations = 0
+        self._pause_s = pause_s
+        self._trial_s = 0.0
+        self._busy_s: defaultdict[Hashable, float] = defaultdict(float)
+
+    def add_call(
+        self, n: int, seconds: float, busy_s: Mapping[Hashable, float], is_trial: bool
+    ) -> None:
+        self.iterations += n
+        if is_trial:
+            self._trial_s += seconds
+        for label, worker_busy_s in busy_s.items():
+            self._busy_s[label] += worker_busy_s
+
+    def to_record(self, seconds: float, space: SettingSpace) -> StepRecord:
+        busy_s = [0.0] * len(space.domains)
+        for label, worker_busy_s in self._busy_s.items():
+            # A caller that computes is in no domain, and is counted with the fastest kind of core.
+            busy_s[space.domain_index_of.get(label, 0)] += worker_busy_s
+        is_trial = self._trial_s > TRIAL_STEP_SHARE * seconds
+        return StepRecord(self.began_s, seconds, self._pause_s, self.iterations, busy_s, is_trial)
+
+
+class _Search:
+    """Holds the state of the search for the best setting, for one space and one size of step."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        space: SettingSpace,
+        step_size: int,
+        workers: int,
+        known: Sequence[LoopProfile],
+        now_s: float,
+    ) -> None:
+        """Start at the top setting, from the nearest of the `known` profiles."""
+        self.space = space
+        self.window = MeasurementWindow(space, space.top_setting, now_s)
+        self._deadline_s = objective.deadline_s
+        self._step_size = step_size
+        self._profile_class = (profiles.size_class(step_size), profiles.worker_class(workers))
+        saved, is_borrowed = profiles.nearest(known, PROFILE_NAME, *self._profile_class)
+        self.optimizer = Optimizer(objective, space, saved, is_borrowed)
+        self._margin = DeadlineMargin()
+        self._length_factor = 1
+        # This is None in the first window under a setting, whose prediction is too uncertain.
+        self._expected_step_s: float | None = None
+
+    def profile(self) -> LoopProfile | None:
+        """Return what has been learned within a profile's limits, or None if that is nothing."""
+        items = itertools.islice(self.optimizer.profile_values().items(), MAX_VALUES)
+        values = {key: min(max(value, -1e6), 1e6) for key, value in items}
+        return LoopProfile(PROFILE_NAME, *self._profile_class, values) if values else None
+
+    def suits_size(self, step_size: int) -> bool:
+        """Tell whether steps of this many iterations are like those that it began with."""
+        return 1 / RESTART_SIZE_RATIO < step_size / self._step_size < RESTART_SIZE_RATIO
+
+    def is_window_complete(self, now_s: float) -> bool:
+        return self.window.is_complete(now_s, self._length_factor)
+
+    def must_react_to_late_steps(self) -> bool:
+        """Tell whether several recent steps were late, while a better setting may exist."""
+        assert self._deadline_s
+        late = [
+            step for step in self.window.steps[-RECENT_STEPS:] if step.seconds > self._deadline_s
+        ]
+        return len(late) >= LATE_STEPS_TO_REACT and not self.optimizer.has_no_safe_setting
+
+    def next_window(self, summary: WindowSummary, now_s: float, is_comparable: bool) -> Setting:
+        """Learn from the present window, and open one for the setting that is returned."""
+        window = self.window
+        margin = 0.0
+        if self._deadline_s:
+            expected_s = self._expected_step_s or window.summary().step_s
+            self._margin.add([*window.steps, *window.trial_steps], expected_s)
+            margin = self._margin.needed()
+        # BLAS's threads would only compete with the workers for the cores.
+        with limit_blas_threads():
+            setting = self.optimizer.choose(summary, margin, is_comparable)
+        if setting == window.setting:
+            self._expected_step_s = self.optimizer.expected_step_s
+            self._length_factor = min(2 * self._length_factor, MAX_LENGTH_FACTOR)
+            self.window = MeasurementWindow(self.space, setting, window.changed_s)
+        else:
+            self._expected_step_s = None
+            self._length_factor = 1
+            self.window = MeasurementWindow(self.space, setting, now_s)
+        return setting
 
 
 class FrequencyController:
-    def __init__(self, goal: Objective, actuator: Actuator) -> None:
-        # Another thread may replace the nodes, add readings with their times, and ask `freqs_khz`.
-        self._nodes: Sequence[LentNode] = ()
-        self._readings: deque[tuple[Reading, float]] = deque(maxlen=MOST_UNSEEN_READINGS)
-        self._recalled: Sequence[LoopProfile] = ()
+    """Sets the frequencies of a pool's nodes (DVFS), so that its steps cost the least.
+
+    The objective says what the cost is. The best setting depends on the program and the boards, so
+    it is searched for while the program runs. The controller is in one of three states:
+
+        inactive   It asks for no frequencies, because no step has ended yet, or no node can be
+                   steered. It looks again at the end of a step if the list of nodes is new.
+        searching  It holds one setting for a measurement window, and then the optimizer chooses the
+                   next, which may be the same. Late steps end a window early. If the nodes or the
+                   size of the steps change, it starts again at the top setting, from its profiles.
+        paused     No step has run for `MAX_PAUSE_S`, so it asks for no frequencies. The next step
+                   resumes the search under the same setting.
+
+    Another thread may call `on_nodes`, `on_reading` and `freqs_khz`. All decisions are made in the
+    program's thread, in `end_step`.
+    """
+
+    def __init__(self, objective: Objective, actuator: Actuator) -> None:
         self.late_steps = 0
-        # The mean step, while even the fastest setting is late on average.
-        self.hopeless_s: float | None = None
-        self._goal, self._actuator = goal, actuator
-        self._learned: list[LoopProfile] = []
+        # While even the best setting misses the deadline on average, this is its mean step.
+        self.infeasible_step_s: float | None = None
+        self._objective = objective
+        self._actuator = actuator
+        # These three are shared with the other thread. A reading is queued with its arrival time.
+        self._nodes: Sequence[LentNode] = ()
+        self._readings: deque[tuple[Reading, float]] = deque(maxlen=MAX_QUEUED_READINGS)
         self._freqs_khz: dict[str, tuple[int, ...]] = {}
-        self._tuner: Optimizer | None = None
-        self._tuned_nodes: Sequence[LentNode] | None = None
-        self._tally = _Tally()
-        self._began_s, self._ended_s, self._gap_s = 0.0, math.inf, 0.0
+        # This is the value of `_nodes` that was last acted on.
+        self._handled_nodes: Sequence[LentNode] | None = None
+        # These come from earlier runs of the program, and from earlier searches in this run.
+        self._saved_profiles: Sequence[LoopProfile] = ()
+        self._earlier_profiles: list[LoopProfile] = []
+        self._search: _Search | None = None
+        self._step = _OpenStep(began_s=0.0, pause_s=0.0)
+        # This is infinite during a step and before the first, so that neither counts as a pause.
+        self._step_ended_s = math.inf
 
     def freqs_khz(self, now_s: float) -> dict[str, tuple[int, ...]]:
-        """By node, for each kind of core."""
-        return {} if now_s - self._ended_s > IDLE_S else self._freqs_khz
+        """Return the frequency that is wanted for each kind of core, by node."""
+        return {} if now_s - self._step_ended_s > MAX_PAUSE_S else self._freqs_khz
 
     def profiles(self) -> list[LoopProfile]:
-        if not (self._tuner and (memory := self._tuner.memory())):
-            return self._learned
-        values = {key: min(max(value, -1e6), 1e6) for key, value in [*memory.items()][:MAX_VALUES]}
-        return profiles.merge(self._learned, [LoopProfile("energy", *self._size_key, values)])
+        """Return what has been learned in this run of the program."""
+        if self._search and (profile := self._search.profile()):
+            return profiles.merge(self._earlier_profiles, [profile])
+        return self._earlier_profiles
 
-    def begin_step(self, now_s: float) -> None:
-        gap_s, self._ended_s = max(now_s - self._ended_s, 0.0), math.inf
-        self._began_s, self._gap_s = now_s, min(gap_s, IDLE_S)
-        self._tally = _Tally()
-        if gap_s > IDLE_S:
-            self._actuator.on_new_freqs()
+    def recall(self, saved: Sequence[LoopProfile]) -> None:
+        """Start from what earlier runs have learned."""
+        self._saved_profiles = saved
 
     def on_nodes(self, nodes: Sequence[LentNode]) -> None:
         """Note the nodes that have workers. They count from the end of the present step."""
@@ -94,105 +205,85 @@ class FrequencyController:
         """Keep a power reading until the end of the present step."""
         self._readings.append((reading, now_s))
 
-    def recall(self, saved: Sequence[LoopProfile]) -> None:
-        """Start from what earlier runs have learned."""
-        self._recalled = saved
+    def begin_step(self, now_s: float) -> None:
+        """Note that a step begins, and ask for the frequencies again if it was paused."""
+        pause_s = max(now_s - self._step_ended_s, 0.0)
+        self._step_ended_s = math.inf
+        self._step = _OpenStep(now_s, min(pause_s, MAX_PAUSE_S))
+        if pause_s > MAX_PAUSE_S:
+            self._actuator.on_new_freqs()
 
     def on_call(
         self, n: int, seconds: float, busy_s: Mapping[Hashable, float], is_trial: bool
     ) -> None:
         """Count a call of the present step. `busy_s` is each worker's time in the body."""
-        tally = self._tally
-        tally.iterations += n
-        if is_trial:
-            tally.trial_s += seconds
-        for label, worker_busy_s in busy_s.items():
-            tally.busy_s[label] += worker_busy_s
+        self._step.add_call(n, seconds, busy_s, is_trial)
 
     def end_step(self, now_s: float, succeeded: bool = True) -> None:
-        seconds, self._ended_s = now_s - self._began_s, now_s
+        """Note that a step has ended, and choose the next setting if that completes a window."""
+        self._step_ended_s = now_s
         if not succeeded:
             return
-        is_late = seconds > (self._goal.deadline_s or math.inf)
-        self.late_steps += is_late
-        if not (iterations := self._tally.iterations):
+        seconds = now_s - self._step.began_s
+        is_late = self._misses_deadline(seconds)
+        if is_late:
+            self.late_steps += 1
+        if not self._step.iterations:
             return
-        if self._nodes is not self._tuned_nodes:
-            self._start(iterations, now_s, unless_same=True)
-        if self._tuner is None:
+        if self._nodes is not self._handled_nodes:
+            self._restart_if_changed(self._step.iterations, now_s, is_new_size=False)
+        search = self._search
+        if search is None:
             return
-        window = self._window
-        window.add_step(self._step(seconds, iterations, self._tuner.layout))
+        window = search.window
+        window.add_step(self._step.to_record(seconds, search.space))
         while self._readings:
             window.add_reading(*self._readings.popleft())
-        if is_late and self._is_alarming():
-            self._decide(window.evidence(2), now_s, len(window.steps) <= ALARM_STEPS)
-        elif window.is_ripe(now_s, self._stretch):
-            size = round(fmean(step.iterations for step in window.steps))
-            is_same_size = 1 / NEW_SIZE < size / self._size < NEW_SIZE
-            if not self._start(size, now_s, unless_same=is_same_size):
-                self._decide(window.evidence(), now_s, True)
+        if is_late and search.must_react_to_late_steps():
+            # Steps that are late from the start point to the setting, and later ones to new work.
+            is_comparable = len(window.steps) <= RECENT_STEPS
+            self._decide(search, window.summary_of_last(LATE_STEPS_TO_REACT), now_s, is_comparable)
+        elif search.is_window_complete(now_s):
+            step_size = round(fmean(step.iterations for step in window.steps))
+            if not self._restart_if_changed(step_size, now_s, not search.suits_size(step_size)):
+                self._decide(search, window.summary(), now_s, is_comparable=True)
 
-    def _step(self, seconds: float, iterations: int, layout: FrequencyDomains) -> StepRecord:
-        busy_s, group_of = [0.0] * len(layout.groups), layout.group_of
-        for worker, each_s in self._tally.busy_s.items():
-            # A caller that computes is on the fastest kind of core.
-            busy_s[group_of.get(worker, 0)] += each_s
-        is_trial = self._tally.trial_s > TRIAL_SHARE * seconds
-        return StepRecord(self._began_s, seconds, self._gap_s, iterations, busy_s, is_trial)
+    def _misses_deadline(self, step_s: float) -> bool:
+        return step_s > (self._objective.deadline_s or math.inf)
 
-    def _is_alarming(self) -> bool:
-        assert self._tuner
-        assert self._goal.deadline_s
-        recent = self._window.steps[-ALARM_STEPS:]
-        late = sum(step.seconds > self._goal.deadline_s for step in recent)
-        return late >= 2 and not self._tuner.is_pressed
-
-    def _start(self, size: int, now_s: float, unless_same: bool) -> bool:
-        """Begin anew from full speed, with what is known. Returns whether it did."""
-        self._tuned_nodes, places = self._nodes, self._actuator.worker_slots()
-        layout = FrequencyDomains.of(self._tuned_nodes, places)
-        if unless_same and self._tuner and layout == self._tuner.layout:
+    def _restart_if_changed(self, step_size: int, now_s: float, is_new_size: bool) -> bool:
+        """Start a new search unless the present one still applies, and return whether it did."""
+        self._handled_nodes = self._nodes
+        slots = self._actuator.worker_slots()
+        space = SettingSpace.of(self._handled_nodes, slots)
+        if self._search and space == self._search.space and not is_new_size:
             return False
-        self._learned, self._tuner, self._freqs_khz = self.profiles(), None, {}
+        self._earlier_profiles = self.profiles()
+        self._search = None
+        self._freqs_khz = {}
         self._actuator.set_idle_workers(())
-        if layout.group_of and any(make.is_steered for make in layout.makes):
-            self._size = size
-            self._size_key = profiles.size_class(size), profiles.worker_class(len(places))
-            known = profiles.merge(self._recalled, self._learned)
-            memory, is_borrowed = profiles.nearest(known, "energy", *self._size_key)
-            self._tuner = Optimizer(self._goal, layout, memory, is_borrowed)
-            self._margin, self._expected_s, self._stretch = DeadlineMargin(), 0.0, 1
-            self._window = MeasurementWindow(layout, layout.top, now_s)
-            self._freqs_khz = layout.freqs_khz(layout.top)
-            self._actuator.rescale(lambda worker: 1.0)
+        if space.domain_index_of and any(node_type.is_steered for node_type in space.node_types):
+            known = profiles.merge(self._saved_profiles, self._earlier_profiles)
+            self._search = _Search(self._objective, space, step_size, len(slots), known, now_s)
+            self._freqs_khz = space.freqs_khz(space.top_setting)
+            # The ratios are unknown, but the selectors must still drop their earlier times.
+            self._actuator.rescale(lambda label: 1.0)
         self._actuator.on_new_freqs()
         return True
 
-    def _decide(self, seen: Evidence, now_s: float, is_comparable: bool) -> None:
-        tuner, window, deadline_s = self._tuner, self._window, self._goal.deadline_s
-        assert tuner
-        margin = 0.0
-        if deadline_s:
-            expected_s = self._expected_s or window.evidence().step_s
-            self._margin.add([*window.steps, *window.trials], expected_s)
-            margin = self._margin.needed()
-        # Threads would only fight the workers for the cores.
-        with limit_blas_threads():
-            setting = tuner.choose(seen, margin, is_comparable)
-        if setting == window.setting:
-            self.hopeless_s = seen.step_s if seen.step_s > (deadline_s or math.inf) else None
-            self._expected_s, self._stretch = tuner.expected_s, min(2 * self._stretch, MOST_STRETCH)
-            self._window = MeasurementWindow(tuner.layout, setting, window.changed_s)
-        else:
-            self._expected_s, self._stretch = 0.0, 1
-            self._switch(tuner, window.setting, setting)
-            self._window = MeasurementWindow(tuner.layout, setting, now_s)
-
-    def _switch(self, tuner: Optimizer, old: Setting, new: Setting) -> None:
-        layout = tuner.layout
-        ratios = (tuner.timing.speeds(new) / tuner.timing.speeds(old)).tolist()
-        self._freqs_khz = layout.freqs_khz(new)
+    def _decide(
+        self, search: _Search, summary: WindowSummary, now_s: float, is_comparable: bool
+    ) -> None:
+        """End the present window, and apply the next setting if it is another one."""
+        setting = search.next_window(summary, now_s, is_comparable)
+        if setting == summary.setting:
+            self.infeasible_step_s = (
+                summary.step_s if self._misses_deadline(summary.step_s) else None
+            )
+            return
+        space = search.space
+        ratios = search.optimizer.speed_ratios(summary.setting, setting)
+        self._freqs_khz = space.freqs_khz(setting)
         self._actuator.on_new_freqs()
-        self._actuator.set_idle_workers(layout.resting(new))
-        self._actuator.rescale(lambda worker: ratios[layout.group_of.get(worker, 0)])
+        self._actuator.set_idle_workers(space.idle_workers(setting))
+        self._actuator.rescale(lambda label: ratios[space.domain_index_of.get(label, 0)])

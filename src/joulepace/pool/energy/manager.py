@@ -144,7 +144,7 @@ class EnergyManager:
     def on_no_readings(self, reason: str) -> None:
         self._why_no_readings = reason
         if self._objective.steers:
-            self._warn([f"the objective {self._objective.objective} has no effect: {reason}"])
+            self._warn([f"the objective {self._objective.name} has no effect: {reason}"])
 
     # The next four make it the frequency controller's `Actuator`.
 
@@ -182,7 +182,7 @@ class EnergyManager:
                 if controller:
                     controller.on_reading(reading, now_s)
                     self._check_lease(reading, reading.node in controller.freqs_khz(now_s))
-            if controller and controller.hopeless_s:
+            if controller and controller.infeasible_step_s:
                 self._warn(self._steering_problems())
 
     def _refused_if_unmetered(self, node: LentNode) -> LentNode:
@@ -208,7 +208,7 @@ class EnergyManager:
 
     def _steering_problems(self) -> list[str]:
         problems = [f"{name} is not steered: {why}" for name, why in self._why_unsteered.items()]
-        step_s = self.frequency_controller.hopeless_s if self.frequency_controller else None
+        step_s = self.frequency_controller.infeasible_step_s if self.frequency_controller else None
         if step_s:
             problems.append(
                 f"the deadline of {self._objective.deadline_s:g} s is out of reach: "

@@ -1,1 +1,1 @@
-"""Parallel loops on a cluster in simulated time, for comparing schedules."""
+"""Runs parallel loops on a cluster in simulated time, to compare schedules and objectives."""

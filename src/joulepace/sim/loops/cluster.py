@@ -1,7 +1,7 @@
-"""A cluster in simulated time, which drives the real dispatcher and selectors.
+"""Simulates a cluster of workers for the real dispatcher and selectors.
 
 The dispatcher is one process that takes time for each message. Workers differ in speed, are
-disturbed at random, and hear of everything a delay later.
+disturbed at random, and exchange messages with it after a delay.
 """
 
 import math
@@ -20,52 +20,59 @@ from joulepace.pool.scheduling._dispatcher import CALLER
 from joulepace.pool.scheduling._observer import CallRecord
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.stats import LoopStats, StatsRecorder
-from joulepace.sim.loops._call import Call
+from joulepace.sim.loops._call import SimulatedCall
 
 
 @dataclass(frozen=True)
-class Costs:
-    """What a transport charges."""
+class TransportCosts:
+    """Holds the times that a back end adds to the work of a loop."""
 
-    # In the dispatcher: for each call, for each message in, and for each chunk out.
+    # The dispatcher takes these for each call, each message it receives, and each chunk it sends.
     call_s: float
     receive_s: float
     send_s: float
-    # Each way.
+    # A message takes this long in either direction.
     delay_s: float
-    # In a worker: for a call's body and arguments, for each chunk, and for each call of the body.
-    briefing_s: float
+    # A worker of speed 1 takes these to unpack a call's body and arguments, to handle each chunk,
+    # and to enter the body for each piece.
+    setup_s: float
     chunk_s: float
     piece_s: float
 
 
 @dataclass(frozen=True)
 class SimulatedCluster:
+    """Describes the workers of a simulated cluster, their links, and how both vary."""
+
     speeds: Sequence[float]
-    costs: Costs
-    # The deviation of ln(speed) from one step to the next, and of ln(delay).
+    costs: TransportCosts
+    # These are the standard deviations of ln(speed) between steps, and of ln(delay).
     speed_noise: float = 0.0
     delay_noise: float = 0.0
-    # Another program halves a worker's speed for this share of the steps, in spells of this many.
+    # Another program halves a worker's speed for this share of the steps, in blocks of this many.
     disturbed_share: float = 0.0
-    spell_steps: int = 20
-    # Whether the last of the speeds is the caller's.
+    disturbance_steps: int = 20
+    # If this is true, the caller computes, and the last of the speeds is its own.
     with_caller: bool = False
 
 
 class ClusterState:
-    """The state of a cluster in one time step. Under one seed, all schedules meet the same."""
+    """Holds the workers' speeds and the messages' delays during one step.
 
-    def __init__(self, cluster: SimulatedCluster, seed: int, number: int) -> None:
-        spell = Random(f"spell {seed} {number // cluster.spell_steps}")
-        noise = Random(f"noise {seed} {number}")
+    They depend only on the seed and the step's number, so all schedules meet the same noise.
+    """
+
+    def __init__(self, cluster: SimulatedCluster, seed: int, step: int) -> None:
+        disturbance = Random(f"spell {seed} {step // cluster.disturbance_steps}")
+        noise = Random(f"noise {seed} {step}")
         self.speeds = [
             speed
             * math.exp(noise.gauss(0, cluster.speed_noise))
-            * (0.5 if spell.random() < cluster.disturbed_share else 1)
+            * (0.5 if disturbance.random() < cluster.disturbed_share else 1)
             for speed in cluster.speeds
         ]
         delay_s = cluster.costs.delay_s
+        # Messages take these in rotation.
         self.delays_s = [delay_s * noise.lognormvariate(0, cluster.delay_noise) for _ in range(61)]
 
 
@@ -104,29 +111,30 @@ class SimulatedLoop:
 
     @property
     def stats(self) -> LoopStats:
-        """The statistics of the calls so far."""
+        """Return the statistics of the calls so far."""
         return self._recorder.stats()
 
     def set_idle_workers(self, workers: Collection[Hashable]) -> None:
         """Leave these workers without chunks from now on."""
         self.workers = [worker for worker in self._all_workers if worker not in workers]
 
-    def run(self, step: ClusterState, costs_s: NDArray[np.float64]) -> CallRecord:
+    def run(self, state: ClusterState, costs_s: NDArray[np.float64]) -> CallRecord:
         """Run one call, whose iterations take `costs_s` on a worker of speed 1."""
-        call = self._run(step, costs_s)
+        call = self._run(state, costs_s)
         for observer in self._observers:
             observer.on_call_ended(call)
         return call
 
-    def _run(self, step: ClusterState, costs_s: NDArray[np.float64]) -> CallRecord:
+    def _run(self, state: ClusterState, costs_s: NDArray[np.float64]) -> CallRecord:
         cluster = self._cluster
-        before_s = np.append(0.0, costs_s.cumsum())
+        cumulative_s = np.append(0.0, costs_s.cumsum())
         technique = self.autotuner.choose(len(costs_s), self.workers)
         if technique is None:
             # A caller that is not among the workers is as fast as the fastest of them.
-            speed = step.speeds[-1] if cluster.with_caller else max(cluster.speeds)
-            seconds = float(cluster.costs.piece_s + before_s[-1]) / speed
+            speed = state.speeds[-1] if cluster.with_caller else max(cluster.speeds)
+            seconds = float(cluster.costs.piece_s + cumulative_s[-1]) / speed
             return self.autotuner.on_serial(len(costs_s), seconds, 1)
         dispatcher = self.autotuner.dispatcher(technique, self.workers, 0.0)
-        seconds, away_s = Call(cluster.costs, step.speeds, before_s, step.delays_s).run(dispatcher)
+        call = SimulatedCall(cluster.costs, state.speeds, cumulative_s, state.delays_s)
+        seconds, away_s = call.run(dispatcher)
         return self.autotuner.on_parallel(dispatcher, seconds, away_s)
