@@ -45,13 +45,17 @@ def json_shape(label, document):
         type(None): [],
     }
     facts = set()
+    fractional = set()
     for path, value in _leaves(document, ""):
         # Whether there is any problem to report depends on the machine.
         is_problem = path.endswith("problems[]") and isinstance(value, str)
         if path and not is_problem:
             facts.add(f"{label}: {path} exists")
             facts.update(f"{label}: {path} is {name}" for name in types[type(value)])
-    return facts
+        if isinstance(value, float):
+            fractional.add(f"{label}: {path} is a whole number")
+    # A sum of no times is the integer 0, so a key is whole only if all of its values are.
+    return facts - fractional
 
 
 def _as_text(value, folder):

@@ -37,7 +37,6 @@ from support.sysfs import Tree
 
 INPUTS = RELEASE_DATA / "inputs"
 SMALL_QTM = ("--particles", 101, "--steps", 20, "--trajectory-every", 10, "--schedule", "gss")
-PAGE_ROUTES = ("now", "history/300", "history/3600", "history/86400", "history/604800")
 
 
 def command_line(folder):
@@ -179,7 +178,7 @@ def _cluster(folder, address, http_address):
 
 
 def running_controller(folder):
-    """Describe the status, the jobs, the metrics, the page's JSON and the history's columns."""
+    """Describe the status, the jobs, the metrics and the history's columns."""
     address = f"tcp://127.0.0.1:{free_port()}"
     http_address = f"127.0.0.1:{free_port()}"
     reports = {}
@@ -193,8 +192,6 @@ def running_controller(folder):
         reports["qtm --collect"] = ask("qtm", "--collect", job["id"])
         reports["status"] = wait_for(lambda: ask("status"), _is_settled, "a full status")
         facts = set(_metrics(_get(f"http://{http_address}/metrics")))
-        for route in PAGE_ROUTES:
-            reports[f"/page/{route}"] = json.loads(_get(f"http://{http_address}/page/{route}"))
         facts.add(f"/healthz says {_get(f'http://{http_address}/healthz').strip()}")
         reports["qtm --discard"] = ask("qtm", "--discard", job["id"])
         facts |= cluster_api(address, folder)

@@ -2,14 +2,19 @@
 
 import contextlib
 import lzma
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from compat.facts import RELEASE_DATA
 from compat.processes import JOULEPACE, LatencySources, json_of, wait_for
 
+import joulepace
+
+from support.processes import WORKERS
 from support.sysfs import Tree
 
 pytestmark = pytest.mark.slow
@@ -71,9 +76,9 @@ def start_old_agent(launcher, old_source, name, *options):
 def wait_for_node(launcher, name, is_ready, what):
     def read():
         nodes = json_of(launcher.folder, "status", "--controller", launcher.address)["nodes"]
-        return next(node for node in nodes if node["name"] == name)
+        return next((node for node in nodes if node["name"] == name), None)
 
-    return wait_for(read, is_ready, what)
+    return wait_for(read, lambda node: node and is_ready(node), what)
 
 
 def is_governed(node):
@@ -110,3 +115,18 @@ def test_it_restores_its_board_when_the_controller_stops(launcher, old_source, s
     agent.terminate()
     assert agent.wait(20) == 0
     assert "Traceback" not in agent.output() + controller.output()
+
+
+def test_its_workers_are_refused_to_a_pool_with_the_remedy(launcher, old_source, caplog):
+    launcher.controller()
+    start_old_agent(launcher, old_source, "old", "--mock", "odroid-xu3", *WORKERS, 1)
+    launcher.agent("new", *WORKERS, 1)
+    old = wait_for_node(launcher, "old", lambda node: node["workers"], "the old agent")
+    assert any("another release" in problem for problem in old["problems"])
+    wait_for_node(launcher, "new", lambda node: node["workers"], "the new agent")
+
+    with joulepace.Pool.connect(launcher.address, isolate=True) as pool:
+        assert pool.loop(np.arange)(4).tolist() == [0, 1, 2, 3]
+        warning = wait_for(lambda: caplog.text, bool, "a warning")
+        assert wait_for_node(launcher, "old", bool, "the old agent")["workers_lent"] == 0
+    assert re.search("old.* another release.*deploy", warning)

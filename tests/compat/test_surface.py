@@ -34,9 +34,16 @@ def test_a_program_written_for_the_release_still_runs(tmp_path):
         ({"nodes": [{"name": "a", "workers": 2, "power_w": 1, "new": True}]}, True),
         ({"nodes": [{"name": "a", "workers": 2}]}, False),
         ({"nodes": [{"name": "a", "workers": 2.5, "power_w": 1.5}]}, False),
+        ({"nodes": [{"name": "a", "workers": 2, "power_w": 1.5}, {"workers": 2.5}]}, False),
         ({"nodes": {"a": {"name": "a", "workers": 2, "power_w": 1.5}}}, False),
     ],
-    ids=["a key added", "a key dropped", "a type changed", "a list made an object"],
+    ids=[
+        "a key added",
+        "a key dropped",
+        "a type changed",
+        "changed in one item",
+        "a list made an object",
+    ],
 )
 def test_json_may_only_grow(later, is_compatible):
     earlier = {"nodes": [{"name": "a", "workers": 2, "power_w": 1.5}]}
