@@ -90,7 +90,7 @@ def _loop_objects():
 
     with joulepace.Pool(2) as pool:
         loop = pool.loop(np.arange, schedule=Always())
-        loop(16)
+        yield f"loop(n=16) gives {loop(n=16).sum()}"
         for schedule in SCHEDULES:
             rows = pool.loop(np.arange, schedule=schedule)(4)
             yield f"the schedule {schedule!r} gives {rows.tolist()}"
