@@ -94,7 +94,7 @@ class Rack:
 
     def _enter_bridge_namespace(self):
         """Move this thread to the namespace of the network's bridge, which all hosts can reach."""
-        with Path(f"/run/netns/{self.network.on('namespace')[-1]}").open() as namespace:
+        with Path(f"/run/netns/{self.network.on('hub')[-1]}").open() as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET):
                 raise OSError(os.strerror(ctypes.get_errno()))
 
