@@ -14,7 +14,7 @@ from joulepace.cli.display import say, table
 from joulepace.pool.energy.objective import Objective
 from joulepace.pool.scheduling.techniques import TECHNIQUES
 from joulepace.sim.loops.cluster import SimulatedCluster
-from joulepace.sim.loops.energy_rack import FixedFrequencies, LoopWorkload, Rack
+from joulepace.sim.loops.energy_rack import FixedFrequencies, LoopWorkload, SimulatedRack
 
 STEPS = 2000
 N = 1024
@@ -76,7 +76,7 @@ def simulate(
     """Run steps until too many are late, and return the means without the first `skip`."""
     shape, memory_share = LOOPS[case.loop]
     workload = LoopWorkload(shape * case.iteration_s / shape.mean(), memory_share)
-    rack = Rack(cluster(), seed, objective, *choice)
+    rack = SimulatedRack(cluster(), seed, objective, *choice)
     step_costs = []
     late = 0
     while len(step_costs) < steps and late <= max_late:
@@ -91,7 +91,11 @@ def estimate(case: Case, choice: Choice) -> tuple[float, float, float]:
     """Return a step's seconds and joules once the technique has settled, and the idle watts."""
     steps, skip = (40, 25) if choice[0] == "auto" else (6, 3)
     result = simulate(case, Objective(), choice, 1, steps, skip)
-    return result.seconds, result.energy_j, Rack(cluster(), 1, Objective(), *choice).idle(1.0)
+    return (
+        result.seconds,
+        result.energy_j,
+        SimulatedRack(cluster(), 1, Objective(), *choice).idle(1.0),
+    )
 
 
 def search(pool: joulepace.Pool, case: Case) -> dict[str, tuple[Objective, Choice, RunMeans]]:

@@ -12,7 +12,7 @@ from joulepace.pool.scheduling.techniques._sizers import CostMap
 from joulepace.pool.scheduling.techniques.base import Timing, Turn
 from joulepace.pool.scheduling.techniques.weighted import Awf, Wf
 from joulepace.sim.loops.cluster import SimulatedCluster, TransportCosts
-from joulepace.sim.loops.energy_rack import FixedFrequencies, LoopWorkload, Rack
+from joulepace.sim.loops.energy_rack import FixedFrequencies, LoopWorkload, SimulatedRack
 from joulepace.wire.codec import decode, encode
 from joulepace.wire.pool_messages import LentNodes, Profiles
 
@@ -26,7 +26,7 @@ MEMORY_BOUND = LoopWorkload(COMPUTE_BOUND.costs_s, memory_share=0.7)
 
 
 def rack_for(objective, fixed=None, schedule="auto"):
-    return Rack(TWO_BOARDS, 7, objective, schedule, fixed)
+    return SimulatedRack(TWO_BOARDS, 7, objective, schedule, fixed)
 
 
 def run(rack, workload, steps):
@@ -176,8 +176,8 @@ def test_a_wrong_objective_is_refused(options, message):
 
 def test_under_a_deadline_auto_keeps_a_reserve():
     def reserved_share(objective):
-        # Undisturbed workers open_pool the techniques without a reserve a little faster.
-        rack = Rack(SimulatedCluster([1.0] * 16, COSTS), 7, objective, "auto")
+        # Undisturbed workers make the techniques without a reserve a little faster.
+        rack = SimulatedRack(SimulatedCluster([1.0] * 16, COSTS), 7, objective, "auto")
         run(rack, LoopWorkload(np.full(2048, 1e-4)), 300)
         used = rack.loop.stats.techniques
         return (used.get("paced-50", 0) + used.get("paced-30", 0)) / 300

@@ -118,7 +118,7 @@ class _Sensor:
         return readings
 
 
-class Rack:
+class SimulatedRack:
     """Plays the boards, their agents and the program for an `EnergyManager`, in simulated time.
 
     It knows the true energy of each step, so an objective can be judged against fixed frequencies.
