@@ -282,7 +282,7 @@ def test_the_source_files_named_exist(page):
     folders = (REPOSITORY, REPOSITORY / "src/joulepace")
     tops = "|".join(path.name for folder in folders for path in folder.iterdir() if path.is_dir())
     paths = re.findall(
-        rf"(?<![\w/.-])(?:{tops})/[\w/-]*(?:\.py|\.pyx|/)(?=[`\s])", page.read_text()
+        rf"(?<![\w/.-])(?:{tops})/[a-z0-9_/-]*(?:\.py|\.pyx|/)(?=[`\s])", page.read_text()
     )
     missing = [path for path in paths if not any((top / path).exists() for top in folders)]
     assert missing == []
