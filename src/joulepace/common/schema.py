@@ -73,6 +73,7 @@ def between(low: float, high: float) -> Rule:
 
 Positive = Annotated[float, Rule("a number above 0", lambda value: value > 0)]
 NonNegative = Annotated[float, Rule("a number, 0 or more", lambda value: value >= 0)]
+Count = Annotated[int, Rule("a whole number, 0 or more", lambda value: value >= 0)]
 Share = Annotated[float, between(0, 1)]
 # Names end up in file names, HAProxy commands and terminals, so they are kept plain.
 Name = Annotated[

@@ -24,12 +24,10 @@ from joulepace.worker._results cimport all_read_only, call_body, join_rows
 from joulepace.common.clock cimport monotonic_s
 from joulepace.worker.payloads._fast cimport unpack as unpack_fast
 
-from typing import Annotated
-
 import numpy as np
 
 from joulepace.common.errors import JoulepaceError
-from joulepace.common.schema import Rule, check
+from joulepace.common.schema import Count, check
 from joulepace.pool.backends import base as backends
 from joulepace.pool.dispatch_thread import DispatchThread
 from joulepace.pool.scheduling import _dispatcher
@@ -47,8 +45,6 @@ cdef double WORKER_CHECK_S = 0.25
 cdef double MAX_POLL_S = backends.MAX_POLL_S, MIN_POLL_S = 0.001
 cdef double WORKER_WAIT_S = backends.WORKER_WAIT_S
 cdef long CALLER = _dispatcher.CALLER
-
-LENGTH = Annotated[int, Rule("a whole number, 0 or more", lambda value: value >= 0)]
 
 cdef enum:
     # A serial call reports its progress this many times.
@@ -136,7 +132,7 @@ cdef class LoopRunner:
     def __call__(self, n, *args):
         cdef bint has_workers, is_nested, succeeded = False
         if type(n) is not int or n < 0:
-            n = check("n", LENGTH, n)
+            n = check("n", Count, n)
         with self._runtime.lock:
             has_workers = self._prepare_workers()
             if n == 0:
