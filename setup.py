@@ -5,7 +5,6 @@ import runpy
 import zlib
 from pathlib import Path
 
-from Cython.Build import cythonize
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
@@ -39,6 +38,9 @@ class BuildExtensions(build_ext):
     """Runs Cython only when extensions are built, and not for an sdist or for the metadata."""
 
     def build_extensions(self):
+        # Cython 0.29 picks up another distutils if it is imported before setuptools.
+        from Cython.Build import cythonize
+
         directives = COMPILATION["CYTHON_DIRECTIVES"]
         translated = cythonize(
             self.extensions,
