@@ -48,7 +48,7 @@ def section(loops: Mapping[str, Sequence[LoopProfile]], name: str) -> Iterator[B
             variant = f"auto, n ≈ {profile.n:,}"
             points.append(CostPoint(loop, variant, profile.workers, profile.workers * call_s))
     if points:
-        caption = "Cost against P: the workers times the latest calls of auto's favourite."
+        caption = "Cost against P: the workers times the latest calls of auto's best choice."
         yield loop_plots.plot_costs(points, caption)
 
 
@@ -74,7 +74,7 @@ def _result_cells(profile: LoopProfile) -> tuple[str, str, str]:
 
 def _rank_by_time(profile: LoopProfile) -> tuple[list[str], list[str]]:
     """Return the techniques from the fastest down, and how much slower each rival is."""
-    # Each value is the logarithm of the technique's time over the favourite's.
+    # Each value is the logarithm of the technique's time over the incumbent's.
     log_ratios = {name: value for name, value in profile.values.items() if name in CHOICES}
     ranked = sorted(log_ratios, key=log_ratios.__getitem__)
     rivals = []
