@@ -10,6 +10,7 @@ from joulepace.controller.worker_allocator import WorkerAllocator
 from joulepace.wire.agent_messages import Orders
 from joulepace.wire.node_info import Hardware, LentNode
 from joulepace.wire.pool_messages import LENT_REPORT_S, STEERED_REPORT_S, Loan
+from joulepace.wire.speed_rule import SpeedRule
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
 # In a large fleet each lent node reports less often, so that together they stay near this rate.
@@ -25,6 +26,9 @@ class NodeRequest:
     # One frequency for each cluster. None leaves the node to its own governor.
     freqs_khz: tuple[int, ...] | None
     report_s: float
+    # A node that can, follows this rule instead, within these frequencies if any are given.
+    rule: SpeedRule | None = None
+    rule_freqs_khz: tuple[int, ...] | None = None
 
 
 class Requester(Protocol):
@@ -70,7 +74,10 @@ class Arbiter:
         request = service.request_for(node) if service else self._program_request(node, now_s)
         # An agent of the first release ignores `timeouts`, so only this makes it report in time.
         report_s = min(request.report_s, self._timeouts.heartbeat_s)
-        return Orders(request.freqs_khz, report_s, self._loans(node, now_s), self._timeouts)
+        loans = self._loans(node, now_s)
+        return Orders(
+            request.freqs_khz, report_s, loans, self._timeouts, request.rule, request.rule_freqs_khz
+        )
 
     def release_orders(self) -> Orders:
         """Return orders that give a node back to its own governor and leave its workers running."""

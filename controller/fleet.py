@@ -1,7 +1,7 @@
 """This module tracks which nodes are online, and what each has reported. It does no I/O."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median_high
 
@@ -18,6 +18,7 @@ from joulepace.wire.agent_messages import (
 )
 from joulepace.wire.node_info import settling_s
 from joulepace.wire.pool_messages import CHUNK_PROTOCOL
+from joulepace.wire.speed_rule import RunQueue
 from joulepace.wire.status import NodeStatus
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
@@ -123,6 +124,9 @@ class Node:
         """Return whether a cluster runs below its orders, or None without orders or a reading."""
         if not (report.leased and self.orders and self.orders.freqs_khz and any(report.freqs_khz)):
             return None
+        # What a rule asks for changes faster than reports come, so the agent says if it is capped.
+        if report.run_queue:
+            return report.is_capped
         rows = zip(report.freqs_khz, self.orders.freqs_khz, self.clusters, strict=False)
         return any(
             ran_khz < THROTTLED_SHARE * min(asked_khz, cluster.freqs_khz[-1])
@@ -143,8 +147,11 @@ class Node:
             share
             for report in reports
             for index in steered
-            if (share := report.utilisation[index]) is not None
+            if (share := _without_niced(report, index)) is not None
         ]
+        run_queues = [report.run_queue for report in reports if report.run_queue]
+        if means_khz := [report.mean_khz for report in reports if report.mean_khz]:
+            freqs_khz = [round(fmean(means_khz))]
         powers_w = [report.power_w for report in reports if report.power_w is not None]
         return NodeView(
             self.name,
@@ -155,6 +162,8 @@ class Node:
             sum(len(self.clusters[index].cpus) for index in steered),
             self.hello.board,
             serving,
+            self.hello.follows_rules,
+            _merged(run_queues) if run_queues else None,
         )
 
     def status(self, service: str | None, ledger: EnergyLedger) -> NodeStatus:
@@ -317,11 +326,28 @@ class Fleet:
         return replace(report, problems=problems)
 
 
+def _without_niced(report: Report, cluster: int) -> float | None:
+    """Return a cluster's utilisation without niced work, which gives way to a service."""
+    share = report.utilisation[cluster]
+    niced = report.niced[cluster] if cluster < len(report.niced) else None
+    return None if share is None else max(share - (niced or 0.0), 0.0)
+
+
+def _merged(run_queues: Sequence[RunQueue]) -> RunQueue:
+    return RunQueue(
+        fmean(queue.mean for queue in run_queues),
+        fmean(queue.mean_square for queue in run_queues),
+        min(queue.least for queue in run_queues),
+        max(queue.most for queue in run_queues),
+    )
+
+
 def _freq_may_have_changed(before: Report | None, after: Report) -> bool:
     # Until its lease began, the board's own governor ran it at any frequency.
     if not (before and before.leased):
         return True
-    if before.freqs_khz == after.freqs_khz:
+    # Under a rule it changes all the time, and a report gives its mean.
+    if before.freqs_khz == after.freqs_khz or (before.run_queue and after.run_queue):
         return False
     # The means are compared, since one core of a server may differ from one report to the next.
     before_khz = _mean_freq_khz(before)

@@ -159,7 +159,9 @@ class Service:
         freqs_khz = (
             freq_khz if cluster.actions_khz else cluster.freqs_khz[-1] for cluster in node.clusters
         )
-        return NodeRequest(tuple(freqs_khz), report_s)
+        rule = self._cycle.rule_for(node.name) if self._cycle else None
+        allowed_khz = tuple(self._configured_khz()) if rule else ()
+        return NodeRequest(tuple(freqs_khz), report_s, rule, allowed_khz or None)
 
     def status(self) -> ServiceStatus:
         """Describe the service for `joulepace status`."""
@@ -220,6 +222,11 @@ class Service:
         distinct = set(self._actions_khz.values())
         return self._configured_khz() or sorted(set[int]().union(*distinct))
 
+    def _lowest_khz(self) -> int | None:
+        """Return the lowest frequency that any steered cluster has."""
+        clusters = (cluster for node in self.nodes for cluster in node.clusters)
+        return min((each.freqs_khz[0] for each in clusters if each.actions_khz), default=None)
+
     def _read_frequencies(self, nodes: Sequence[Node]) -> None:
         """Record what the nodes offer, and report the configured frequencies that they lack."""
         configured_khz = self._configured_khz()
@@ -240,7 +247,12 @@ class Service:
         if not freqs_khz:
             return
         policy_config = PolicyConfig(
-            config.latency_target, freqs_khz, config.learning, config.signal, config.guard
+            config.latency_target,
+            freqs_khz,
+            config.learning,
+            config.signal,
+            config.guard,
+            lowest_khz=None if config.freqs_mhz else self._lowest_khz(),
         )
         policy = POLICIES[config.policy](policy_config, self._rng)
         try:

@@ -18,6 +18,7 @@ from joulepace.controller.governor.traffic import (
     Sample,
     Traffic,
 )
+from joulepace.wire.speed_rule import SpeedRule
 
 SAMPLES_PER_INTERVAL = 10
 # Rounding adds at most this to the summed time of estimated requests: 512 ms for each of the three
@@ -113,6 +114,12 @@ class ControlCycle:
         if self.decision is None or self._watch_only:
             return None
         return self.policy.config.freqs_khz[self.decision.action]
+
+    def rule_for(self, node: str) -> SpeedRule | None:
+        """Return the rule that a node should follow in place of `freq_khz`, if there is one."""
+        if self.decision is None or self.freq_khz is None:
+            return None
+        return self.decision.rules.get(node)
 
     @property
     def is_calm(self) -> bool:

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Literal
 
 from joulepace.controller.governor.traffic import Sample, Traffic
+from joulepace.wire.speed_rule import RunQueue
 
 # The load is measured as the number of open connections, or as requests a second.
 LoadSignal = Literal["connections", "requests"]
@@ -21,12 +22,15 @@ class NodeView:
     freq_khz: int | None
     leased: bool
     power_w: float | None
-    # These two cover only the governed clusters.
+    # These two cover only the governed clusters. Niced work is left out.
     utilisation: float | None = None
     cores: int = 0
     board: str = ""
     # A parked node is not serving.
     serving: bool = True
+    follows_rules: bool = False
+    # This is None unless it has been following a rule. `freq_khz` is then a mean over its work.
+    run_queue: RunQueue | None = None
 
 
 class IntervalAccumulator:

@@ -11,6 +11,7 @@ from joulepace.controller.governor.policies.heat_map import HeatMap
 from joulepace.controller.governor.policies.parameters import LearningSettings
 from joulepace.controller.governor.traffic import LatencyTarget, Sample, Traffic
 from joulepace.learning.table import Row
+from joulepace.wire.speed_rule import SpeedRule
 from joulepace.wire.status import LearnedState
 
 
@@ -25,6 +26,8 @@ class PolicyConfig:
     signal: LoadSignal = "connections"
     # The guard lets a Q-learner abandon a frequency that is about to miss the target.
     guard: bool = False
+    # A rule may go down to this, if it is below the lowest of `freqs_khz`.
+    lowest_khz: int | None = None
 
     @property
     def top(self) -> int:
@@ -42,6 +45,8 @@ class Decision:
     is_probe: bool = False
     # An override ends a decision that has failed, which is then judged on what it did so far.
     is_override: bool = False
+    # The nodes named here follow their rule, and any others run the action's frequency.
+    rules: Mapping[str, SpeedRule] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -64,8 +64,17 @@ def sudden(steps: int, rng: Random) -> list[float]:
     return shape[:steps]
 
 
+def bursty(steps: int, rng: Random) -> list[float]:
+    """Return a fifth of the peak, with bursts to the peak of 3 to 9 s, 10 to 50 s apart."""
+    shape: list[float] = []
+    while len(shape) < steps:
+        shape += [0.2] * rng.randint(4, 17) + [1.0] * rng.randint(1, 3)
+    return shape[:steps]
+
+
 SHAPES: dict[str, Callable[[int, Random], list[float]]] = {
     "gradual": gradual,
     "sudden": sudden,
     "daily": daily,
+    "bursty": bursty,
 }

@@ -11,6 +11,7 @@ from joulepace.common.schema import FieldError, Name, NonNegative, Share, Text, 
 from joulepace.wire.codec import Message
 from joulepace.wire.node_info import Amount, Basis, Freqs, Hardware, Khz, Reading
 from joulepace.wire.pool_messages import Loan, LoanReport
+from joulepace.wire.speed_rule import RunQueue, SpeedRule
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
 
@@ -46,6 +47,8 @@ class Hello(Message):
     hardware: Hardware | None = None
     # The version of the chunk protocol that its workers speak. The first release sends none.
     chunk_protocol: int = 1
+    # Whether it can count its runnable tasks, and so follow a `SpeedRule`.
+    follows_rules: bool = False
 
     def __post_init__(self) -> None:
         kinds = self.hardware.kinds if self.hardware else ()
@@ -99,6 +102,14 @@ class Report(Message):
     # How often the slowest counted sensor has a new reading.
     refresh_s: Amount = 0.0
     metered: tuple[MeterReport, ...] = ()
+    # The part of each cluster's utilisation that was niced work.
+    niced: tuple[Share | None, ...] = ()
+    # While it follows a rule, these cover the time since the last report. The frequency is the mean
+    # of what the rule has set, weighted by the tasks that ran at it, or by time if there were none.
+    run_queue: RunQueue | None = None
+    mean_khz: Khz | None = None
+    # Whether heat or a limit holds a steered cluster below the rule's ceiling.
+    is_capped: bool = False
 
     def reading(self, node: str, span_s: float) -> Reading:
         """Return the part of this report that a pool needs. It covers the last `span_s` seconds."""
@@ -127,6 +138,11 @@ class Orders(Message):
     # None leaves the workers as they are.
     loans: tuple[Loan, ...] | None = None
     timeouts: Timeouts = DEFAULT_TIMEOUTS
+    # An agent that can, follows this in place of `freqs_khz`, which must be given too. The steered
+    # clusters run what the rule gives, and the others are slowed while they have nothing to do.
+    rule: SpeedRule | None = None
+    # The rule's result is rounded up to one of these, or with None to any of a cluster's own.
+    rule_freqs_khz: Freqs | None = None
 
     @property
     def report_period_s(self) -> float:

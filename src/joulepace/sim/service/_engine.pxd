@@ -2,6 +2,9 @@
 
 from libc.stdint cimport int64_t, uint64_t
 
+from joulepace.sim.service._governors cimport CpuSignals
+from joulepace.wire._speed_rule cimport RuleValues
+
 cdef enum:
     NODE_CORES = 4
     # A request that finds this many waiting at its node is refused.
@@ -10,10 +13,9 @@ cdef enum:
     MAX_MS = 60000
     NO_USER = -1
 
-cdef struct FreqTable:
-    # The frequencies ascend.
-    const int64_t *khz
-    int size
+# This says what sets a node's frequency.
+cdef enum Control:
+    PINNED, BY_RULE, BY_GOVERNOR
 
 cdef struct Request:
     double sent_s
@@ -27,21 +29,33 @@ cdef struct Core:
     double end
     # The rest is for the kernel's governors.
     double period_busy_s
-    double util
+    CpuSignals signals
     int last_load
     int idle_periods
 
 cdef struct Node:
     bint serving
-    # These are indices into the frequency table, and the lower one runs.
-    int asked, cap
+    Control control
+    # These are indices into the frequency table. What was asked runs, but for the cap above it,
+    # and for a floor under a governor.
+    int asked, cap, floor
+    # The rule or the governor next looks at the node at this time.
+    double next_look_s
+    RuleValues rule
+    double smoothed_tasks
+    # So many tasks that are not the service's are always runnable.
+    int background_tasks
     double slowness
     # This is how many mean requests one busy core would have finished by `now_s`.
     double progress
     double now_s, request_s, next_end_s
     int busy, first_waiting, waiting, switches
-    double busy_core_s, energy_j
+    double busy_core_s, energy_j, khz_core_s
+    # These sum the counts that a rule has seen.
+    int looks, min_tasks, max_tasks
+    double tasks_sum, tasks_squares
     int64_t request_khz
+    double period_started_s
     Core cores[NODE_CORES]
     Request queue[MAX_WAITING]
 
@@ -54,6 +68,6 @@ cdef struct Pause:
     int user
 
 cdef struct World:
-    double now_s, rate_rps, next_arrival_s, next_governor_s
+    double now_s, rate_rps, next_arrival_s
     uint64_t random
     int wanted_users, present_users, pauses, turn, arrivals, refused

@@ -8,29 +8,31 @@ changes neither the sizes of requests nor the pauses between them.
 
 from array import array
 
-from libc.math cimport INFINITY, log, pow
+from libc.math cimport INFINITY, log
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
-# After NONE, these are in the order of GOVERNORS.
-cdef enum:
-    NONE, ONDEMAND, CONSERVATIVE, SCHEDUTIL
+from joulepace.sim.service._governors cimport (
+    CPU_CAPACITY, FreqTable, conservative, ondemand, pelt_kept, round_up, schedutil, track_busy,
+    track_idle,
+)
+from joulepace.wire._speed_rule cimport next_khz, rule_values
 
-# These are the default tunings of Linux 6.12's governors.
 cdef enum:
-    ONDEMAND_UP_PERCENT = 95
-    CONSERVATIVE_UP_PERCENT = 80
-    CONSERVATIVE_DOWN_PERCENT = 20
-    CONSERVATIVE_STEP_PERCENT = 5
-    CPU_CAPACITY = 1024
-
-# This is the kernel's sampling period on these boards. Its PELT signal halves in 32 ms.
-cdef double GOVERNOR_PERIOD_S = 0.01
-cdef double PELT_DECAY = pow(0.5, GOVERNOR_PERIOD_S / 0.032)
+    ONDEMAND, CONSERVATIVE, SCHEDUTIL
 
 CORES = NODE_CORES
-GOVERNORS = ("ondemand", "conservative", "schedutil")
+# Each has its kind, its period, and for ondemand its up_threshold and sampling_down_factor. The
+# periods are those of a kernel with 250 ticks a second. The last is as Armbian sets it at boot.
+GOVERNORS = {
+    "ondemand": (ONDEMAND, 0.008, 95, 1),
+    "conservative": (CONSERVATIVE, 0.008, 0, 1),
+    "schedutil": (SCHEDUTIL, 0.004, 0, 1),
+    "ondemand-armbian": (ONDEMAND, 0.2, 25, 10),
+}
+# Without a task there is no tick, and schedutil hears only of the decay of the idle CPUs' load.
+cdef double IDLE_UPDATE_S = 0.032
 
 
 cdef inline uint64_t draw(uint64_t *state) noexcept nogil:
@@ -45,48 +47,6 @@ cdef inline double exponential(uint64_t *state) noexcept nogil:
     return -log(((draw(state) >> 11) + 1) / 9007199254740992.0)
 
 
-# Each governor returns an index into the table, and computes in whole numbers as the kernel does.
-
-cdef int round_up(FreqTable table, int64_t khz) noexcept nogil:
-    cdef int index = 0
-    while index < table.size - 1 and table.khz[index] < khz:
-        index += 1
-    return index
-
-
-cdef int round_down(FreqTable table, int64_t khz) noexcept nogil:
-    cdef int index = round_up(table, khz)
-    return index - 1 if index and table.khz[index] > khz else index
-
-
-cdef int ondemand(FreqTable table, int load) noexcept nogil:
-    """Pick a frequency in proportion to the busiest CPU's `load`, which is in percent."""
-    cdef int64_t low = table.khz[0]
-    cdef int64_t khz = low + load * (table.khz[table.size - 1] - low) // 100
-    cdef int below = round_down(table, khz), above = round_up(table, khz)
-    if load > ONDEMAND_UP_PERCENT:
-        return table.size - 1
-    return above if table.khz[above] - khz < khz - table.khz[below] else below
-
-
-cdef int conservative(FreqTable table, int load, int current, int64_t *request_khz) noexcept nogil:
-    """Step the frequency up or down. `request_khz` keeps the unrounded one between calls."""
-    cdef int64_t top = table.khz[table.size - 1]
-    cdef int64_t step = top * CONSERVATIVE_STEP_PERCENT // 100
-    if load > CONSERVATIVE_UP_PERCENT:
-        request_khz[0] = min(request_khz[0] + step, top)
-        return round_down(table, request_khz[0])
-    if load < CONSERVATIVE_DOWN_PERCENT:
-        request_khz[0] = max(request_khz[0] - step, table.khz[0])
-        return round_up(table, request_khz[0])
-    return current
-
-
-cdef int schedutil(FreqTable table, int util) noexcept nogil:
-    """Pick a frequency a quarter above the busiest CPU's `util`, which is out of 1024."""
-    return round_up(table, table.khz[table.size - 1] * (util + util // 4) // CPU_CAPACITY)
-
-
 def governor_choices(str name, freqs_khz, inputs):
     """Return the frequencies that a governor picks for a series of inputs, from the slowest on."""
     cdef const long long[::1] khz = array("q", freqs_khz)
@@ -95,10 +55,11 @@ def governor_choices(str name, freqs_khz, inputs):
     cdef int index = 0
     picked = []
     for value in inputs:
-        if name == "conservative":
+        kind, _, up_percent, _ = GOVERNORS[name]
+        if kind == CONSERVATIVE:
             index = conservative(table, value, index, &request_khz)
-        elif name == "ondemand":
-            index = ondemand(table, value)
+        elif kind == ONDEMAND:
+            index = ondemand(table, value, up_percent)
         else:
             index = schedutil(table, value)
         picked.append(khz[index])
@@ -123,7 +84,8 @@ cdef class Engine:
     cdef const double[::1] sizes, idle_w, core_w
     cdef const long long[::1] freqs_khz
     cdef FreqTable table
-    cdef int governor
+    cdef int governor, up_percent, down_factor
+    cdef double governor_period_s
     cdef double scaling_s, fixed_s, contention, network_s, think_s
 
     def __cinit__(
@@ -136,7 +98,8 @@ cdef class Engine:
         self.core_w = array("d", core_w)
         self.freqs_khz = array("q", freqs_khz)
         self.table = FreqTable(<const int64_t *> &self.freqs_khz[0], len(freqs_khz))
-        self.governor = GOVERNORS.index(governor) + 1 if governor else <int> NONE
+        tuning = GOVERNORS[governor or "schedutil"]
+        self.governor, self.governor_period_s, self.up_percent, self.down_factor = tuning
         self.scaling_s = workload.scaling_s
         self.fixed_s = workload.fixed_s
         self.contention = workload.contention
@@ -156,12 +119,12 @@ cdef class Engine:
         self.pauses = <Pause *> (self.users + max_users)
         self.world.random = draw(&seed)
         self.world.next_arrival_s = INFINITY
-        self.world.next_governor_s = GOVERNOR_PERIOD_S if governor else INFINITY
         for index in range(max_users):
             self.users[index].random = draw(&seed)
         for index in range(nodes):
             self.nodes[index].asked = self.nodes[index].cap = self.table.size - 1
             self.nodes[index].request_khz = freqs_khz[len(freqs_khz) - 1]
+            self.nodes[index].next_look_s = INFINITY
             self.nodes[index].serving = True
             self.nodes[index].slowness = 1
             self.plan(&self.nodes[index])
@@ -186,19 +149,35 @@ cdef class Engine:
         self.world.rate_rps = rate_rps
         self.plan_arrival()
 
-    def set_node(self, int index, int asked, int cap, double slowness, bint serving):
-        """Set a node's frequency, cap and state. Under a kernel governor, `asked` is ignored."""
+    def set_node(self, int index, int cap, double slowness, bint serving, int background_tasks):
+        """Set a node's state. `cap` is the index of the highest frequency that it can hold."""
         cdef Node *node = self.node_at(index)
-        if not (0 <= asked < self.table.size and 0 <= cap < self.table.size and slowness > 0):
-            raise ValueError("a frequency is outside the table, or the slowness is not above 0")
+        if not (0 <= cap < self.table.size and slowness > 0):
+            raise ValueError("the cap is outside the table, or the slowness is not above 0")
         self.catch_up(node)
-        if self.governor == NONE and node.asked != asked:
-            node.switches += 1
-            node.asked = asked
         node.cap = cap
         node.slowness = slowness
         node.serving = serving
+        node.background_tasks = background_tasks
         self.plan(node)
+
+    def pin(self, int index, double freq_khz):
+        """Run a node at one frequency, rounded up."""
+        cdef Node *node = self.node_at(index)
+        self.set_control(node, PINNED)
+        self.ask(node, round_up(self.table, freq_khz))
+
+    def follow_rule(self, int index, rule):
+        """Have a node set its frequency by a `SpeedRule`, as an agent would."""
+        cdef Node *node = self.node_at(index)
+        node.rule = rule_values(rule)
+        self.set_control(node, BY_RULE)
+
+    def release(self, int index, double floor_khz=0):
+        """Leave a node to the kernel's governor, above a floor as `scaling_min_freq` gives it."""
+        cdef Node *node = self.node_at(index)
+        node.floor = round_up(self.table, floor_khz)
+        self.set_control(node, BY_GOVERNOR)
 
     def run(self, double until_s):
         """Handle every event up to that time."""
@@ -225,15 +204,27 @@ cdef class Engine:
     def take_node(self, int index):
         """Return a node's busy core seconds, joules and switches since the last call.
 
-        After those come its present frequency in kHz and its number of requests.
+        After those come its frequency in kHz, as a mean over its work, and its number of requests.
         """
         cdef Node *node = self.node_at(index)
         self.catch_up(node)
+        freq_khz = self.freqs_khz[min(node.asked, node.cap)]
+        if node.control != PINNED and node.busy_core_s:
+            freq_khz = round(node.khz_core_s / node.busy_core_s)
+        result = node.busy_core_s, node.energy_j, node.switches, freq_khz, node.busy + node.waiting
+        node.busy_core_s = node.energy_j = node.khz_core_s = node.switches = 0
+        return result
+
+    def take_run_queue(self, int index):
+        """Return the fields of a `RunQueue` since the last call, or None if no rule has looked."""
+        cdef Node *node = self.node_at(index)
+        if not node.looks:
+            return None
         result = (
-            node.busy_core_s, node.energy_j, node.switches,
-            self.freqs_khz[min(node.asked, node.cap)], node.busy + node.waiting,
+            node.tasks_sum / node.looks, node.tasks_squares / node.looks,
+            node.min_tasks, node.max_tasks,
         )
-        node.busy_core_s = node.energy_j = node.switches = 0
+        node.tasks_sum = node.tasks_squares = node.looks = 0
         return result
 
     def snapshot(self):
@@ -255,12 +246,15 @@ cdef class Engine:
         """Handle the next event, unless it lies beyond `until_s`."""
         cdef World *world = self.world
         cdef Node *ending = &self.nodes[0]
+        cdef Node *looked_at = ending
         cdef double pause_s = self.pauses[0].until_s if world.pauses else INFINITY
         cdef int index, user
         for index in range(1, self.node_count):
             if self.nodes[index].next_end_s < ending.next_end_s:
                 ending = &self.nodes[index]
-        world.now_s = min(ending.next_end_s, pause_s, world.next_arrival_s, world.next_governor_s)
+            if self.nodes[index].next_look_s < looked_at.next_look_s:
+                looked_at = &self.nodes[index]
+        world.now_s = min(ending.next_end_s, pause_s, world.next_arrival_s, looked_at.next_look_s)
         if world.now_s > until_s:
             return False
         if world.now_s == ending.next_end_s:
@@ -275,10 +269,12 @@ cdef class Engine:
         elif world.now_s == world.next_arrival_s:
             self.send(NO_USER, &world.random)
             self.plan_arrival()
+        elif looked_at.control == BY_RULE:
+            self.apply_rule(looked_at)
+        elif self.governor == SCHEDUTIL:
+            self.apply_schedutil(looked_at)
         else:
-            for index in range(self.node_count):
-                self.govern(&self.nodes[index])
-            world.next_governor_s += GOVERNOR_PERIOD_S
+            self.sample_load(looked_at)
         return True
 
     cdef void plan_arrival(self) noexcept nogil:
@@ -314,6 +310,7 @@ cdef class Engine:
         request.user = user
         best.waiting += 1
         self.plan(best)
+        self.on_scheduler_event(best)
 
     cdef void finish(self, Node *node) noexcept nogil:
         """Answer the request that ends first on a node."""
@@ -328,6 +325,7 @@ cdef class Engine:
         if core.request.user != NO_USER:
             self.pause(core.request.user)
         self.plan(node)
+        self.on_scheduler_event(node)
 
     cdef void catch_up(self, Node *node) noexcept nogil:
         """Add the progress and the energy since the node last changed."""
@@ -338,7 +336,12 @@ cdef class Engine:
         node.progress += span_s / node.request_s
         node.busy_core_s += span_s * node.busy
         node.energy_j += span_s * (self.idle_w[ran] + node.busy * self.core_w[ran])
-        if self.governor != NONE:
+        node.khz_core_s += span_s * node.busy * self.table.khz[ran]
+        if node.control != BY_GOVERNOR:
+            return
+        if self.governor == SCHEDUTIL:
+            track_load(node, span_s, <double> self.table.khz[ran] / self.table.khz[self.table.size - 1])
+        else:
             for index in range(NODE_CORES):
                 if node.cores[index].busy:
                     node.cores[index].period_busy_s += span_s
@@ -368,43 +371,58 @@ cdef class Engine:
                 node.now_s + max(first_to_end(node).end - node.progress, 0.0) * node.request_s
             )
 
-    cdef void govern(self, Node *node) noexcept nogil:
-        """Run one period of the kernel's governor on a node."""
-        cdef int ran = min(node.asked, node.cap)
-        cdef int before = node.asked
-        cdef int index, load, top_load = 0
-        cdef double speed = <double> self.table.khz[ran] / self.table.khz[self.table.size - 1]
-        cdef double share, top_util = 0
-        cdef Core *core
+    cdef void set_control(self, Node *node, Control control) noexcept nogil:
+        cdef int index
         self.catch_up(node)
-        for index in range(NODE_CORES):
-            core = &node.cores[index]
-            share = core.period_busy_s / GOVERNOR_PERIOD_S
-            core.period_busy_s = 0
-            core.util *= PELT_DECAY
-            core.util += (1 - PELT_DECAY) * share * speed * <int> CPU_CAPACITY
-            top_util = max(top_util, core.util)
-            load = <int> (100 * share + 1e-6)
-            if share > 0:
-                # A CPU that wakes from a long idle reuses its last load once.
-                if core.idle_periods > 2 and core.last_load:
-                    load = core.last_load
-                    core.last_load = 0
-                else:
-                    core.last_load = load
-                core.idle_periods = 0
-            else:
-                core.idle_periods += 1
-            top_load = max(top_load, load)
-        if self.governor == ONDEMAND:
-            node.asked = ondemand(self.table, top_load)
-        elif self.governor == CONSERVATIVE:
-            node.asked = conservative(self.table, top_load, node.asked, &node.request_khz)
-        else:
-            node.asked = schedutil(self.table, <int> top_util)
-        if node.asked != before:
+        if control != node.control:
+            node.control = control
+            node.next_look_s = INFINITY if control == PINNED else node.now_s
+            node.period_started_s = node.now_s
+            for index in range(NODE_CORES):
+                node.cores[index].period_busy_s = 0
+
+    cdef void ask(self, Node *node, int asked) noexcept nogil:
+        """Change the frequency of a node that has caught up."""
+        if node.control == BY_GOVERNOR:
+            asked = max(asked, node.floor)
+        if asked != node.asked:
+            node.asked = asked
             node.switches += 1
             self.plan(node)
+
+    cdef void apply_rule(self, Node *node) noexcept nogil:
+        cdef int tasks = node.busy + node.waiting + node.background_tasks
+        node.min_tasks = min(node.min_tasks, tasks) if node.looks else tasks
+        node.max_tasks = max(node.max_tasks, tasks) if node.looks else tasks
+        node.looks += 1
+        node.tasks_sum += tasks
+        node.tasks_squares += <double> tasks * tasks
+        node.next_look_s += node.rule.period_s
+        self.catch_up(node)
+        self.ask(node, round_up(self.table, next_khz(&node.rule, &node.smoothed_tasks, tasks)))
+
+    cdef void on_scheduler_event(self, Node *node) noexcept nogil:
+        if node.control == BY_GOVERNOR and self.governor == SCHEDUTIL:
+            self.apply_schedutil(node)
+
+    cdef void apply_schedutil(self, Node *node) noexcept nogil:
+        self.catch_up(node)
+        node.next_look_s = node.now_s + (self.governor_period_s if node.busy else IDLE_UPDATE_S)
+        self.ask(node, schedutil(self.table, <int> (top_util(node) * <int> CPU_CAPACITY)))
+
+    cdef void sample_load(self, Node *node) noexcept nogil:
+        """Run one period of ondemand or conservative."""
+        cdef int load, periods = 1
+        self.catch_up(node)
+        if node.now_s > node.period_started_s:
+            load = top_load(node)
+            if self.governor == CONSERVATIVE:
+                self.ask(node, conservative(self.table, load, node.asked, &node.request_khz))
+            else:
+                self.ask(node, ondemand(self.table, load, self.up_percent))
+                if load > self.up_percent:
+                    periods = self.down_factor
+        node.next_look_s = node.now_s + periods * self.governor_period_s
 
     cdef void pause(self, int user) noexcept nogil:
         """Let a user think before the next request, by pushing a pause onto the heap."""
@@ -435,6 +453,55 @@ cdef class Engine:
             child = 2 * child + 1
         self.pauses[index] = last
         return user
+
+
+cdef inline void track_load(Node *node, double span_s, double speed) noexcept nogil:
+    """Move the scheduler's signals on. Waiting requests are runnable tasks, spread over the cores."""
+    cdef double busy_kept = pelt_kept(span_s * speed), idle_kept = pelt_kept(span_s)
+    cdef double tasks = 1 + node.waiting / <double> NODE_CORES
+    cdef int index
+    for index in range(NODE_CORES):
+        if node.cores[index].busy:
+            track_busy(&node.cores[index].signals, busy_kept, tasks, span_s * (1 - speed))
+        else:
+            track_idle(&node.cores[index].signals, idle_kept)
+
+
+cdef inline double top_util(Node *node) noexcept nogil:
+    """Return the highest utilisation that schedutil sees on any core."""
+    cdef double util = 0
+    cdef Core *core
+    cdef int index
+    for index in range(NODE_CORES):
+        core = &node.cores[index]
+        util = max(util, core.signals.running, core.signals.runnable)
+        if core.busy:
+            util = max(util, core.signals.estimate)
+    return min(util, 1.0)
+
+
+cdef inline int top_load(Node *node) noexcept nogil:
+    """End a sampling period, and return the busiest core's load in percent."""
+    cdef double period_s = node.now_s - node.period_started_s
+    cdef int index, load, highest = 0
+    cdef Core *core
+    node.period_started_s = node.now_s
+    for index in range(NODE_CORES):
+        core = &node.cores[index]
+        load = <int> (100 * core.period_busy_s / period_s + 1e-6)
+        if core.period_busy_s == 0:
+            core.idle_periods += 1
+        else:
+            # A CPU that wakes from a long idle reuses its last load once.
+            if core.idle_periods > 2 and core.last_load:
+                load = core.last_load
+                core.last_load = 0
+            else:
+                core.last_load = load
+            core.idle_periods = 0
+        core.period_busy_s = 0
+        highest = max(highest, load)
+    return highest
 
 
 cdef inline Core *first_to_end(Node *node) noexcept nogil:

@@ -16,7 +16,7 @@ from joulepace.controller.governor.parking import (
 )
 from joulepace.controller.governor.policies.base import Policy, PolicyConfig
 from joulepace.controller.governor.traffic import LatencyTarget, Sample, Traffic
-from joulepace.sim.service.plant import ACTIONS_KHZ, FREQS_KHZ, Plant, PlantReading
+from joulepace.sim.service.plant import ACTIONS_KHZ, FREQS_KHZ, NodeSetting, Plant, PlantReading
 from joulepace.sim.service.scenario import INTERVAL_S, Scenario
 
 SAMPLE_S = INTERVAL_S / SAMPLES_PER_INTERVAL
@@ -104,6 +104,7 @@ class PolicyDriver(Driver):
             scenario.learning,
             signal="requests" if scenario.open_loop else "connections",
             guard=scenario.guard,
+            lowest_khz=FREQS_KHZ[0],
         )
         self._policy = make_policy(self._config, rng)
         self._cycle = ControlCycle(self._policy, INTERVAL_S)
@@ -131,8 +132,8 @@ class PolicyDriver(Driver):
         plant = self._plant
         totals = DriverTotals()
         for _ in range(SAMPLES_PER_INTERVAL):
-            freqs_khz = [self._freq_khz(node.name) for node in plant.nodes]
-            reading = plant.run(plant.now_s + SAMPLE_S, freqs_khz)
+            settings = [self._setting(node.name) for node in plant.nodes]
+            reading = plant.run(plant.now_s + SAMPLE_S, settings)
             totals.add(reading)
             views = [self._with_parking(view) for view in reading.nodes]
             self._cycle.on_sample(reading.sample, views, plant.now_s)
@@ -143,10 +144,10 @@ class PolicyDriver(Driver):
                     self._execute(command)
         return totals
 
-    def _freq_khz(self, node: str) -> int | None:
+    def _setting(self, node: str) -> NodeSetting:
         if self._parker and self._parker.is_parked(node):
             return FREQS_KHZ[0]
-        return self._cycle.freq_khz
+        return self._cycle.rule_for(node) or self._cycle.freq_khz
 
     def _with_parking(self, view: NodeView) -> NodeView:
         if self._parker and view.name in self._parker.phases:

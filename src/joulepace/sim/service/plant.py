@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from joulepace import board_configs
 from joulepace.controller.governor.interval import NodeView
 from joulepace.controller.governor.traffic import Sample, Traffic
-from joulepace.hal.board import round_up
 from joulepace.hal.mock import HEATING_C_PER_W, IDLE_C, THERMAL_LAG_S
 from joulepace.hal.power_model import cluster_power_w
 from joulepace.sim.load import Load
 from joulepace.sim.score import Energy
 from joulepace.sim.service._engine import CORES, Engine
 from joulepace.sim.service.workloads import Workload
+from joulepace.wire.speed_rule import RunQueue, SpeedRule
 
 SPEC = board_configs.load("odroid-xu3")
 LITTLE, BIG = SPEC.cluster
@@ -41,8 +41,14 @@ SENSOR_RELATIVE_STDDEV = 0.02
 COST_DRIFT_STDDEV = 0.02
 COST_DRIFT_S = 60.0
 
-_IDLE_LITTLE_W = cluster_power_w(LITTLE, LITTLE.freqs_mhz[-1] * 1000, 0)
-_OTHER_RAILS_W = _IDLE_LITTLE_W + sum(SPEC.constant_rails_w.values())
+# The little cores serve nothing. A rule or a governor leaves them at their lowest frequency, and
+# pinning the big ones holds them at their top.
+_CONSTANT_RAILS_W = sum(SPEC.constant_rails_w.values())
+_SLOW_LITTLE_W = cluster_power_w(LITTLE, LITTLE.freqs_mhz[0] * 1000, 0)
+_FAST_LITTLE_W = cluster_power_w(LITTLE, LITTLE.freqs_mhz[-1] * 1000, 0)
+
+# A node has a rule, a frequency in kHz, or None for the kernel's governor, or else the top.
+NodeSetting = SpeedRule | int | None
 
 
 @dataclass
@@ -127,6 +133,7 @@ class Plant:
         slowness: Sequence[float],
         seed: int,
         governor: str | None = None,
+        governor_floor_khz: int = 0,
     ) -> None:
         """Make one node for each factor in `slowness`. `governor` names one of the kernel's."""
         self.now_s = 0.0
@@ -134,6 +141,8 @@ class Plant:
             SimNode(f"node-{number}", factor) for number, factor in enumerate(slowness, 1)
         ]
         self._load = load
+        self._governor = governor
+        self._governor_floor_khz = governor_floor_khz
         self._open_loop = open_loop
         self._rng = Random(f"plant {seed}")
         self._next_load_step = 0
@@ -154,23 +163,29 @@ class Plant:
             self._rng.getrandbits(64),
         )
 
-    def run(self, until_s: float, freqs_khz: Sequence[int | None]) -> PlantReading:
-        """Run each node at its frequency. None means the kernel's governor, or else the top."""
+    def run(self, until_s: float, settings: Sequence[NodeSetting]) -> PlantReading:
+        """Run each node under its setting."""
         span_s = until_s - self.now_s
         decay = math.exp(-span_s / COST_DRIFT_S)
         innovation = self._rng.gauss(0, COST_DRIFT_STDDEV * math.sqrt(1 - decay**2))
         self._cost_drift = decay * self._cost_drift + innovation
-        for index, (node, freq_khz) in enumerate(zip(self.nodes, freqs_khz, strict=True)):
+        for index, (node, setting) in enumerate(zip(self.nodes, settings, strict=True)):
             self._engine.set_node(
                 index,
-                FREQS_KHZ.index(round_up(FREQS_KHZ, freq_khz)) if freq_khz else TOP_INDEX,
                 THROTTLED_INDEX if node.throttled else TOP_INDEX,
                 node.slowness * math.exp(self._cost_drift),
                 node.serving and self.is_up(node),
+                0,
             )
+            if isinstance(setting, SpeedRule):
+                self._engine.follow_rule(index, setting)
+            elif setting is None and self._governor:
+                self._engine.release(index, self._governor_floor_khz)
+            else:
+                self._engine.pin(index, setting or FREQS_KHZ[-1])
         self._apply_load(until_s)
         self._engine.run(until_s)
-        reading = self._read(span_s, freqs_khz)
+        reading = self._read(span_s, settings)
         self.now_s = until_s
         return reading
 
@@ -237,11 +252,12 @@ class Plant:
                 self._engine.set_users(load.users_for(rate_rps))
             self._next_load_step += 1
 
-    def _read(self, span_s: float, freqs_khz: Sequence[int | None]) -> PlantReading:
+    def _read(self, span_s: float, settings: Sequence[NodeSetting]) -> PlantReading:
         views = []
         boards_j = rails_j = switches = 0.0
         for index, node in enumerate(self.nodes):
             busy_core_s, big_j, switched, ran_khz, in_flight = self._engine.take_node(index)
+            counts = self._engine.take_run_queue(index)
             node.set_in_flight(in_flight)
             # Noise is drawn for every node, so that parking one does not change that of the others.
             power_noise = self._rng.gauss(1, SENSOR_RELATIVE_STDDEV)
@@ -251,7 +267,10 @@ class Plant:
                 node.heat(0.0, span_s)
                 continue
             leakage_w = LEAKAGE_W_PER_C * (node.temperature_c - IDLE_C)
-            rails_w = big_j / span_s + _OTHER_RAILS_W + leakage_w
+            setting = settings[index]
+            is_pinned = isinstance(setting, int) or not (setting or self._governor)
+            little_w = _FAST_LITTLE_W if is_pinned else _SLOW_LITTLE_W
+            rails_w = big_j / span_s + little_w + _CONSTANT_RAILS_W + leakage_w
             node.heat(rails_w, span_s)
             rails_j += rails_w * span_s
             boards_j += (rails_w + SPEC.base_w) * span_s
@@ -259,8 +278,19 @@ class Plant:
             if self.is_up(node):
                 busy = min(1.0, busy_noise * busy_core_s / span_s / CORES + BACKGROUND_UTILISATION)
                 power_w = rails_w * power_noise + SPEC.base_w
-                leased = freqs_khz[index] is not None
-                views.append(NodeView(node.name, ran_khz, leased, power_w, busy, CORES, SPEC.name))
+                leased = settings[index] is not None
+                view = NodeView(
+                    node.name,
+                    ran_khz,
+                    leased,
+                    power_w,
+                    busy,
+                    CORES,
+                    SPEC.name,
+                    follows_rules=True,
+                    run_queue=RunQueue(*counts) if counts else None,
+                )
+                views.append(view)
         users, arrivals, refused, answered_ms = self._engine.take_traffic()
         in_flight = sum(node.in_flight for node in self.nodes)
         traffic = Traffic(Counter(answered_ms), Counter({0: refused} if refused else {}))
