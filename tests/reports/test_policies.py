@@ -2,6 +2,7 @@
 
 import json
 from itertools import accumulate
+from pathlib import Path
 
 import pytest
 
@@ -28,10 +29,21 @@ def test_a_simulation_shows_the_figures_that_it_printed(tmp_path):
     shown = report(tmp_path / "out")
     for result in json.loads(text)["results"]:
         assert result["series"]["reward"][-1] == pytest.approx(result["reward"], abs=1e-3)
-        assert shown.row(result["policy"])[2].startswith(f"{result['saving']:.1%}")
+        assert shown.row(result["policy"])[2].startswith(f"{result['saving_over_baseline']:.1%}")
         assert {result["policy"], f"{result['qsr']:.1%}"} <= set(shown.pictures[OVERVIEW])
-    assert "Against “performance”; all modelled" in shown.pictures[OVERVIEW]
+        assert shown.row(result["policy"])[4] == f"{result['requests']:,.0f}"
+    assert "Against “schedutil”; all modelled" in shown.pictures[OVERVIEW]
+    assert "the kernel's governor “schedutil”" in shown.text
     assert "the baseline's too, is estimated by a power model" in shown.text
+
+
+@pytest.mark.slow
+def test_a_simulation_that_names_no_baseline_is_against_full_speed(tmp_path):
+    path = Path(__file__).parents[1] / "data/results_format_1/simulate.json"
+    result = json.loads(path.read_text())["results"][-1]
+    shown = report(path, out=tmp_path / "report.html")
+    assert shown.row(result["policy"])[2].startswith(f"{result['saving']:.1%}")
+    assert "Against “performance”; all modelled" in shown.pictures[OVERVIEW]
 
 
 def test_a_long_series_is_short_and_keeps_its_worst_miss():

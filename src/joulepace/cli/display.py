@@ -9,6 +9,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 from joulepace.reports.units import figure as figure
+from joulepace.reports.units import served
 from joulepace.sim.score import Score
 from joulepace.wire.status import LearnedState
 
@@ -54,15 +55,22 @@ def progress_bar() -> Progress:
 
 
 def scores_table(rows: Iterable[tuple[str, Score, Score | None]], statistic: str) -> None:
-    """Print scores. Each row is a label, its score, and that of the same load at full speed."""
+    """Print scores. Each row is a label, its score, and the baseline's on the same load."""
     table(
-        ["", "Target met", statistic.capitalize(), "Requests", "Rail energy", "Whole boards"],
+        [
+            "",
+            "Target met",
+            statistic.capitalize(),
+            "Requests served",
+            "Rail energy",
+            "Whole boards",
+        ],
         (
             [
                 label,
                 figure(score.qsr, ".1%"),
                 figure(score.latency_ms, unit=" ms"),
-                f"{score.requests}" + (f" ({score.failed} failed)" if score.failed else ""),
+                served(score.requests, score.failed),
                 energy(score.rail_energy_j, baseline.rail_energy_j if baseline else None),
                 energy(score.energy_j, baseline.energy_j if baseline else None),
             ]

@@ -55,3 +55,9 @@ def print_json(value: object) -> None:
     # A list of numbers takes one line. No string holds a line break, so none can match.
     numbers = r"\[\n((?: *(?:[-+.e0-9]+|null),?\n)+) *\]"
     click.echo(re.sub(numbers, lambda match: f"[{' '.join(match[1].split())}]", text))
+
+
+def is_default(parameter: str) -> bool:
+    """Return whether the user has left out an option of the running command."""
+    source = click.get_current_context().get_parameter_source(parameter)
+    return source is click.core.ParameterSource.DEFAULT

@@ -16,8 +16,10 @@ from joulepace.controller.governor.policies import parking_policies
 from joulepace.controller.governor.traffic import LatencyTarget, Statistic
 from joulepace.pool.pool import Pool
 from joulepace.reports.formats import heading
+from joulepace.reports.units import counted, served
 from joulepace.sim.series import Series
-from joulepace.sim.service.scenario import INTERVAL_S, Event, Parking, Scenario
+from joulepace.sim.service._engine import GOVERNORS
+from joulepace.sim.service.scenario import DEFAULT_BASELINE, INTERVAL_S, Event, Parking, Scenario
 from joulepace.sim.service.simulation import (
     SIMULATED_POLICIES,
     run_seed_with_series,
@@ -29,6 +31,8 @@ from joulepace.sim.trace import Trace
 
 DEFAULT_INTERVALS = 180
 MAX_INTERVALS = 1_000_000
+
+_PolicyName = Annotated[str, OneOf(SIMULATED_POLICIES)]
 
 
 def _count(low: int, high: int) -> options.Checked:
@@ -46,10 +50,18 @@ def _count(low: int, high: int) -> options.Checked:
 @click.option(
     "--policy",
     "policies",
-    type=options.Checked(Annotated[str, OneOf(SIMULATED_POLICIES)], listed=True),
+    type=options.Checked(_PolicyName, listed=True),
     metavar="A,B",
     default="performance,ondemand,isit-tql,model,oracle",
-    help=f"Any of {', '.join(SIMULATED_POLICIES)}.",
+    help=f"Any of {', '.join(SIMULATED_POLICIES)}. "
+    "Without this option, all the kernel's governors run too.",
+)
+@click.option(
+    "--baseline",
+    type=options.Checked(_PolicyName),
+    metavar="POLICY",
+    default=DEFAULT_BASELINE,
+    help="What the boards run today. Savings are against it.",
 )
 @click.option("--seeds", type=_count(1, 1000), default=3, help="Runs of each policy.")
 @click.option("--seed", "first_seed", type=_count(0, 2**31), default=0, help="The first seed.")
@@ -84,6 +96,7 @@ def command(
     peak: float,
     arrivals: str,
     policies: list[str],
+    baseline: str,
     seeds: int,
     first_seed: int,
     intervals: int | None,
@@ -103,9 +116,17 @@ def command(
         raise InputError("--event node-loss needs at least two nodes")
     if parking and set(policies).isdisjoint(parking_policies()):
         raise InputError(f"--parking goes with --policy {' or '.join(parking_policies())}")
+    if options.is_default("policies"):
+        policies = [*policies, *GOVERNORS]
     shape = load_options.shape(load, start, end)
     if isinstance(shape, Trace):
         whole_trace = math.ceil(len(shape.counts) * shape.step_s / INTERVAL_S - 1e-6)
+        if intervals and intervals > whole_trace:
+            click.echo(
+                f"{load} lasts only {counted(whole_trace, 'interval')} of {INTERVAL_S:g} s, "
+                f"so --intervals {intervals} is cut to that.",
+                err=True,
+            )
         intervals = min(intervals or whole_trace, whole_trace)
         if intervals > MAX_INTERVALS:
             raise InputError(f"{load} lasts {intervals} intervals; narrow it with --from and --to")
@@ -121,9 +142,10 @@ def command(
         event=event,
         parking=parking,
         guard=guard,
+        baseline=baseline,
     )
-    policies = list(dict.fromkeys(policies))
-    results = _run(scenario, policies, range(first_seed, first_seed + seeds))
+    with_baseline = list(dict.fromkeys([*policies, baseline]))
+    results = _run(scenario, with_baseline, range(first_seed, first_seed + seeds))
     if as_json:
         setting = {
             "workload": workload,
@@ -135,9 +157,11 @@ def command(
             "event": event,
             "parking": parking,
             **vars(scenario.target),
+            "baseline": baseline,
         }
+        asked = [result for result in results if result["policy"] in policies]
         options.print_json(
-            {**heading("simulate"), "basis": "modelled", **setting, "results": results}
+            {**heading("simulate"), "basis": "modelled", **setting, "results": asked}
         )
     else:
         _show(scenario, seeds, results)
@@ -174,19 +198,38 @@ def _show(scenario: Scenario, seeds: int, results: list[dict[str, Any]]) -> None
         return text if half_width is None else f"{text} ±{100 * half_width:.1f}"
 
     target = scenario.target
+    baseline = next(result for result in results if result["policy"] == scenario.baseline)
     say(
-        f"Simulated: {scenario.intervals} intervals, "
+        f"Simulated: {counted(scenario.intervals, 'interval')}, "
         f"{target.statistic} latency up to {target.target_ms:g} ms."
     )
-    say(f"Means of {seeds} seeds, with 95% intervals. Energy is modelled, for whole boards.\n")
+    say(f"Means of {seeds} seeds, with 95% intervals." if seeds > 1 else "One seed.")
+    say("Energy is modelled, for whole boards. Rails are their processors and memory.")
+    say(f"The baseline is `{scenario.baseline}`. QSR is the share of intervals in time.\n")
     table(
-        ["Policy", "Energy", "Saving", "QSR", "PNQ", "PNR", "Reward", "Switches"],
+        ["Policy", "Energy", f"Saving over {scenario.baseline}", "Rails", "QSR", "Requests served"],
         (
             [
                 result["policy"],
                 energy(result["energy_j"], None),
-                share(result, "saving"),
+                "baseline" if result is baseline else share(result, "saving_over_baseline"),
+                energy(
+                    result["rail_energy_j"],
+                    None if result is baseline else baseline["rail_energy_j"],
+                ),
                 share(result, "qsr"),
+                served(result["requests"], result["failed"]),
+            ]
+            for result in results
+        ),
+    )
+    table(
+        ["Policy", "J/request", "Saving over full speed", "PNQ", "PNR", "Reward", "Switches"],
+        (
+            [
+                result["policy"],
+                figure(result["energy_per_request_j"], ".4f"),
+                share(result, "saving"),
                 figure(result["pnq"], ".4f"),
                 figure(result["pnr"], ".1e"),
                 figure(result["reward"], ".1f"),

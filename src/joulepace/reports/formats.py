@@ -15,6 +15,8 @@ from joulepace.sim.score import Score
 from joulepace.sim.series import Figure, Series
 
 FORMAT = 1
+# This policy is the baseline of a file that names none.
+FULL_SPEED = "performance"
 
 T = TypeVar("T")
 _ShortList = Annotated[
@@ -42,6 +44,11 @@ class SimulatedPolicy:
     switches: Figure
     ci95: dict[str, Figure | None]
     series: Series
+    requests: Figure | None = None
+    # The first release's files lack these.
+    failed: Figure = 0
+    saving_over_baseline: Figure | None = None
+    energy_per_request_j: Figure | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,7 @@ class SimulationOutput:
     target_ms: Figure
     statistic: str
     results: _ShortList[SimulatedPolicy]
+    baseline: str = FULL_SPEED
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,7 @@ class TestbedOutput:
     target_ms: Figure
     statistic: str
     results: _ShortList[TestbedPolicy]
+    baseline: str | None = FULL_SPEED
 
 
 @dataclass(frozen=True)
@@ -139,6 +148,7 @@ class DemoGoverning:
 
     target_ms: Figure
     results: _ShortList[DemoPolicy]
+    baseline: str = FULL_SPEED
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """This module formats numbers as text, for reports and for the commands' tables."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from joulepace.wire.node_info import Basis
@@ -49,3 +50,8 @@ def technique_shares(uses: Mapping[str, int], calls: int) -> str:
     ranked = sorted(uses, key=lambda name: -uses[name])
     shares = (f"{name} {uses[name] / calls:.0%}" for name in ranked[:3])
     return ", ".join(shares).replace(" 0%", " <1%")
+
+
+def served(requests: float, failed: float) -> str:
+    """Format the number of requests that were answered, and of any that failed."""
+    return f"{requests - failed:,.0f}" + (f" ({math.ceil(failed):,} failed)" if failed else "")

@@ -1,6 +1,7 @@
 """These tests hold the simulator to queueing theory, the kernel's vectors and fair comparison."""
 
 import dataclasses
+import json
 import math
 import statistics
 
@@ -10,10 +11,13 @@ from joulepace.controller.governor.policies.performance import Performance
 from joulepace.controller.governor.traffic import LatencyTarget, Traffic
 from joulepace.sim.load import Load
 from joulepace.sim.service._engine import governor_choices
+from joulepace.sim.service.drivers import PolicyDriver
 from joulepace.sim.service.plant import Plant
 from joulepace.sim.service.scenario import Scenario
 from joulepace.sim.service.simulation import PolicyResult, run_policy, run_seed, score, summarise
 from joulepace.sim.service.workloads import WORKLOADS, Workload
+from joulepace.sim.trace import Trace
+from joulepace.wire.speed_rule import SpeedRule
 
 from support.processes import run, run_json
 
@@ -114,11 +118,27 @@ def test_the_oracle_is_the_cheapest_frequency_that_meets_the_target(seed):
     for freq_khz in range(600_000, 2_000_001, 200_000):
         plant, traffic, energy_j = case.plant(seed), Traffic(), 0.0
         for step in range(1, 11):
-            reading = plant.run(2.0 * step, [freq_khz] * 4)
+            reading = plant.run(2.0 * step, [SpeedRule(freq_khz, freq_khz, freq_khz, 0, 0)] * 4)
             traffic.add(reading.sample.traffic)
             energy_j += reading.energy.boards_j
         runs += [energy_j] if case.target.latency_ms(traffic) <= 80 else []
     assert run_policy(case, "oracle", seed)[0].energy_j == pytest.approx(min(runs))
+
+
+def test_the_oracles_little_cores_idle():
+    idle = dataclasses.replace(BLOG, shape=Trace([0, 1], 20), intervals=1)
+    pinned = idle.plant(0).run(20.0, [600_000] * 4).energy.rails_j
+    assert run_policy(idle, "oracle", 0)[0].rail_energy_j < 0.9 * pinned
+
+
+@pytest.mark.parametrize("baseline", ["schedutil", "ondemand", "performance"])
+def test_nodes_that_a_policy_releases_run_the_baseline(baseline, monkeypatch):
+    case = dataclasses.replace(BLOG, intervals=2, baseline=baseline)
+    expected = run_policy(case, baseline, 0)
+    full_speed = run_policy(case, "performance", 0)
+    monkeypatch.setattr(PolicyDriver, "_setting", lambda self, node: None)
+    assert run_policy(case, "pid", 0) == expected
+    assert run_policy(case, "performance", 0) == full_speed
 
 
 def test_a_policy_sees_only_what_live_sources_give():
@@ -137,17 +157,18 @@ def test_a_policy_sees_only_what_live_sources_give():
 def test_the_figures():
     def records(*pairs):
         return [
-            PolicyResult(latency_ms, 80, 10, energy_j, 1, 0.5) for latency_ms, energy_j in pairs
+            PolicyResult(latency_ms, 80, 10, energy_j, 1, 0.5, 2) for latency_ms, energy_j in pairs
         ]
 
     own = records((60, 70), (120, 70), (120, 70), (None, 30))
     full = records((30, 100), (30, 100), (90, 100), (None, 40))
     oracle = records((70, 60), (70, 60), (90, 70), (None, 25))
-    assert score(BLOG, own, full, oracle) == pytest.approx(
+    baseline = records((40, 90), (40, 90), (90, 90), (None, 30))
+    assert score(BLOG, own, full, oracle, baseline) == pytest.approx(
         {
             "energy_j": 240, "rail_energy_j": 4, "saving": 100 / 340, "saving_captured": 0.8,
             "qsr": 0.5, "pnq": 0.5 / 3, "reward": -9.95, "pnr": -9.95 / 240, "switches": 2,
-            "requests": 40,
+            "requests": 40, "failed": 8, "saving_over_baseline": 0.2, "energy_per_request_j": 7.5,
         }
     )  # fmt: skip
     summary = summarise([{"a": 1, "b": None}, {"a": 2, "b": None}, {"a": 3, "b": 5}])
@@ -187,3 +208,36 @@ def test_the_command_runs_a_trace_whole(tmp_path):
     assert {"energy_j", "qsr", "pnq", "pnr", "reward", "switches"} <= shown["results"][0].keys()
     assert shown["results"][1]["saving_captured"] == 1
     assert "Energy is modelled" in run(*words, "--seeds", 1).stdout
+
+
+@pytest.mark.slow
+def test_the_command_compares_with_the_kernels_governors_by_default():
+    shown = run_json("simulate", "--load", "bursty", "--intervals", 3, "--nodes", 1, "--seeds", 1)
+    results = {result["policy"]: result for result in shown["results"]}
+    assert shown["baseline"] == "schedutil"
+    assert results.keys() >= {"model", "schedutil", "ondemand", "ondemand-armbian", "conservative"}
+    own = results["model"]
+    for key, other in (("saving", "performance"), ("saving_over_baseline", "schedutil")):
+        assert own[key] == pytest.approx(1 - own["energy_j"] / results[other]["energy_j"])
+    assert own["energy_per_request_j"] == pytest.approx(own["energy_j"] / own["requests"])
+
+
+@pytest.mark.slow
+def test_a_baseline_that_is_not_listed_runs_too_and_the_table_names_it():
+    words = "simulate", "--policy", "pid", "--baseline", "ondemand", "--intervals", 2, "--seeds", 1
+    [result] = run_json(*words)["results"]
+    text = run(*words).stdout
+    rows = [line.split() for line in text.splitlines() if line.startswith(("pid", "ondemand"))]
+    assert "Saving over ondemand" in text
+    assert {f"{result['saving_over_baseline']:.1%}", f"{result['requests']:,.0f}"} <= set(rows[0])
+    assert "baseline" in rows[1]
+
+
+@pytest.mark.slow
+def test_more_intervals_than_a_trace_has_get_a_word(tmp_path):
+    (tmp_path / "t.csv").write_text("time,requests\n0,5\n20,9\n")
+    words = "simulate", "--load", tmp_path / "t.csv", "--policy", "schedutil", "--seeds", 1
+    done = run(*words, "--intervals", 360, "--json")
+    assert "lasts only 2 intervals of 20 s, so --intervals 360 is cut" in done.stderr
+    assert json.loads(done.stdout)["intervals"] == 2
+    assert "is cut" not in run(*words, "--intervals", 2).stderr

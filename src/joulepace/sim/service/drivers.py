@@ -18,6 +18,7 @@ from joulepace.controller.governor.policies.base import Policy, PolicyConfig
 from joulepace.controller.governor.traffic import LatencyTarget, Sample, Traffic
 from joulepace.sim.service.plant import ACTIONS_KHZ, FREQS_KHZ, NodeSetting, Plant, PlantReading
 from joulepace.sim.service.scenario import INTERVAL_S, Scenario
+from joulepace.wire.speed_rule import SpeedRule
 
 SAMPLE_S = INTERVAL_S / SAMPLES_PER_INTERVAL
 
@@ -58,11 +59,11 @@ class Driver:
         """Run the plant for one control interval."""
         return self._run_at(None)
 
-    def _run_at(self, freq_khz: int | None) -> DriverTotals:
+    def _run_at(self, setting: NodeSetting) -> DriverTotals:
         plant = self._plant
         totals = DriverTotals()
         for _ in range(SAMPLES_PER_INTERVAL):
-            totals.add(plant.run(plant.now_s + SAMPLE_S, [freq_khz] * len(plant.nodes)))
+            totals.add(plant.run(plant.now_s + SAMPLE_S, [setting] * len(plant.nodes)))
         return totals
 
 
@@ -75,7 +76,8 @@ class OracleDriver(Driver):
         best_end = start
         for freq_khz in ACTIONS_KHZ:
             self._plant.restore(start)
-            totals = self._run_at(freq_khz)
+            # A rule of one frequency lets the little cores idle, as they do under its rivals.
+            totals = self._run_at(SpeedRule(freq_khz, freq_khz, freq_khz, 0, 0))
             if best and totals.energy_j >= best.energy_j:
                 # Energy is convex in frequency, so it only rises from here.
                 break

@@ -17,6 +17,7 @@ from joulepace.sim.service.workloads import Workload
 from joulepace.sim.trace import Trace
 
 INTERVAL_S = 20.0
+DEFAULT_BASELINE = "schedutil"
 
 # Each trial of a load runs this many samples, of which the first ones only warm the boards up.
 _TRIAL_SAMPLES = 120
@@ -50,6 +51,8 @@ class Scenario:
     learning: LearningSettings = field(default_factory=LearningSettings)
     # These multiply the workload's costs, for each node in turn.
     slowness: Sequence[float] = (1.0,)
+    # This is the policy that the boards ran before. If it is a governor, released nodes run it.
+    baseline: str = DEFAULT_BASELINE
 
     def plant(self, seed: int, governor: str | None = None) -> Plant:
         """Return a new plant under this scenario's load. `governor` names one of the kernel's."""

@@ -33,6 +33,8 @@ class PolicyResult:
     energy_j: float
     rail_energy_j: float
     switches: float
+    # So many of the requests were refused.
+    failed: int = 0
 
     @property
     def met(self) -> bool:
@@ -42,9 +44,8 @@ class PolicyResult:
 
 def run_policy(scenario: Scenario, policy: str | PolicyFactory, seed: int) -> list[PolicyResult]:
     """Run one policy through a scenario, and return the result of each interval."""
-    governor = policy if isinstance(policy, str) and policy in GOVERNORS else None
-    plant = scenario.plant(seed, governor)
-    if governor:
+    plant = scenario.plant(seed, _governor_under(policy, scenario.baseline))
+    if policy in GOVERNORS:
         driver = Driver(plant, scenario.target)
     elif policy == "oracle":
         driver = OracleDriver(plant, scenario.target)
@@ -64,9 +65,17 @@ def run_policy(scenario: Scenario, policy: str | PolicyFactory, seed: int) -> li
                 totals.energy_j,
                 totals.rail_energy_j,
                 totals.switches,
+                totals.traffic.failed,
             )
         )
     return results
+
+
+def _governor_under(policy: str | PolicyFactory, baseline: str) -> str | None:
+    """Return the governor that runs the nodes which a policy leaves alone, or None for the top."""
+    if isinstance(policy, str) and policy in GOVERNORS:
+        return policy
+    return baseline if baseline in GOVERNORS and policy != "performance" else None
 
 
 def _apply_event(event: Event, plant: Plant, driver: Driver) -> None:
@@ -84,8 +93,9 @@ def score(
     results: Sequence[PolicyResult],
     full_speed: Sequence[PolicyResult],
     oracle: Sequence[PolicyResult] | None,
+    baseline: Sequence[PolicyResult] | None = None,
 ) -> Figures:
-    """Return a run's figures, against runs of the same load at full speed and by the oracle.
+    """Return a run's figures, against the same load at full speed, by the oracle and the baseline.
 
     The QSR counts only the intervals that had requests and met the target at full speed.
     """
@@ -100,17 +110,22 @@ def score(
         if result.latency_ms is not None
     )
     possible_j = full_speed_j - _energy_j(oracle) if oracle else 0.0
+    requests = math.fsum(result.requests for result in results)
+    failed = math.fsum(result.failed for result in results)
     return {
         "energy_j": energy_j,
         "rail_energy_j": math.fsum(result.rail_energy_j for result in results),
         "saving": 1 - energy_j / full_speed_j,
+        "saving_over_baseline": 1 - energy_j / _energy_j(baseline) if baseline else None,
         "saving_captured": (full_speed_j - energy_j) / possible_j if possible_j > 0 else None,
         "qsr": qsr,
         "pnq": None if qsr is None else qsr * len(results) * INTERVAL_S / energy_j,
         "pnr": total_reward / energy_j,
         "reward": total_reward,
         "switches": math.fsum(result.switches for result in results),
-        "requests": math.fsum(result.requests for result in results),
+        "requests": requests,
+        "failed": failed,
+        "energy_per_request_j": energy_j / (requests - failed) if requests > failed else None,
     }
 
 
@@ -121,7 +136,10 @@ def _energy_j(results: Sequence[PolicyResult]) -> float:
 def run_seed(
     scenario: Scenario, policies: Sequence[str], seed: int, first_scored: int = 0
 ) -> dict[str, Figures]:
-    """Run each policy on one seed, and return its figures from interval `first_scored` on."""
+    """Run each policy on one seed, and return its figures from interval `first_scored` on.
+
+    The figures against the oracle and the baseline are None unless those are among the policies.
+    """
     runs = run_seed_with_series(scenario, policies, seed, first_scored)
     return {policy: figures for policy, (figures, _) in runs.items()}
 
@@ -134,10 +152,9 @@ def run_seed_with_series(
         policy: run_policy(scenario, policy, seed)[first_scored:]
         for policy in dict.fromkeys(["performance", *policies])
     }
-    full_speed = runs["performance"]
-    oracle = runs.get("oracle")
+    references = runs["performance"], runs.get("oracle"), runs.get(scenario.baseline)
     return {
-        policy: (score(scenario, runs[policy], full_speed, oracle), _series(scenario, runs[policy]))
+        policy: (score(scenario, runs[policy], *references), _series(scenario, runs[policy]))
         for policy in policies
     }
 
