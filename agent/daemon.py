@@ -28,7 +28,6 @@ from joulepace.common.errors import JoulepaceError
 from joulepace.common.process import Waker
 from joulepace.hal import linux
 from joulepace.hal.board import Board
-from joulepace.hal.mock import REGISTERS_FILE, open_mock_board
 from joulepace.hal.spec import BoardSpec
 from joulepace.wire.agent_messages import Goodbye, Hello
 from joulepace.wire.codec import MessageError
@@ -105,6 +104,8 @@ def run_agent(settings: AgentSettings) -> None:
         )
         mock_cores = []
         if settings.mock and settings.workers:
+            from joulepace.hal.mock import REGISTERS_FILE
+
             registers = stack.enter_context((state_dir / REGISTERS_FILE).open("r+b"))
             mock_cores = _mock_cores(board, settings.spec, hardware, registers.fileno())
         supervisor = _new_supervisor(settings, affinities, mock_cores)
@@ -126,6 +127,9 @@ def run_agent(settings: AgentSettings) -> None:
 def _open_board(settings: AgentSettings, state_dir: Path) -> Board:
     """Open the real or mock board, and log what it offers and lacks."""
     if settings.mock:
+        # A real board is spared the memory of the mock's code.
+        from joulepace.hal.mock import open_mock_board
+
         board = open_mock_board(settings.spec, state_dir, settings.root)
     else:
         board = linux.open_board(settings.root, settings.spec, own_sensors=settings.own_sensors)

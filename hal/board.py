@@ -9,6 +9,9 @@ from joulepace.hal.sysfs import Problem
 
 # A callback that adds to the saved settings on disk, or raises `HardwareError`.
 SaveMore = Callable[[Mapping[str, str]], None]
+# Two counters for each frequency in kHz: the work done at it, and the time spent at it. Each has
+# any one unit. The work stays zero where it is not known.
+Residency = Mapping[int, tuple[float, float]]
 
 
 class Cluster(Protocol):
@@ -23,6 +26,9 @@ class Cluster(Protocol):
 
     def current_khz(self) -> int | None:
         """Return the frequency that really runs, which a cap may hold below what was set."""
+
+    def residency(self) -> Residency:
+        """Return how work and time were spread over the frequencies, or nothing if unknown."""
 
     def save(self) -> dict[str, str]:
         """Return the current values of the settings that `set_khz` changes, without writing."""

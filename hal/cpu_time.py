@@ -1,4 +1,4 @@
-"""Reads the busy time of CPUs from `/proc/stat`."""
+"""Reads the busy time of CPUs and the number of runnable tasks from `/proc/stat`."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,6 +9,7 @@ from joulepace.hal.board import CpuTime
 
 # Columns past the eighth repeat guest time, which the first two include.
 _LINE = re.compile(r"(cpu[0-9]*)((?: +[0-9]{1,20}){8}(?= )|(?: +[0-9]{1,20}){4,8} *$)")
+_RUNNABLE = re.compile(r"^procs_running +([0-9]{1,6}) *$", re.MULTILINE)
 
 
 def read_cpu_times(root: Path, groups: Iterable[Sequence[int | str]]) -> list[CpuTime | None]:
@@ -30,3 +31,18 @@ def read_cpu_times(root: Path, groups: Iterable[Sequence[int | str]]) -> list[Cp
         total = sum(times.total for times in online)
         sums.append(CpuTime(busy, total) if online else None)
     return sums
+
+
+def read_runnable(root: Path) -> int | None:
+    """Return the number of runnable tasks other than the caller, or None if it is unknown."""
+    path = root / "proc/stat"
+    match = _RUNNABLE.search(sysfs.read_text(path) or "")
+    return max(int(match[1]) - (1 if counts_reader(path) else 0), 0) if match else None
+
+
+def counts_reader(path: Path) -> bool:
+    """Return whether a file is the kernel's own, which counts the task that reads it."""
+    try:
+        return path.stat().st_dev == Path("/proc/stat").stat().st_dev
+    except OSError:
+        return False

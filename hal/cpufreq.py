@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from joulepace.hal import sysfs, thermal
-from joulepace.hal.board import SaveMore, round_up
+from joulepace.hal.board import Residency, SaveMore, round_up
 from joulepace.hal.cpufreq_limits import MAX, MIN, CpufreqLimits
 from joulepace.hal.sysfs import HardwareError, Problem
 
@@ -74,6 +74,9 @@ class CpufreqCluster:
                 # Clock trees round: 599999 is 600 MHz.
                 return next((khz for khz in self.freqs_khz if abs(khz - freq_khz) < 10), freq_khz)
         return None
+
+    def residency(self) -> Residency:
+        return {}
 
     def method(self) -> Literal["userspace", "limits"]:
         """Return how a frequency would be set.

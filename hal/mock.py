@@ -13,18 +13,18 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from joulepace.hal.board import Board, CpuTime, SaveMore, round_up, utilisation
-from joulepace.hal.cpu_time import read_cpu_times
+from joulepace.common.errors import InputError
+from joulepace.hal._mock_registers import CLUSTER_BYTES, Registers
+from joulepace.hal.board import Board, CpuTime, Residency, SaveMore, round_up, utilisation
+from joulepace.hal.cpu_time import read_cpu_times, read_runnable
+from joulepace.hal.governors import GOVERNORS
 from joulepace.hal.power_model import PERIOD_S, ModelledRails
 from joulepace.hal.rails import Feed
 from joulepace.hal.spec import BoardSpec
 from joulepace.hal.sysfs import Problem
 
 REGISTERS_FILE = "mock-board"
-# These index each cluster's registers. Zero means "not set".
-_REQUEST_KHZ, _CAP_KHZ, _LANES_USED, _BUSY_CORE_S = range(4)
-# Each process that loads a cluster counts in a lane of its own: a back end, and 1,024 workers.
-_REGISTERS = _BUSY_CORE_S + 1025
+MOCK_GOVERNORS = ("performance", *GOVERNORS)
 
 # A line through the XU3 measurements of Walker et al. (docs/boards.md). The lag is a guess.
 IDLE_C = 45.0
@@ -33,66 +33,96 @@ THERMAL_LAG_S = 10.0
 
 
 class MockCluster:
-    """A `Cluster` of a mock board. Left alone, it runs at its top, as under `performance`."""
+    """A `Cluster` of a mock board. While no frequency is set, its own governor picks one."""
 
     def __init__(
-        self, descriptor: int, index: int, freqs_khz: Iterable[int], cpus: tuple[int, ...] = ()
+        self,
+        descriptor: int,
+        index: int,
+        freqs_khz: Iterable[int],
+        cpus: tuple[int, ...] = (),
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """Map the cluster at `index` from an open file of registers."""
         self.cpus = cpus
         self.freqs_khz = tuple(sorted(freqs_khz))
-        self._registers = memoryview(mmap.mmap(descriptor, 0)).cast("d")[
-            index * _REGISTERS : (index + 1) * _REGISTERS
-        ]
+        memory = memoryview(mmap.mmap(descriptor, 0))[index * CLUSTER_BYTES :][:CLUSTER_BYTES]
+        self._registers = Registers(memory, self.freqs_khz, len(cpus), clock)
 
     def is_online(self) -> bool:
         return True
 
     def current_khz(self) -> int:
-        top_khz = self.freqs_khz[-1]
-        return int(
-            min(self._registers[register] or top_khz for register in (_REQUEST_KHZ, _CAP_KHZ))
-        )
+        return self._registers.current_khz()
+
+    def residency(self) -> Residency:
+        return self._registers.residency()
 
     def set_khz(self, freq_khz: int, save_more: SaveMore | None = None) -> None:
-        self._registers[_REQUEST_KHZ] = round_up(self.freqs_khz, freq_khz)
+        self._registers.request(round_up(self.freqs_khz, freq_khz))
 
     def warnings(self) -> list[Problem]:
         return []
 
     def save(self) -> dict[str, str]:
-        return {"request_khz": str(int(self._registers[_REQUEST_KHZ]))}
+        return {"request_khz": str(self._registers.request_khz)}
 
     def restore(self, saved: Mapping[str, str]) -> None:
-        self._registers[_REQUEST_KHZ] = int(saved["request_khz"])
+        self._registers.request(int(saved["request_khz"]))
 
     def throttle(self, cap_khz: int | None) -> None:
         """Cap the frequency as thermal throttling would, or lift the cap with None."""
-        self._registers[_CAP_KHZ] = cap_khz or 0
+        self._registers.cap(cap_khz or 0)
 
-    def add_work(self, busy_core_s: float, lane: int = 0) -> None:
-        """Add busy time to the cluster. No two processes may use one lane."""
-        if lane >= self._registers[_LANES_USED]:
-            self._registers[_LANES_USED] = lane + 1
-        self._registers[_BUSY_CORE_S + lane] += busy_core_s
+    def set_governor(self, name: str) -> None:
+        """Choose the cluster's own governor, at any time. It starts as `performance`."""
+        if name not in MOCK_GOVERNORS:
+            offered = ", ".join(MOCK_GOVERNORS)
+            raise InputError(f"a mock board has no governor {name!r}; choose one of {offered}")
+        self._registers.set_governor(*GOVERNORS.get(name, (0, 0.0, 0, 0)))
+
+    def set_runnable(self, count: int, lane: int = 0) -> None:
+        """Publish how many tasks run or wait, whenever that changes. The lanes add up.
+
+        Governors and rules follow this count. Utilisation and power come from `add_work`.
+        """
+        self._registers.set_lane(lane, count)
+
+    @property
+    def runnable(self) -> int | None:
+        """The sum of the counts that `set_runnable` has set, or None if it was never called."""
+        return self._registers.tasks
+
+    def assume_runnable(self, count: int) -> None:
+        """Give the governor a count of tasks to follow until `set_runnable` is first called."""
+        self._registers.set_unfed_tasks(count)
+
+    def add_work(self, busy_core_s: float) -> None:
+        """Add busy time to the cluster."""
+        self._registers.add_work(busy_core_s)
 
     @property
     def work_core_s(self) -> float | None:
         """The sum of all that `add_work` has added, or None if it was never called."""
-        lanes = int(self._registers[_LANES_USED])
-        return sum(self._registers[_BUSY_CORE_S : _BUSY_CORE_S + lanes]) if lanes else None
+        return self._registers.work_core_s
 
 
-def mock_clusters(spec: BoardSpec, folder: Path) -> list[MockCluster]:
+def mock_clusters(
+    spec: BoardSpec, folder: Path, clock: Callable[[], float] = time.monotonic
+) -> list[MockCluster]:
     """Open the clusters of the mock board in `folder`, and create it if need be."""
     folder.mkdir(parents=True, exist_ok=True)
+    size = CLUSTER_BYTES * len(spec.cluster)
     with (folder / REGISTERS_FILE).open("a+b") as file:
-        os.truncate(file.fileno(), 8 * _REGISTERS * len(spec.cluster))
+        # A file of another size is from another board or release, so the board starts afresh.
+        if os.fstat(file.fileno()).st_size not in (0, size):
+            file.truncate(0)
+        file.truncate(size)
         return [
             MockCluster(
-                file.fileno(), index, (mhz * 1000 for mhz in cluster.freqs_mhz), cluster.cpus
+                file.fileno(), index, (mhz * 1000 for mhz in known.freqs_mhz), known.cpus, clock
             )
-            for index, cluster in enumerate(spec.cluster)
+            for index, known in enumerate(spec.cluster)
         ]
 
 
@@ -102,7 +132,7 @@ class _MockFeed(Feed):
     period_s = PERIOD_S
 
     def __init__(self, spec: BoardSpec, folder: Path, root: Path, clock: Callable[[], float]):
-        self.clusters = mock_clusters(spec, folder)
+        self.clusters = mock_clusters(spec, folder, clock)
         self.temperature_c = IDLE_C
         self._root = root
         self._clock = clock
@@ -134,6 +164,10 @@ class _MockFeed(Feed):
         ]
 
     def refresh(self, now_s: float) -> None:
+        is_fed = any(cluster.runnable is not None for cluster in self.clusters)
+        host_tasks = 0 if is_fed else read_runnable(self._root) or 0
+        for cluster in self.clusters:
+            cluster.assume_runnable(host_tasks)
         self.model.refresh(now_s)
         settled_c = IDLE_C + HEATING_C_PER_W * self.model.processor_w()
         if math.isfinite(settled_c):

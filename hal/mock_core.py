@@ -13,12 +13,11 @@ class MockCore:
     All of the work counts as bound by the clock. It is slowed by sleeping afterwards.
     """
 
-    def __init__(self, cluster: MockCluster, slot: int, top_speed: float) -> None:
+    def __init__(self, cluster: MockCluster, top_speed: float) -> None:
         """Attach to `cluster`, whose `top_speed` is given as a share of the fastest cluster's."""
         self._cluster = cluster
-        self._lane = slot + 1
         self._speed_per_khz = top_speed / cluster.freqs_khz[-1]
-        cluster.add_work(0.0, self._lane)
+        cluster.add_work(0.0)
 
     def run(self, work: Callable[..., Any], *args: Any) -> Any:
         """Call `work(*args)`, and return its result when the mock core would have finished."""
@@ -27,5 +26,5 @@ class MockCore:
         speed = self._speed_per_khz * self._cluster.current_khz()
         if speed < 0.999:
             time.sleep((time.perf_counter() - started_s) * (1 / speed - 1))
-        self._cluster.add_work(time.perf_counter() - started_s, self._lane)
+        self._cluster.add_work(time.perf_counter() - started_s)
         return result

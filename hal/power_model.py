@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from joulepace.hal.board import Cluster, CpuTime, utilisation
+from joulepace.hal.board import Cluster, CpuTime, Residency, utilisation
 from joulepace.hal.rails import Cell, Feed, Rail
 from joulepace.hal.spec import BASE_RAIL, BoardSpec, ClusterSpec
 
@@ -23,6 +23,33 @@ def cluster_power_w(spec: ClusterSpec, freq_khz: int, busy_share: float) -> floa
     return volts**2 * per_v2_ghz * freq_khz / 1e6 + model.leakage_w_per_v * volts
 
 
+def _mean_power_w(
+    spec: ClusterSpec, before: Residency, after: Residency, busy_share: float
+) -> float | None:
+    """Return a cluster's mean power between two residencies, or None if no time lies between.
+
+    Work costs more at a high frequency, and a governor or a rule puts most of it there. So the
+    power of the work is weighted by the work, and only the power at rest by the time.
+    """
+    work = time = rest_by_time = busy_by_time = busy_by_work = 0.0
+    for freq_khz, counters in after.items():
+        old = before.get(freq_khz, (0, 0))
+        if counters != old:
+            own_work, own_time = counters[0] - old[0], counters[1] - old[1]
+            if own_work < 0 or own_time < 0:
+                return None
+            rest_w = cluster_power_w(spec, freq_khz, 0)
+            busy_w = cluster_power_w(spec, freq_khz, busy_share) - rest_w
+            work += own_work
+            time += own_time
+            rest_by_time += own_time * rest_w
+            busy_by_time += own_time * busy_w
+            busy_by_work += own_work * busy_w
+    if not time:
+        return None
+    return rest_by_time / time + (busy_by_work / work if work else busy_by_time / time)
+
+
 class ModelledRails(Feed):
     """A feed whose rails come from the board file, which must have a model for every cluster."""
 
@@ -39,6 +66,7 @@ class ModelledRails(Feed):
         ]
         self._cpu_times = cpu_times
         self._before: Sequence[CpuTime | None] | None = None
+        self._residencies: list[Residency] = []
         self._constant_w = {**spec.constant_rails_w, BASE_RAIL: spec.base_w}
         names = [*(known.name for _, known in self._clusters), *self._constant_w]
         self._cells = {name: Cell() for name in names}
@@ -48,16 +76,22 @@ class ModelledRails(Feed):
         """Publish the mean power since the last call, as an averaging sensor does."""
         before = self._before
         self._before = self._cpu_times()
-        if before is None or before == self._before:
+        if before == self._before:
+            return
+        earlier = self._residencies
+        self._residencies = [cluster.residency() for cluster, _ in self._clusters]
+        if before is None:
             return
         powers_w = dict.fromkeys(self._cells, 0.0) | self._constant_w
-        for (cluster, known), old, new in zip(self._clusters, before, self._before, strict=True):
-            busy_share = utilisation(old, new)
-            freq_khz = cluster.current_khz()
-            if busy_share is not None and freq_khz is not None:
+        for index, (cluster, known) in enumerate(self._clusters):
+            power_w = None
+            if (busy_share := utilisation(before[index], self._before[index])) is not None:
+                power_w = _mean_power_w(known, earlier[index], self._residencies[index], busy_share)
+                if power_w is None and (freq_khz := cluster.current_khz()):
+                    power_w = cluster_power_w(known, freq_khz, busy_share)
+            if power_w is not None:
                 # On x86, each CPU of the file's cluster is a policy of its own.
-                share = len(cluster.cpus) / len(known.cpus)
-                powers_w[known.name] += share * cluster_power_w(known, freq_khz, busy_share)
+                powers_w[known.name] += power_w * len(cluster.cpus) / len(known.cpus)
             elif cluster.is_online():
                 powers_w[known.name] = math.nan
         for name, cell in self._cells.items():

@@ -31,9 +31,9 @@ BUNDLED_LIBRARIES = (
 _COMPILED_SUFFIXES = (".pyx", ".pxd", ".c", ".h")
 _COMPILATION_FILE = "joulepace/firmware_tools/compilation.py"
 # The agent needs no other compiled modules than these. Most of the others need NumPy.
-_AGENT_PREFIXES = ("joulepace/agent/",)
+_AGENT_PREFIXES = ("joulepace/agent/", "joulepace/hal/")
 # The module of a loop's body may import any part of the public interface.
-_WORKER_PREFIXES = tuple(f"joulepace/{part}/" for part in ("agent", "worker", "pool", "qtm"))
+_WORKER_PREFIXES = (*_AGENT_PREFIXES, "joulepace/worker/", "joulepace/pool/", "joulepace/qtm/")
 _HERE = Path(__file__).parent
 _PACKAGE = _HERE.parent.parent
 

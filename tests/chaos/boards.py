@@ -27,8 +27,7 @@ class MockBoard:
         return any(cluster.save() != {"request_khz": "0"} for cluster in self._clusters)
 
     def advance(self, seconds):
-        # Workers use the first lanes.
-        self._clusters[-1].add_work(0.1 * seconds, lane=8)
+        self._clusters[-1].add_work(0.1 * seconds)
 
 
 class TreeBoard:

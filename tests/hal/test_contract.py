@@ -41,7 +41,7 @@ class MockBoard:
         self._folder = folder
         self._spec = board_configs.load(f"odroid-{board}")
         self._now_s = 0.0
-        self._big = mock_clusters(self._spec, folder)[1]
+        self._big = mock_clusters(self._spec, folder, lambda: self._now_s)[1]
         self._big.add_work(0)
         self.throttle = self._big.throttle
         self.board = self.reopen()

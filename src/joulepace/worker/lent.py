@@ -20,7 +20,7 @@ def serve_remote_pool(encoded_config: bytes) -> None:
     config = decode(encoded_config, [WorkerConfig])
     assert isinstance(config, WorkerConfig)
     greeting = dataclasses.replace(config.greeting, chunk_protocol=CHUNK_PROTOCOL)
-    run_body = _run_on_mock_core(config.mock, greeting.slot) if config.mock else None
+    run_body = _run_on_mock_core(config.mock) if config.mock else None
     link = WorkerSocket(config.endpoint, config.identity, config.timeouts)
     with contextlib.closing(link):
         handler = ChunkHandler(link.send, is_local=False, run_body=run_body)
@@ -32,11 +32,11 @@ def serve_remote_pool(encoded_config: bytes) -> None:
             handler.on_message(message, frames)
 
 
-def _run_on_mock_core(core: MockCoreSpec, slot: int) -> Callable[..., Any]:
+def _run_on_mock_core(core: MockCoreSpec) -> Callable[..., Any]:
     """Return a function that runs a body at the speed of a mock board's core."""
     from joulepace.hal.mock import MockCluster
     from joulepace.hal.mock_core import MockCore
 
     cluster = MockCluster(core.descriptor, core.cluster, core.freqs_khz)
     os.close(core.descriptor)
-    return MockCore(cluster, slot, core.top_speed).run
+    return MockCore(cluster, core.top_speed).run

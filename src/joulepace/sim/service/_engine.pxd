@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t, uint64_t
 
-from joulepace.sim.service._governors cimport CpuSignals
+from joulepace.hal._governors cimport CpuSignals
 from joulepace.wire._speed_rule cimport RuleValues
 
 cdef enum:

@@ -13,26 +13,16 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
-from joulepace.sim.service._governors cimport (
-    CPU_CAPACITY, FreqTable, conservative, ondemand, pelt_kept, round_up, schedutil, track_busy,
-    track_idle,
+from joulepace.hal._governors cimport (
+    CONSERVATIVE, CPU_CAPACITY, IDLE_UPDATE_MS, ONDEMAND, SCHEDUTIL, FreqTable, conservative,
+    cpu_util, ondemand, pelt_kept, round_up, sampled_load, schedutil, track_busy, track_idle,
 )
 from joulepace.wire._speed_rule cimport next_khz, rule_values
 
-cdef enum:
-    ONDEMAND, CONSERVATIVE, SCHEDUTIL
+from joulepace.hal.governors import GOVERNORS
 
 CORES = NODE_CORES
-# Each has its kind, its period, and for ondemand its up_threshold and sampling_down_factor. The
-# periods are those of a kernel with 250 ticks a second. The last is as Armbian sets it at boot.
-GOVERNORS = {
-    "ondemand": (ONDEMAND, 0.008, 95, 1),
-    "conservative": (CONSERVATIVE, 0.008, 0, 1),
-    "schedutil": (SCHEDUTIL, 0.004, 0, 1),
-    "ondemand-armbian": (ONDEMAND, 0.2, 25, 10),
-}
-# Without a task there is no tick, and schedutil hears only of the decay of the idle CPUs' load.
-cdef double IDLE_UPDATE_S = 0.032
+cdef double IDLE_UPDATE_S = 1e-3 * <int> IDLE_UPDATE_MS
 
 
 cdef inline uint64_t draw(uint64_t *state) noexcept nogil:
@@ -474,10 +464,8 @@ cdef inline double top_util(Node *node) noexcept nogil:
     cdef int index
     for index in range(NODE_CORES):
         core = &node.cores[index]
-        util = max(util, core.signals.running, core.signals.runnable)
-        if core.busy:
-            util = max(util, core.signals.estimate)
-    return min(util, 1.0)
+        util = max(util, cpu_util(&core.signals, core.busy))
+    return util
 
 
 cdef inline int top_load(Node *node) noexcept nogil:
@@ -488,17 +476,7 @@ cdef inline int top_load(Node *node) noexcept nogil:
     node.period_started_s = node.now_s
     for index in range(NODE_CORES):
         core = &node.cores[index]
-        load = <int> (100 * core.period_busy_s / period_s + 1e-6)
-        if core.period_busy_s == 0:
-            core.idle_periods += 1
-        else:
-            # A CPU that wakes from a long idle reuses its last load once.
-            if core.idle_periods > 2 and core.last_load:
-                load = core.last_load
-                core.last_load = 0
-            else:
-                core.last_load = load
-            core.idle_periods = 0
+        load = sampled_load(core.period_busy_s, period_s, &core.idle_periods, &core.last_load)
         core.period_busy_s = 0
         highest = max(highest, load)
     return highest

@@ -9,6 +9,12 @@ cdef enum:
     CONSERVATIVE_DOWN_PERCENT = 20
     CONSERVATIVE_STEP_PERCENT = 5
     CPU_CAPACITY = 1024
+    # Without a task there is no tick, and schedutil hears only of the decay of the idle CPUs' load.
+    IDLE_UPDATE_MS = 32
+
+# `governors.py` has the tuning of each.
+cdef enum GovernorKind:
+    ONDEMAND, CONSERVATIVE, SCHEDUTIL
 
 cdef struct FreqTable:
     # The frequencies ascend.
@@ -96,3 +102,26 @@ cdef inline void track_idle(CpuSignals *cpu, double kept) noexcept nogil:
         cpu.lag_s = 0
     cpu.running *= kept
     cpu.runnable *= kept
+
+
+cdef inline double cpu_util(CpuSignals *cpu, bint is_busy) noexcept nogil:
+    """Return the utilisation that schedutil sees on a CPU, from 0 to 1."""
+    return min(max(cpu.running, cpu.runnable, cpu.estimate if is_busy else 0.0), 1.0)
+
+
+cdef inline int sampled_load(
+    double busy_s, double period_s, int *idle_periods, int *last_load
+) noexcept nogil:
+    """Return a CPU's load in percent over one period of ondemand or conservative."""
+    if busy_s == 0:
+        idle_periods[0] += 1
+        return 0
+    cdef int load = <int> (100 * busy_s / period_s + 1e-6)
+    # A CPU that wakes from a long idle reuses its last load once.
+    if idle_periods[0] > 2 and last_load[0]:
+        load = last_load[0]
+        last_load[0] = 0
+    else:
+        last_load[0] = load
+    idle_periods[0] = 0
+    return load
