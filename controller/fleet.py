@@ -164,6 +164,14 @@ class Node:
             serving,
             self.hello.follows_rules,
             _merged(run_queues) if run_queues else None,
+            max(
+                (report.freqs_khz[index] or 0 for report in reports for index in steered), default=0
+            )
+            or None,
+            sum(
+                (share or 0.0) * len(cluster.cpus)
+                for share, cluster in zip(latest.niced, self.clusters, strict=False)
+            ),
         )
 
     def status(self, service: str | None, ledger: EnergyLedger) -> NodeStatus:

@@ -31,6 +31,10 @@ class NodeView:
     follows_rules: bool = False
     # This is None unless it has been following a rule. `freq_khz` is then a mean over its work.
     run_queue: RunQueue | None = None
+    # This is the highest frequency that its clock has shown in the sample.
+    clock_khz: int | None = None
+    # This is the mean number of all its cores that ran niced work.
+    niced_cores: float = 0.0
 
 
 class IntervalAccumulator:

@@ -11,6 +11,11 @@ from joulepace.controller.governor.traffic import FAILURE_LATENCY_FACTOR, Latenc
 TAIL_INDEX = 6.0
 # Slow requests come in bursts, so the variance of their count is this many times its mean.
 DISPERSION_INDEX = 2.0
+# A safe plan has this margin. With no slow request to spare, it expects this many, and that grows
+# by the factor for each that it has.
+SAFE_Z_SCORE = 2.5
+NONE_SPARE_COUNT = 0.005
+FACTOR_PER_SPARE = 12
 
 
 def allowed_ms(target: LatencyTarget, so_far: Traffic, remaining: float, z_score: float) -> float:
@@ -26,13 +31,36 @@ def allowed_ms(target: LatencyTarget, so_far: Traffic, remaining: float, z_score
     if target.statistic == "mean":
         failed_ms = so_far.failed * FAILURE_LATENCY_FACTOR * target_ms
         return max(0.0, (target_ms * requests - so_far.answered_total_ms - failed_ms) / remaining)
-    tail_share = 1 - target.percent / 100
-    slow = so_far.failed + sum(count for ms, count in so_far.answered_ms.items() if ms > target_ms)
-    # The half is a continuity correction: with none to spare, a mean well under one is still safe.
-    spare = math.floor(tail_share * requests) - slow + 0.5
+    spare = _spare_slow_requests(target, so_far, requests)
     if spare < 0:
         return 0.0
-    # This solves m + z_score x sqrt(DISPERSION_INDEX x m) = spare for the mean count m.
+    slow_share = _mean_count_within(spare, z_score) / remaining
+    return float(target_ms * (slow_share / (1 - target.percent / 100)) ** (1 / TAIL_INDEX))
+
+
+def safe_slow_share(target: LatencyTarget, so_far: Traffic, remaining: float) -> float:
+    """Return the share of `remaining` requests that can safely exceed a percentile target.
+
+    An interval that is lost so far gives 0.
+    """
+    remaining = max(remaining, 1.0)
+    requests = so_far.requests + remaining
+    spare = _spare_slow_requests(target, so_far, requests)
+    if spare < 0 or so_far.failed > target.failure_budget * requests:
+        return 0.0
+    # With few to spare, the normal approximation is far too hopeful.
+    few = NONE_SPARE_COUNT * FACTOR_PER_SPARE ** min(spare, 10)
+    return min(_mean_count_within(spare, SAFE_Z_SCORE), few) / remaining
+
+
+def _spare_slow_requests(target: LatencyTarget, so_far: Traffic, requests: float) -> int:
+    """Return how many more may exceed a percentile target, in an interval of so many requests."""
+    slow = sum(count for ms, count in so_far.answered_ms.items() if ms > target.target_ms)
+    return math.floor((1 - target.percent / 100) * requests) - slow - so_far.failed
+
+
+def _mean_count_within(spare: int, z_score: float) -> float:
+    """Solve m + z_score x sqrt(DISPERSION_INDEX x m) = spare for the mean count m."""
     half = z_score * math.sqrt(DISPERSION_INDEX) / 2
-    mean_count = (math.sqrt(half * half + spare) - half) ** 2
-    return float(target_ms * (mean_count / remaining / tail_share) ** (1 / TAIL_INDEX))
+    # The half is a continuity correction: with none to spare, a mean well under one is still safe.
+    return (math.sqrt(half * half + spare + 0.5) - half) ** 2

@@ -6,11 +6,12 @@ Throughout, `speed` is the frequency over the top frequency, and `log_slowdown` 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from joulepace.controller.governor.interval import NodeView
+from joulepace.controller.governor.policies.model.power import PowerCurve
 from joulepace.learning.regression import Regression, Vector
 
 # Above this, utilisation says nothing about the length of the queue.
@@ -43,20 +44,8 @@ def _latency_basis(log_slowdown: Any, utilisation: Any) -> Vector:
     return _with_intercept(log_slowdown, _curvature(log_slowdown), square, queueing)
 
 
-def _power_basis(speed: Any, utilisation: Any) -> Vector:
-    cube = speed**3
-    return _with_intercept(speed, cube, utilisation, utilisation * speed, utilisation * cube)
-
-
-class _PowerCurve(NamedTuple):
-    """This is the power of one type of board, which is fitted in units of its first reading."""
-
-    unit_w: float
-    regression: Regression
-
-
 class Curves:
-    """Three small regressions describe a service at every frequency and load.
+    """Three small fits describe a service at every frequency and load.
 
     So each sample improves the prediction for all of them, where a table would learn one cell.
     """
@@ -68,7 +57,7 @@ class Curves:
         self._latency = Regression(
             [0, 0.8, 0, 0.1, 0.4], [10, 0.2, 0.1, 0.2, 0.3], drift=0.005, jump=0.2
         )
-        self._power_by_board: dict[str, _PowerCurve] = {}
+        self._power_by_board: dict[str, PowerCurve] = {}
 
     @property
     def knows_cost(self) -> bool:
@@ -115,20 +104,17 @@ class Curves:
         self._latency.raise_coefficient_to(-1, MIN_QUEUEING_COEFFICIENT)
 
     def learn_power(self, nodes: Sequence[NodeView], top_khz: int) -> None:
-        """Learn from the mean power of the leased nodes of each type of board."""
+        """Learn from the power of the leased nodes of each type of board."""
         readings_by_board = defaultdict(list)
         for node in nodes:
             # Under its own governor, a node's mean power is not that of the frequency last seen.
             if node.leased and node.power_w and node.freq_khz and node.utilisation is not None:
-                reading = node.freq_khz / top_khz, node.utilisation, node.power_w
+                reading = node.power_w, node.freq_khz / top_khz, node.utilisation
                 readings_by_board[node.board].append(reading)
         for board, readings in readings_by_board.items():
-            speed, utilisation, power_w = np.array(readings).T
-            if board not in self._power_by_board:
-                self._power_by_board[board] = _new_power_curve(float(power_w.mean()))
-            unit_w, regression = self._power_by_board[board]
-            mean_basis = _power_basis(speed, utilisation).sum(axis=0) / len(readings)
-            regression.update(mean_basis, float(power_w.sum()) / len(readings) / unit_w, 0.01**2)
+            # The median node stands for them all, so that one wrong sensor changes nothing.
+            power_w, speed, utilisation = sorted(readings)[(len(readings) - 1) // 2]
+            self._power_by_board.setdefault(board, PowerCurve()).learn(speed, utilisation, power_w)
 
     def utilisation(self, log_slowdown: Vector, rps_per_core: float, z_score: float) -> Vector:
         """Predict utilisation, `z_score` standard deviations high. Above 1, a backlog grows."""
@@ -155,34 +141,15 @@ class Curves:
 
     def power_w(self, board: str, speed: Vector, utilisation: Vector) -> Vector | None:
         """Predict one node's power optimistically, or None if that board has had no reading."""
-        if board not in self._power_by_board:
-            return None
-        unit_w, regression = self._power_by_board[board]
-        mean, variance = regression.predict(_power_basis(speed, np.minimum(utilisation, 1.0)))
-        result: Vector = unit_w * (mean - POWER_OPTIMISM_STDDEVS * np.sqrt(np.abs(variance)))
-        return result
+        curve = self._power_by_board.get(board)
+        return curve.predict_w(speed, utilisation, -POWER_OPTIMISM_STDDEVS) if curve else None
 
     def export(self) -> dict[str, Any]:
-        """Return the fits in a form that JSON can hold."""
-        power = {
-            board: [unit_w, regression.export()]
-            for board, (unit_w, regression) in self._power_by_board.items()
-        }
-        return {"cost": self._cost.export(), "latency": self._latency.export(), "power": power}
+        """Return the fits in a form that JSON can hold. Power is learned anew within seconds."""
+        return {"cost": self._cost.export(), "latency": self._latency.export()}
 
     def load(self, saved: dict[str, Any]) -> None:
         """Restore what `export` returned, allowing that the service has changed since."""
         self._cost.load(saved["cost"])
         self._latency.load(saved["latency"])
-        for board, (unit_w, saved_regression) in saved["power"].items():
-            curve = _new_power_curve(float(unit_w))
-            curve.regression.load(saved_regression)
-            self._power_by_board[board] = curve
         self.allow_jump()
-
-
-def _new_power_curve(unit_w: float) -> _PowerCurve:
-    """Return a curve by which slower is cheaper, until readings say otherwise."""
-    prior_means = [0.6, 0.05, 0.15, 0, 0.1, 0.3]
-    prior_stddevs = [0.5, 0.2, 0.3, 0.2, 0.3, 0.5]
-    return _PowerCurve(unit_w, Regression(prior_means, prior_stddevs, drift=0.001, jump=0.05))

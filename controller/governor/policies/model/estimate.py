@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from joulepace.controller.governor.interval import NodeView
 from joulepace.controller.governor.policies.base import Observation, PolicyConfig
+from joulepace.controller.governor.policies.model.ceiling import Ceiling
 from joulepace.controller.governor.policies.model.curves import SATURATED_UTILISATION, Curves
 from joulepace.controller.governor.policies.model.demand import Demand
+from joulepace.controller.governor.policies.model.latency_scale import ROUNDING_STDDEV_MS
 from joulepace.controller.governor.traffic import MIN_ESTIMATED_REQUESTS, MIN_LATENCY_MS, Traffic
 from joulepace.learning.regression import Vector
 
@@ -30,10 +32,9 @@ SLOWER_BIAS = 0.01
 TAIL_HEADROOM = 0.015
 # A percentile is taken from enough requests for this many to lie above it.
 MIN_TAIL_REQUESTS = 2
-# Samples are batched only while their utilisation stays this close.
+# Samples are batched only while their ln(frequency) and their utilisation stay this close.
+BATCH_SLOWDOWN_TOLERANCE = 0.06
 BATCH_UTILISATION_TOLERANCE = 0.15
-# Rounding gives this standard deviation to the summed time of requests known by HAProxy's averages.
-ROUNDING_STDDEV_MS = 300
 
 
 class Estimate:
@@ -50,7 +51,10 @@ class Estimate:
         self._demand = Demand(config.signal == "connections", target.target_ms / 1000)
         self._nodes: Sequence[NodeView] = ()
         self._top_khz = config.freqs_khz[-1]
-        self._speed = np.array(config.freqs_khz) / self._top_khz
+        self._freqs_khz = np.array(config.freqs_khz)
+        self._ceiling = Ceiling(self._top_khz)
+        # Each action's speed is what the nodes can hold of it, over the top frequency.
+        self._speed = self._freqs_khz / self._top_khz
         self._log_slowdown = -np.log(self._speed)
         self._is_mean = target.statistic == "mean"
         self._tail_share = 1.0 if self._is_mean else 1 - target.percent / 100
@@ -93,8 +97,11 @@ class Estimate:
         """Return whether it can predict the load at which the nodes would miss the target."""
         return bool(self.cores and self._curves.knows_cost and self.latency_updates)
 
-    def observe(self, observation: Observation) -> None:
-        """Learn from a sample, and take over its nodes and its queue as the present ones."""
+    def observe(self, observation: Observation, pinned_khz: int) -> None:
+        """Learn from a sample, and take over its nodes and its queue as the present ones.
+
+        In it, the nodes that followed no rule were asked for `pinned_khz`.
+        """
         traffic = observation.sample.traffic
         nodes = observation.nodes
         if traffic.answered:
@@ -103,8 +110,10 @@ class Estimate:
         if {node.board for node in nodes} != {node.board for node in self._nodes}:
             self._curves.allow_jump()
         self._nodes = nodes
-        # The fastest node shows what was asked for: the others may be throttled, or top out lower.
-        ran_khz = max((node.freq_khz or 0 for node in nodes if node.leased), default=0)
+        self._ceiling.observe(nodes, pinned_khz)
+        self._speed = np.minimum(self._freqs_khz, self._ceiling.khz) / self._top_khz
+        self._log_slowdown = -np.log(self._speed)
+        ran_khz = min(_ran_khz(nodes), self._ceiling.khz)
         utilisations = [node.utilisation for node in nodes if node.utilisation is not None]
         # If a missing utilisation were read as 0, it would teach that idle cores answer slowly.
         has_gap = self._curves.knows_cost and len(utilisations) < len(nodes)
@@ -174,7 +183,7 @@ class Estimate:
         for board, count in Counter(node.board for node in self._nodes).items():
             node_w = self._curves.power_w(board, self._speed, utilisation)
             total_w += count * (self._speed if node_w is None else node_w)
-        total_w *= 1 + SLOWER_BIAS * self._speed
+        total_w *= 1 + SLOWER_BIAS * self._freqs_khz / self._top_khz
         return total_w
 
     def top_rps_per_core(self) -> float:
@@ -206,7 +215,7 @@ class Estimate:
         has_queue = utilisation > SATURATED_UTILISATION or self._backlog_rps != 0
         if (
             has_queue
-            or log_slowdown != self._batch_log_slowdown
+            or abs(log_slowdown - self._batch_log_slowdown) > BATCH_SLOWDOWN_TOLERANCE
             or abs(utilisation - self._batch_utilisation) > BATCH_UTILISATION_TOLERANCE
         ):
             self._batch = Traffic()
@@ -241,3 +250,12 @@ class Estimate:
         # In a queue, the times of neighbouring requests are correlated.
         inflation = 1 + 10 * np.minimum(utilisation, 1.0) ** 6
         return one_request * inflation / max(requests, 1.0) + 0.01**2
+
+
+def _ran_khz(nodes: Sequence[NodeView]) -> float:
+    """Return the frequency at which the leased nodes did their work, or 0 if it is unknown."""
+    leased = [node for node in nodes if node.leased]
+    if means_khz := [node.freq_khz for node in leased if node.run_queue and node.freq_khz]:
+        return sum(means_khz) / len(means_khz)
+    # The fastest node shows what was asked for: the others may be throttled, or top out lower.
+    return max((node.freq_khz or 0 for node in leased), default=0)

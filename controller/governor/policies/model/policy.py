@@ -1,30 +1,34 @@
-"""This module chooses the `model` policy's frequency from the predictions of its estimate."""
+"""The `model` policy, which joins its planners and its estimate of the service."""
 
+import bisect
+import dataclasses
 import itertools
 import math
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from joulepace.controller.governor.policies import latency_budget
 from joulepace.controller.governor.policies.base import Decision, Observation, Policy, PolicyConfig
 from joulepace.controller.governor.policies.heat_map import HeatMap, HeatMapColumn
 from joulepace.controller.governor.policies.model.estimate import Estimate
+from joulepace.controller.governor.policies.model.pin_planner import (
+    UNKNOWN_REASON,
+    Z_SCORE_LAST_SAMPLE,
+    Z_SCORE_SLOW_DOWN,
+    PinPlanner,
+    slowest_safe,
+)
+from joulepace.controller.governor.policies.model.rule_planner import RulePlanner
 from joulepace.controller.governor.traffic import Traffic
+from joulepace.wire.speed_rule import SpeedRule
 from joulepace.wire.status import LearnedState
 
-# These margins are in standard deviations. They apply to slowing down, to staying while later
-# samples can still make up for bad luck, and to staying in an interval's last sample. The gap
-# between the first two avoids needless switches.
-Z_SCORE_SLOW_DOWN = 0.6
-Z_SCORE_STAY = 0.0
-Z_SCORE_LAST_SAMPLE = 2.5
-# However much of its budget an interval has left, no plan exceeds the target by this factor.
-MAX_TARGET_FACTOR = 1.3
-# Another frequency must be cheaper by this share to be worth a switch.
-MIN_SWITCH_SAVING = 0.001
+# A higher floor than the target needs is used only if that saves this share of the power.
+MIN_FLOOR_SAVING = 0.02
+# With no request for this many samples, pinned nodes go to the slowest frequency.
+IDLE_SAMPLES = 3
 # `learned` evaluates this many loads.
 LEARNED_LOADS = 40
 # The heat map has this many, and marks a latency whose relative standard deviation is above this.
@@ -32,11 +36,20 @@ HEAT_MAP_LOADS = 16
 UNCERTAIN_STDDEV = 0.2
 
 
-class ModelPolicy(Policy):
-    """This policy picks the cheapest frequency that its model of the service predicts to be safe.
+class _Plan(NamedTuple):
+    """A decision, with the two numbers from which its rules were made."""
 
-    It decides again at every sample, against what is left of the interval's latency budget. Since
-    it can predict the power of any number of nodes, it can also park.
+    decision: Decision
+    slowdown: float
+    min_floor_khz: int
+
+
+class ModelPolicy(Policy):
+    """The default policy gives each node the cheapest rule that it expects to meet the target.
+
+    It decides again at every sample, against what is left of the interval's latency budget. Its
+    `RulePlanner` makes the rules, and its `PinPlanner` a frequency for nodes that cannot follow
+    one. Its `Estimate` predicts the power and capacity of any number of nodes, so it can also park.
     """
 
     is_fast = True
@@ -45,25 +58,32 @@ class ModelPolicy(Policy):
     def __init__(self, config: PolicyConfig, rng: Random | None = None) -> None:
         super().__init__(config, rng)
         self._estimate = Estimate(config)
+        self._rules = RulePlanner(config)
+        self._pins = PinPlanner(config, self._estimate)
         self._action = config.top
         self._last: Observation | None = None
+        # This counts the latest samples in a row that had no request.
+        self._idle_samples = 0
 
     def observe(self, observation: Observation) -> None:
+        sample = observation.sample
+        is_idle = not (sample.arrivals or sample.in_flight or sample.traffic.requests)
+        self._idle_samples = self._idle_samples + 1 if is_idle else 0
         self._last = observation
-        self._estimate.observe(observation)
+        self._estimate.observe(observation, self.config.freqs_khz[self._action])
+        self._rules.observe(observation)
 
     def adjust(self, observation: Observation, decision: Decision) -> Decision:
         self._action = decision.action
         return self._adopt(self._decide(observation.so_far, observation.left_s))
 
     def choose(self, load: float) -> Decision:
-        return self._adopt(self.best_known(load))
+        return self._adopt(self._decide_interval())
 
     def best_known(self, load: float) -> Decision:
-        return self._decide(Traffic(), self._last.interval_s if self._last else 0.0)
+        return self._decide_interval().decision
 
     def choose_idle(self) -> Decision:
-        self._action = 0
         return self.choose(0)
 
     def learned(self) -> list[LearnedState]:
@@ -75,7 +95,7 @@ class ModelPolicy(Policy):
         for rps_per_core in np.linspace(0, estimate.top_rps_per_core(), LEARNED_LOADS + 1)[1:]:
             safe = self._safe_actions(rps_per_core)
             if safe[-1]:
-                highest_rps[_slowest_safe(safe)] = float(rps_per_core) * estimate.cores
+                highest_rps[slowest_safe(safe)] = float(rps_per_core) * estimate.cores
         states = []
         visits = estimate.latency_updates
         low_rps = 0.0
@@ -97,11 +117,14 @@ class ModelPolicy(Policy):
         return HeatMap("latency_ms", "requests", self.config.freqs_khz, columns)
 
     def export_model(self) -> dict[str, Any]:
-        return self._estimate.export()
+        return {**self._estimate.export(), "rule": self._rules.export()}
 
     def load_model(self, model: dict[str, Any]) -> None:
         try:
             self._estimate.load(model)
+            # The first release stored no such part.
+            if model.get("rule"):
+                self._rules.load(model["rule"])
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"the model lacks a part ({error})") from None
 
@@ -115,55 +138,54 @@ class ModelPolicy(Policy):
         peak_rps = headroom * estimate.planned_rps(target_ms, Z_SCORE_LAST_SAMPLE)
         if not self._safe_actions(peak_rps / cores)[-1]:
             return None
-        slowest = _slowest_safe(self._safe_actions(estimate.planned_rps(target_ms, 0) / cores))
+        slowest = slowest_safe(self._safe_actions(estimate.planned_rps(target_ms, 0) / cores))
         return share * float(estimate.power_w(estimate.rate_rps / cores)[slowest:].min())
 
     def idle_power_w(self) -> float:
         return float(self._estimate.power_w(0.0)[0]) / max(self._estimate.node_count, 1)
 
-    def _adopt(self, decision: Decision) -> Decision:
-        self._action = decision.action
-        return decision
+    def _adopt(self, plan: _Plan) -> Decision:
+        self._action = plan.decision.action
+        self._rules.adopt(plan.slowdown, plan.min_floor_khz or self.config.freqs_khz[0])
+        return plan.decision
 
-    def _decide(self, so_far: Traffic, left_s: float) -> Decision:
-        """Choose for the `left_s` that remain of an interval, given its traffic so far."""
-        estimate = self._estimate
+    def _decide_interval(self) -> _Plan:
+        return self._decide(Traffic(), self._last.interval_s if self._last else 0.0)
+
+    def _decide(self, so_far: Traffic, left_s: float) -> _Plan:
+        """Plan for the `left_s` that remain of an interval, given its traffic so far."""
         last = self._last
-        top = self.config.top
-        if not (last and estimate.cores and estimate.latency_updates):
-            if self._action == 0 and last and not (last.sample.arrivals or last.sample.in_flight):
-                return Decision(0, "the slowest, as there is no traffic")
-            return Decision(top, "full speed, as nothing slower is known to be safe")
-        target = self.config.target
-        remaining = estimate.rate_rps * left_s
-        samples_left = max(1.0, left_s / last.span_s)
-        z_score = Z_SCORE_STAY + (Z_SCORE_LAST_SAMPLE - Z_SCORE_STAY) / samples_left
-        limit_ms = latency_budget.allowed_ms(target, so_far, remaining, z_score)
-        if limit_ms <= 0:
-            return Decision(top, "full speed, to make up for a slow start")
-        limit_ms = min(limit_ms, MAX_TARGET_FACTOR * target.target_ms)
-        slowest = max(
-            self._slowest_within(limit_ms, z_score, remaining),
-            _slowest_safe(estimate.clears_queue(limit_ms, last.span_s)),
-        )
-        if slowest == top:
-            return Decision(top, "full speed, as nothing slower would meet the target")
-        if slowest < self._action:
-            # A lower frequency must also be one that a whole interval could be run at.
-            requests = estimate.rate_rps * last.interval_s
-            whole_ms = latency_budget.allowed_ms(target, Traffic(), requests, Z_SCORE_SLOW_DOWN)
-            sustainable = self._slowest_within(min(limit_ms, whole_ms), Z_SCORE_SLOW_DOWN, requests)
-            slowest = min(self._action, max(slowest, sustainable))
-        power_w = estimate.power_w(estimate.rate_rps / estimate.cores)
-        power_w[self._action] *= 1 - MIN_SWITCH_SAVING
-        cheapest = slowest + int(power_w[slowest:].argmin())
-        return Decision(cheapest, "the cheapest that should meet the target")
+        if last is None:
+            return _Plan(Decision(self.config.top, UNKNOWN_REASON), self._rules.min_slowdown, 0)
+        followers = [node for node in last.nodes if node.follows_rules and node.cores]
+        slowdown = self._rules.plan(so_far, left_s)
+        # Without traffic, idle nodes run slowest, however fast a request would have to.
+        if self._idle_samples:
+            slowdown = max(slowdown, 1.0)
+        min_floor_khz = self._cheapest_floor_khz(slowdown)
+        rules = {
+            node.name: self._rules.rule_for(node, slowdown, min_floor_khz) for node in followers
+        }
+        if followers and len(followers) == len(last.nodes):
+            rule = rules[followers[0].name]
+            action = bisect.bisect_left(self.config.freqs_khz, rule.floor_khz)
+            decision = Decision(action, _describe(rule))
+        elif self._idle_samples >= IDLE_SAMPLES:
+            decision = Decision(0, "the slowest, as there is no traffic")
+        else:
+            decision = self._pins.plan(last, so_far, left_s, self._action)
+        return _Plan(dataclasses.replace(decision, rules=rules), slowdown, min_floor_khz)
 
-    def _slowest_within(self, limit_ms: float, z_score: float, requests: float) -> int:
-        """Return the slowest action at which so many requests should stay within the limit."""
-        estimate = self._estimate
-        rps_per_core = estimate.planned_rps(limit_ms, z_score) / estimate.cores
-        return _slowest_safe(estimate.meets(rps_per_core, limit_ms, z_score, requests))
+    def _cheapest_floor_khz(self, slowdown: float) -> int:
+        """Return the lowest floor that is worth running, since slower is not always cheaper."""
+        freqs_khz, estimate = self.config.freqs_khz, self._estimate
+        if not estimate.cores:
+            return freqs_khz[0]
+        slowest = bisect.bisect_left(freqs_khz, self._rules.floor_khz(slowdown, freqs_khz[0]))
+        power_w = estimate.power_w(estimate.rate_rps / estimate.cores)[slowest:]
+        if power_w.min() < (1 - MIN_FLOOR_SAVING) * power_w[0]:
+            return freqs_khz[slowest + int(power_w.argmin())]
+        return freqs_khz[0]
 
     def _safe_actions(self, rps_per_core: float) -> NDArray[np.bool_]:
         """Return for each action whether it would meet the target at a steady load."""
@@ -173,7 +195,7 @@ class ModelPolicy(Policy):
         estimate = self._estimate
         middle = (low_rps_per_core + high_rps_per_core) / 2
         latencies_ms, stddevs = estimate.forecast(middle)
-        slowest = _slowest_safe(self._safe_actions(middle))
+        slowest = slowest_safe(self._safe_actions(middle))
         low_rps = low_rps_per_core * estimate.cores
         high_rps = high_rps_per_core * estimate.cores
         is_uncertain = (stddevs > UNCERTAIN_STDDEV) & np.isfinite(latencies_ms)
@@ -188,12 +210,9 @@ class ModelPolicy(Policy):
         )
 
 
-def _slowest_safe(safe: NDArray[np.bool_]) -> int:
-    """Return the slowest action from which on all are safe, or the top one if that is not safe.
-
-    It scans down from the top, so that a fit that bends back cannot mislead it.
-    """
-    action = len(safe) - 1
-    while action and safe[action] and safe[action - 1]:
-        action -= 1
-    return action
+def _describe(rule: SpeedRule) -> str:
+    """Return the reason of a decision for this rule."""
+    floor, ceiling = (f"{khz / 1000:.0f} MHz" for khz in (rule.floor_khz, rule.ceiling_khz))
+    if rule.floor_khz == rule.ceiling_khz:
+        return "full speed for every request, as nothing slower is known to meet the target"
+    return f"a rule: {floor}, rising to {ceiling} as more than {rule.knee_tasks:.0f} tasks queue"

@@ -194,14 +194,17 @@ cdef class Engine:
     def take_node(self, int index):
         """Return a node's busy core seconds, joules and switches since the last call.
 
-        After those come its frequency in kHz, as a mean over its work, and its number of requests.
+        After those come its clock in kHz, the mean of what was asked of it while it worked, and its
+        number of requests.
         """
         cdef Node *node = self.node_at(index)
         self.catch_up(node)
-        freq_khz = self.freqs_khz[min(node.asked, node.cap)]
-        if node.control != PINNED and node.busy_core_s:
-            freq_khz = round(node.khz_core_s / node.busy_core_s)
-        result = node.busy_core_s, node.energy_j, node.switches, freq_khz, node.busy + node.waiting
+        clock_khz = self.freqs_khz[min(node.asked, node.cap)]
+        mean_khz = round(node.khz_core_s / node.busy_core_s) if node.busy_core_s else clock_khz
+        result = (
+            node.busy_core_s, node.energy_j, node.switches, clock_khz, mean_khz,
+            node.busy + node.waiting,
+        )
         node.busy_core_s = node.energy_j = node.khz_core_s = node.switches = 0
         return result
 
@@ -326,7 +329,7 @@ cdef class Engine:
         node.progress += span_s / node.request_s
         node.busy_core_s += span_s * node.busy
         node.energy_j += span_s * (self.idle_w[ran] + node.busy * self.core_w[ran])
-        node.khz_core_s += span_s * node.busy * self.table.khz[ran]
+        node.khz_core_s += span_s * node.busy * self.table.khz[node.asked]
         if node.control != BY_GOVERNOR:
             return
         if self.governor == SCHEDUTIL:

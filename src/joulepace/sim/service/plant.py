@@ -256,7 +256,9 @@ class Plant:
         views = []
         boards_j = rails_j = switches = 0.0
         for index, node in enumerate(self.nodes):
-            busy_core_s, big_j, switched, ran_khz, in_flight = self._engine.take_node(index)
+            busy_core_s, big_j, switched, clock_khz, mean_khz, in_flight = self._engine.take_node(
+                index
+            )
             counts = self._engine.take_run_queue(index)
             node.set_in_flight(in_flight)
             # Noise is drawn for every node, so that parking one does not change that of the others.
@@ -281,7 +283,7 @@ class Plant:
                 leased = settings[index] is not None
                 view = NodeView(
                     node.name,
-                    ran_khz,
+                    mean_khz if counts else clock_khz,
                     leased,
                     power_w,
                     busy,
@@ -289,6 +291,7 @@ class Plant:
                     SPEC.name,
                     follows_rules=True,
                     run_queue=RunQueue(*counts) if counts else None,
+                    clock_khz=clock_khz,
                 )
                 views.append(view)
         users, arrivals, refused, answered_ms = self._engine.take_traffic()
