@@ -13,7 +13,7 @@ TAIL_INDEX = 6.0
 DISPERSION_INDEX = 2.0
 # A safe plan has this margin. With no slow request to spare, it expects this many, and that grows
 # by the factor for each that it has.
-SAFE_Z_SCORE = 2.5
+SAFE_Z_SCORE = 2.0
 NONE_SPARE_COUNT = 0.005
 FACTOR_PER_SPARE = 12
 

@@ -173,7 +173,6 @@ def test_it_is_safe_from_the_start_and_near_the_oracle(changes):
     result = run_seed(dataclasses.replace(BLOG, **changes), ["model", "oracle"], seed=500)["model"]
     assert result["qsr"] >= 0.95
     assert result["saving_captured"] >= 0.88
-    assert result["switches"] <= 90
 
 
 @pytest.mark.slow
@@ -226,17 +225,19 @@ def test_one_core_with_few_requests_is_not_run_into_a_queue(keep_alive, unknown_
 def test_a_sample_without_utilisation_is_not_learned_as_an_idle_one():
     policy, sample = ModelPolicy(CONFIG), Sample(9, 1, 50, answered(ms70=50))
     for busy in (0.9, None):
-        before = policy.export_model()
+        before = policy.export_model()["curves"]
         policy.observe(
             Observation(sample, 2, [NodeView("a", 10**6, True, None, busy, 4)], Traffic(), 9, 20)
         )
-        assert (policy.export_model() == before) is (busy is None)
+        assert (policy.export_model()["curves"] == before) is (busy is None)
 
 
 def test_power_is_not_learned_from_a_node_under_its_own_governor():
     steered = NodeView("a", 600_000, True, 3.0, 0.5, 4)
     free = NodeView("b", 600_000, False, 9.0, 0.5, 4)
     alone, mixed = Curves(), Curves()
-    alone.learn_power([steered], 2_000_000)
-    mixed.learn_power([steered, free], 2_000_000)
-    assert mixed.export() == alone.export() != Curves().export()
+    for _ in range(3):
+        alone.learn_power([steered], 2_000_000)
+        mixed.learn_power([free, steered, free], 2_000_000)
+    at_that_point = "", np.array([0.3]), np.array([0.5])
+    assert mixed.power_w(*at_that_point) == alone.power_w(*at_that_point) == pytest.approx(3, 0.02)

@@ -14,13 +14,14 @@ from joulepace.controller.governor.traffic import LatencyTarget
 CONFIG = PolicyConfig(LatencyTarget(80.0), [600_000, 1_200_000, 2_000_000])
 # None of these modules reads a clock, a file or a socket.
 PURE_MODULES = {
-    "abc", "collections", "dataclasses", "itertools", "math", "numpy", "operator", "random",
-    "statistics", "typing",
+    "abc", "bisect", "collections", "dataclasses", "itertools", "math", "numpy", "operator",
+    "random", "statistics", "typing",
 }  # fmt: skip
 PURE_PACKAGES = (
     "joulepace.common.schema",
     "joulepace.controller.governor",
     "joulepace.learning",
+    "joulepace.wire.speed_rule",
     "joulepace.wire.status",
 )
 

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 
 from joulepace.controller.governor.interval import NodeView
 
-# A clock falls short if it stays below this share of what was asked, for this many samples.
-SHORT_SHARE = 0.93
+# There is a ceiling if, in this many of the latest samples, the highest clock of them all is below
+# this share of what was asked.
 SHORT_SAMPLES = 4
+SHORT_SHARE = 0.93
+# A rule's clock changes all the time, so it takes more samples to see its highest.
+PINNED_WINDOW = 4
+RULE_WINDOW = 20
 # Under a rule, the clock that a report shows is a fair sample only on a node that is this busy.
 BUSY_UTILISATION = 0.6
 # A ceiling rises by this share in each sample that does not confirm it, as boards cool down.
@@ -25,7 +29,7 @@ class Ceiling:
         self.khz: float = top_khz
         self._top_khz = top_khz
         # Each entry has what the fastest node was asked for, and the highest clock that it showed.
-        self._recent: deque[tuple[int, int]] = deque(maxlen=SHORT_SAMPLES)
+        self._recent: deque[tuple[int, int]] = deque(maxlen=RULE_WINDOW)
 
     def observe(self, nodes: Sequence[NodeView], pinned_khz: int) -> None:
         """Take a sample, in which the nodes without a rule were asked for `pinned_khz`."""
@@ -42,9 +46,10 @@ class Ceiling:
             return
         asked_khz, shown_khz = map(max, zip(*pairs, strict=True))
         self._recent.append((asked_khz, shown_khz))
-        highest_khz = max(shown for _, shown in self._recent)
-        is_short = all(highest_khz < SHORT_SHARE * asked for asked, _ in self._recent)
-        if is_short and len(self._recent) == SHORT_SAMPLES:
+        self.khz = min(max(self.khz, shown_khz), self._top_khz)
+        window = RULE_WINDOW if any(node.run_queue for node in nodes) else PINNED_WINDOW
+        recent = list(self._recent)[-window:]
+        highest_khz = max(shown for _, shown in recent)
+        short = [asked for asked, _ in recent if highest_khz < SHORT_SHARE * asked]
+        if len(recent) == window and len(short) >= SHORT_SAMPLES:
             self.khz = highest_khz
-        else:
-            self.khz = min(max(self.khz, min(shown for _, shown in self._recent)), self._top_khz)

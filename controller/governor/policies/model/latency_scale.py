@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from joulepace.controller.governor.policies.latency_budget import TAIL_INDEX
 from joulepace.controller.governor.traffic import MIN_LATENCY_MS, Traffic
 
 # All of these are in ln(time). The mean drifts this much in a sample, one request differs this much
@@ -27,7 +26,9 @@ MIN_MEMORY_SAMPLES = 100
 MAX_MEMORY_SAMPLES = 500
 # A quantile is read from the histogram only if this many requests lie above it.
 MIN_TAIL_REQUESTS = 4
-# Until there are that many, the median request is taken to be this many times the mean.
+# Beyond that, the share of requests above a time is taken to fall as this power of the time.
+TAIL_INDEX = 8.0
+# With hardly any requests, the median request is taken to be this many times the mean.
 ASSUMED_MEDIAN_RATIO = 1.2
 
 _BINS = round(2 * MAX_LOG_RATIO / BIN_WIDTH)

@@ -44,7 +44,7 @@ RATE_SHARE = 0.5
 # However much budget is left, no plan goes beyond these shares of a mean target, or of the slow
 # requests that a percentile allows. A burst may bring most of an interval's requests at its end.
 MAX_MEAN_SHARE = 0.97
-MAX_SLOW_SHARE = 0.4
+MAX_SLOW_SHARE = 0.5
 # A mean of one request is planned so that this share of them miss it.
 SINGLE_MISS_SHARE = 0.002
 # The mean of many is planned this share below its limit.
@@ -125,10 +125,11 @@ class RulePlanner:
     def rule_for(self, node: NodeView, slowdown: float, min_floor_khz: int) -> SpeedRule:
         """Return the rule that holds the slowdown on one node."""
         queue = self._queues.by_node.get(node.name) or NodeQueue()
+        cores = queue.usable_cores(node)
         floor_khz = self.floor_khz(slowdown, min_floor_khz)
         # The queue takes up whatever part of the slowdown the frequency leaves.
-        knee_tasks = self._tasks_for(slowdown / self._slowdown_at(floor_khz), node.cores)
-        top_tasks = self._tasks_for(slowdown, node.cores)
+        knee_tasks = self._tasks_for(slowdown / self._slowdown_at(floor_khz), cores)
+        top_tasks = self._tasks_for(slowdown, cores)
         rise_share, fall_share = self._rise_share, self._fall_share
         if queue.max_tasks is not None and queue.max_tasks < top_tasks + 1:
             knee_tasks, top_tasks = (share * queue.max_tasks for share in WORKER_SHARES)
@@ -175,7 +176,8 @@ class RulePlanner:
         """Return the slowdown on a node, which its rule holds only between floor and ceiling."""
         if node.run_queue is None:
             return self._slowdown_at(node.freq_khz) if node.freq_khz else self._slowdown
-        queued = self._queues.by_node[node.name].tasks_met / node.cores - self._knee
+        queue = self._queues.by_node[node.name]
+        queued = queue.tasks_met / queue.usable_cores(node) - self._knee
         by_queue = 1 + self._queue_weight * max(queued, 0.0)
         least = by_queue if queued > 0 else self.min_slowdown
         return min(max(self._slowdown, least), by_queue * self._slowdown_at(self._min_floor_khz))
@@ -186,7 +188,7 @@ class RulePlanner:
     def _khz_for(self, slowdown: float) -> float:
         return float(self._top_khz * slowdown ** (-1 / CLOCK_EXPONENT))
 
-    def _tasks_for(self, slowdown: float, cores: int) -> float:
+    def _tasks_for(self, slowdown: float, cores: float) -> float:
         """Return the number of tasks at which the queue alone slows a request by this factor."""
         return min(cores * (self._knee + max(slowdown - 1, 0.0) / self._queue_weight), 1e6)
 

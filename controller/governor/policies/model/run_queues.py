@@ -1,5 +1,6 @@
 """Works out which of a node's runnable tasks are the service's, and how many it can show."""
 
+import math
 from collections import deque
 
 from joulepace.controller.governor.interval import NodeView
@@ -27,7 +28,13 @@ class NodeQueue:
         self.max_tasks: int | None = None
         # This is how many of the service's tasks a request found there, with itself.
         self.tasks_met = 1.0
+        # The service cannot keep more cores busy than this, if that has been seen to hold it back.
+        self._max_cores = math.inf
         self._least: deque[float] = deque(maxlen=BACKGROUND_SAMPLES)
+
+    def usable_cores(self, node: NodeView) -> float:
+        """Return how many cores serve its tasks, which a quota or an affinity may limit."""
+        return min(node.cores, self._max_cores)
 
     def observe(self, node: NodeView, requests: float) -> None:
         """Take a sample, in which the node had about so many `requests` open on average."""
@@ -46,6 +53,12 @@ class NodeQueue:
             self.max_tasks = None
         if mean >= SATURATED_SHARE * most > 0 and requests > HIDDEN_QUEUE_FACTOR * most:
             self.max_tasks = most
+        if node.utilisation is not None:
+            busy_cores = max(node.utilisation * node.cores, 1.0)
+            if mean > HIDDEN_QUEUE_FACTOR * busy_cores + 1 and node.utilisation < SATURATED_SHARE:
+                self._max_cores = busy_cores
+            else:
+                self._max_cores = max(self._max_cores, busy_cores)
 
 
 class RunQueues:

@@ -1,8 +1,11 @@
-"""These structures describe the simulated cluster: its frequencies, nodes, users and clock."""
+"""Defines the simulated cluster's nodes, users and clock, and the small functions on them."""
 
+from libc.math cimport log
 from libc.stdint cimport int64_t, uint64_t
 
-from joulepace.hal._governors cimport CpuSignals
+from joulepace.hal._governors cimport (
+    CpuSignals, cpu_util, pelt_kept, sampled_load, track_busy, track_idle
+)
 from joulepace.wire._speed_rule cimport RuleValues
 
 cdef enum:
@@ -43,8 +46,6 @@ cdef struct Node:
     double next_look_s
     RuleValues rule
     double smoothed_tasks
-    # So many tasks that are not the service's are always runnable.
-    int background_tasks
     double slowness
     # This is how many mean requests one busy core would have finished by `now_s`.
     double progress
@@ -71,3 +72,61 @@ cdef struct World:
     double now_s, rate_rps, next_arrival_s
     uint64_t random
     int wanted_users, present_users, pauses, turn, arrivals, refused
+
+
+cdef inline uint64_t draw(uint64_t *state) noexcept nogil:
+    """Return the next random number of SplitMix64 (Steele, Lea and Flood)."""
+    state[0] += 0x9E3779B97F4A7C15ULL
+    cdef uint64_t z = (state[0] ^ (state[0] >> 30)) * 0xBF58476D1CE4E5B9ULL
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EBULL
+    return z ^ (z >> 31)
+
+
+cdef inline double exponential(uint64_t *state) noexcept nogil:
+    return -log(((draw(state) >> 11) + 1) / 9007199254740992.0)
+
+
+cdef inline void track_load(Node *node, double span_s, double speed) noexcept nogil:
+    """Move the scheduler's signals on. Waiting requests are runnable tasks, spread over the cores."""
+    cdef double busy_kept = pelt_kept(span_s * speed), idle_kept = pelt_kept(span_s)
+    cdef double tasks = 1 + node.waiting / <double> NODE_CORES
+    cdef int index
+    for index in range(NODE_CORES):
+        if node.cores[index].busy:
+            track_busy(&node.cores[index].signals, busy_kept, tasks, span_s * (1 - speed))
+        else:
+            track_idle(&node.cores[index].signals, idle_kept)
+
+
+cdef inline double top_util(Node *node) noexcept nogil:
+    """Return the highest utilisation that schedutil sees on any core."""
+    cdef double util = 0
+    cdef Core *core
+    cdef int index
+    for index in range(NODE_CORES):
+        core = &node.cores[index]
+        util = max(util, cpu_util(&core.signals, core.busy))
+    return util
+
+
+cdef inline int top_load(Node *node) noexcept nogil:
+    """End a sampling period, and return the busiest core's load in percent."""
+    cdef double period_s = node.now_s - node.period_started_s
+    cdef int index, load, highest = 0
+    cdef Core *core
+    node.period_started_s = node.now_s
+    for index in range(NODE_CORES):
+        core = &node.cores[index]
+        load = sampled_load(core.period_busy_s, period_s, &core.idle_periods, &core.last_load)
+        core.period_busy_s = 0
+        highest = max(highest, load)
+    return highest
+
+
+cdef inline Core *first_to_end(Node *node) noexcept nogil:
+    cdef Core *first = NULL
+    cdef int index
+    for index in range(NODE_CORES):
+        if node.cores[index].busy and (first == NULL or node.cores[index].end < first.end):
+            first = &node.cores[index]
+    return first

@@ -8,14 +8,14 @@ changes neither the sizes of requests nor the pauses between them.
 
 from array import array
 
-from libc.math cimport INFINITY, log
+from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
 from joulepace.hal._governors cimport (
     CONSERVATIVE, CPU_CAPACITY, IDLE_UPDATE_MS, ONDEMAND, SCHEDUTIL, FreqTable, conservative,
-    cpu_util, ondemand, pelt_kept, round_up, sampled_load, schedutil, track_busy, track_idle,
+    ondemand, round_up, schedutil,
 )
 from joulepace.wire._speed_rule cimport next_khz, rule_values
 
@@ -23,18 +23,6 @@ from joulepace.hal.governors import GOVERNORS
 
 CORES = NODE_CORES
 cdef double IDLE_UPDATE_S = 1e-3 * <int> IDLE_UPDATE_MS
-
-
-cdef inline uint64_t draw(uint64_t *state) noexcept nogil:
-    """Return the next random number of SplitMix64 (Steele, Lea and Flood)."""
-    state[0] += 0x9E3779B97F4A7C15ULL
-    cdef uint64_t z = (state[0] ^ (state[0] >> 30)) * 0xBF58476D1CE4E5B9ULL
-    z = (z ^ (z >> 27)) * 0x94D049BB133111EBULL
-    return z ^ (z >> 31)
-
-
-cdef inline double exponential(uint64_t *state) noexcept nogil:
-    return -log(((draw(state) >> 11) + 1) / 9007199254740992.0)
 
 
 def governor_choices(str name, freqs_khz, inputs):
@@ -67,7 +55,7 @@ cdef class Engine:
     cdef User *users
     # The users' pauses form a heap, with the earliest end first.
     cdef Pause *pauses
-    cdef int node_count, max_users
+    cdef int node_count, max_users, background_tasks, max_tasks
     # These count the answers by whole milliseconds, since the last `take_traffic`.
     cdef int counts[MAX_MS + 1]
     cdef int longest_ms
@@ -97,6 +85,7 @@ cdef class Engine:
         self.think_s = workload.think_s
         self.node_count = nodes
         self.max_users = max_users
+        self.max_tasks = MAX_WAITING
         self.block_bytes = (
             sizeof(World) + nodes * sizeof(Node) + max_users * (sizeof(User) + sizeof(Pause))
         )
@@ -139,7 +128,12 @@ cdef class Engine:
         self.world.rate_rps = rate_rps
         self.plan_arrival()
 
-    def set_node(self, int index, int cap, double slowness, bint serving, int background_tasks):
+    def set_tasks(self, int background_tasks, int max_tasks):
+        """Add other work to the tasks that a rule counts, and limit those of the service."""
+        self.background_tasks = background_tasks
+        self.max_tasks = max_tasks
+
+    def set_node(self, int index, int cap, double slowness, bint serving):
         """Set a node's state. `cap` is the index of the highest frequency that it can hold."""
         cdef Node *node = self.node_at(index)
         if not (0 <= cap < self.table.size and slowness > 0):
@@ -148,7 +142,6 @@ cdef class Engine:
         node.cap = cap
         node.slowness = slowness
         node.serving = serving
-        node.background_tasks = background_tasks
         self.plan(node)
 
     def pin(self, int index, double freq_khz):
@@ -384,7 +377,7 @@ cdef class Engine:
             self.plan(node)
 
     cdef void apply_rule(self, Node *node) noexcept nogil:
-        cdef int tasks = node.busy + node.waiting + node.background_tasks
+        cdef int tasks = min(node.busy + node.waiting, self.max_tasks) + self.background_tasks
         node.min_tasks = min(node.min_tasks, tasks) if node.looks else tasks
         node.max_tasks = max(node.max_tasks, tasks) if node.looks else tasks
         node.looks += 1
@@ -446,49 +439,3 @@ cdef class Engine:
             child = 2 * child + 1
         self.pauses[index] = last
         return user
-
-
-cdef inline void track_load(Node *node, double span_s, double speed) noexcept nogil:
-    """Move the scheduler's signals on. Waiting requests are runnable tasks, spread over the cores."""
-    cdef double busy_kept = pelt_kept(span_s * speed), idle_kept = pelt_kept(span_s)
-    cdef double tasks = 1 + node.waiting / <double> NODE_CORES
-    cdef int index
-    for index in range(NODE_CORES):
-        if node.cores[index].busy:
-            track_busy(&node.cores[index].signals, busy_kept, tasks, span_s * (1 - speed))
-        else:
-            track_idle(&node.cores[index].signals, idle_kept)
-
-
-cdef inline double top_util(Node *node) noexcept nogil:
-    """Return the highest utilisation that schedutil sees on any core."""
-    cdef double util = 0
-    cdef Core *core
-    cdef int index
-    for index in range(NODE_CORES):
-        core = &node.cores[index]
-        util = max(util, cpu_util(&core.signals, core.busy))
-    return util
-
-
-cdef inline int top_load(Node *node) noexcept nogil:
-    """End a sampling period, and return the busiest core's load in percent."""
-    cdef double period_s = node.now_s - node.period_started_s
-    cdef int index, load, highest = 0
-    cdef Core *core
-    node.period_started_s = node.now_s
-    for index in range(NODE_CORES):
-        core = &node.cores[index]
-        load = sampled_load(core.period_busy_s, period_s, &core.idle_periods, &core.last_load)
-        core.period_busy_s = 0
-        highest = max(highest, load)
-    return highest
-
-
-cdef inline Core *first_to_end(Node *node) noexcept nogil:
-    cdef Core *first = NULL
-    cdef int index
-    for index in range(NODE_CORES):
-        if node.cores[index].busy and (first == NULL or node.cores[index].end < first.end):
-            first = &node.cores[index]
-    return first

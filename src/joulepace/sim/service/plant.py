@@ -133,7 +133,6 @@ class Plant:
         slowness: Sequence[float],
         seed: int,
         governor: str | None = None,
-        governor_floor_khz: int = 0,
     ) -> None:
         """Make one node for each factor in `slowness`. `governor` names one of the kernel's."""
         self.now_s = 0.0
@@ -142,7 +141,9 @@ class Plant:
         ]
         self._load = load
         self._governor = governor
-        self._governor_floor_khz = governor_floor_khz
+        self._governor_floor_khz = 0
+        self._held_index = TOP_INDEX
+        self._niced_tasks = 0
         self._open_loop = open_loop
         self._rng = Random(f"plant {seed}")
         self._next_load_step = 0
@@ -172,10 +173,9 @@ class Plant:
         for index, (node, setting) in enumerate(zip(self.nodes, settings, strict=True)):
             self._engine.set_node(
                 index,
-                THROTTLED_INDEX if node.throttled else TOP_INDEX,
+                min(THROTTLED_INDEX if node.throttled else TOP_INDEX, self._held_index),
                 node.slowness * math.exp(self._cost_drift),
                 node.serving and self.is_up(node),
-                0,
             )
             if isinstance(setting, SpeedRule):
                 self._engine.follow_rule(index, setting)
@@ -213,6 +213,22 @@ class Plant:
         """Multiply the cost of requests on every node."""
         for node in self.nodes:
             node.slow_down(factor)
+
+    def limit_clock(self, freq_khz: int) -> None:
+        """Let no node hold more than this frequency, as under a limit on turbo."""
+        self._held_index = FREQS_KHZ.index(freq_khz)
+
+    def raise_governor_floor(self, freq_khz: int) -> None:
+        """Keep the kernel's governor at or above this frequency, as `scaling_min_freq` does."""
+        self._governor_floor_khz = freq_khz
+
+    def set_tasks(self, niced: int = 0, workers: int = 1 << 20) -> None:
+        """Add niced tasks to each node, and let the service have at most so many of its own.
+
+        They change only what a rule counts. The niced ones take no core and no power.
+        """
+        self._niced_tasks = niced
+        self._engine.set_tasks(niced, workers)
 
     def snapshot(self) -> PlantSnapshot:
         """Return the present state, to which `restore` can go back any number of times."""
@@ -292,6 +308,7 @@ class Plant:
                     follows_rules=True,
                     run_queue=RunQueue(*counts) if counts else None,
                     clock_khz=clock_khz,
+                    niced_cores=self._niced_tasks,
                 )
                 views.append(view)
         users, arrivals, refused, answered_ms = self._engine.take_traffic()
