@@ -51,4 +51,7 @@ def shape(name: str, start: str | None, end: str | None) -> str | Trace:
             f"--load {name}{suggest(name, SHAPES)}: no such file; "
             f"it must be {', '.join(SHAPES)} or a trace file"
         )
-    return read_trace(Path(name), start, end)
+    trace = read_trace(Path(name), start, end)
+    for note in trace.notes:
+        click.echo(f"{name}: {note}.", err=True)
+    return trace
