@@ -37,16 +37,17 @@ def check_installation():
 
 
 def check_governing(govern):
-    """Check that each learning policy meets the target on less energy than full speed takes."""
+    """Check that each learning policy meets the target on less energy than the kernel takes."""
     assert govern["basis"] == "modelled"
-    full_speed, *learners = govern["results"]
+    baseline, *learners = govern["results"]
+    assert govern["baseline"] == baseline["policy"] == "schedutil"
     for learner in learners:
         later_days = learner["days"][len(learner["days"]) // 2 :]
         qsr = fmean(day["qsr"] for day in later_days)
         energy_j = fmean(day["rail_energy_j"] for day in later_days)
-        share = energy_j / full_speed["days"][0]["rail_energy_j"]
+        share = energy_j / baseline["days"][0]["rail_energy_j"]
         policy = learner["policy"]
-        print(f"demo, {policy}: target met in {qsr:.0%}, on {share:.0%} of the rail energy")
+        print(f"demo, {policy}: target met in {qsr:.0%}, on {share:.0%} of schedutil's rail energy")
         assert any(state["freq_khz"] for state in learner["learned"])
         assert qsr >= 0.75
         assert share <= 0.9

@@ -45,6 +45,34 @@ def test_isit_tql_meets_the_target_on_less_energy():
     assert model["mean_freq_khz"] < 1_700_000 < baseline["mean_freq_khz"]
 
 
+def test_the_kernels_governors_run_by_default_and_the_first_is_the_baseline(tmp_path):
+    program_or_skip("haproxy")
+    shown = run_json("testbed", "--seconds", 2, "--nodes", 1, "--peak", 0.1, "--arrivals", "open")
+    results = {result["policy"]: result for result in shown["results"]}
+    assert shown["baseline"] == "schedutil"
+    for governor in ("schedutil", "ondemand"):
+        assert results[governor]["requests"] == results["performance"]["requests"]
+        assert results[governor]["mean_freq_khz"] < 1_600_000
+        assert results[governor]["rail_energy_j"] < results["performance"]["rail_energy_j"]
+    (tmp_path / "run.json").write_text(json.dumps(shown))
+    assert "the kernel's governor “schedutil”" in report(tmp_path / "run.json").text
+
+
+def test_a_rule_answers_bursts_on_less_energy_than_ondemand(tmp_path):
+    program_or_skip("haproxy")
+    rows = (f"{second},{6 if second % 4 == 3 else 1}\n" for second in range(12))
+    (tmp_path / "trace.csv").write_text("time,requests\n" + "".join(rows))
+    shown = run_json(
+        "testbed", "--load", tmp_path / "trace.csv", "--seconds", 12, "--interval", 1, "--nodes", 1,
+        "--arrivals", "open", "--peak", 0.6, "--statistic", "p95", "--target-ms", 300,
+        "--policy", "model,ondemand",
+    )  # fmt: skip
+    model, ondemand = shown["results"]
+    assert shown["baseline"] == "ondemand"
+    assert model["qsr"] >= 0.9
+    assert model["rail_energy_j"] < 0.9 * ondemand["rail_energy_j"]
+
+
 def test_open_arrivals_from_a_trace_show_the_backlog(tmp_path):
     program_or_skip("haproxy")
     (tmp_path / "trace.csv").write_text("time,requests\n0,1\n20,10\n40,10\n60,0\n")

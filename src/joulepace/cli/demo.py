@@ -50,7 +50,12 @@ def command(out: Path | None, as_json: bool) -> None:
     scheduled = _run_qtm(QTM_WORKERS)
     output = {
         **heading("demo"),
-        "govern": {"basis": "modelled", "target_ms": demo.TARGET.target_ms, "results": governed},
+        "govern": {
+            "basis": "modelled",
+            "target_ms": demo.TARGET.target_ms,
+            "baseline": demo.BASELINE,
+            "results": governed,
+        },
         "qtm": scheduled,
         "qtm_serial": _run_qtm(1),
         "report": str(out.absolute()),
@@ -76,15 +81,16 @@ def _run_qtm(workers: int) -> dict[str, Any]:
 
 def _show_governing(governed: list[demo.DemoResult]) -> None:
     say(f"\n1. Govern: hold a simulated site's mean latency under {demo.TARGET.target_ms:g} ms.")
-    say(f'   A "day" of load takes {demo.DAY_S:g} s. Energy is modelled, not measured.\n')
-    full_speed, *learners = governed
-    [baseline] = full_speed.days
+    say(f'   A "day" of load takes {demo.DAY_S:g} s. Energy is modelled, not measured.')
+    say(f"   The baseline is the kernel's own governor, `{demo.BASELINE}`.\n")
+    kernel, *learners = governed
+    [baseline] = kernel.days
     days = [
         (f"{result.policy}, day {number}", day, baseline)
         for result in learners
         for number, day in enumerate(result.days, 1)
     ]
-    scores_table([("full speed", baseline, None), *days], demo.TARGET.statistic)
+    scores_table([(kernel.policy, baseline, None), *days], demo.TARGET.statistic)
     for result in learners:
         say(f"What {result.policy} learned:")
         learned_table(state for state in result.learned if state.freq_khz)

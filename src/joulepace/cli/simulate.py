@@ -14,11 +14,11 @@ from joulepace.common.errors import InputError
 from joulepace.common.schema import OneOf, between, whole
 from joulepace.controller.governor.policies import parking_policies
 from joulepace.controller.governor.traffic import LatencyTarget, Statistic
+from joulepace.hal.governors import GOVERNORS
 from joulepace.pool.pool import Pool
 from joulepace.reports.formats import heading
 from joulepace.reports.units import counted, served
 from joulepace.sim.series import Series
-from joulepace.sim.service._engine import GOVERNORS
 from joulepace.sim.service.scenario import DEFAULT_BASELINE, INTERVAL_S, Event, Parking, Scenario
 from joulepace.sim.service.simulation import (
     SIMULATED_POLICIES,

@@ -9,13 +9,17 @@ import click
 from joulepace.cli import load_options, options
 from joulepace.cli.display import figure, mhz, progress_bar, say, scores_table
 from joulepace.common.errors import InputError
-from joulepace.common.schema import between, whole
-from joulepace.controller.config import IntervalS, Mhz, PolicyName, TargetMs
+from joulepace.common.schema import OneOf, between, whole
+from joulepace.controller.config import IntervalS, Mhz, TargetMs
+from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.traffic import LatencyTarget, Statistic
+from joulepace.hal.governors import GOVERNORS
 from joulepace.reports.formats import heading
 from joulepace.sim.load import SHAPES, STEPS_PER_INTERVAL
-from joulepace.sim.testbed.run import TestbedPlan, TestbedResult, run_testbed
+from joulepace.sim.testbed.run import TestbedPlan, TestbedResult, baseline_of, run_testbed
 from joulepace.sim.trace import Trace
+
+DEFAULT_GOVERNORS = ("schedutil", "ondemand")
 
 
 class _Defaults(NamedTuple):
@@ -58,10 +62,12 @@ def _number(hint: Any) -> options.Checked:
 @click.option(
     "--policy",
     "policies",
-    type=options.Checked(PolicyName, listed=True),
+    type=options.Checked(Annotated[str, OneOf((*POLICIES, *GOVERNORS))], listed=True),
     metavar="A,B",
     default="performance,isit-tql,model",
-    help="Each runs in turn, on the same load.",
+    help=f"Policies, or the governors {', '.join(GOVERNORS)}. Each runs in turn on the same load, "
+    "and the first governor is the baseline. "
+    f"Without this option, {' and '.join(DEFAULT_GOVERNORS)} run too.",
 )
 @click.option("--target-ms", type=_number(TargetMs), help="Default: 80, or 300 if real.")
 @click.option("--statistic", type=options.Checked(Statistic), default="mean", help="Or p50 to p99.")
@@ -135,6 +141,8 @@ def command(
         freqs_mhz=freqs_mhz,
         seed=seed,
     )
+    if options.is_default("policies"):
+        policies = [*policies, *DEFAULT_GOVERNORS]
     results = _run(plan, list(dict.fromkeys(policies)))
     if as_json:
         options.print_json(
@@ -146,11 +154,12 @@ def command(
                 "seconds": seconds,
                 "nodes": plan.nodes,
                 **vars(plan.target),
+                "baseline": baseline_of(policies),
                 "results": [_result_json(result) for result in results],
             }
         )
     else:
-        _show(plan, results)
+        _show(plan, results, baseline_of(policies))
 
 
 def _result_json(result: TestbedResult) -> dict[str, Any]:
@@ -169,16 +178,20 @@ def _run(plan: TestbedPlan, policies: list[str]) -> list[TestbedResult]:
         )
 
 
-def _show(plan: TestbedPlan, results: list[TestbedResult]) -> None:
+def _show(plan: TestbedPlan, results: list[TestbedResult], baseline: str | None) -> None:
     target = plan.target
-    full_speed = next((result for result in results if result.policy == "performance"), None)
+    reference = next((result for result in results if result.policy == baseline), None)
     say(f"Target: {target.statistic} latency up to {target.target_ms:g} ms, at the clients.")
-    say("Energy is modelled, not measured. Percentages are against `performance`.")
+    say("Energy is modelled, not measured.")
+    if baseline:
+        say(f"The baseline is `{baseline}`, and changes in energy are against it.")
+    else:
+        say("There is no baseline; add a governor such as `schedutil` to --policy.")
     for title, part in (("Whole run", "whole"), ("Last third", "last_third")):
         say(f"\n{title}")
-        baseline = getattr(full_speed, part, None)
+        against = getattr(reference, part, None)
         rows = (
-            (result.policy, getattr(result, part), None if result is full_speed else baseline)
+            (result.policy, getattr(result, part), None if result is reference else against)
             for result in results
         )
         scores_table(rows, target.statistic)

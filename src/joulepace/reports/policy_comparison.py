@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from joulepace.hal.governors import GOVERNORS
 from joulepace.reports import formats
 from joulepace.reports.page import Block, Heading, Table
 from joulepace.reports.policy_plots import PolicySummary, plot_history, plot_overview
 from joulepace.reports.units import BASIS_TEXT, JOULES, SECONDS, amount, counted, figure, served
 from joulepace.sim.score import Score
 from joulepace.sim.series import Series
-from joulepace.sim.service._engine import GOVERNORS
 
 _ENERGY_NOTE = f"All energy is {BASIS_TEXT['modelled']}."
 _BARS_NOTE = "A bar is for whole boards, and its dark part for their processors and memory."

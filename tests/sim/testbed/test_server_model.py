@@ -8,7 +8,7 @@ from joulepace.controller.governor.traffic import LatencyTarget
 from joulepace.sim.load import Load
 from joulepace.sim.score import Energy, Score, Scorecard
 from joulepace.sim.testbed.clients import arrival_times_s
-from joulepace.sim.testbed.server_model import ServerModel
+from joulepace.sim.testbed.server_model import RequestCost, ServerModel
 
 
 class MeanSizes:
@@ -17,15 +17,25 @@ class MeanSizes:
 
 
 def test_a_fifth_request_waits_and_a_change_of_frequency_acts_at_once():
-    server = ServerModel(MeanSizes(), 0.0)
+    server = ServerModel(RequestCost(), MeanSizes(), 0.0)
     for job in range(5):
         server.submit(job)
+    assert server.tasks == 5
     # Half of 66 ms at 600 MHz, and then half of 24 ms at 2 GHz.
     assert server.advance(0.033, 600_000) == []
     assert server.next_end_s(2_000_000) == pytest.approx(0.045)
     assert server.advance(0.05, 2_000_000) == [0, 1, 2, 3]
     assert server.advance(1.0, 2_000_000) == [4]
     assert server.take_busy_core_s() == pytest.approx(4 * 0.045 + 0.024)
+
+
+def test_a_span_at_several_frequencies_counts_as_the_work_done_at_each():
+    cost = RequestCost()
+    assert cost.steady_khz({600_000: 0.004}) == pytest.approx(600_000)
+    # Each of the two spans does half of a request.
+    assert cost.service_s(cost.steady_khz({600_000: 0.033, 2_000_000: 0.012})) == pytest.approx(
+        0.045
+    )
 
 
 def test_arrivals_follow_the_load():

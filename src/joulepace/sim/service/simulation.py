@@ -9,8 +9,8 @@ from random import Random
 
 from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policies.reward import reward
+from joulepace.hal.governors import GOVERNORS
 from joulepace.sim.series import Moment, Series, mean_of_known, rounded, series_of
-from joulepace.sim.service._engine import GOVERNORS
 from joulepace.sim.service.drivers import Driver, OracleDriver, PolicyDriver, PolicyFactory
 from joulepace.sim.service.plant import Plant
 from joulepace.sim.service.scenario import INTERVAL_S, Event, Scenario

@@ -20,13 +20,12 @@ from joulepace.wire.status import LearnedState
 NODES = 4
 TARGET = LatencyTarget(WORKLOADS["wordpress"].target_ms)
 INTERVAL_S = 0.2
-# The site's clock runs this much faster, so that a short interval still holds many requests.
-CLOCK_SPEEDUP = 10
+BASELINE = "schedutil"
 STEP_S = 0.005
-# This is the relative load through one day, which lasts `DAY_S` of real time.
+# This is the relative load through one day, which lasts `DAY_S`.
 DAY_SHAPE = [0.3, 0.5, 0.7, 1.0, 0.7, 0.5]
 DAY_S = 6.0
-DAYS_BY_POLICY = {"performance": 1, "isit-tql": 4, "model": 2}
+DAYS_BY_POLICY = {BASELINE: 1, "isit-tql": 4, "model": 2}
 DURATION_S = sum(DAYS_BY_POLICY.values()) * DAY_S
 
 
@@ -43,7 +42,7 @@ class DemoResult:
 
 def run_governing(progress: Callable[[float], object]) -> list[DemoResult]:
     """Run each policy for its days. `progress` gets the seconds since its last call."""
-    load = Trace(DAY_SHAPE * sum(DAYS_BY_POLICY.values()), DAY_S * CLOCK_SPEEDUP / len(DAY_SHAPE))
+    load = Trace(DAY_SHAPE * sum(DAYS_BY_POLICY.values()), DAY_S / len(DAY_SHAPE))
     plant = Scenario(
         WORKLOADS["wordpress"], TARGET, load, intervals=0, nodes=NODES, peak=0.65
     ).plant(0)
@@ -54,7 +53,7 @@ def run_governing(progress: Callable[[float], object]) -> list[DemoResult]:
         contextlib.closing(FakeHaproxy(fleet.stats_socket, fleet.log_port)) as balancer,
     ):
         for policy, count in DAYS_BY_POLICY.items():
-            with fleet.controller({**service, "policy": policy}):
+            with fleet.controller(policy, BASELINE, service):
                 days = [_run_day(fleet, plant, balancer, progress) for _ in range(count)]
                 learned = fleet.status().services[0].learned
             moments = [moment for _, day_moments in days for moment in day_moments]
@@ -78,11 +77,16 @@ def _run_day(
         before_s = time_s
         time_s = min(time.monotonic() - started_s, DAY_S)
         freqs_khz: list[int | None] = [cluster.current_khz() for cluster in clusters]
-        reading = plant.run(site_started_s + time_s * CLOCK_SPEEDUP, freqs_khz)
+        reading = plant.run(site_started_s + time_s, freqs_khz)
         balancer.publish(reading.sample)
         scorecard.add_traffic(before_s, reading.sample.traffic)
         scorecard.add_freqs(before_s, freqs_khz)
-        for cluster, node in zip(clusters, reading.nodes, strict=True):
-            cluster.add_work((node.utilisation or 0.0) * node.cores * (time_s - before_s))
+        for cluster, view, node in zip(clusters, reading.nodes, plant.nodes, strict=True):
+            cluster.add_work((view.utilisation or 0.0) * view.cores * (time_s - before_s))
+            cluster.set_runnable(node.in_flight)
         progress(time_s - before_s)
-    return scorecard.score(0, DAY_S, start_energy, fleet.energy()), scorecard.moments(DAY_S)
+    end_energy = fleet.energy()
+    # The site stands still until its next day, and the boards must not see a standing queue.
+    for cluster in clusters:
+        cluster.set_runnable(0)
+    return scorecard.score(0, DAY_S, start_energy, end_energy), scorecard.moments(DAY_S)

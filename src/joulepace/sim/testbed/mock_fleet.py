@@ -1,17 +1,19 @@
 """This module runs a real controller and real agents on mock boards, on loopback."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from joulepace import board_configs
 from joulepace.common.errors import JoulepaceError
+from joulepace.hal.governors import GOVERNORS
 from joulepace.hal.mock import MockCluster, mock_clusters
 from joulepace.hal.power_model import BASE_RAIL
 from joulepace.sim.score import Energy
@@ -20,14 +22,41 @@ from joulepace.wire.client import ask_status
 from joulepace.wire.status import Status
 
 BOARD = "odroid-xu3"
+FULL_SPEED = "performance"
 FRONTEND, BACKEND = "web", "nodes"
 PYTHON_MODULE = (sys.executable, "-P", "-m")
 
+_Table = tuple[str, Mapping[str, object]]
 
-def big_cluster(state_dir: Path) -> MockCluster:
+
+def big_cluster(state_dir: Path, board: str = BOARD) -> MockCluster:
     """Return the cluster that serves requests, on the mock board that `state_dir` holds."""
-    clusters = mock_clusters(board_configs.load(BOARD), state_dir)
+    clusters = mock_clusters(board_configs.load(board), state_dir)
     return max(clusters, key=lambda cluster: cluster.freqs_khz[-1])
+
+
+def write_one_core_board(folder: Path) -> str:
+    """Write a board file whose one big core draws the power of the XU3's four. Return its path."""
+    little, big = board_configs.load(BOARD).cluster
+    assert big.model
+    active_w = big.model.active_w_per_v2_ghz * len(big.cpus)
+    model = dataclasses.replace(big.model, active_w_per_v2_ghz=active_w)
+    tables: list[_Table] = [("", {"extends": BOARD})]
+    for cluster in (little, dataclasses.replace(big, cpus=big.cpus[:1], model=model)):
+        keys = dataclasses.asdict(cluster)
+        tables += [("[[cluster]]", {**keys, "model": None}), ("[cluster.model]", keys["model"])]
+    return str(_write_toml(folder / "board.toml", tables))
+
+
+def _write_toml(path: Path, tables: Iterable[_Table]) -> Path:
+    with path.open("w") as file:
+        for title, keys in tables:
+            # For these plain values, JSON is TOML too.
+            lines = (
+                f"{key} = {json.dumps(value)}" for key, value in keys.items() if value is not None
+            )
+            print(title, *lines, sep="\n", file=file)
+    return path
 
 
 class MockFleet:
@@ -37,12 +66,13 @@ class MockFleet:
     is not closed here; `open_fleet` does that.
     """
 
-    def __init__(self, folder: Path, nodes: int, children: ChildProcesses) -> None:
+    def __init__(self, folder: Path, nodes: int, children: ChildProcesses, board: str) -> None:
         self.folder = folder
+        self._board = board
         self._children = children
         self.names = [f"node-{number}" for number in range(1, nodes + 1)]
         self.state_dirs = [folder / name for name in self.names]
-        self.clusters = [big_cluster(state_dir) for state_dir in self.state_dirs]
+        self.clusters = [big_cluster(state_dir, board) for state_dir in self.state_dirs]
         self.stats_socket = folder / "stats.sock"
         self.log_port = free_port(socket.SOCK_DGRAM)
         self._endpoint = f"tcp://127.0.0.1:{free_port()}"
@@ -54,32 +84,45 @@ class MockFleet:
         ):
             # Until work is first added to it, a mock board follows this machine's load.
             cluster.add_work(0.0)
-            options = ["--name", name, "--mock", BOARD, "--state-dir", state_dir]
+            cluster.set_runnable(0)
+            options = ["--name", name, "--mock", self._board, "--state-dir", state_dir]
             command = [*PYTHON_MODULE, "joulepace", "agent", "--controller", self._endpoint]
             self._children.start(name, [*command, *options])
 
     @contextlib.contextmanager
-    def controller(self, service: Mapping[str, object], use_log: bool = True) -> Iterator[None]:
-        """Run a controller for one service with these keys, and enter once it governs all nodes."""
+    def controller(
+        self, policy: str, baseline: str | None, service: Mapping[str, object], use_log: bool = True
+    ) -> Iterator[None]:
+        """Run a controller for one service with these keys, and enter once it has all nodes.
+
+        If `policy` is one of the kernel's governors, the boards run it and the controller watches.
+        Otherwise their own governor is `baseline`, if that is one.
+        """
+        is_watching = policy in GOVERNORS
+        governor = next((name for name in (policy, baseline) if name in GOVERNORS), None)
+        for state_dir in self.state_dirs:
+            for cluster in mock_clusters(board_configs.load(self._board), state_dir):
+                cluster.set_governor(governor if governor and policy != FULL_SPEED else FULL_SPEED)
         log = f"udp://127.0.0.1:{self.log_port}" if use_log else None
         haproxy = {"socket": self.stats_socket.name, "frontend": FRONTEND, "backend": BACKEND}
-        tables: dict[str, Mapping[str, object]] = {
-            "": {"listen": self._endpoint},
-            "[[service]]": {"name": "site", "nodes": self.names, **service},
-            "[service.haproxy]": {**haproxy, "log": log},
+        own_keys = {
+            "name": "site",
+            "nodes": self.names,
+            "policy": FULL_SPEED if is_watching else policy,
         }
-        path = self.folder / "controller.toml"
-        with path.open("w") as file:
-            for title, keys in tables.items():
-                # For these plain values, JSON is TOML too.
-                lines = (
-                    f"{key} = {json.dumps(value)}"
-                    for key, value in keys.items()
-                    if value is not None
-                )
-                print(title, *lines, sep="\n", file=file)
-        self._children.start("controller", [*PYTHON_MODULE, "joulepace", "controller", path])
-        self._children.wait_until(self._is_governing, "the agents to join the controller")
+        tables: list[_Table] = [
+            ("", {"listen": self._endpoint}),
+            ("[[service]]", {**own_keys, **service}),
+            ("[service.haproxy]", {**haproxy, "log": log}),
+        ]
+        path = _write_toml(self.folder / "controller.toml", tables)
+        flags = ["--watch-only"] if is_watching else []
+        self._children.start(
+            "controller", [*PYTHON_MODULE, "joulepace", "controller", path, *flags]
+        )
+        self._children.wait_until(
+            lambda: self._is_ready(leased=not is_watching), "the agents to join the controller"
+        )
         yield
         self._children.check()
         self._children.stop("controller")
@@ -103,16 +146,16 @@ class MockFleet:
             sum(rail.energy_j or 0.0 for rail in rails if rail.name != BASE_RAIL),
         )
 
-    def _is_governing(self) -> bool:
+    def _is_ready(self, leased: bool) -> bool:
         try:
             nodes = ask_status(self._endpoint, timeout_s=0.5).nodes
         except JoulepaceError:
             return False
-        return all(node.leased and node.energy_j for node in nodes)
+        return all(node.leased == leased and node.energy_j for node in nodes)
 
 
 @contextlib.contextmanager
-def open_fleet(nodes: int) -> Iterator[tuple[MockFleet, ChildProcesses]]:
+def open_fleet(nodes: int, one_core: bool = False) -> Iterator[tuple[MockFleet, ChildProcesses]]:
     """Start a fleet's agents in a scratch folder, and yield the fleet and its processes.
 
     The caller may start further processes there. On exit all are ended, and the folder is removed.
@@ -121,6 +164,7 @@ def open_fleet(nodes: int) -> Iterator[tuple[MockFleet, ChildProcesses]]:
         tempfile.TemporaryDirectory(prefix="joulepace-") as folder,
         contextlib.closing(ChildProcesses(Path(folder))) as children,
     ):
-        fleet = MockFleet(Path(folder), nodes, children)
+        board = write_one_core_board(Path(folder)) if one_core else BOARD
+        fleet = MockFleet(Path(folder), nodes, children, board)
         fleet.start_agents()
         yield fleet, children

@@ -17,7 +17,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 # With a longer period, a request that follows a pause fits in one quota and is hardly slowed.
 PERIOD_US = 10_000
 MIN_QUOTA_US = 1000
-POLL_INTERVAL_S = 0.02
+POLL_INTERVAL_S = 0.01
 
 
 class Quota:
@@ -43,6 +43,14 @@ class Quota:
             sysfs.write(self.folders[0] / "cpu.cfs_period_us", PERIOD_US)
             sysfs.write(self.folders[0] / "cpu.cfs_quota_us", quota_us)
 
+    def runnable(self, proc: Path = Path("/proc")) -> int:
+        """Return how many of the cgroup's threads run or wait to, also for their quota."""
+        listed = sysfs.read_text(self.folders[0] / ("cgroup.threads" if self._is_v2 else "tasks"))
+        paths = (proc / thread / "task" / thread / "stat" for thread in (listed or "").split())
+        stats = (sysfs.read_text(path) or "" for path in paths)
+        # The state follows the name, which may itself hold brackets.
+        return len([stat for stat in stats if stat.rpartition(") ")[2].startswith("R")])
+
     def used_s(self) -> float:
         """Return the CPU time that the cgroup has used so far."""
         if self._is_v2:
@@ -53,7 +61,7 @@ class Quota:
 
 @contextlib.contextmanager
 def open_quota(cluster: MockCluster) -> Iterator[Quota]:
-    """Make a cgroup whose quota follows the cluster's frequency, and whose work loads it.
+    """Make a cgroup whose quota follows the cluster's frequency, and whose tasks load it.
 
     Its processes must end before the block does, since only an empty cgroup can be removed.
     """
@@ -84,9 +92,8 @@ def _follow_frequency(quota: Quota, cluster: MockCluster, stop: threading.Event)
     while not stop.wait(POLL_INTERVAL_S):
         before_s = used_s
         used_s = quota.used_s()
-        # One real core stands for the whole cluster.
-        busy_s = (used_s - before_s) / share
-        cluster.add_work(busy_s * len(cluster.cpus))
+        cluster.add_work((used_s - before_s) / share)
+        cluster.set_runnable(quota.runnable())
         new_share = cluster.current_khz() / cluster.freqs_khz[-1]
         if new_share != share:
             share = new_share

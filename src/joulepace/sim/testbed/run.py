@@ -3,19 +3,21 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
 from joulepace.controller.governor.policies.parameters import LearningSettings
 from joulepace.controller.governor.traffic import LatencyTarget
+from joulepace.hal.governors import GOVERNORS
 from joulepace.sim.load import Load
 from joulepace.sim.score import Energy, Score, Scorecard
 from joulepace.sim.series import Series, series_of
 from joulepace.sim.testbed import haproxy, sites
 from joulepace.sim.testbed.clients import Clients
-from joulepace.sim.testbed.mock_fleet import MockFleet, open_fleet
+from joulepace.sim.testbed.mock_fleet import FULL_SPEED, MockFleet, open_fleet
 from joulepace.sim.testbed.processes import ChildProcesses, find_program, free_port
+from joulepace.sim.testbed.server_model import RequestCost
 from joulepace.wire.status import LearnedState
 
 # This is out of step with the agents' samples, so that the mean frequency has no bias.
@@ -41,6 +43,8 @@ class TestbedPlan:
     use_log: bool
     freqs_mhz: Sequence[float] | None
     seed: int
+    # This is for the modelled workload.
+    cost: RequestCost = field(default_factory=RequestCost)
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,14 @@ class TestbedResult:
     series: Series
 
 
+def baseline_of(policies: Sequence[str]) -> str | None:
+    """Return the policy that the others are held against: the first governor, or full speed."""
+    governors = [policy for policy in policies if policy in GOVERNORS]
+    if governors:
+        return governors[0]
+    return FULL_SPEED if FULL_SPEED in policies else None
+
+
 def run_testbed(
     plan: TestbedPlan, policies: Sequence[str], progress: Callable[[str, float], object]
 ) -> list[TestbedResult]:
@@ -65,11 +77,15 @@ def run_testbed(
     `progress` is called with the policy's name and the seconds replayed so far.
     """
     program = find_program("haproxy", "haproxy")
-    with open_fleet(plan.nodes) as (fleet, children), contextlib.ExitStack() as stack:
-        if plan.workload == "modelled":
-            site = sites.start_modelled(fleet, children, plan.seed)
-        else:
+    is_real = plan.workload != "modelled"
+    with (
+        open_fleet(plan.nodes, one_core=is_real) as (fleet, children),
+        contextlib.ExitStack() as stack,
+    ):
+        if is_real:
             site = sites.start_real(fleet, children, plan.onnx_path, stack)
+        else:
+            site = sites.start_modelled(fleet, children, plan.cost, plan.seed)
         port = free_port()
         path = fleet.folder / "haproxy.cfg"
         path.write_text(haproxy.configuration(port, fleet.stats_socket.name, fleet.log_port, site))
@@ -78,7 +94,8 @@ def run_testbed(
         step_s = plan.duration_s / len(plan.shape)
         load = Load.scaled(plan.shape, peak_rps, step_s, plan.think_s + site.request_s)
         return [
-            _Replay(plan, fleet, children, port, load, progress).run(policy) for policy in policies
+            _Replay(plan, fleet, children, port, load, progress).run(policy, baseline_of(policies))
+            for policy in policies
         ]
 
 
@@ -103,11 +120,10 @@ class _Replay:
         self._scorecard = Scorecard(plan.target, plan.interval_s)
         self._freqs_khz: list[int] = []
 
-    def run(self, policy: str) -> TestbedResult:
+    def run(self, policy: str, baseline: str | None) -> TestbedResult:
         """Replay the load under a new controller with this policy, and score the result."""
         plan, load, scorecard = self._plan, self._load, self._scorecard
         service = {
-            "policy": policy,
             "target_ms": plan.target.target_ms,
             "statistic": plan.target.statistic,
             "interval_s": plan.interval_s,
@@ -115,7 +131,7 @@ class _Replay:
             # Open-loop clients keep spare connections, whose number says nothing about the load.
             "load": "requests" if plan.open_loop else "connections",
         }
-        with self._fleet.controller(service, plan.use_log):
+        with self._fleet.controller(policy, baseline, service, plan.use_log):
             start, two_thirds, end = asyncio.run(self._replay(policy))
             learned = self._fleet.status().services[0].learned
         peak_step = load.rates_rps.index(max(load.rates_rps))

@@ -1,7 +1,8 @@
 """This program runs the testbed's HTTP back ends, for all mock boards in one process.
 
 A request sleeps for as long as the server model takes at the board's frequency, and that time
-loads the board. Arguments: a seed, and for each node a listening descriptor and a state folder.
+loads the board. Arguments: a seed, the two parts of a request's cost, and for each node a listening
+descriptor and a state folder.
 """
 
 import asyncio
@@ -15,19 +16,21 @@ import h11
 
 from joulepace.sim.testbed.http_link import HttpLink
 from joulepace.sim.testbed.mock_fleet import big_cluster
-from joulepace.sim.testbed.server_model import ServerModel
+from joulepace.sim.testbed.server_model import RequestCost, ServerModel
 
 # While it is busy, a back end reads its frequency at least this often.
-RECHECK_S = 0.01
+RECHECK_S = 0.005
 PAGE = b"<!doctype html><title>joulepace testbed</title>\n"
 
 
 class MockServer:
     """A back end serves one node's HTTP, by running a `ServerModel` in real time on its board."""
 
-    def __init__(self, state_dir: Path, rng: Random) -> None:
+    def __init__(self, state_dir: Path, cost: RequestCost, rng: Random) -> None:
         self._cluster = big_cluster(state_dir)
-        self._server: ServerModel[asyncio.Event] = ServerModel(rng, time.monotonic())
+        self._server: ServerModel[asyncio.Event] = ServerModel(cost, rng, time.monotonic())
+        self._cost = cost
+        self._residency = self._cluster.residency()
         self._timer: asyncio.TimerHandle | None = None
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -46,25 +49,36 @@ class MockServer:
     def _advance(self, arrival: asyncio.Event | None = None) -> None:
         """Bring the model up to now, add any new request, and set a timer for the next change."""
         now_s = time.monotonic()
-        freq_khz = self._cluster.current_khz()
-        for done in self._server.advance(now_s, freq_khz):
+        for done in self._server.advance(now_s, self._take_steady_khz()):
             done.set()
         self._cluster.add_work(self._server.take_busy_core_s())
         if arrival:
             self._server.submit(arrival)
+        self._cluster.set_runnable(self._server.tasks)
         if self._timer:
             self._timer.cancel()
-        wait_s = self._server.next_end_s(freq_khz) - now_s
+        wait_s = self._server.next_end_s(self._cluster.current_khz()) - now_s
         if wait_s < float("inf"):
             self._timer = asyncio.get_running_loop().call_later(
                 min(wait_s, RECHECK_S), self._advance
             )
 
+    def _take_steady_khz(self) -> float:
+        """Return the frequency since the last call, in which a governor may have run several."""
+        before, self._residency = self._residency, self._cluster.residency()
+        spans_s = {
+            khz: span_s
+            for khz, (_, time_s) in self._residency.items()
+            if (span_s := time_s - before.get(khz, (0, 0))[1]) > 0
+        }
+        return self._cost.steady_khz(spans_s) if spans_s else self._cluster.current_khz()
 
-async def _serve_all(seed: str, *nodes: str) -> None:
+
+async def _serve_all(seed: str, scaling_s: str, fixed_s: str, *nodes: str) -> None:
+    cost = RequestCost(float(scaling_s), float(fixed_s))
     servers = [
         await asyncio.start_server(
-            MockServer(Path(state_dir), Random(f"{seed}:{Path(state_dir).name}")).serve,
+            MockServer(Path(state_dir), cost, Random(f"{seed}:{Path(state_dir).name}")).serve,
             sock=socket.socket(fileno=int(descriptor)),
             backlog=socket.SOMAXCONN,
         )

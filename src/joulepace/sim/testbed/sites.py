@@ -33,7 +33,9 @@ class Site:
     port_limit: int = 0
 
 
-def start_modelled(fleet: MockFleet, children: ChildProcesses, seed: int) -> Site:
+def start_modelled(
+    fleet: MockFleet, children: ChildProcesses, cost: server_model.RequestCost, seed: int
+) -> Site:
     """Start a modelled back end for each node of the fleet."""
     with contextlib.ExitStack() as stack:
         # The sockets listen before the back ends exist, so that no early request is refused.
@@ -46,12 +48,11 @@ def start_modelled(fleet: MockFleet, children: ChildProcesses, seed: int) -> Sit
             for pair in zip(descriptors, fleet.state_dirs, strict=True)
             for argument in pair
         ]
-        command = [*PYTHON_MODULE, "joulepace.sim.testbed.servers", seed, *node_arguments]
+        arguments = [seed, cost.scaling_s, cost.fixed_s, *node_arguments]
+        command = [*PYTHON_MODULE, "joulepace.sim.testbed.servers", *arguments]
         children.start("backends", command, pass_fds=descriptors)
         ports = [listener.getsockname()[1] for listener in listeners]
-    return Site(
-        ports, server_model.service_s(server_model.TOP_KHZ), server_model.CORES * len(ports)
-    )
+    return Site(ports, cost.service_s(server_model.TOP_KHZ), server_model.CORES * len(ports))
 
 
 def start_real(
