@@ -151,7 +151,8 @@ class MockFleet:
             nodes = ask_status(self._endpoint, timeout_s=0.5).nodes
         except JoulepaceError:
             return False
-        return all(node.leased == leased and node.energy_j for node in nodes)
+        # The stored energy of a node shows before the node has reported to this controller.
+        return all(node.leased == leased and node.power_w and node.energy_j for node in nodes)
 
 
 @contextlib.contextmanager
