@@ -14,13 +14,16 @@ from joulepace.controller.governor.interval import LoadSignal
 from joulepace.controller.governor.parking import ParkingSettings
 from joulepace.controller.governor.policies import POLICIES, parking_policies
 from joulepace.controller.governor.policies.parameters import LearningSettings
+from joulepace.controller.governor.supervisor import DEFAULT_POLICY, Mode
 from joulepace.controller.governor.traffic import LatencyTarget, Statistic
+from joulepace.controller.governor.trial import MIN_BLOCK_INTERVALS, TrialSettings
 from joulepace.controller.sources.base import Exclusive
 from joulepace.controller.sources.registry import SourceTables, parking_sources
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
-# The keys of a service that SIGHUP can change.
-RELOADABLE = ("target_ms", "failure_budget", "policy", "guard", "load", "freqs_mhz", "learning")
+# SIGHUP can change these keys of a service. The first kind starts a new policy.
+POLICY_KEYS = ("target_ms", "failure_budget", "policy", "guard", "load", "freqs_mhz", "learning")
+RELOADABLE = (*POLICY_KEYS, "mode", "trial")
 
 Mhz = Annotated[
     float, Rule("a frequency in MHz, from 50 to 10000", lambda value: 50 <= value <= 10_000)
@@ -45,7 +48,8 @@ class _GoverningKeys:
     target_ms: TargetMs
     statistic: Statistic = "mean"
     failure_budget: Share = LatencyTarget.failure_budget
-    policy: PolicyName = "model"
+    mode: Mode = "govern"
+    policy: PolicyName = DEFAULT_POLICY
     guard: bool = False
     interval_s: IntervalS = 20.0
     load: LoadSignal | None = None
@@ -58,6 +62,7 @@ class _GoverningKeys:
         | None
     ) = None
     learning: LearningSettings = field(default_factory=LearningSettings)
+    trial: TrialSettings = field(default_factory=TrialSettings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +78,9 @@ class ServiceConfig(SourceTables, _GoverningKeys):
         if self.learning.s_min > self.learning.s_dst:
             problem = f"it must be from 1 to s_dst, which is {self.learning.s_dst}"
             raise FieldError(problem, "learning", "s_min")
+        # The default block may be too short for a long interval, which matters only in a trial.
+        if self.mode == "trial" or self.trial != TrialSettings():
+            self._check_trial()
 
     @property
     def signal(self) -> LoadSignal:
@@ -82,6 +90,15 @@ class ServiceConfig(SourceTables, _GoverningKeys):
     @property
     def latency_target(self) -> LatencyTarget:
         return LatencyTarget(self.target_ms, self.statistic, self.failure_budget)
+
+    def _check_trial(self) -> None:
+        least_s = MIN_BLOCK_INTERVALS * self.interval_s
+        if self.trial.block_s < least_s:
+            problem = (
+                f"{self.trial.block_s:g} is too short, since a block's start is not counted; "
+                f"it must be at least {least_s:g}, which is {MIN_BLOCK_INTERVALS} times interval_s"
+            )
+            raise FieldError(problem, "trial", "block_s")
 
     def _check_parking(self, parking: ParkingSettings) -> None:
         if parking.enabled and not (self.source.can_park and POLICIES[self.policy].can_park):

@@ -164,14 +164,14 @@ class Controller:
                 service.give_up(f"released after {error!r}; please report this bug")
 
     def _govern(self, service: Service, poller: Poller) -> None:
-        before_khz = service.freq_khz
+        before = service.freq_khz, service.rules
         samples = poller.take_samples()
         for sample, taken_s in samples:
             service.on_sample(sample, taken_s, time.time())
         service.set_source_problem(poller.problem)
         service.on_time(time.monotonic())
         # A sample may also have parked a node, or brought one back.
-        if service.freq_khz != before_khz or (samples and service.has_parking):
+        if (service.freq_khz, service.rules) != before or (samples and service.has_parking):
             self.router.send_orders(service.nodes, time.monotonic())
 
     def _on_heartbeat(self, now_s: float) -> None:

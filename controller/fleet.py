@@ -203,6 +203,7 @@ class Node:
             problems=problems,
             clusters=tuple(cluster.name for cluster in self.clusters),
             throttled=self._is_throttled(),
+            follows_rule=bool(orders and orders.rule and hello and hello.follows_rules),
         )
 
     def _is_throttled(self) -> bool | None:

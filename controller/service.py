@@ -1,15 +1,18 @@
 """This module connects a service's control cycle to its nodes, its parking and the store."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from random import Random
 
 from joulepace.controller.arbiter import NodeRequest
-from joulepace.controller.config import ServiceConfig
+from joulepace.controller.config import POLICY_KEYS, ServiceConfig
 from joulepace.controller.fleet import Node
 from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL, ControlCycle, Interval
 from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policies.base import PolicyConfig
+from joulepace.controller.governor.safety_net import HandBack, SafetyNet
+from joulepace.controller.governor.supervisor import DEFAULT_POLICY, Mode, Supervisor
 from joulepace.controller.governor.traffic import Sample
 from joulepace.controller.parking_executor import ParkingExecutor
 from joulepace.controller.problems import Problems
@@ -17,6 +20,7 @@ from joulepace.controller.store.database import Store
 from joulepace.controller.store.errors import StoreError
 from joulepace.controller.store.service_history import ServiceHistory
 from joulepace.controller.web.snapshot import ServiceDetail, ServiceTotals
+from joulepace.wire.speed_rule import SpeedRule
 from joulepace.wire.status import ServiceStatus
 
 log = logging.getLogger(__name__)
@@ -59,7 +63,12 @@ class Service:
         self._problems = Problems(config.name)
         # This is None until the frequencies are known, which may take a node's `Hello`.
         self._cycle: ControlCycle | None = None
-        self._history = ServiceHistory(config, store, watch_only)
+        self._history = self._open_history(config)
+        safety_net = _safety_net(config, self._history)
+        self._supervisor = Supervisor(
+            config.interval_s, rng, safety_net, store.last_block(config.name)
+        )
+        self._supervisor.set_mode(self._mode_of(config), config.trial)
         self._parking: ParkingExecutor | None = None
         if config.source.can_park and not watch_only:
             self._parking = ParkingExecutor(config, store)
@@ -80,6 +89,11 @@ class Service:
         return self._cycle.freq_khz if self._cycle else None
 
     @property
+    def rules(self) -> Mapping[str, SpeedRule]:
+        """Return the rule of each node that should follow one in place of `freq_khz`."""
+        return self._cycle.rules if self._cycle else {}
+
+    @property
     def has_parking(self) -> bool:
         return self.config.parking is not None
 
@@ -94,18 +108,28 @@ class Service:
             self._parking.close()
 
     def reconfigure(self, config: ServiceConfig) -> None:
-        """Start a new policy under reloaded settings, if they differ."""
+        """Take on reloaded settings. A change of mode alone leaves the policy as it is."""
         if config == self.config:
             return
         try:
-            self._history = ServiceHistory(config, self._store, self._watch_only)
+            history = self._open_history(config)
+            safety_net = _safety_net(config, history)
         except StoreError as error:
             self._problems.set("reload", f"not reloaded: {error}")
             return
         self._problems.clear("reload")
+        is_new_policy = any(
+            getattr(config, key) != getattr(self.config, key) for key in POLICY_KEYS
+        )
         self.config = config
-        self._read_frequencies(self.nodes)
-        self._start_policy(self._choices_khz())
+        self._history = history
+        self._supervisor.set_mode(self._mode_of(config), config.trial)
+        if is_new_policy:
+            self._supervisor.replace_safety_net(safety_net)
+        if is_new_policy or self._cycle is None:
+            self._read_frequencies(self.nodes)
+            self._start_policy(self._choices_khz())
+        self._follow_supervisor()
 
     def give_up(self, why: str) -> None:
         """Leave the nodes to their own governor, until one joins or the settings change."""
@@ -130,8 +154,11 @@ class Service:
             return
         parked = self._parking_phases()
         views = [view for node in self.nodes if (view := node.take_view(node.name not in parked))]
-        if interval := self._cycle.on_sample(sample, views, now_s):
+        off = {node for node in self.config.nodes if parked.get(node) == "off"}
+        known_share = len(off.union(view.name for view in views)) / len(self.config.nodes)
+        if interval := self._cycle.on_sample(sample, views, now_s, known_share):
             self._record(self._cycle, interval, unix_s)
+            self._supervise(interval, now_s)
 
     def on_time(self, now_s: float) -> None:
         """Release the nodes if the source has fallen silent, and let parking take its next step."""
@@ -159,7 +186,7 @@ class Service:
         freqs_khz = (
             freq_khz if cluster.actions_khz else cluster.freqs_khz[-1] for cluster in node.clusters
         )
-        rule = self._cycle.rule_for(node.name) if self._cycle else None
+        rule = self.rules.get(node.name)
         allowed_khz = tuple(self._configured_khz()) if rule else ()
         return NodeRequest(tuple(freqs_khz), report_s, rule, allowed_khz or None)
 
@@ -195,7 +222,32 @@ class Service:
             self._totals,
             heat_map=policy.heat_map(load) if policy else None,
             is_fast=policy.is_fast if policy else False,
+            has_rules=bool(self.rules),
         )
+
+    def _mode_of(self, config: ServiceConfig) -> Mode:
+        return "watch" if self._watch_only else config.mode
+
+    def _open_history(self, config: ServiceConfig) -> ServiceHistory:
+        is_watched = self._mode_of(config) == "watch"
+        return ServiceHistory(config, self._store, "baseline" if is_watched else "policy")
+
+    def _supervise(self, interval: Interval, now_s: float) -> None:
+        """Let the supervisor decide who runs the next interval, and log a return of the policy."""
+        hand_back = self._supervisor.hand_back
+        self._supervisor.on_interval(interval, now_s)
+        if hand_back and not self._supervisor.hand_back:
+            is_over = now_s >= hand_back.until_s
+            why = "the wait is over" if is_over else "the boards' own governor does no better"
+            log.info("%s: the policy takes over again, as %s", self.name, why)
+        self._follow_supervisor()
+
+    def _follow_supervisor(self) -> None:
+        if self._cycle:
+            self._cycle.set_watching(self._supervisor.is_watching)
+        hand_back = self._supervisor.hand_back
+        problem = f"handed back: {_describe(hand_back)}" if hand_back else None
+        self._problems.set("the safety net", problem)
 
     def _mode_and_reason(self) -> tuple[str, str]:
         if not any(node.route for node in self.nodes):
@@ -205,9 +257,16 @@ class Service:
         decision = self._cycle.decision
         if decision is None:
             return "released", "no latency data, so its nodes run their own governor"
-        if self._watch_only:
+        arm, block = self._supervisor.assignment
+        if arm == "baseline" and block:
+            return "watching", f"the boards' own governor runs block {block} of the trial"
+        if hand_back := self._supervisor.hand_back:
+            return "handed-back", _describe(hand_back)
+        if arm == "baseline":
             mhz = self._cycle.policy.config.freqs_khz[decision.action] / 1000
             return "watching", f"would run {mhz:g} MHz: {decision.reason}"
+        if block:
+            return "governing", f"{decision.reason} (block {block} of the trial)"
         return "governing", decision.reason
 
     def _parking_phases(self) -> Mapping[str, str]:
@@ -261,32 +320,57 @@ class Service:
             self.give_up(f"not governed, as its Q-table cannot be read: {error}")
             return
         self._problems.clear("the policy")
-        self._cycle = cycle or ControlCycle(policy, config.interval_s, self._watch_only)
+        self._cycle = cycle or ControlCycle(policy, config.interval_s, self._supervisor.is_watching)
         self._cycle.replace_policy(policy)
 
     def _record(self, cycle: ControlCycle, interval: Interval, unix_s: float) -> None:
         self._totals = self._totals.including(interval)
-        self._problems.set("the traffic", _PROBLEM_BY_VERDICT.get(interval.verdict))
-        self._check_target_is_reachable(interval, cycle.policy.config.freqs_khz[-1])
+        problem = _PROBLEM_BY_VERDICT.get(interval.verdict)
+        if interval.verdict == "stuck" and self._supervisor.is_watching:
+            problem = "requests stay open and none ends"
+        self._problems.set("the traffic", problem)
+        self._check_target_is_reachable(interval)
         bases = {node.hello.basis for node in self.nodes if node.route and node.hello}
         basis = "modelled" if "modelled" in bases else "measured"
+        if interval.asked_khz is None:
+            interval = dataclasses.replace(interval, reason=self._why_released())
         try:
-            self._history.record(interval, cycle.policy, unix_s, basis)
+            self._history.record(interval, self._supervisor.assignment, cycle.policy, unix_s, basis)
             self._problems.clear("the store")
         except StoreError as error:
             # A full disk is no reason to stop governing. What was learned is saved next time.
             self._problems.set("the store", f"intervals are not being saved: {error}")
 
-    def _check_target_is_reachable(self, interval: Interval, top_khz: int) -> None:
+    def _why_released(self) -> str:
+        arm, block = self._supervisor.assignment
+        why = "handed back" if arm == "policy" else "in a trial" if block else "watched"
+        return f"the boards' own governor's choice, {why}"
+
+    def _check_target_is_reachable(self, interval: Interval) -> None:
         if interval.latency_ms is None or interval.latency_ms <= interval.target_ms:
             self._misses_at_top = 0
-        elif interval.verdict == "valid" and interval.asked_khz == top_khz:
+        elif interval.verdict == "valid" and interval.at_full_speed:
             self._misses_at_top += 1
         if self._misses_at_top >= UNREACHABLE_AFTER_MISSES:
             problem = "even full speed misses the target; raise target_ms, or add nodes"
             self._problems.set("the target", problem)
         else:
             self._problems.clear("the target")
+
+
+def _safety_net(config: ServiceConfig, history: ServiceHistory) -> SafetyNet | None:
+    if config.policy != DEFAULT_POLICY:
+        return None
+    return SafetyNet(config.interval_s, history.baseline_misses())
+
+
+def _describe(hand_back: HandBack) -> str:
+    wait_s = hand_back.wait_s
+    wait = f"{wait_s / 60:.0f} min" if wait_s >= 120 else f"{wait_s:.3g} s"
+    return (
+        f"the policy missed the target in {hand_back.misses} of {hand_back.intervals} intervals, "
+        f"so the boards' own governor has the nodes for up to {wait}"
+    )
 
 
 def _missing_frequencies(

@@ -21,7 +21,7 @@ groups:
           summary: "{{ $labels.service }} misses its latency target in over a tenth of its intervals."
 
       - alert: JoulepaceServiceNotGoverned
-        expr: joulepace_service_mode{mode=~"released|waiting"} == 1
+        expr: joulepace_service_mode{mode=~"handed-back|released|waiting"} == 1
         for: 5m
         labels:
           severity: warning

@@ -1,7 +1,7 @@
 """This module holds the control cycle, which turns one service's samples into a frequency."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +12,7 @@ from joulepace.controller.governor.policies.base import (
     Observation,
     Policy,
 )
+from joulepace.controller.governor.power_coverage import PowerCoverage
 from joulepace.controller.governor.traffic import (
     FAILURE_LATENCY_FACTOR,
     LatencyTarget,
@@ -26,6 +27,8 @@ SAMPLES_PER_INTERVAL = 10
 ESTIMATE_ERROR_MS = 1536
 # An interval that waits for enough requests is lengthened by at most this factor.
 MAX_INTERVAL_FACTOR = 10
+# A rule that ran this share of the top frequency, on the mean, had next to nothing left to give.
+FULL_SPEED_SHARE = 0.96
 
 # A verdict says how an interval ended. `ControlCycle` explains each one.
 Verdict = Literal[
@@ -44,10 +47,16 @@ class Interval:
     failed: int
     latency_ms: float | None
     target_ms: float
+    # Under a rule, these are its floor rounded up to an action, and the mean that it ran.
     asked_khz: int | None
     ran_khz: int | None
     power_w: float | None
     reason: str
+    # `PowerCoverage` explains these two.
+    power_coverage: float = 1.0
+    power_gap_s: float = 0.0
+    # This says whether the nodes were held at the top frequency, or their rule took them there.
+    at_full_speed: bool = False
 
 
 def dead_after_s(interval_s: float) -> float:
@@ -83,10 +92,13 @@ class ControlCycle:
         reload         The source's counters restarted.               governing
         too-few        Too few requests came for an estimate.         governing
         nodes-changed  Not the same nodes were leased throughout.     governing
-        watched        The controller only watches.                   governing
+        watched        The nodes ran their own governor.              governing
 
     The policy also learns from a "failing" interval if the next one, at full speed, is "valid". A
     policy that decides at every sample needs no "waking", so for it the idle state is governing.
+
+    While the cycle only watches, it passes through the same states, but sets no frequency, and the
+    policy is shown nothing.
     """
 
     def __init__(self, policy: Policy, interval_s: float, watch_only: bool = False) -> None:
@@ -97,7 +109,12 @@ class ControlCycle:
         self._watch_only = watch_only
         # This gathers the open interval, of which there is none while the cycle is released.
         self._current: IntervalAccumulator | None = None
+        self._coverage = PowerCoverage()
+        # This says whether every sample of the open interval ran under the top action.
+        self._stayed_at_top = True
         self._last_sample_s = -math.inf
+        # A rule that changes within one action does not count. It may do so at every sample, and a
+        # source that lags would then never show the policy another.
         self._freq_changed_s = -math.inf
         # This is the load for which the open interval's frequency was chosen.
         self._load = 0.0
@@ -115,16 +132,33 @@ class ControlCycle:
             return None
         return self.policy.config.freqs_khz[self.decision.action]
 
+    @property
+    def rules(self) -> Mapping[str, SpeedRule]:
+        """Return the rule of each node that should follow one in place of `freq_khz`."""
+        return {} if self.decision is None or self._watch_only else self.decision.rules
+
     def rule_for(self, node: str) -> SpeedRule | None:
         """Return the rule that a node should follow in place of `freq_khz`, if there is one."""
-        if self.decision is None or self.freq_khz is None:
-            return None
-        return self.decision.rules.get(node)
+        return self.rules.get(node)
 
     @property
     def is_calm(self) -> bool:
-        """Return whether the source is alive and requests are being answered."""
-        return self.decision is not None and not self._is_alarmed
+        """Return whether the policy is governing, and requests are being answered."""
+        return self.freq_khz is not None and not self._is_alarmed
+
+    def set_watching(self, watch_only: bool) -> None:
+        """Leave the nodes to their own governor, or take them over. A change opens an interval."""
+        if watch_only == self._watch_only:
+            return
+        self._watch_only = watch_only
+        self._pending_failure = None
+        self._freq_changed_s = self._last_sample_s
+        if not (self._current and self.decision):
+            return
+        self._open_interval(self._last_sample_s)
+        if self.policy.is_fast and not watch_only:
+            # What it last saw of the load may be hours old.
+            self.decision = Decision(self.policy.config.top, "full speed, as it is taking over")
 
     def replace_policy(self, policy: Policy) -> None:
         """Switch to another policy, and run at full speed until it has a sample to decide on."""
@@ -144,8 +178,13 @@ class ControlCycle:
             self.decision = None
             self._pending_failure = None
 
-    def on_sample(self, sample: Sample, nodes: Sequence[NodeView], now_s: float) -> Interval | None:
-        """Take in a sample, update the decision, and return the interval that it ends, if any."""
+    def on_sample(
+        self, sample: Sample, nodes: Sequence[NodeView], now_s: float, known_share: float = 1.0
+    ) -> Interval | None:
+        """Take in a sample, update the decision, and return the interval that it ends, if any.
+
+        `known_share` is the share of the service's nodes that are in `nodes` or known to be off.
+        """
         self.on_time(now_s)
         current = self._current
         previous_khz = self.freq_khz
@@ -158,6 +197,9 @@ class ControlCycle:
         # A lagging sample counts towards the interval, but shows the previous frequency.
         lagging = now_s - self._freq_changed_s <= sample.lag_s
         current.add(sample, nodes, now_s, lagging)
+        self._coverage.add(nodes, known_share, span_s)
+        if previous_khz != self.policy.config.freqs_khz[-1]:
+            self._stayed_at_top = False
         serving = [node for node in nodes if node.serving]
         observation = Observation(
             sample, span_s, serving, current.traffic, self._time_left_s(current), self._interval_s
@@ -186,6 +228,8 @@ class ControlCycle:
 
     def _open_interval(self, now_s: float) -> None:
         self._current = IntervalAccumulator(now_s, self.policy.config.signal)
+        self._coverage = PowerCoverage()
+        self._stayed_at_top = True
         self._overridden_outcome = None
 
     def _time_left_s(self, current: IntervalAccumulator) -> float:
@@ -205,7 +249,7 @@ class ControlCycle:
     ) -> None:
         """Let the policy revise its decision within an interval, but not slow down on old data."""
         self.decision = self.policy.adjust(observation, previous)
-        if lagging and self.decision.action < previous.action:
+        if lagging and _is_slower(self.decision, previous):
             self.decision = previous
         if self.decision.is_override and not previous.is_override and current.ran_khz:
             # The interval was going to miss even if it had not yet, so the worse figure counts.
@@ -269,6 +313,9 @@ class ControlCycle:
             ran_khz=current.ran_khz,
             power_w=current.power_w,
             reason=decision.reason,
+            power_coverage=self._coverage.share,
+            power_gap_s=self._coverage.gap_s,
+            at_full_speed=self._stayed_at_top or self._ran_at_top(current),
         )
         self._learn(interval, decision, current)
         self._is_alarmed = verdict in ("failing", "stuck")
@@ -283,6 +330,9 @@ class ControlCycle:
             # Only a valid interval leads to exploring, or a probe could be repeated for ever.
             self._decide(current, explore=verdict == "valid")
         return interval
+
+    def _ran_at_top(self, current: IntervalAccumulator) -> bool:
+        return (current.ran_khz or 0) >= FULL_SPEED_SHARE * self.policy.config.freqs_khz[-1]
 
     def _latency_ms(self, current: IntervalAccumulator, verdict: Verdict) -> float | None:
         if current.traffic.estimated and verdict in ("waking", "reload", "too-few"):
@@ -327,3 +377,17 @@ class ControlCycle:
     def _nearest_action(self, freq_khz: int) -> int:
         freqs_khz = self.policy.config.freqs_khz
         return min(range(len(freqs_khz)), key=lambda action: abs(freqs_khz[action] - freq_khz))
+
+
+def _is_slower(decision: Decision, previous: Decision) -> bool:
+    """Return whether a decision has a lower action, or the same one and a weaker rule."""
+    if decision.action != previous.action:
+        return decision.action < previous.action
+    return any(
+        rule.floor_khz < before.floor_khz
+        or rule.ceiling_khz < before.ceiling_khz
+        or rule.khz_per_task < before.khz_per_task
+        or rule.knee_tasks > before.knee_tasks
+        for node, rule in decision.rules.items()
+        if (before := previous.rules.get(node))
+    )

@@ -115,7 +115,7 @@ def _inspect(path: Path, state_format: StateFormat) -> int | None:
             raise unusable_file(path, "is damaged or not a state file (it ends within a page)")
         if version is not None and schema.read_pragma(database, "integrity_check(1)") != "ok":
             raise unusable_file(path, "is damaged")
-        if version == state_format.version and schema.has_bad_energy(database):
+        if version is not None and schema.has_bad_energy(database):
             raise unusable_file(path, "is damaged")
     return version
 
@@ -129,10 +129,7 @@ def _is_blank(database: sqlite3.Connection) -> bool:
 
 
 def _checked_version(database: sqlite3.Connection, path: Path, state_format: StateFormat) -> int:
-    """Return the file's version, or raise unless it is a state file that can be used or upgraded.
-
-    The tables of an older file are checked at the end of its upgrade.
-    """
+    """Return the file's version, or raise unless it is a state file fit to use or upgrade."""
     if schema.read_pragma(database, "application_id") != schema.APPLICATION_ID:
         raise unusable_file(path, "is another program's database")
     version: int = schema.read_pragma(database, "user_version")
@@ -143,8 +140,6 @@ def _checked_version(database: sqlite3.Connection, path: Path, state_format: Sta
         )
     if version < migrations.FIRST_VERSION:
         raise unusable_file(path, f"is damaged (there is no schema version {version})")
-    if version == state_format.version:
-        table = schema.find_altered_table(database, state_format.tables)
-        if table:
-            raise unusable_file(path, f"is damaged (its table {table} is missing or altered)")
+    if table := schema.find_altered_table(database, state_format.tables_of(version)):
+        raise unusable_file(path, f"is damaged (its table {table} is missing or altered)")
     return version

@@ -10,6 +10,7 @@ from typing import Any
 from joulepace.common.errors import InputError
 from joulepace.common.process import exclusive_lock
 from joulepace.common.schema import parse
+from joulepace.controller.governor.trial import Arm
 from joulepace.controller.store.connections import write_state
 from joulepace.controller.store.energy_ledger import EnergyLedger, LedgerEntry
 from joulepace.controller.store.errors import StoreError
@@ -39,7 +40,13 @@ VALUES ({", ".join("?" for _ in IntervalRecord._fields)})
 """
 _COUNT_INTERVALS = """
 SELECT count(*), count(latency_ms), coalesce(sum(latency_ms <= target_ms), 0) FROM intervals
-WHERE service = ? AND policy = ? AND target_ms = ? AND (asked_khz IS NULL) = ?
+WHERE service = ? AND policy = ? AND target_ms = ? AND arm = ?
+"""
+_BASELINE_MISSES = """
+SELECT latency_ms > target_ms FROM intervals
+WHERE service = ? AND target_ms = ? AND coalesce(setup = ?, 1) AND arm = 'baseline'
+    AND latency_ms IS NOT NULL
+ORDER BY id DESC LIMIT ?
 """
 _SELECT_Q_ROWS = """
 SELECT state, q, epsilon, visits, origin, probes FROM q_rows WHERE owner = ? AND setting = ?
@@ -97,12 +104,24 @@ class Store:
                 self._database.execute(_REPLACE_MODEL, (*key, json.dumps(model)))
 
     def count_intervals(
-        self, service: str, policy: str, target_ms: float, watch_only: bool
+        self, service: str, policy: str, target_ms: float, arm: Arm
     ) -> IntervalCounts:
         """Count the stored intervals that a service ran with these settings."""
         with self._transaction():
-            values = service, policy, target_ms, watch_only
+            values = service, policy, target_ms, arm
             return IntervalCounts(*self._database.execute(_COUNT_INTERVALS, values).fetchone())
+
+    def baseline_misses(self, service: str, target_ms: float, setup: str, count: int) -> list[bool]:
+        """Return whether each of the baseline's newest `count` intervals missed, oldest first."""
+        with self._transaction():
+            rows = self._database.execute(_BASELINE_MISSES, (service, target_ms, setup, count))
+            return [bool(missed) for (missed,) in rows][::-1]
+
+    def last_block(self, service: str) -> int:
+        """Return the number of a service's last block in any trial, or 0 if it has had none."""
+        with self._transaction():
+            sql = "SELECT max(block) FROM intervals WHERE service = ? AND typeof(block) = 'integer'"
+            return self._database.execute(sql, (service,)).fetchone()[0] or 0
 
     def prune(self, keep: int) -> bool:
         """Delete one batch of old intervals, and return whether there may be more to delete.

@@ -23,15 +23,30 @@ from pathlib import Path
 from joulepace.common.schema import as_text
 from joulepace.controller.store import schema
 from joulepace.controller.store.errors import StoreError
+from joulepace.controller.store.first_format import FIRST_TABLES
 
 log = logging.getLogger(__name__)
 
 # A step runs its SQL with `execute`. It may not commit, which `executescript` also does.
 MigrationStep = Callable[[sqlite3.Connection], object]
 
+
+def _add_arms(database: sqlite3.Connection) -> None:
+    """Give each interval an arm, and room for what a trial records. Watched time is baseline."""
+    for column in (
+        "arm TEXT NOT NULL DEFAULT 'policy'",
+        "block INTEGER",
+        "power_coverage REAL",
+        "power_gap_s REAL",
+        "setup TEXT",
+    ):
+        database.execute(f"ALTER TABLE intervals ADD {column}")
+    database.execute("UPDATE intervals SET arm = 'baseline' WHERE asked_khz IS NULL")
+
+
 FIRST_VERSION = 1
 # The first step leads from version 1 to 2, the second from 2 to 3, and so on.
-STEPS: tuple[MigrationStep, ...] = ()
+STEPS: tuple[MigrationStep, ...] = (_add_arms,)
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,16 @@ class StateFormat:
     @property
     def version(self) -> int:
         return FIRST_VERSION + len(self.steps)
+
+    def tables_of(self, version: int) -> str:
+        """Return the SQL that creates the tables of this version, or of an earlier one."""
+        if version == self.version:
+            return self.tables
+        with contextlib.closing(sqlite3.connect(":memory:")) as database:
+            database.executescript(FIRST_TABLES)
+            for step in self.steps[: version - FIRST_VERSION]:
+                step(database)
+            return "".join(database.iterdump())
 
 
 CURRENT_FORMAT = StateFormat(schema.TABLES, STEPS)

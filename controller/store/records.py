@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from joulepace.controller.governor.parking import Phase
+from joulepace.controller.governor.trial import Arm
 
 
 class LearningKey(NamedTuple):
@@ -27,7 +28,7 @@ class QRowRecord(NamedTuple):
 
 
 class IntervalRecord(NamedTuple):
-    """This is one control interval of one service. Its fields are the columns of `history`."""
+    """This is one control interval of one service. Its fields are the columns of its table."""
 
     ended_unix_s: float
     service: str
@@ -44,6 +45,14 @@ class IntervalRecord(NamedTuple):
     power_w: float | None
     basis: str | None
     reason: str
+    arm: Arm = "policy"
+    # Only a trial has blocks.
+    block: int | None = None
+    # `PowerCoverage` explains the next two. The first release recorded none of these three.
+    power_coverage: float | None = None
+    power_gap_s: float | None = None
+    # This is a digest of the nodes' names and the statistic. Intervals compare only within one.
+    setup: str | None = None
 
 
 class IntervalCounts(NamedTuple):

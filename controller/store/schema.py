@@ -52,7 +52,12 @@ CREATE TABLE intervals (
     ran_khz INTEGER,
     power_w REAL,
     basis TEXT,
-    reason TEXT NOT NULL
+    reason TEXT NOT NULL,
+    arm TEXT NOT NULL DEFAULT 'policy',
+    block INTEGER,
+    power_coverage REAL,
+    power_gap_s REAL,
+    setup TEXT
 );
 CREATE INDEX intervals_by_service ON intervals (service, id);
 CREATE TABLE energy (

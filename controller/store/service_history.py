@@ -1,10 +1,14 @@
 """This module converts between a running service and the store's plain records."""
 
+import hashlib
 import json
+from collections.abc import Sequence
 from typing import Protocol, cast
 
 from joulepace.controller.governor.cycle import Interval
 from joulepace.controller.governor.policies.base import Policy
+from joulepace.controller.governor.safety_net import RECORD_INTERVALS
+from joulepace.controller.governor.trial import Arm, Assignment
 from joulepace.controller.store.database import Store
 from joulepace.controller.store.errors import StoreError
 from joulepace.controller.store.records import IntervalRecord, LearningKey, QRowRecord
@@ -23,20 +27,29 @@ class ServiceSettings(Protocol):
     @property
     def target_ms(self) -> float: ...
 
+    @property
+    def statistic(self) -> str: ...
+
+    @property
+    def nodes(self) -> Sequence[str]: ...
+
 
 class ServiceHistory:
     """A history saves and restores what one service has done and learned.
 
-    It covers one policy and one target, and counts the intervals that met that target, over all
-    runs of the controller. Its constructor and methods raise `StoreError`.
+    It covers one policy and one target, and counts the intervals of one arm that met that target,
+    over all runs of the controller. Its constructor and methods raise `StoreError`.
     """
 
-    def __init__(self, config: ServiceSettings, store: Store, watch_only: bool) -> None:
-        counts = store.count_intervals(config.name, config.policy, config.target_ms, watch_only)
+    def __init__(self, config: ServiceSettings, store: Store, counted_arm: Arm) -> None:
+        counts = store.count_intervals(config.name, config.policy, config.target_ms, counted_arm)
         self.last: Interval | None = None
         self.intervals = counts.total
         self._with_latency = counts.with_latency
         self._met_target = counts.met_target
+        self._counted_arm = counted_arm
+        setup = json.dumps([config.statistic, sorted(config.nodes)])
+        self._setup = hashlib.sha256(setup.encode()).hexdigest()[:8]
         self._config = config
         self._store = store
 
@@ -44,6 +57,13 @@ class ServiceHistory:
     def qsr(self) -> float | None:
         """Return the share of the intervals with a latency that met the target, if any had one."""
         return self._met_target / self._with_latency if self._with_latency else None
+
+    def baseline_misses(self) -> list[bool]:
+        """Return whether each of the governor's latest intervals missed, oldest first."""
+        config = self._config
+        return self._store.baseline_misses(
+            config.name, config.target_ms, self._setup, RECORD_INTERVALS
+        )
 
     def restore(self, policy: Policy) -> None:
         """Give a new policy what was learned earlier under the same settings."""
@@ -57,28 +77,54 @@ class ServiceHistory:
         except (ValueError, TypeError) as error:
             raise StoreError(f"{self._store.path}: {error}; check the file and its disk") from None
 
-    def record(self, interval: Interval, policy: Policy, unix_s: float, basis: str) -> None:
+    def record(
+        self, interval: Interval, assignment: Assignment, policy: Policy, unix_s: float, basis: str
+    ) -> None:
         """Count an interval that ended at `unix_s`, and store it with what the policy learned."""
         self.last = interval
-        self.intervals += 1
-        if interval.latency_ms is not None:
-            self._with_latency += 1
-            if interval.latency_ms <= interval.target_ms:
-                self._met_target += 1
-        record = IntervalRecord(
-            ended_unix_s=unix_s,
-            service=self._config.name,
-            policy=self._config.policy,
-            basis=None if interval.power_w is None else basis,
-            **vars(interval),
+        if assignment.arm == self._counted_arm:
+            self._count(interval)
+        config = self._config
+        record = interval_record(
+            interval, assignment, config.name, config.policy, unix_s, basis, self._setup
         )
         q_rows = [_to_record(state, row) for state, row in policy.edited_rows().items()]
         self._store.save_interval(record, self._key(policy), q_rows, policy.export_model())
         policy.mark_rows_stored()
 
+    def _count(self, interval: Interval) -> None:
+        self.intervals += 1
+        if interval.latency_ms is not None:
+            self._with_latency += 1
+            if interval.latency_ms <= interval.target_ms:
+                self._met_target += 1
+
     def _key(self, policy: Policy) -> LearningKey:
         setting = {"policy": self._config.policy, **policy.learning_context()}
         return LearningKey(f"service:{self._config.name}", json.dumps(setting, sort_keys=True))
+
+
+def interval_record(
+    interval: Interval,
+    assignment: Assignment,
+    service: str,
+    policy: str,
+    ended_unix_s: float,
+    basis: str,
+    setup: str | None = None,
+) -> IntervalRecord:
+    """Return an interval as it is stored."""
+    figures = {key: value for key, value in vars(interval).items() if key in IntervalRecord._fields}
+    return IntervalRecord(
+        ended_unix_s=ended_unix_s,
+        service=service,
+        policy=policy,
+        basis=None if interval.power_w is None else basis,
+        arm=assignment.arm,
+        block=assignment.block,
+        setup=setup,
+        **figures,
+    )
 
 
 def _to_row(record: QRowRecord) -> Row:

@@ -42,12 +42,12 @@ HELP = {
     "service_latency_seconds": "The latency in the last interval, by the target's statistic.",
     "service_connections": "The load in the last interval, where it is counted in connections.",
     "service_requests_per_second": "The load in the last interval, where it is a request rate.",
-    "service_frequency_hertz": "The frequency that the policy has chosen.",
+    "service_frequency_hertz": "The frequency that the policy has chosen, or its rule's floor.",
     "service_intervals_total": "Intervals that had a latency, by whether it met the target.",
     "service_requests_total": "Requests in completed intervals.",
     "service_failed_requests_total": "Requests in completed intervals that failed.",
 }
-_MODES = ("governing", "watching", "released", "waiting")
+_MODES = ("governing", "watching", "handed-back", "released", "waiting")
 _VERSION = metadata.version("joulepace")
 
 
@@ -116,7 +116,8 @@ def _add_node(samples: _Samples, node: NodeStatus, is_parked: bool) -> None:
     ]
     for cluster, freq_khz in zip(clusters, node.freqs_khz, strict=False):
         add("node_frequency_hertz", _hertz(freq_khz), cluster=cluster)
-    for cluster, freq_khz in zip(clusters, node.asked_khz or (), strict=False):
+    asked_khz = None if node.follows_rule else node.asked_khz
+    for cluster, freq_khz in zip(clusters, asked_khz or (), strict=False):
         add("node_asked_frequency_hertz", _hertz(freq_khz), cluster=cluster)
     for cluster, share in zip(clusters, node.utilisation, strict=False):
         add("node_utilisation_ratio", share, cluster=cluster)
@@ -137,7 +138,7 @@ def _add_service(samples: _Samples, service: ServiceStatus, detail: ServiceDetai
     add("requests_total", detail.tally.requests)
     add("failed_requests_total", detail.tally.failed)
     # In any other mode, the last interval may be of any age.
-    if service.mode in ("governing", "watching"):
+    if service.mode in ("governing", "watching", "handed-back"):
         add("latency_seconds", None if service.latency_ms is None else service.latency_ms / 1000)
         load_metric = "connections" if detail.signal == "connections" else "requests_per_second"
         add(load_metric, service.load)

@@ -45,6 +45,8 @@ class ServiceDetail:
     heat_map: HeatMap | None
     # Whether its policy decides at every sample, so that an interval has no single frequency.
     is_fast: bool
+    # Whether its nodes follow rules, so that they have no single frequency even now.
+    has_rules: bool = False
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,8 @@ export function nodeTable(nodes, filter) {
 }
 
 function nodeRow(node) {
-  const asked = node.throttled && html("span", { class: "warn" }, ` (asked: ${perCluster(node.asked_khz, mhz)})`);
+  const wanted = () => (node.follows_rule ? "its rule allows more" : `asked: ${perCluster(node.asked_khz, mhz)}`);
+  const asked = node.throttled && html("span", { class: "warn" }, ` (${wanted()})`);
   const gap = node.gap_s >= 1 && html("span", { class: "warn" }, ` (${Math.round(node.gap_s)} s missing)`);
   const cells = [
     node.name,

@@ -6,8 +6,12 @@ import { heatKey, heatTable } from "./heat.js";
 import { Plot } from "./plot.js";
 
 const MODES = {
-  governing: { tone: "good", lead: (service) => `Running at ${mhz(service.freq_khz)} MHz: ` },
+  governing: {
+    tone: "good",
+    lead: (service, detail) => (detail.has_rules ? "Running by a rule: " : `Running at ${mhz(service.freq_khz)} MHz: `),
+  },
   watching: { tone: "quiet", lead: () => "Only watching, and " },
+  "handed-back": { tone: "warn", lead: () => "Not governed: " },
   released: { tone: "bad", lead: () => "Not governed: " },
   waiting: { tone: "warn", lead: () => "Waiting: " },
 };
@@ -41,7 +45,7 @@ export class ServiceCard {
     show(
       this.head,
       html("div", { class: "heading" }, html("h2", {}, service.name), badge(service.mode, tone), html("span", { class: "quiet" }, settings)),
-      html("p", { class: "reason" }, `${lead(service)}${service.reason}.`),
+      html("p", { class: "reason" }, `${lead(service, detail)}${service.reason}.`),
       html("p", { class: "quiet" }, record(service, detail)),
       problemList(service.problems),
     );
@@ -73,7 +77,7 @@ export class ServiceCard {
       frequency: {
         title: "Frequency", unit: "MHz", value: "ran_mhz", missing: "No frequency reading",
         // An interval keeps only its last order, which for a fast policy would look like throttling.
-        ...(detail.is_fast ? { note: "what ran most in each interval" } : { note: "dashed: asked for", wanted: "asked_mhz" }),
+        ...(detail.is_fast ? { note: "typical of each interval" } : { note: "dashed: asked for", wanted: "asked_mhz" }),
       },
       power: { title: "Power", unit: "W", note: bases.join(" and "), value: "power_w", missing: "No power reading" },
     };

@@ -21,7 +21,7 @@ JOB_COMMAND = (sys.executable, "-P", "-m", "joulepace.cli.qtm.job")
 @click.command("controller")
 @click.argument("path", metavar="CONFIG", type=click.Path(path_type=Path))
 @click.option("--check", is_flag=True, help="Show the settings as understood, and start nothing.")
-@click.option("--watch-only", is_flag=True, help="Set no frequency and learn nothing.")
+@click.option("--watch-only", is_flag=True, help="Set no frequency, whatever `mode` says.")
 @options.keys
 @options.insecure
 @options.as_json
@@ -65,10 +65,20 @@ def _show(path: Path, config: Config) -> None:
         _show_service(service)
 
 
+def _describe_mode(service: ServiceConfig) -> str:
+    if service.mode != "trial":
+        return service.mode
+    return (
+        f"trial, in blocks of {service.trial.block_s:g} s, "
+        f"{service.trial.baseline_share:.0%} of them under the boards' own governor"
+    )
+
+
 def _show_service(service: ServiceConfig) -> None:
     freqs = ", ".join(f"{mhz:g}" for mhz in service.freqs_mhz or ()) or "the boards' default"
     click.echo(
         f"\n{service.name}: {service.statistic} latency up to {service.target_ms:g} ms\n"
+        f"  mode     {_describe_mode(service)}\n"
         f"  policy   {service.policy}, every {service.interval_s:g} s, by {service.signal}\n"
         f"  nodes    {', '.join(service.nodes)}\n"
         f"  MHz      {freqs}\n"

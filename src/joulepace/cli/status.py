@@ -33,8 +33,9 @@ def command(address: str, learned: bool, keys: Path | None, insecure: bool, as_j
         table(headings, map(_node_row, status.nodes))
     else:
         say("No agent has joined yet.")
+    with_rules = {node.service for node in status.nodes if node.follows_rule}
     for service in status.services:
-        _show_service(service)
+        _show_service(service, service.name in with_rules)
         if learned and service.learned:
             learned_table(service.learned)
     if status.runs:
@@ -93,8 +94,10 @@ def _per_cluster(cells: list[str]) -> str:
     return "/".join(cells) or "-"
 
 
-def _show_service(service: ServiceStatus) -> None:
+def _show_service(service: ServiceStatus, has_rules: bool) -> None:
     speed = f" at {mhz(service.freq_khz)} MHz" if service.freq_khz else ""
+    if speed and has_rules:
+        speed = " by a rule"
     say(f"{service.name} ({service.policy}): {service.mode}{speed}: {service.reason}")
     latency = figure(service.latency_ms, unit=" ms")
     traffic = f"{figure(service.requests)} requests, load {figure(service.load)}"

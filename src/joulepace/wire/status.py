@@ -43,6 +43,8 @@ class NodeStatus:
     clusters: tuple[Name, ...] = ()
     # Whether it stays below the frequency that was asked for. It is None without orders.
     throttled: bool | None = None
+    # Whether it sets its own frequency by a rule, in place of `asked_khz`.
+    follows_rule: bool = False
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ def test_the_store_imports_only_plain_records(path):
         "joulepace.common.",
         "joulepace.controller.store.",
         "joulepace.controller.governor.parking.Phase",
+        "joulepace.controller.governor.trial.Arm",
         "joulepace.learning.profiles.LoopProfile",
         "joulepace.wire.node_info.Basis",
     ]

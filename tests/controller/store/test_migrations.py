@@ -19,6 +19,7 @@ from joulepace.controller.store import csv_export, migrations, schema
 from joulepace.controller.store.connections import read_state
 from joulepace.controller.store.database import open_store
 from joulepace.controller.store.errors import StoreError
+from joulepace.controller.store.first_format import FIRST_TABLES
 from joulepace.controller.store.migrations import CURRENT_FORMAT, StateFormat
 from joulepace.controller.store.queries import read_series
 from joulepace.reports.state_file import summarise_state
@@ -43,9 +44,10 @@ def add_targets(database):
     )
 
 
-FORMAT_2 = StateFormat(f"{schema.TABLES} {CREATE_SERVICES};", [add_services])
+FORMAT_1 = StateFormat(FIRST_TABLES, [])
+FORMAT_2 = StateFormat(f"{FIRST_TABLES} {CREATE_SERVICES};", [add_services])
 FORMAT_3 = StateFormat(
-    f"{schema.TABLES} {CREATE_SERVICES[:-1]}, target_ms REAL);", [add_services, add_targets]
+    f"{FIRST_TABLES} {CREATE_SERVICES[:-1]}, target_ms REAL);", [add_services, add_targets]
 )
 
 
@@ -138,7 +140,7 @@ def test_all_steps_run_in_order_and_the_old_file_is_kept(path, caplog):
     assert stat.S_IMODE(copy.stat().st_mode) == 0o640
     assert contents(copy) == old
     assert str(copy) in caplog.text
-    open_and_close(copy, CURRENT_FORMAT)
+    open_and_close(copy, FORMAT_1)
 
 
 def test_only_the_missing_steps_run(path):
@@ -186,7 +188,7 @@ def test_the_copy_and_its_name_are_on_the_disk_before_any_step(path, monkeypatch
 
 
 def test_a_file_in_use_is_not_upgraded(path):
-    with open_store(path), pytest.raises(JoulepaceError, match="another controller"):
+    with open_store(path, FORMAT_1), pytest.raises(JoulepaceError, match="another controller"):
         open_and_close(path, FORMAT_3)
     assert (contents(path)[0], copies(path)) == (1, [])
 
@@ -218,7 +220,7 @@ def test_a_failed_step_undoes_all_of_them(path, kind):
     assert contents(path) == old
     # The second attempt found the first one's copy, so restarts do not fill the disk.
     assert copies(path) == [".v1.bak"]
-    open_and_close(path, CURRENT_FORMAT)
+    open_and_close(path, FORMAT_1)
 
 
 def test_nothing_is_upgraded_without_room_for_a_copy(path):
@@ -246,7 +248,7 @@ def test_a_kill_during_the_steps_leaves_the_old_file_whole(path):
     exit_code = exit_code_of(lambda: open_and_close(path, ending_with(write_and_be_killed)))
     assert exit_code == -signal.SIGKILL
     assert beside(path, "-wal").stat().st_size > 500_000
-    open_and_close(path, CURRENT_FORMAT)
+    open_and_close(path, FORMAT_1)
     assert contents(path) == contents(beside(path, ".v1.bak")) == old
     open_and_close(path, FORMAT_3)
     assert contents(path)[0] == 3
@@ -265,7 +267,7 @@ def test_a_kill_during_the_copy_leaves_nothing_that_passes_for_one(path):
 
 def test_a_damaged_older_file_is_not_upgraded(path):
     query(path, "UPDATE energy SET energy_j = 'many'")
-    with pytest.raises(StoreError, match="energy is damaged"):
+    with pytest.raises(InputError, match="is damaged"):
         open_and_close(path, FORMAT_3)
     path.write_bytes(FIXTURE.read_bytes().replace(b"shopmodel", b"shipmodel"))
     with pytest.raises(InputError, match="damaged"):
@@ -295,12 +297,8 @@ def export_csv(path):
 def test_a_reader_upgrades_a_temporary_copy_once(path, monkeypatch, read):
     expected = read(path)
     calls = []
-
-    def count_and_add_targets(database):
-        calls.append(database)
-        add_targets(database)
-
-    monkeypatch.setattr(migrations, "CURRENT_FORMAT", ending_with(count_and_add_targets))
+    counting = StateFormat(CURRENT_FORMAT.tables, [*CURRENT_FORMAT.steps, calls.append])
+    monkeypatch.setattr(migrations, "CURRENT_FORMAT", counting)
     monkeypatch.setattr(csv_export, "BATCH_ROWS", 7)
     assert read(path) == expected
     assert len(calls) == 1
@@ -309,7 +307,7 @@ def test_a_reader_upgrades_a_temporary_copy_once(path, monkeypatch, read):
 
 
 def test_a_reader_sees_what_an_older_controller_has_just_written(path):
-    with open_store(path) as store:
+    with open_store(path, FORMAT_1) as store:
         store.save_parked("shop", [])
         with read_state(path, FORMAT_3) as database:
             assert database.execute("SELECT * FROM parked").fetchall() == []

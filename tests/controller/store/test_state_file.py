@@ -72,6 +72,16 @@ def test_format_1_opens_whole(path):
     assert (blog.intervals, blog.qsr, shop.intervals) == (35, 32 / 35, 6)
 
 
+def test_watched_time_of_format_1_becomes_the_baseline(path):
+    change(path, "UPDATE intervals SET asked_khz = NULL WHERE service = 'shop'")
+    before = exported(path)
+    with open_store(path):
+        assert exported(path) == before
+    assert list(before[0])[-4:] == ["reason", "arm", "block", "power_coverage"]
+    added = {(row["service"], row["arm"], row["block"], row["power_coverage"]) for row in before}
+    assert added == {("blog", "policy", "", ""), ("shop", "baseline", "", "")}
+
+
 def test_pruning_takes_only_the_oldest_intervals_of_each_service(path, monkeypatch):
     monkeypatch.setattr("joulepace.controller.store.database.PRUNE_BATCH_ROWS", 10)
     before = exported(path)
@@ -111,8 +121,8 @@ def swap(path, old, new):
 
 
 SPOILT = {
-    "newer": (lambda path: change(path, "PRAGMA user_version = 2"), "version 2"),
-    "newer, in its log": (lambda path: as_if_killed(path, "PRAGMA user_version = 2"), "version 2"),
+    "newer": (lambda path: change(path, "PRAGMA user_version = 3"), "version 3"),
+    "newer, in its log": (lambda path: as_if_killed(path, "PRAGMA user_version = 3"), "version 3"),
     "a table lost, in its log": (lambda path: as_if_killed(path, "DROP TABLE parked"), "parked"),
     "a column lost": (lambda path: change(path, "ALTER TABLE models DROP memory"), "models"),
     "only its log": (lambda p: (as_if_killed(p, "DELETE FROM parked"), cut(p, 0)), "empty"),

@@ -211,7 +211,7 @@ def test_a_long_history_is_thinned_and_keeps_its_one_miss(varied, tmp_path):
     with contextlib.closing(sqlite3.connect(path)) as database, database:
         database.executemany(
             "INSERT INTO intervals VALUES (NULL, 'blog', 'model', ?, 20, 'valid', 1, 1, 0, ?, 80,"
-            " NULL, 600000, NULL, NULL, '')",
+            " NULL, 600000, NULL, NULL, '', 'baseline', NULL, NULL, NULL, NULL)",
             rows,
         )
     # The scene's own intervals are now in the future, as after a clock that was set back.

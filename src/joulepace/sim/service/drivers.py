@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
-from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL, ControlCycle
+from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL, ControlCycle, Interval
 from joulepace.controller.governor.interval import NodeView
 from joulepace.controller.governor.parking import (
     Admin,
@@ -14,8 +14,12 @@ from joulepace.controller.governor.parking import (
     ParkingSettings,
     ServerState,
 )
+from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policies.base import Policy, PolicyConfig
+from joulepace.controller.governor.safety_net import SafetyNet
+from joulepace.controller.governor.supervisor import DEFAULT_POLICY, Supervisor
 from joulepace.controller.governor.traffic import LatencyTarget, Sample, Traffic
+from joulepace.controller.governor.trial import Assignment, TrialSettings
 from joulepace.sim.service.plant import ACTIONS_KHZ, FREQS_KHZ, NodeSetting, Plant, PlantReading
 from joulepace.sim.service.scenario import INTERVAL_S, Scenario
 from joulepace.wire.speed_rule import SpeedRule
@@ -92,12 +96,22 @@ class OracleDriver(Driver):
 
 
 class PolicyDriver(Driver):
-    """This driver runs the controller's own cycle, policy and parker against the plant."""
+    """This driver runs the controller's own cycle, policy, supervisor and parker on the plant.
+
+    In a trial's baseline and in a hand-back, the nodes run the plant's kernel governor.
+    """
 
     def __init__(
-        self, plant: Plant, scenario: Scenario, make_policy: PolicyFactory, rng: Random
+        self,
+        plant: Plant,
+        scenario: Scenario,
+        make_policy: PolicyFactory,
+        rng: Random,
+        trial: TrialSettings | None = None,
     ) -> None:
         super().__init__(plant, scenario.target)
+        # These are the intervals as the controller would store them, with the sensors' noise.
+        self.intervals: list[tuple[Interval, Assignment]] = []
         self._make_policy = make_policy
         self._rng = rng
         self._config = PolicyConfig(
@@ -109,7 +123,10 @@ class PolicyDriver(Driver):
             lowest_khz=FREQS_KHZ[0],
         )
         self._policy = make_policy(self._config, rng)
-        self._cycle = ControlCycle(self._policy, INTERVAL_S)
+        self._supervisor = Supervisor(INTERVAL_S, rng, self._new_safety_net())
+        if trial:
+            self._supervisor.set_mode("trial", trial)
+        self._cycle = ControlCycle(self._policy, INTERVAL_S, self._supervisor.is_watching)
         self._parker = None
         if scenario.parking and self._policy.can_park:
             program = ("simulated",) if scenario.parking == "power-off" else None
@@ -129,6 +146,8 @@ class PolicyDriver(Driver):
         if model:
             self._policy.load_model(model)
         self._cycle.replace_policy(self._policy)
+        self._supervisor.replace_safety_net(self._new_safety_net())
+        self._cycle.set_watching(self._supervisor.is_watching)
 
     def run_interval(self) -> DriverTotals:
         plant = self._plant
@@ -138,7 +157,7 @@ class PolicyDriver(Driver):
             reading = plant.run(plant.now_s + SAMPLE_S, settings)
             totals.add(reading)
             views = [self._with_parking(view) for view in reading.nodes]
-            self._cycle.on_sample(reading.sample, views, plant.now_s)
+            self._on_sample(reading.sample, views)
             if self._parker:
                 policy = self._policy if self._cycle.is_calm else None
                 online = {view.name: view.power_w for view in views}
@@ -146,8 +165,22 @@ class PolicyDriver(Driver):
                     self._execute(command)
         return totals
 
+    def _new_safety_net(self) -> SafetyNet | None:
+        is_default = isinstance(self._policy, POLICIES[DEFAULT_POLICY])
+        return SafetyNet(INTERVAL_S) if is_default else None
+
+    def _on_sample(self, sample: Sample, views: list[NodeView]) -> None:
+        now_s = self._plant.now_s
+        phases = self._parker.phases if self._parker else {}
+        off = {node for node, phase in phases.items() if phase == "off"}
+        known_share = len(off.union(view.name for view in views)) / len(self._plant.nodes)
+        if interval := self._cycle.on_sample(sample, views, now_s, known_share):
+            self.intervals.append((interval, self._supervisor.assignment))
+            self._supervisor.on_interval(interval, now_s)
+            self._cycle.set_watching(self._supervisor.is_watching)
+
     def _setting(self, node: str) -> NodeSetting:
-        if self._parker and self._parker.is_parked(node):
+        if self._parker and self._parker.is_parked(node) and self._cycle.freq_khz:
             return FREQS_KHZ[0]
         return self._cycle.rule_for(node) or self._cycle.freq_khz
 
