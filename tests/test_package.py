@@ -44,6 +44,7 @@ MAY_IMPORT_IN_OWN_PART = {
     "controller.governor": set(),
     "controller.sources": {"controller.governor"},
     "controller.store": {"controller.governor"},
+    "controller.savings": {"controller.store"},
     "controller.web": {"controller.governor", "controller.store"},
 }
 # Each of these implements an interface of its parent, which lists it. The two count as one.

@@ -20,6 +20,7 @@ COMMANDS = (
     "agent",
     "status",
     "history",
+    "savings",
     "keys",
     "simulate",
     "testbed",
