@@ -23,6 +23,7 @@ from joulepace.controller.config import Config, ServiceConfig, load_config
 from joulepace.controller.governor.parking import ParkingSettings
 from joulepace.controller.governor.policies.parameters import LearningSettings
 from joulepace.controller.governor.traffic import LatencyTarget
+from joulepace.controller.governor.trial import TrialSettings
 from joulepace.controller.sources.haproxy.source import HaproxySettings
 from joulepace.controller.sources.nginx import NginxSettings
 from joulepace.controller.sources.prometheus import PrometheusSettings
@@ -39,7 +40,7 @@ from support.processes import WORKERS
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 # The examples of these pages are parts of the source, and no programs.
 DEVELOPERS_PAGES = {"architecture.md", "contributing.md"}
-TABLES = {"service", "haproxy", "nginx", "prometheus", "parking", "learning", "timeouts"}
+TABLES = {"service", "haproxy", "nginx", "prometheus", "parking", "learning", "trial", "timeouts"}
 DEFAULT_CONTROLLER = "tcp://127.0.0.1:5570"
 
 
@@ -101,6 +102,7 @@ def test_the_case_shown_is_the_built_in_one(tmp_path):
         PrometheusSettings,
         ParkingSettings,
         LearningSettings,
+        TrialSettings,
         Timeouts,
     ],
 )

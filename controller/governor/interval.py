@@ -54,6 +54,7 @@ class IntervalAccumulator:
         self._loads: list[float] = []
         self._spans_s: list[float] = []
         self._freqs_khz: Counter[int] = Counter()
+        self._has_rules = False
         self._powers_w: list[float] = []
         self._leased_sets: set[frozenset[str]] = set()
 
@@ -89,7 +90,9 @@ class IntervalAccumulator:
 
     @property
     def ran_khz(self) -> int | None:
-        """Return the frequency that was reported most often."""
+        """Return the frequency that was reported most often, or under a rule the mean."""
+        if self._freqs_khz and self._has_rules:
+            return round(fmean(list(self._freqs_khz), list(self._freqs_khz.values())))
         return self._freqs_khz.most_common(1)[0][0] if self._freqs_khz else None
 
     @property
@@ -105,6 +108,7 @@ class IntervalAccumulator:
     def _add_nodes(self, nodes: Sequence[NodeView]) -> None:
         leased = [node for node in nodes if node.leased and node.serving]
         self._freqs_khz.update(node.freq_khz for node in leased or nodes if node.freq_khz)
+        self._has_rules = self._has_rules or any(node.run_queue for node in leased)
         self._leased_sets.add(frozenset(node.name for node in leased))
         powers_w = [node.power_w for node in nodes if node.power_w is not None]
         if nodes and len(powers_w) == len(nodes):

@@ -210,3 +210,27 @@ def test_bad_monitoring_settings_are_explained(path, text, message):
     path.write_text(text)
     with pytest.raises(InputError, match=message):
         load_config(path)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ('mode = "trail"', 'mode: .*"trial"'),
+        ("trial.block_s = 0", "trial.block_s: 0 is not valid"),
+        ("trial.block_s = 30", "trial.block_s: 30 is too short.* at least 40"),
+        ('mode = "trial"\ninterval_s = 400', "trial.block_s: 600 is too short.* at least 800"),
+        ("trial.baseline_share = 1", "trial.baseline_share: .* from 0.01 to 0.99"),
+    ],
+)
+def test_bad_trial_settings_are_explained(path, keys, message):
+    path.write_text(GOOD.replace("interval_s = 20", keys))
+    with pytest.raises(InputError, match=message):
+        load_config(path)
+
+
+def test_the_mode_and_the_trial_reload_and_a_long_interval_needs_no_trial(path):
+    before = load_config(path)
+    path.write_text(GOOD.replace("interval_s = 20", 'mode = "Trial"\ntrial.block_s = 60'))
+    assert needs_restart(before, load_config(path)) == []
+    path.write_text(GOOD.replace("interval_s = 20", "interval_s = 400"))
+    assert load_config(path).service[0].mode == "govern"

@@ -139,6 +139,33 @@ def test_watching_changes_nothing(launcher, site, tree):
     assert query(launcher, "SELECT * FROM q_rows") == []
 
 
+def test_a_reload_starts_a_trial_that_gives_a_saving_and_a_bad_mode_changes_nothing(launcher, site):
+    site.keep_busy()
+    controller = launcher.controller(site.service(["a"], policy="model", keys='mode = "watch"'))
+    launcher.agent("a")
+    path = launcher.folder / "controller.toml"
+    text = path.read_text()
+
+    def reload(keys):
+        path.write_text(text.replace('mode = "watch"', keys))
+        controller.send_signal(signal.SIGHUP)
+
+    def finished_saving():
+        [saving] = run_json("savings", path)["services"]
+        return saving if saving["saved_w"] is not None else None
+
+    launcher.service(lambda service: service.mode == "watching" and service.intervals)
+    reload('mode = "trail"')
+    eventually(lambda: "mode: 'trail'" in "".join(launcher.status().problems))
+    assert not launcher.node("a").leased
+    reload('mode = "trial"\ntrial.block_s = 0.6')
+    launcher.node("a", lambda node: node.leased)
+    launcher.node("a", lambda node: not node.leased)
+    saving = eventually(finished_saving, timeout_s=60)
+    assert (saving["method"], saving["basis"]) == ("trial", "modelled")
+    assert min(saving["blocks"], saving["baseline_blocks"]) >= 5
+
+
 def test_what_was_learned_survives_sigkill(launcher, site):
     site.keep_busy()
     controller = launcher.controller(site.service(["a"]))

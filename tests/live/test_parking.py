@@ -74,6 +74,18 @@ def test_idled_nodes_come_back_at_exit_and_after_a_kill_and_the_operators_stay_o
     eventually(lambda: states(site) == {**parked, "b": "ready"})
 
 
+def test_parked_nodes_come_back_while_the_governor_has_the_service(start, launcher):
+    site, controller = start("")
+    process = controller()
+    eventually(lambda: "drain" in states(site).values())
+    path = launcher.folder / "controller.toml"
+    path.write_text(path.read_text().replace("target_ms", 'mode = "watch"\ntarget_ms'))
+    process.send_signal(signal.SIGHUP)
+    launcher.service(lambda service: service.mode == "watching" and not service.parked)
+    assert states(site) == dict.fromkeys(NODES, "ready")
+    launcher.node("c", lambda node: not node.leased)
+
+
 def test_power_commands_run_and_no_request_is_cut(start, launcher):
     def recording(word):
         return [

@@ -25,6 +25,11 @@ INTERVAL = {
     "power_w": 6.0,
     "basis": "measured",
     "reason": "",
+    "arm": "policy",
+    "block": None,
+    "power_coverage": None,
+    "power_gap_s": None,
+    "setup": None,
 }
 
 

@@ -8,7 +8,7 @@ import { Plot } from "./plot.js";
 const MODES = {
   governing: {
     tone: "good",
-    lead: (service, detail) => (detail.has_rules ? "Running by a rule: " : `Running at ${mhz(service.freq_khz)} MHz: `),
+    lead: (service, detail) => (detail.has_rules ? "Governing with " : `Running at ${mhz(service.freq_khz)} MHz: `),
   },
   watching: { tone: "quiet", lead: () => "Only watching, and " },
   "handed-back": { tone: "warn", lead: () => "Not governed: " },

@@ -95,9 +95,7 @@ def _per_cluster(cells: list[str]) -> str:
 
 
 def _show_service(service: ServiceStatus, has_rules: bool) -> None:
-    speed = f" at {mhz(service.freq_khz)} MHz" if service.freq_khz else ""
-    if speed and has_rules:
-        speed = " by a rule"
+    speed = f" at {mhz(service.freq_khz)} MHz" if service.freq_khz and not has_rules else ""
     say(f"{service.name} ({service.policy}): {service.mode}{speed}: {service.reason}")
     latency = figure(service.latency_ms, unit=" ms")
     traffic = f"{figure(service.requests)} requests, load {figure(service.load)}"

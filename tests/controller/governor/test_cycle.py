@@ -11,6 +11,7 @@ from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policies.base import Decision, PolicyConfig
 from joulepace.controller.governor.policies.performance import Performance
 from joulepace.controller.governor.traffic import LatencyTarget, Sample, Traffic
+from joulepace.wire.speed_rule import RunQueue, SpeedRule
 
 FREQS_KHZ = [600_000, 1_200_000, 2_000_000]
 
@@ -217,6 +218,66 @@ def test_the_guard_saves_a_bad_probe_and_the_learner_still_learns_from_it(bench,
     assert (intervals[0].latency_ms <= 80) is meets
     [row] = policy.table.rows.values()
     assert row.probes == [(0, 300)]
+
+
+class RuleMaker(Recorder):
+    """This policy gives another rule at every sample, and counts the samples that it is given."""
+
+    is_fast = True
+
+    def __init__(self):
+        super().__init__()
+        self.samples = 0
+        self.action = 1
+        self.khz_per_task = 100_000
+
+    def observe(self, observation):
+        self.samples += 1
+
+    def adjust(self, observation, decision):
+        floor_khz = FREQS_KHZ[self.action] - 1000 + self.samples
+        rule = SpeedRule(floor_khz, 3_000_000, 200_000, 4, self.khz_per_task)
+        return Decision(self.action, "a rule", rules={"a": rule})
+
+
+def test_a_changing_rule_keeps_no_samples_from_its_policy_and_weakens_only_on_fresh_data(bench):
+    policy = RuleMaker()
+    bench.cycle.replace_policy(policy)
+    bench.feed(1)
+    bench.feed(2, lag_s=5)
+    assert policy.samples == 1
+    policy.khz_per_task = 50_000
+    bench.feed(3, lag_s=5)
+    assert (policy.samples, bench.cycle.rule_for("a").khz_per_task) == (4, 50_000)
+    policy.action = 2
+    bench.feed(1, lag_s=5)
+    policy.khz_per_task = 10_000
+    bench.feed(1, lag_s=5)
+    assert (policy.samples, bench.cycle.rule_for("a").khz_per_task) == (5, 50_000)
+    bench.cycle.set_watching(True)
+    assert (bench.cycle.rule_for("a"), bench.cycle.is_calm) == (None, False)
+
+
+@pytest.mark.parametrize(
+    ("means_khz", "ran_khz", "at_full_speed"),
+    [([700_000] * 9 + [1_900_000], 820_000, False), ([1_950_000, 1_990_000] * 5, 1_970_000, True)],
+)
+def test_under_a_rule_an_interval_has_the_mean_that_ran(bench, means_khz, ran_khz, at_full_speed):
+    for mean_khz in means_khz:
+        bench.now_s += 2
+        view = NodeView("a", mean_khz, True, 1.5, run_queue=RunQueue(2, 5, 0, 4))
+        interval = bench.cycle.on_sample(Sample(1, 0, 5, answered(5, 99)), [view], bench.now_s)
+    assert (interval.ran_khz, interval.at_full_speed) == (ran_khz, at_full_speed)
+
+
+def test_a_fast_policy_takes_over_at_full_speed(bench):
+    bench.cycle.replace_policy(RuleMaker())
+    bench.cycle.set_watching(True)
+    bench.feed(10)
+    bench.cycle.set_watching(False)
+    assert bench.cycle.freq_khz == 2_000_000
+    bench.feed(1)
+    assert bench.cycle.freq_khz == 1_200_000
 
 
 def test_watching_sets_nothing_and_learns_nothing():

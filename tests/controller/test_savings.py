@@ -1,0 +1,204 @@
+"""These tests give the calculation of a saving intervals whose true saving is known."""
+
+import json
+import math
+import shutil
+from random import Random
+
+import pytest
+from click.testing import CliRunner
+
+from joulepace import InputError
+from joulepace.cli.savings import command
+from joulepace.controller.savings.calculation import calculate_saving
+from joulepace.controller.store.records import IntervalRecord
+
+from support import REPOSITORY
+from support.reports import INTERVAL, state_file
+
+
+def interval(arm, block, rate_rps, noise_w=0.0, saved_w=1.5):
+    """Return an interval whose power is a parabola in the load, less the policy's saving."""
+    is_ours = arm == "policy"
+    power_w = 5 + 4 * (rate_rps / 100) ** 2 - (saved_w if is_ours else 0) + noise_w
+    return IntervalRecord(**INTERVAL)._replace(
+        arm=arm,
+        block=block,
+        requests=round(20 * rate_rps),
+        power_w=power_w,
+        latency_ms=60.0 if is_ours else 40.0,
+        asked_khz=600_000 if is_ours else None,
+        setup="setup",
+    )
+
+
+def trial(blocks=24, seed=0, saved_w=1.5):
+    """Return blocks of ten intervals under a wave of load. Each block has a noise of its own."""
+    rng = Random(seed)
+    intervals = []
+    for block in range(1, blocks + 1):
+        arm = rng.choice(["policy", "baseline"])
+        block_noise_w = rng.gauss(0, 0.05)
+        for _ in range(10):
+            rate_rps = 60 - 40 * math.cos(len(intervals) / 13)
+            noise_w = block_noise_w + rng.gauss(0, 0.02)
+            intervals.append(interval(arm, block, rate_rps, noise_w, saved_w))
+    return intervals
+
+
+def saving_of(intervals):
+    return calculate_saving("blog", intervals)
+
+
+def notes(saving):
+    return " ".join(saving.notes)
+
+
+def test_a_trial_gives_the_saving_and_both_arms_figures():
+    intervals = trial()
+    saving = saving_of(intervals)
+    assert (saving.method, saving.basis, saving.notes) == ("trial", "measured", ())
+    assert abs(saving.saved_w - 1.5) < saving.ci95_w < 0.1
+    governed_h = len([each for each in intervals if each.arm == "policy"]) / 180
+    assert saving.saved_kwh == pytest.approx(saving.saved_w * governed_h / 1000)
+    saved_j = saving.baseline_energy_per_request_j - saving.energy_per_request_j
+    assert saved_j == pytest.approx(1.5 / 60, rel=0.1)
+    assert (saving.latency_ms, saving.baseline_latency_ms) == (60, 40)
+    assert (saving.qsr, saving.baseline_qsr, saving.blocks + saving.baseline_blocks) == (1, 1, 24)
+
+
+@pytest.mark.slow
+def test_the_interval_holds_the_truth_though_a_blocks_intervals_share_their_noise():
+    savings = [saving_of(trial(seed=seed, saved_w=0)) for seed in range(400)]
+    held = [abs(each.saved_w) <= each.ci95_w for each in savings if each.saved_w is not None]
+    assert len(held) > 380
+    assert 0.92 <= held.count(True) / len(held) <= 0.99
+
+
+def test_unequal_load_is_no_saving():
+    intervals = [
+        interval(arm, 2 * pair + offset, rate_rps + step)
+        for pair, rate_rps in enumerate([20, 20, 20, 20, 55, 90])
+        for offset, arm, rate_rps in [(1, "policy", rate_rps), (2, "baseline", 110 - rate_rps)]
+        for step in range(10)
+    ]
+    assert saving_of(intervals).saved_w == pytest.approx(1.5, abs=0.001)
+
+
+@pytest.mark.parametrize("rate_rps", [0, 50])
+def test_a_constant_load_needs_no_slope(rate_rps):
+    saving = saving_of([interval(each.arm, each.block, rate_rps) for each in trial()])
+    assert saving.saved_w == pytest.approx(1.5)
+    assert (saving.energy_per_request_j is None) == (rate_rps == 0)
+
+
+def test_the_start_of_each_block_is_not_counted():
+    intervals = trial()
+    spoilt = [
+        each._replace(power_w=9.0, latency_ms=500.0) if index % 10 < 2 else each
+        for index, each in enumerate(intervals)
+    ]
+    assert saving_of(spoilt) == saving_of(intervals)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"power_w": None, "basis": None},
+        {"power_w": 3.0, "power_coverage": 0.5},
+        {"power_w": 3.0, "power_gap_s": 18.0},
+    ],
+    ids=["no reading", "a node offline", "mostly unread"],
+)
+def test_time_with_missing_readings_is_left_out(changes):
+    saving = saving_of([e._replace(**changes) if i % 10 > 6 else e for i, e in enumerate(trial())])
+    assert abs(saving.saved_w - 1.5) < saving.ci95_w < 0.1
+    assert "72 of 192 intervals, for missing readings" in notes(saving)
+
+
+def test_a_node_that_is_always_offline_leaves_the_rest_to_compare():
+    saving = saving_of([each._replace(power_coverage=0.75) for each in trial()])
+    assert saving.saved_w == saving_of(trial()).saved_w
+    assert "75% of the nodes" in notes(saving)
+
+
+@pytest.mark.parametrize("factor", [0.01, 100])
+def test_wild_readings_are_left_out_and_owned_up_to(factor):
+    intervals = trial()
+    for index in (15, 77, 204):
+        intervals[index] = intervals[index]._replace(power_w=intervals[index].power_w * factor)
+    saving = saving_of(intervals)
+    assert abs(saving.saved_w - 1.5) < saving.ci95_w < 0.1
+    assert "wild power reading: 3 of the intervals. With them, the saving is" in notes(saving)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"target_ms": 99.0}, {"policy": "pid"}, {"setup": "other"}, {"basis": "modelled"}]
+)
+def test_only_the_newest_settings_count(changes):
+    earlier = [each._replace(**changes) for each in trial(saved_w=3)]
+    later = [each._replace(block=each.block + 24) for each in trial(seed=1)]
+    saving = saving_of(earlier + later)
+    assert saving.saved_w == saving_of(later).saved_w
+    assert "another policy, target" in notes(saving)
+
+
+def test_it_says_when_it_is_too_early():
+    apart = [interval(e.arm, e.block, 10 if e.arm == "policy" else 90) for e in trial()]
+    for intervals in (trial()[:1], trial(blocks=1), trial(blocks=8), apart):
+        saving = saving_of(intervals)
+        assert (saving.method, saving.saved_w, saving.ci95_w) == ("trial", None, None)
+        assert "too early to tell" in notes(saving)
+
+
+def test_without_a_trial_it_estimates_at_the_loads_that_were_watched():
+    watched = [interval("baseline", None, 20 + step % 40) for step in range(200)]
+    governed = [interval("policy", None, 40 + step % 60) for step in range(180)]
+    saving = saving_of([each._replace(target_ms=10.0) for each in watched] + governed)
+    assert (saving.method, saving.blocks, saving.baseline_qsr) == ("estimate", None, 1)
+    assert saving.saved_w == pytest.approx(1.5, abs=0.001)
+    assert saving.duration_s == pytest.approx(20 * 66)
+    assert "This is an estimate" in notes(saving)
+    assert "loads that were never watched" in notes(saving)
+    assert "too early" in notes(saving_of(watched[:5] + governed))
+
+
+@pytest.mark.parametrize("arms", [[], ["policy"], ["baseline"]])
+def test_with_nothing_to_compare_it_says_what_to_do(arms):
+    saving = saving_of([interval(arm, None, 50) for arm in arms * 50])
+    assert (saving.method, saving.saved_w) == (None, None)
+    assert 'set mode = "trial"' in notes(saving)
+
+
+def output(*words):
+    return CliRunner().invoke(command, list(map(str, words)), catch_exceptions=False).output
+
+
+def test_the_command_takes_a_state_file_or_a_configuration(tmp_path):
+    path = state_file(tmp_path / "state.db", [each._asdict() for each in trial()])
+    text = output(path)
+    assert all(part in text for part in ("saved 1.5", "own governor, by a trial", "measured"))
+    services = "".join(
+        f'[[service]]\nname = "{name}"\ntarget_ms = 80\nnodes = ["{name}"]\n'
+        f'haproxy = {{ socket = "s", frontend = "{name}", backend = "{name}" }}\n'
+        for name in ("blog", "new")
+    )
+    (tmp_path / "c.toml").write_text(services)
+    blog, new = json.loads(output(tmp_path / "c.toml", "--json"))["services"]
+    assert blog["saved_w"] == saving_of(trial()).saved_w
+    keys = "name baseline method saved_w ci95_w saved_kwh qsr baseline_qsr basis"
+    assert set(keys.split()) <= set(blog) == set(new)
+    assert (new["name"], new["saved_w"]) == ("new", None)
+
+
+def test_the_command_reads_format_1(tmp_path):
+    path = shutil.copy(REPOSITORY / "tests/data/state_format_1.db", tmp_path)
+    blog, shop = json.loads(output(path, "--json"))["services"]
+    assert (blog["qsr"], blog["saved_w"], shop["name"]) == (32 / 35, None, "shop")
+
+
+@pytest.mark.parametrize("changes", [{"power_w": "much"}, {"duration_s": math.inf}, {"arm": "x"}])
+def test_an_impossible_value_is_reported_as_damage(tmp_path, changes):
+    path = state_file(tmp_path / "state.db", [{}, changes])
+    with pytest.raises(InputError, match=r"damaged \(interval 2 "):
+        output(path)
