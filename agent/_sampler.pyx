@@ -11,46 +11,17 @@ from cpython.pythread cimport (
 )
 from libc.math cimport NAN, ceil, fmax, isnan
 from libc.stdlib cimport calloc, free
-from posix.stat cimport fstat, struct_stat
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
-from posix.unistd cimport close, pread
+
+from joulepace.agent._polling cimport (
+    POLLIN, TEXT_BYTES, File, acquire, close_file, monotonic_s, poll, pollfd, read_text, release,
+)
 
 from joulepace.hal.rails import CounterFile, SensorFile
 from joulepace.hal.sensors.rapl import MAX_ZONE_W
 
-cdef extern from "pythread.h" nogil:
-    int acquire "PyThread_acquire_lock"(PyThread_type_lock, int)
-    void release "PyThread_release_lock"(PyThread_type_lock)
-
-cdef extern from "<fcntl.h>" nogil:
-    enum: O_RDONLY, O_CLOEXEC, O_NONBLOCK
-    int open_file "open"(const char *, int)
-
-cdef extern from "<poll.h>" nogil:
-    enum: POLLIN
-    struct pollfd:
-        int fd
-        short events
-    int poll(pollfd *, unsigned long, int)
-
-cdef enum:
-    # This is room for any 64-bit number and its newline.
-    TEXT_BYTES = 32
-
 # An idle rail's offset error can take it this far below zero.
 cdef double NOISE_W = 0.05
 cdef double ZONE_W = MAX_ZONE_W
-
-# A file stays open for this long, since opening costs several reads. A sensor that is removed or
-# replaced is noticed at once, and one whose folder has moved after this time.
-cdef double KEEP_OPEN_S = 0.25
-
-# A sensor's file, which is kept open between samples.
-cdef struct File:
-    const char *path
-    bint is_open
-    int descriptor
-    double opened_s
 
 # The state of one rail.
 cdef struct Channel:
@@ -81,35 +52,6 @@ cdef struct Channel:
     double gap_s
 
 
-cdef void close_file(File *file) noexcept nogil:
-    if file.is_open:
-        close(file.descriptor)
-        file.is_open = False
-
-
-cdef Py_ssize_t read_text(File *file, char *text, double now_s) noexcept nogil:
-    """Read the file from its start into `text`, and return the length, or -1 on failure."""
-    cdef struct_stat status
-    cdef Py_ssize_t size
-    if file.is_open and not (
-        0 <= now_s - file.opened_s < KEEP_OPEN_S
-        and fstat(file.descriptor, &status) == 0
-        and status.st_nlink > 0
-    ):
-        close_file(file)
-    if not file.is_open:
-        file.descriptor = open_file(file.path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)
-        if file.descriptor < 0:
-            return -1
-        file.is_open = True
-        file.opened_s = now_s
-    # At offset 0, sysfs asks the driver afresh. A removed attribute keeps its link, and fails here.
-    size = pread(file.descriptor, text, TEXT_BYTES, 0)
-    if size < 0:
-        close_file(file)
-    return size
-
-
 cdef double read_number(File *file, bint may_be_negative, double now_s) noexcept nogil:
     """Return the plain decimal in the file, or NaN if it holds anything else.
 
@@ -119,7 +61,7 @@ cdef double read_number(File *file, bint may_be_negative, double now_s) noexcept
     cdef Py_ssize_t size, index
     cdef double value = 0, scale = 1
     cdef bint after_point = False, has_digit = False
-    size = read_text(file, text, now_s)
+    size = read_text(file, text, TEXT_BYTES, now_s)
     if not 0 < size < TEXT_BYTES:
         return NAN
     while size > 0 and text[size - 1] in b" \r\n":
@@ -137,13 +79,6 @@ cdef double read_number(File *file, bint may_be_negative, double now_s) noexcept
         else:
             return NAN
     return value / scale if has_digit else NAN
-
-
-cdef double monotonic_s() noexcept nogil:
-    """Return the monotonic time, here so that the sampler needs no other compiled module."""
-    cdef timespec now
-    clock_gettime(CLOCK_MONOTONIC, &now)
-    return now.tv_sec + 1e-9 * now.tv_nsec
 
 
 cdef double counted_j(Channel *channel, double step_s) noexcept nogil:
@@ -175,7 +110,6 @@ cdef class Sampler:
     cdef list buffers
 
     def __cinit__(self, rails, double period_s, double max_step_s, double max_power_w):
-        cdef const float[::1] cell
         cdef Channel *channel
         self.count = len(rails)
         self.channels = <Channel *> calloc(self.count + 1, sizeof(Channel))
@@ -205,9 +139,9 @@ cdef class Sampler:
                 channel.per_unit = source.joules_per_unit
                 channel.range_units = source.range_units
             else:
-                cell = source.memory
-                self.buffers.append(cell)
-                channel.cell = &cell[0]
+                # A typed memoryview would double the module's size. The array never grows.
+                self.buffers.append(source.memory)
+                channel.cell = <const float *> <size_t> source.memory.buffer_info()[0]
 
     def __dealloc__(self):
         cdef int index

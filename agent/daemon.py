@@ -7,9 +7,11 @@ import os
 import pwd
 import signal
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from joulepace.agent.rule_follower import RuleFollower, rule_obstacle
 from joulepace.agent.saved_settings import SavedSettings
 from joulepace.agent.session import ACCEPTED, Session
 from joulepace.agent.state_dir import (
@@ -29,7 +31,7 @@ from joulepace.common.process import Waker
 from joulepace.hal import linux
 from joulepace.hal.board import Board
 from joulepace.hal.spec import BoardSpec
-from joulepace.wire.agent_messages import Goodbye, Hello
+from joulepace.wire.agent_messages import ClusterInfo, Goodbye, Hello
 from joulepace.wire.codec import MessageError
 from joulepace.wire.keys import Identity
 from joulepace.wire.node_info import Hardware
@@ -78,7 +80,11 @@ def run_agent(settings: AgentSettings) -> None:
             lock = functools.partial(cpufreq_lock, settings.root)
             if board.clusters:
                 stack.enter_context(lock())
-        lease = stack.enter_context(watched_lease(board.clusters, saved, lock))
+        clusters = describe_clusters(board, settings.spec)
+        follower = _new_follower(board, clusters, settings.root)
+        if follower:
+            stack.callback(follower.close)
+        lease = stack.enter_context(watched_lease(board.clusters, saved, lock, follower))
         if board.denied:
             raise JoulepaceError(f"{board.denied}. To do without it, pass --no-sensors")
         telemetry = Telemetry(board)
@@ -96,11 +102,12 @@ def run_agent(settings: AgentSettings) -> None:
             run=os.urandom(8).hex(),
             board=board.name,
             basis=board.basis,
-            clusters=describe_clusters(board, settings.spec),
+            clusters=clusters,
             workers=settings.workers,
             metered_by=settings.spec.metered_by,
             hardware=hardware if settings.workers else None,
             chunk_protocol=CHUNK_PROTOCOL,
+            follows_rules=follower is not None,
         )
         mock_cores = []
         if settings.mock and settings.workers:
@@ -145,6 +152,13 @@ def _open_board(settings: AgentSettings, state_dir: Path) -> Board:
         if problem is not board.denied:
             log.warning("%s", problem)
     return board
+
+
+def _new_follower(board: Board, clusters: Sequence[ClusterInfo], root: Path) -> RuleFollower | None:
+    if obstacle := rule_obstacle(board, clusters):
+        log.info("it cannot follow a speed rule, since %s", obstacle)
+        return None
+    return RuleFollower(board, clusters, root)
 
 
 def _mock_cores(board: Board, spec: BoardSpec, hardware: Hardware, fd: int) -> list[MockCoreSpec]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from joulepace.agent.measurement import measuring
+from joulepace.agent.rule_follower import rule_obstacle
 from joulepace.agent.saved_settings import SavedSettings
 from joulepace.agent.topology import describe_clusters
 from joulepace.board_configs import BoardChoice
@@ -31,7 +32,7 @@ class ClusterFinding:
     driver: str | None
     # How a frequency would be set.
     method: str
-    # Whether a policy picks its frequency. If not, it is held at its top.
+    # Whether a policy picks its frequency. If not, it runs at its top whenever it has work.
     steered: bool
 
 
@@ -60,6 +61,8 @@ class Diagnosis:
     rails: list[RailFinding]
     temperature_c: float | None
     problems: list[str]
+    # Why an agent could not follow a speed rule here, or None if it could.
+    rule_obstacle: str | None
 
 
 def diagnose(root: Path, choice: BoardChoice, state_dir: Path) -> Diagnosis:
@@ -77,6 +80,7 @@ def diagnose(root: Path, choice: BoardChoice, state_dir: Path) -> Diagnosis:
         if board.rails:
             time.sleep(WATCH_S)
     others = [*checkup(root, choice.spec, clusters), *_lease_problems(root, state_dir)]
+    infos = describe_clusters(board, choice.spec)
     return Diagnosis(
         board=choice.board,
         model=board.name,
@@ -91,7 +95,7 @@ def diagnose(root: Path, choice: BoardChoice, state_dir: Path) -> Diagnosis:
                 cluster.method(),
                 info.actions_khz is not None,
             )
-            for cluster, info in zip(clusters, describe_clusters(board, choice.spec), strict=False)
+            for cluster, info in zip(clusters, infos, strict=False)
         ],
         basis=board.basis,
         power_w=measurement.power_w,
@@ -101,6 +105,7 @@ def diagnose(root: Path, choice: BoardChoice, state_dir: Path) -> Diagnosis:
         ],
         temperature_c=board.temperature_c(),
         problems=[*map(str, board.frequency_problems), *measurement.problems, *map(str, others)],
+        rule_obstacle=rule_obstacle(board, infos),
     )
 
 

@@ -3,11 +3,14 @@
 import contextlib
 import functools
 import logging
+import time
 from collections.abc import Callable, Mapping, Sequence
 
+from joulepace.agent.rule_follower import RuleFollower, RuleSummary
 from joulepace.agent.saved_settings import SavedSettings, SettingsByCluster
-from joulepace.hal.board import Cluster
+from joulepace.hal.board import Cluster, Handover, round_up
 from joulepace.hal.sysfs import HardwareError
+from joulepace.wire.speed_rule import SpeedRule
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
 log = logging.getLogger(__name__)
@@ -33,6 +36,9 @@ class Lease:
 
     `on_renewal` is called by `hold` before any cluster is written. It may raise `HardwareError`,
     which is reported as a problem and does not stop the writes.
+
+    With a `follower`, a lease can hand the clusters to a rule. The follower writes only from the
+    end of `hold` until the next call, and for `silence_s` at most.
     """
 
     def __init__(
@@ -40,12 +46,14 @@ class Lease:
         clusters: Sequence[Cluster],
         saved: SavedSettings,
         on_renewal: Callable[[Timeouts], None] = lambda timeouts: None,
+        follower: RuleFollower | None = None,
     ) -> None:
         self.held = False
         self.problems: list[str] = []
         self._clusters = {f"cpu{cluster.cpus[0]}": cluster for cluster in clusters}
         self._saved = saved
         self._on_renewal = on_renewal
+        self._follower = follower
         self._pending_restore: SettingsByCluster = {}
 
     @property
@@ -67,8 +75,19 @@ class Lease:
             self._store(self._pending_restore)
         return {key: found[key] for key in found if key not in self._pending_restore}
 
-    def hold(self, freqs_khz: Sequence[int], timeouts: Timeouts = DEFAULT_TIMEOUTS) -> None:
-        """Set one frequency for each cluster, to be renewed within `timeouts.silence_s`."""
+    def hold(
+        self,
+        freqs_khz: Sequence[int],
+        timeouts: Timeouts = DEFAULT_TIMEOUTS,
+        rule: SpeedRule | None = None,
+        rule_freqs_khz: Sequence[int] | None = None,
+    ) -> None:
+        """Set one frequency for each cluster, to be renewed within `timeouts.silence_s`.
+
+        With a follower, `rule` takes the place of the frequencies.
+        """
+        # This comes before the watchdog's renewal, so that the follower always stops first.
+        deadline_s = time.monotonic() + timeouts.silence_s
         online = {key: cluster for key, cluster in self._clusters.items() if cluster.is_online()}
         failures = self._save_settings(online)
         warnings = []
@@ -76,15 +95,34 @@ class Lease:
             self._on_renewal(timeouts)
         except HardwareError as error:
             warnings.append(str(error))
-        for (key, cluster), freq_khz in zip(self._clusters.items(), freqs_khz, strict=True):
+        follower = self._follower if rule else None
+        if follower:
+            followed_khz = follower.pause()
+        else:
+            self._stop_follower()
+            followed_khz = [0] * len(self._clusters)
+        handovers: list[Handover | None] = [None] * len(self._clusters)
+        ordered = zip(self._clusters.items(), freqs_khz, strict=True)
+        for index, ((key, cluster), freq_khz) in enumerate(ordered):
+            if key not in online or key not in self._pending_restore:
+                continue
             try:
-                if key in online and key in self._pending_restore:
+                # A cluster that follows a rule stays where the rule has put it.
+                if not followed_khz[index]:
                     cluster.set_khz(freq_khz, functools.partial(self._save_more, key))
+                if follower and rule:
+                    handovers[index] = cluster.hand_over(
+                        followed_khz[index] or round_up(cluster.freqs_khz, freq_khz),
+                        follower.ceiling_khz(index, rule, rule_freqs_khz, freq_khz),
+                        functools.partial(follower.residency, index),
+                    )
             except HardwareError as error:
                 failures.append(str(error))
                 # Left half set, the cluster would stay at whatever speed it happened to have.
                 with contextlib.suppress(HardwareError):
                     cluster.restore(self._pending_restore[key])
+        if follower and rule:
+            follower.resume(rule, rule_freqs_khz, handovers, deadline_s)
         self.held = bool(online) and not failures
         for cluster in online.values():
             warnings += map(str, cluster.warnings())
@@ -92,6 +130,7 @@ class Lease:
 
     def release(self) -> None:
         """Restore the saved settings. What fails stays pending, for the next call or start."""
+        self._stop_follower()
         self.held = False
         still_pending, problems = self._restore(self._pending_restore)
         if still_pending != self._pending_restore:
@@ -102,6 +141,10 @@ class Lease:
                 problems.append(str(error))
         self._set_problems(problems)
 
+    def take_rule_summary(self) -> RuleSummary:
+        """Return what a rule has seen and done since the last call. It is empty without one."""
+        return self._follower.take_summary() if self._follower else RuleSummary()
+
     def restore_for_frozen_agent(self) -> None:
         """Restore the settings that another process has saved, but keep them, as it may resume."""
         pending = self._saved.load()
@@ -109,6 +152,10 @@ class Lease:
             _, problems = self._restore(pending)
             log.warning("the agent is frozen, so its watchdog has ended the lease")
             self._set_problems(problems)
+
+    def _stop_follower(self) -> None:
+        if self._follower:
+            self._follower.stop()
 
     def _restore(self, pending: SettingsByCluster) -> tuple[SettingsByCluster, list[str]]:
         """Write settings back, and return those that could not be written, with the reasons."""

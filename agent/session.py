@@ -6,7 +6,7 @@ import logging
 from joulepace.agent.lease import Lease
 from joulepace.agent.telemetry import Telemetry
 from joulepace.agent.worker_supervisor import WorkerSupervisor
-from joulepace.wire.agent_messages import Hello, Orders, Refused, Rejoin
+from joulepace.wire.agent_messages import Hello, Orders, Refused, Rejoin, Report
 from joulepace.wire.codec import Message
 from joulepace.wire.sockets import Connection
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS
@@ -84,8 +84,7 @@ class Session:
         has_worker_news = self._supervisor.poll(now_s)
         if has_worker_news or now_s >= self._send_due_s:
             if self._orders:
-                report = self._telemetry.report(self._lease.held, self._lease.problems)
-                self._link.send(dataclasses.replace(report, loans=self._supervisor.reports()))
+                self._link.send(self._report())
                 self._send_due_s = now_s + self._orders.report_period_s
             else:
                 self._link.send(self._hello)
@@ -98,6 +97,16 @@ class Session:
             log.warning("%s", warning)
         self._last_warning = warning
 
+    def _report(self) -> Report:
+        rule = self._lease.take_rule_summary()
+        return dataclasses.replace(
+            self._telemetry.report(self._lease.held, [*self._lease.problems, *rule.problems]),
+            loans=self._supervisor.reports(),
+            run_queue=rule.run_queue,
+            mean_khz=rule.mean_khz,
+            is_capped=rule.is_capped,
+        )
+
     def _expire_lease(self, now_s: float) -> None:
         if self._lease.needs_restore and now_s - self._last_orders_s >= self._timeouts.silence_s:
             was_held = self._lease.held
@@ -109,7 +118,7 @@ class Session:
         if orders.freqs_khz is None:
             self._lease.release()
         elif len(orders.freqs_khz) == len(self._hello.clusters):
-            self._lease.hold(orders.freqs_khz, orders.timeouts)
+            self._lease.hold(orders.freqs_khz, orders.timeouts, orders.rule, orders.rule_freqs_khz)
         else:
             self.warn_once("ignoring orders that do not have one frequency for each cluster")
             return

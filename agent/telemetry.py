@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from joulepace.agent.sampling import MAX_STEP_S, Totals, feeding, new_sampler, read_totals, sampling
 from joulepace.common.schema import as_text
-from joulepace.hal.board import Board, utilisation
+from joulepace.hal.board import Board, niced_share, utilisation
 from joulepace.hal.rails import Rail
 from joulepace.wire.agent_messages import MeterReport, RailReport, Report
 
@@ -46,6 +46,7 @@ class Telemetry:
             for rail, old, new in zip(board.rails, self._totals, totals, strict=True)
         ]
         shares = map(utilisation, self._cpu_times, cpu_times)
+        niced = tuple(map(niced_share, self._cpu_times, cpu_times))
         self._totals = totals
         self._cpu_times = cpu_times
         counted = [reading for reading in readings if reading.rail.counted]
@@ -76,6 +77,7 @@ class Telemetry:
             problems=tuple(as_text(problem) for problem in problems),
             refresh_s=_refresh_s(counted),
             metered=tuple(_for_other_nodes(readings)),
+            niced=niced,
         )
 
 

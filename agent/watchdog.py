@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from joulepace.agent.lease import Lease
+from joulepace.agent.rule_follower import RuleFollower
 from joulepace.agent.saved_settings import SavedSettings
 from joulepace.common.errors import JoulepaceError
 from joulepace.common.process import STOP_SIGNALS
@@ -77,7 +78,10 @@ class _Watchdog:
 
 @contextlib.contextmanager
 def watched_lease(
-    clusters: Sequence[Cluster], saved: SavedSettings, lock: BoardLock
+    clusters: Sequence[Cluster],
+    saved: SavedSettings,
+    lock: BoardLock,
+    follower: RuleFollower | None = None,
 ) -> Iterator[Lease]:
     """Yield a lease that has a watchdog, and release it at the end.
 
@@ -85,7 +89,7 @@ def watched_lease(
     must not have started a thread yet.
     """
     with contextlib.closing(_Watchdog(clusters, saved, lock)) as watchdog:
-        lease = Lease(clusters, saved, watchdog.renew)
+        lease = Lease(clusters, saved, watchdog.renew, follower)
         lease.recover()
         try:
             yield lease

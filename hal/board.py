@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from joulepace.hal.rails import Feed, Rail
@@ -9,9 +10,29 @@ from joulepace.hal.sysfs import Problem
 
 # A callback that adds to the saved settings on disk, or raises `HardwareError`.
 SaveMore = Callable[[Mapping[str, str]], None]
-# Two counters for each frequency in kHz: the work done at it, and the time spent at it. Each has
-# any one unit. The work stays zero where it is not known.
-Residency = Mapping[int, tuple[float, float]]
+
+
+class Residency(NamedTuple):
+    """How a cluster's work and time were spread over its frequencies."""
+
+    # For each frequency in kHz, these count the work done at it and the time spent at it.
+    counters: Mapping[int, tuple[float, float]]
+    # Whether the work is the cores' mean busy time. If not, it is in any unit, or zero if unknown.
+    is_busy_time: bool = False
+
+
+class Handover(NamedTuple):
+    """What compiled code needs to go on setting a cluster's frequency."""
+
+    # This is what is set, and the most that may be.
+    khz: int
+    ceiling_khz: int
+    # What is written must lie within the limits. What runs lies within the bounds, such as a cap.
+    limits_khz: tuple[int, int]
+    bounds_khz: tuple[int, int]
+    # These are `scaling_setspeed`, or the two limits. A mock has the address of its state instead.
+    paths: tuple[Path, ...] = ()
+    mock_address: int = 0
 
 
 class Cluster(Protocol):
@@ -28,7 +49,7 @@ class Cluster(Protocol):
         """Return the frequency that really runs, which a cap may hold below what was set."""
 
     def residency(self) -> Residency:
-        """Return how work and time were spread over the frequencies, or nothing if unknown."""
+        """Return what has run so far. It has no counters if that is unknown."""
 
     def save(self) -> dict[str, str]:
         """Return the current values of the settings that `set_khz` changes, without writing."""
@@ -37,6 +58,15 @@ class Cluster(Protocol):
         """Take over from the kernel's governor. The value is rounded up to one of `freqs_khz`.
 
         `save` comes first. A setting that it did not return goes to `save_more` before it changes.
+        """
+
+    def hand_over(
+        self, freq_khz: int, ceiling_khz: int, counted: Callable[[], Residency]
+    ) -> Handover:
+        """Let compiled code set the frequency, until the next `set_khz` or `restore`.
+
+        `set_khz` comes first. `freq_khz` is what was set last, and is written only if another
+        program has undone it. `counted` gives what the compiled code has set meanwhile.
         """
 
     def warnings(self) -> list[Problem]:
@@ -52,10 +82,12 @@ def round_up(freqs_khz: Sequence[int], freq_khz: int) -> int:
 
 
 class CpuTime(NamedTuple):
-    """The busy and total time of some CPUs, as two counters in any one unit."""
+    """The busy and total time of some CPUs, as counters in any one unit."""
 
     busy: float
     total: float
+    # This is the part of the busy time that was niced work.
+    niced: float = 0
 
 
 def utilisation(before: CpuTime | None, after: CpuTime | None) -> float | None:
@@ -63,6 +95,14 @@ def utilisation(before: CpuTime | None, after: CpuTime | None) -> float | None:
     if before is None or after is None or after.total <= before.total or after.busy < before.busy:
         return None
     return (after.busy - before.busy) / (after.total - before.total)
+
+
+def niced_share(before: CpuTime | None, after: CpuTime | None) -> float | None:
+    """Return the part of `utilisation` that was niced work, or None if it is unknown."""
+    busy_share = utilisation(before, after)
+    if before is None or after is None or busy_share is None:
+        return None
+    return min(max(after.niced - before.niced, 0) / (after.total - before.total), busy_share, 1.0)
 
 
 @dataclass(frozen=True)
@@ -87,3 +127,7 @@ class Board:
     power_problems: Sequence[Problem] = ()
     # The power problem, if any, of a counted sensor that only this user's rights make unreadable.
     denied: Problem | None = None
+    # Whether this user may set every cluster's frequency.
+    is_settable: bool = True
+    # This returns the number of runnable tasks, or None if they cannot be counted.
+    runnable: Callable[[], int | None] = lambda: None

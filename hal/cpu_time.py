@@ -23,13 +23,11 @@ def read_cpu_times(root: Path, groups: Iterable[Sequence[int | str]]) -> list[Cp
             label = match[1]
             ticks = [int(word) for word in match[2].split()]
             idle_and_waiting = sum(ticks[3:5])
-            by_label[label] = CpuTime(sum(ticks) - idle_and_waiting, sum(ticks))
+            by_label[label] = CpuTime(sum(ticks) - idle_and_waiting, sum(ticks), ticks[1])
     sums: list[CpuTime | None] = []
     for cpus in groups:
         online = [by_label[f"cpu{cpu}"] for cpu in cpus if f"cpu{cpu}" in by_label]
-        busy = sum(times.busy for times in online)
-        total = sum(times.total for times in online)
-        sums.append(CpuTime(busy, total) if online else None)
+        sums.append(CpuTime(*map(sum, zip(*online, strict=True))) if online else None)
     return sums
 
 
@@ -37,7 +35,11 @@ def read_runnable(root: Path) -> int | None:
     """Return the number of runnable tasks other than the caller, or None if it is unknown."""
     path = root / "proc/stat"
     match = _RUNNABLE.search(sysfs.read_text(path) or "")
-    return max(int(match[1]) - (1 if counts_reader(path) else 0), 0) if match else None
+    if not match:
+        return None
+    # A sandbox's kernel may always show zero, although the reader is running.
+    count = int(match[1]) - (1 if counts_reader(path) else 0)
+    return count if count >= 0 else None
 
 
 def counts_reader(path: Path) -> bool:
@@ -46,3 +48,13 @@ def counts_reader(path: Path) -> bool:
         return path.stat().st_dev == Path("/proc/stat").stat().st_dev
     except OSError:
         return False
+
+
+def quick_count_path(root: Path) -> Path | None:
+    """Return the kernel's `loadavg`, if that has the same count of tasks as `proc/stat`."""
+    paths = [root / "proc/stat", Path("/proc/loadavg"), Path("/proc/self")]
+    try:
+        # In a container, either file may be an imitation that is mounted over the kernel's.
+        return paths[1] if len({path.stat().st_dev for path in paths}) == 1 else None
+    except OSError:
+        return None

@@ -7,12 +7,13 @@ limits and the thermal caps stay in force.
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Literal
 
 from joulepace.hal import sysfs, thermal
-from joulepace.hal.board import Residency, SaveMore, round_up
+from joulepace.hal.board import Handover, Residency, SaveMore, round_up
+from joulepace.hal.cap_watch import CapWatch
 from joulepace.hal.cpufreq_limits import MAX, MIN, CpufreqLimits
 from joulepace.hal.sysfs import HardwareError, Problem
 
@@ -43,6 +44,7 @@ class CpufreqCluster:
         # cpuinfo_cur_freq asks the hardware, but only root may read it.
         if firmware_clock or self.driver in _FIRMWARE_DRIVERS:
             self._clock_files.reverse()
+        self._has_firmware_clock = firmware_clock
         self._is_governor_saved = False
         self._set_khz: int | None = None
         self._cap_khz: int | None = None
@@ -50,6 +52,10 @@ class CpufreqCluster:
         self._user_limits_khz: tuple[int, int] | None = None
         # The governor that another program set during the lease.
         self._foreign_governor: str | None = None
+        # These are in use while compiled code sets the frequency.
+        self._counted: Callable[[], Residency] | None = None
+        self._bounds_khz = 0, MAX_KHZ
+        self._cap_watch = CapWatch()
 
     @property
     def label(self) -> str:
@@ -76,7 +82,20 @@ class CpufreqCluster:
         return None
 
     def residency(self) -> Residency:
-        return {}
+        if counted := self._counted:
+            low_khz, high_khz = self._bounds_khz
+            counters: dict[int, tuple[float, float]] = {}
+            for set_khz, (busy_s, time_s) in counted().counters.items():
+                freq_khz = min(max(set_khz, low_khz), high_khz)
+                earlier = counters.get(freq_khz, (0, 0))
+                counters[freq_khz] = earlier[0] + busy_s, earlier[1] + time_s
+            return Residency(counters, is_busy_time=True)
+        # The kernel's statistics do not show what firmware does to the clock.
+        if self._set_khz is not None or self._has_firmware_clock:
+            return Residency({})
+        numbers = sysfs.read_ints(self.folder / "stats/time_in_state")
+        pairs = zip(numbers[::2], numbers[1::2], strict=False)
+        return Residency({freq_khz: (0, ticks) for freq_khz, ticks in pairs})
 
     def method(self) -> Literal["userspace", "limits"]:
         """Return how a frequency would be set.
@@ -122,7 +141,9 @@ class CpufreqCluster:
     def set_khz(self, freq_khz: int, save_more: SaveMore) -> None:
         freq_khz = round_up(self.freqs_khz, freq_khz)
         # The cap is read at a renewal only, since a limit that was just written may not show yet.
-        self._cap_khz = sysfs.read_int(self.folder / MAX) if freq_khz == self._set_khz else None
+        is_renewal = freq_khz == self._set_khz and not self._counted
+        self._cap_khz = sysfs.read_int(self.folder / MAX) if is_renewal else None
+        self._counted = None
         is_first = self._set_khz is None and self._user_limits_khz is None
         if is_first and not (self._is_governor_saved and self._switch_to_userspace()):
             is_throttled = thermal.is_throttling(self._root, self.cpus)
@@ -139,6 +160,41 @@ class CpufreqCluster:
             sysfs.write(self.folder / SET_SPEED, freq_khz)
         self._set_khz = freq_khz
 
+    def hand_over(
+        self, freq_khz: int, ceiling_khz: int, counted: Callable[[], Residency]
+    ) -> Handover:
+        if not self._counted:
+            self._cap_watch = CapWatch()
+        shown_khz = (
+            sysfs.read_positive(self.folder / MIN) or 0,
+            sysfs.read_positive(self.folder / MAX) or MAX_KHZ,
+        )
+        if self._user_limits_khz:
+            limits_khz = low_khz, high_khz = self._user_limits_khz
+            paths: tuple[Path, ...] = (self.folder / MIN, self.folder / MAX)
+            freq_khz = min(max(freq_khz, low_khz), high_khz)
+            cap_khz = self._cap_watch.observe(freq_khz, shown_khz[1])
+            if self._counted and shown_khz != (freq_khz, freq_khz):
+                self._limits.pin(freq_khz)
+        else:
+            limits_khz = 0, MAX_KHZ
+            low_khz, high_khz = shown_khz
+            paths = (self.folder / SET_SPEED,)
+            if (governor := self.governor()) != "userspace":
+                self._foreign_governor = governor
+                sysfs.write(self.folder / GOVERNOR, "userspace")
+            running_khz = min(max(freq_khz, low_khz), high_khz)
+            if governor != "userspace" or sysfs.read_int(paths[0]) not in (freq_khz, running_khz):
+                sysfs.write(paths[0], freq_khz)
+            # Elsewhere a measured clock says nothing of a cap: it jitters, and turbo varies.
+            clock_khz = self.current_khz() if self._has_firmware_clock else None
+            cap_khz = self._cap_watch.observe(running_khz, clock_khz or running_khz)
+        self._cap_khz = min(high_khz, cap_khz or high_khz)
+        self._bounds_khz = low_khz, self._cap_khz
+        self._set_khz = ceiling_khz
+        self._counted = counted
+        return Handover(freq_khz, ceiling_khz, limits_khz, self._bounds_khz, paths)
+
     def warnings(self) -> list[Problem]:
         if self._set_khz is None:
             return []
@@ -153,7 +209,7 @@ class CpufreqCluster:
         return problems
 
     def restore(self, saved: Mapping[str, str]) -> None:
-        self._set_khz = self._user_limits_khz = self._foreign_governor = None
+        self._set_khz = self._user_limits_khz = self._foreign_governor = self._counted = None
         self._is_governor_saved = GOVERNOR in saved
         failures = []
         try:

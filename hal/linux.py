@@ -9,7 +9,7 @@ from pathlib import Path
 
 from joulepace.hal import cpufreq, sysfs, thermal
 from joulepace.hal.board import Board
-from joulepace.hal.cpu_time import read_cpu_times
+from joulepace.hal.cpu_time import read_cpu_times, read_runnable
 from joulepace.hal.cpufreq import CpufreqCluster
 from joulepace.hal.power_model import ModelledRails
 from joulepace.hal.sensors.access import find_access_problem
@@ -80,6 +80,8 @@ def open_board(root: Path, spec: BoardSpec, *, own_sensors: bool = True) -> Boar
         frequency_problems=list(_frequency_problems(root, clusters, spec)),
         power_problems=[denied] if denied else found.problems,
         denied=denied,
+        is_settable=not any(cluster.unwritable() for cluster in clusters),
+        runnable=functools.partial(read_runnable, root),
     )
     if spec.metered_by or any(rail.counted for rail in rails):
         return board

@@ -15,7 +15,16 @@ from pathlib import Path
 
 from joulepace.common.errors import InputError
 from joulepace.hal._mock_registers import CLUSTER_BYTES, Registers
-from joulepace.hal.board import Board, CpuTime, Residency, SaveMore, round_up, utilisation
+from joulepace.hal.board import (
+    Board,
+    CpuTime,
+    Handover,
+    Residency,
+    SaveMore,
+    niced_share,
+    round_up,
+    utilisation,
+)
 from joulepace.hal.cpu_time import read_cpu_times, read_runnable
 from joulepace.hal.governors import GOVERNORS
 from joulepace.hal.power_model import PERIOD_S, ModelledRails
@@ -56,10 +65,18 @@ class MockCluster:
         return self._registers.current_khz()
 
     def residency(self) -> Residency:
-        return self._registers.residency()
+        return Residency(self._registers.residency())
 
     def set_khz(self, freq_khz: int, save_more: SaveMore | None = None) -> None:
         self._registers.request(round_up(self.freqs_khz, freq_khz))
+
+    def hand_over(
+        self, freq_khz: int, ceiling_khz: int, counted: Callable[[], Residency]
+    ) -> Handover:
+        self._registers.request(freq_khz)
+        limits_khz = 0, self.freqs_khz[-1]
+        bounds_khz = 0, self._registers.cap_khz or self.freqs_khz[-1]
+        return Handover(freq_khz, ceiling_khz, limits_khz, bounds_khz, (), self._registers.address)
 
     def warnings(self) -> list[Problem]:
         return []
@@ -138,7 +155,7 @@ class _MockFeed(Feed):
         self._clock = clock
         self._refreshed_s = self._counted_s = clock()
         self._host_time: CpuTime | None = None
-        self._host_busy_s = 0.0
+        self._host_busy_s = self._host_niced_s = 0.0
         self._lock = threading.Lock()
         self.model = ModelledRails(spec, self.clusters, self.cpu_times)
 
@@ -154,14 +171,23 @@ class _MockFeed(Feed):
             [host_time] = read_cpu_times(self._root, [[""]])
             busy_share = utilisation(self._host_time, host_time) or 0.0
             self._host_busy_s += busy_share * (now_s - self._counted_s)
+            niced = niced_share(self._host_time, host_time) or 0.0
+            self._host_niced_s += niced * (now_s - self._counted_s)
             self._host_time = host_time
         self._counted_s = now_s
         return [
             CpuTime(
-                (work or 0.0) + self._host_busy_s * len(cluster.cpus), now_s * len(cluster.cpus)
+                (work or 0.0) + self._host_busy_s * len(cluster.cpus),
+                now_s * len(cluster.cpus),
+                self._host_niced_s * len(cluster.cpus),
             )
             for cluster, work in zip(self.clusters, work_core_s, strict=True)
         ]
+
+    def runnable(self) -> int | None:
+        """Return the tasks that back ends have published, or failing that the host's."""
+        counts = [count for cluster in self.clusters if (count := cluster.runnable) is not None]
+        return sum(counts) if counts else read_runnable(self._root)
 
     def refresh(self, now_s: float) -> None:
         is_fed = any(cluster.runnable is not None for cluster in self.clusters)
@@ -189,4 +215,5 @@ def open_mock_board(
         cpu_times=feed.cpu_times,
         temperature_c=lambda: feed.temperature_c,
         feeds=[feed],
+        runnable=feed.runnable,
     )

@@ -31,23 +31,27 @@ def _mean_power_w(
     Work costs more at a high frequency, and a governor or a rule puts most of it there. So the
     power of the work is weighted by the work, and only the power at rest by the time.
     """
+    if not before.counters or before.is_busy_time != after.is_busy_time:
+        return None
     work = time = rest_by_time = busy_by_time = busy_by_work = 0.0
-    for freq_khz, counters in after.items():
-        old = before.get(freq_khz, (0, 0))
+    for freq_khz, counters in after.counters.items():
+        old = before.counters.get(freq_khz, (0, 0))
         if counters != old:
             own_work, own_time = counters[0] - old[0], counters[1] - old[1]
             if own_work < 0 or own_time < 0:
                 return None
             rest_w = cluster_power_w(spec, freq_khz, 0)
-            busy_w = cluster_power_w(spec, freq_khz, busy_share) - rest_w
+            busy_w = cluster_power_w(spec, freq_khz, 1) - rest_w
             work += own_work
             time += own_time
             rest_by_time += own_time * rest_w
             busy_by_time += own_time * busy_w
             busy_by_work += own_work * busy_w
-    if not time:
+    if not time or not before.counters.keys() <= after.counters.keys():
         return None
-    return rest_by_time / time + (busy_by_work / work if work else busy_by_time / time)
+    if after.is_busy_time:
+        return (rest_by_time + busy_by_work) / time
+    return rest_by_time / time + busy_share * (busy_by_work / work if work else busy_by_time / time)
 
 
 class ModelledRails(Feed):
@@ -67,6 +71,7 @@ class ModelledRails(Feed):
         self._cpu_times = cpu_times
         self._before: Sequence[CpuTime | None] | None = None
         self._residencies: list[Residency] = []
+        self._powers_w: list[float | None] = [None] * len(self._clusters)
         self._constant_w = {**spec.constant_rails_w, BASE_RAIL: spec.base_w}
         names = [*(known.name for _, known in self._clusters), *self._constant_w]
         self._cells = {name: Cell() for name in names}
@@ -84,11 +89,16 @@ class ModelledRails(Feed):
             return
         powers_w = dict.fromkeys(self._cells, 0.0) | self._constant_w
         for index, (cluster, known) in enumerate(self._clusters):
+            old, new = earlier[index], self._residencies[index]
             power_w = None
-            if (busy_share := utilisation(before[index], self._before[index])) is not None:
-                power_w = _mean_power_w(known, earlier[index], self._residencies[index], busy_share)
+            if new.is_busy_time and new == old:
+                # A rule's period can be longer than ours.
+                power_w = self._powers_w[index]
+            elif (busy_share := utilisation(before[index], self._before[index])) is not None:
+                power_w = _mean_power_w(known, old, new, busy_share)
                 if power_w is None and (freq_khz := cluster.current_khz()):
                     power_w = cluster_power_w(known, freq_khz, busy_share)
+            self._powers_w[index] = power_w
             if power_w is not None:
                 # On x86, each CPU of the file's cluster is a policy of its own.
                 powers_w[known.name] += power_w * len(cluster.cpus) / len(known.cpus)

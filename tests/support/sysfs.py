@@ -16,8 +16,10 @@ def put(path, value):
 class Tree:
     """The `sys` and `proc` folders of an Odroid, under `root`."""
 
-    def __init__(self, root, board="xu3"):
+    def __init__(self, root, board="xu3", runnable=None):
+        """With a count of `runnable` tasks, an agent can follow a rule here."""
         self.root = root
+        self._runnable = runnable
         self.cpufreq = root / "sys/devices/system/cpu/cpufreq"
         put(
             root / "proc/device-tree/compatible", f"hardkernel,odroid-{board}\0samsung,exynos5800\0"
@@ -73,11 +75,11 @@ class Tree:
         (self.root / "sys/bus/i2c/devices" / device).mkdir(parents=True)
         (folder / "device").symlink_to(f"../../../bus/i2c/devices/{device}")
 
-    def run(self, seconds, busy_share):
+    def run(self, seconds, busy_share, little_share=0):
         """Let time pass, with the big cluster this busy."""
         lines = []
         for first, ticks in self._ticks.items():
-            busy = round(100 * seconds * busy_share) if first == 4 else 0
+            busy = round(100 * seconds * (busy_share if first == 4 else little_share))
             ticks[0] += busy
             ticks[1] += round(100 * seconds) - busy
             lines += [f"cpu{first + n} {ticks[0]} 0 0 {ticks[1]} 0 0 0 0 0 0" for n in range(4)]
@@ -85,7 +87,14 @@ class Tree:
             if self.read(first, "scaling_governor") == "userspace":
                 freq_khz = min(freq_khz, int(self.read(first, "scaling_setspeed")))
             put(self.policy(first) / "scaling_cur_freq", freq_khz)
-        put(self.root / "proc/stat", "\n".join([*lines, "intr 1 2 3", "ctxt 4"]))
+        self._stat_lines = [*lines, "intr 1 2 3", "ctxt 4"]
+        self.set_runnable(self._runnable)
+
+    def set_runnable(self, count):
+        """Show this many runnable tasks, or with None no count at all."""
+        self._runnable = count
+        counts = [] if count is None else [f"procs_running {count}", "procs_blocked 0"]
+        put(self.root / "proc/stat", "\n".join([*self._stat_lines, *counts]))
 
     def snapshot(self):
         """Return the contents of every file, by its path."""

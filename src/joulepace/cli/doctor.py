@@ -49,12 +49,17 @@ def _hardware_lines(diagnosis: Diagnosis) -> Iterator[str]:
     alike: dict[str, list[int]] = {}
     for cluster in diagnosis.clusters:
         span = f"{cluster.freqs_khz[0] / 1000:g} to {cluster.freqs_khz[-1] / 1000:g} MHz"
-        role = "steered" if cluster.steered else "held at its top"
+        unsteered = "held at its top" if diagnosis.rule_obstacle else "slowed while idle"
+        role = "steered" if cluster.steered else unsteered
         method = _METHODS[cluster.method]
         text = f"{span}, {cluster.driver}, {cluster.governor}; to be {role} by {method}"
         alike.setdefault(text, []).extend(cluster.cpus)
     for text, cpus in alike.items():
         yield f"  CPU {cpu_list(cpus)}: {text}"
+    if diagnosis.rule_obstacle:
+        yield f"Speed rule: cannot be followed, since {diagnosis.rule_obstacle}"
+    else:
+        yield "Speed rule: can be followed"
 
 
 def _power_lines(diagnosis: Diagnosis) -> Iterator[str]:

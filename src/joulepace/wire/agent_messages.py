@@ -105,7 +105,8 @@ class Report(Message):
     # The part of each cluster's utilisation that was niced work.
     niced: tuple[Share | None, ...] = ()
     # While it follows a rule, these cover the time since the last report. The frequency is the mean
-    # of what the rule has set, weighted by the tasks that ran at it, or by time if there were none.
+    # of what the rule has set, within any cap, weighted by the tasks that ran at it, or by time if
+    # there were none.
     run_queue: RunQueue | None = None
     mean_khz: Khz | None = None
     # Whether heat or a limit holds a steered cluster below the rule's ceiling.
