@@ -39,7 +39,7 @@ chaos: $(VENV)/installed-dev
 # Needs: apt-get install qemu-user-static gcc-arm-linux-gnueabihf libc6-dev-armhf-cross
 test-arm: $(VENV)/installed-dev $(ARM)/python arm-wheel
 	HOST_PYTHON=$(BIN)/python tests/arm/prepare.sh install $(ARM)
-	$(ARM)/python -P -m pytest -p no:cacheprovider tests/hal tests/agent/test_sampler.py tests/wire/test_codec.py
+	$(ARM)/python -P -m pytest -p no:cacheprovider tests/hal tests/agent/test_sampler.py tests/agent/test_rule.py tests/wire/test_codec.py
 	JOULEPACE_ARM=$(abspath $(ARM)) $(BIN)/pytest tests/arm $(PYTEST_ARGS)
 
 $(ARM)/python: tests/arm/prepare.sh | $(BIN)/pip

@@ -64,7 +64,7 @@ cdef class RuleLoop:
     cdef bint counts_work, needs_ticks, is_closed
     cdef RuleValues rule
     cdef FreqTable allowed
-    # The deadline is zero during a pause. The other times are NaN until there is one.
+    # The deadline has passed during a pause. The other times are NaN until there is one.
     cdef double deadline_s, stepped_s, blind_s
     cdef double slowing_due_s, ticks_due_s
     cdef double smoothed, wanted_khz
@@ -123,7 +123,7 @@ cdef class RuleLoop:
     def pause(self):
         """Stop writing, and return the frequency that it has set for each cluster, or zero."""
         self.take_lock()
-        self.deadline_s = 0
+        self.deadline_s = -INFINITY
         release(self.lock)
         return [self.clusters[index].khz for index in range(self.count)]
 
@@ -131,7 +131,8 @@ cdef class RuleLoop:
         """Pause, and forget all that the next rule must not inherit."""
         cdef int index
         self.take_lock()
-        self.deadline_s = self.smoothed = self.slowing_due_s = self.ticks_due_s = 0
+        self.deadline_s = self.slowing_due_s = self.ticks_due_s = -INFINITY
+        self.smoothed = 0
         self.stepped_s = self.blind_s = self.wanted_khz = NAN
         self.tasks = self.stat.unfinished = UNKNOWN
         memset(&self.sums, 0, sizeof(Sums))
@@ -155,7 +156,7 @@ cdef class RuleLoop:
             cluster = &self.clusters[index]
             cluster.is_held = handover is not None
             cluster.khz = cluster.files.error = 0
-            cluster.retry_s = 0
+            cluster.retry_s = -INFINITY
             if handover is None:
                 continue
             cluster.khz = handover.khz

@@ -50,7 +50,8 @@ def _mean_power_w(
     if not time or not before.counters.keys() <= after.counters.keys():
         return None
     if after.is_busy_time:
-        return (rest_by_time + busy_by_work) / time
+        # Ticks are coarse, so the work may pass the time a little. A backlog of them may not count.
+        return rest_by_time / time + busy_by_work / max(time, work / 2)
     return rest_by_time / time + busy_share * (busy_by_work / work if work else busy_by_time / time)
 
 

@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from agent_cost import agent
+from agent_cost import agent, agent_with_rule
 from controller_cost import controller
 from decision_cost import decisions
 from intake_cost import intake
@@ -17,6 +17,8 @@ if __name__ == "__main__":
     parts = {
         "sampler": sampler,
         "agent": partial(agent, options.agent_seconds),
+        "rule": partial(agent_with_rule, options.agent_seconds),
+        "server-rule": partial(agent_with_rule, options.agent_seconds, is_server=True),
         "controller": controller,
         "decisions": decisions,
         "intake": intake,
