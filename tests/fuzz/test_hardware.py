@@ -48,7 +48,10 @@ def test_what_the_kernel_would_not_print_is_no_number(folder, text):
 def test_cpu_time_with_as_many_columns_as_any_kernel_has(folder, ticks):
     put(folder / "proc/stat", f"cpu  1 1 1 1\ncpu3 {' '.join(map(str, ticks))}\nintr 5 6 7 8")
     total = sum(ticks[:8])
-    assert read_cpu_times(folder, [[3], [4]]) == [CpuTime(total - sum(ticks[3:5]), total), None]
+    assert read_cpu_times(folder, [[3], [4]]) == [
+        CpuTime(total - sum(ticks[3:5]), total, ticks[1]),
+        None,
+    ]
 
 
 @pytest.fixture(scope="module")

@@ -65,8 +65,8 @@ def test_amd_has_its_temperature_in_hwmon(tree):
 def test_waiting_is_idle_and_guests_count_once(tmp_path):
     put(tmp_path / "proc/stat", "cpu0 10 1 2 50 7 3 4 5 9 1\ncpu1 1 0 0 9\ncpu2 x")
     assert read_cpu_times(tmp_path, [[0], [0, 1, 7], [2]]) == [
-        CpuTime(25, 82),
-        CpuTime(26, 92),
+        CpuTime(25, 82, 1),
+        CpuTime(26, 92, 1),
         None,
     ]
 
