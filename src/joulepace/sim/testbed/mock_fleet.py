@@ -111,7 +111,7 @@ class MockFleet:
             "policy": FULL_SPEED if is_watching else policy,
         }
         tables: list[_Table] = [
-            ("", {"listen": self._endpoint}),
+            ("", {"listen": self._endpoint, "state": f"{policy}.db"}),
             ("[[service]]", {**own_keys, **service}),
             ("[service.haproxy]", {**haproxy, "log": log}),
         ]
