@@ -30,7 +30,7 @@ class MockServer:
         self._cluster = big_cluster(state_dir)
         self._server: ServerModel[asyncio.Event] = ServerModel(cost, rng, time.monotonic())
         self._cost = cost
-        self._residency = self._cluster.residency()
+        self._residency = self._cluster.residency().counters
         self._timer: asyncio.TimerHandle | None = None
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -65,7 +65,7 @@ class MockServer:
 
     def _take_steady_khz(self) -> float:
         """Return the frequency since the last call, in which a governor may have run several."""
-        before, self._residency = self._residency, self._cluster.residency()
+        before, self._residency = self._residency, self._cluster.residency().counters
         spans_s = {
             khz: span_s
             for khz, (_, time_s) in self._residency.items()
