@@ -72,7 +72,10 @@ def calculate_saving(name: str, intervals: Sequence[IntervalRecord]) -> Saving:
             "statistic, set of nodes or basis than the newest.",
         )
     if trial := [each for each in kept if each.block]:
-        return _from_trial(saving, trial)
+        by_trial = _from_trial(saving, trial)
+        # A trial that was given up early still leaves its baseline as watched time.
+        if by_trial.saved_w is not None or kept[-1].block:
+            return by_trial
     governed, watched = _by_arm(kept)
     if governed and watched:
         return _from_watched_time(saving, kept)

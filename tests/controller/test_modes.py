@@ -16,9 +16,13 @@ from joulepace.controller.sources.haproxy.source import HaproxySettings
 from joulepace.controller.store.database import open_store
 from joulepace.controller.store.energy_ledger import EnergyLedger
 from joulepace.controller.store.interval_reader import read_intervals
-from joulepace.wire.agent_messages import Report
+from joulepace.controller.web.metrics import render
+from joulepace.controller.web.snapshot import Snapshot
+from joulepace.wire.agent_messages import Orders, Report
+from joulepace.wire.status import Status
 
 from support.controller import hello
+from support.web import samples
 
 CONFIG = ServiceConfig(
     name="blog", target_ms=80.0, nodes=("n",), haproxy=HaproxySettings("s", "f", "b")
@@ -32,10 +36,11 @@ def store(tmp_path):
 
 
 class Bench:
-    def __init__(self, store, watch_only=False, **changes):
+    def __init__(self, store, watch_only=False, follows_rules=False, **changes):
         config = dataclasses.replace(CONFIG, **changes)
         self._fleet = Fleet(config.nodes, EnergyLedger())
-        self._node = self._fleet.greet(b"route", hello("n"), 0)
+        greeting = dataclasses.replace(hello("n"), follows_rules=follows_rules)
+        self._node = self._fleet.greet(b"route", greeting, 0)
         self._store = store
         nodes = list(self._fleet.nodes.values())
         self.service = Service(config, nodes, store, Random(0), watch_only)
@@ -62,6 +67,13 @@ class Bench:
     def reload(self, **changes):
         self.service.reconfigure(dataclasses.replace(self.service.config, **changes))
         return self.service.status()
+
+    def metrics(self):
+        request = self.service.request_for(self._node)
+        self._node.record_orders(Orders(request.freqs_khz, 1.0, rule=request.rule), self._now_s)
+        node = self._node.status("blog", self._fleet.ledger)
+        status = Status((node,), (self.service.status(),), {}, ())
+        return samples(render(Snapshot(0.0, status, {"blog": self.service.detail()}, {})).decode())
 
     def stored(self):
         with read_intervals(self._store.path) as reader:
@@ -125,10 +137,21 @@ def test_the_default_policy_hands_back_says_so_and_tries_again(store, caplog):
     assert "missed the target in 4 of 4 intervals" in status.reason
     assert status.problems == (f"handed back: {status.reason}",)
     assert status.problems[0] in caplog.text
+    metrics = bench.metrics()
+    assert metrics["service_mode", "handed-back", "blog"] == 1
+    assert metrics["service_latency_seconds", "blog"] == 0.03
     status = bench.run(29)
     assert (status.mode, status.problems) == ("governing", ())
     assert "takes over again, as the wait is over" in caplog.text
     assert {each.arm for each in bench.stored()} == {"policy"}
+
+
+@pytest.mark.parametrize("follows_rules", [False, True])
+def test_a_node_under_a_rule_is_not_shown_as_asked_for_one_frequency(store, follows_rules):
+    bench = Bench(store, follows_rules=follows_rules)
+    bench.run(2)
+    assert bench.service.detail().has_rules == follows_rules
+    assert (("node_asked_frequency_hertz", "big", "n") in bench.metrics()) != follows_rules
 
 
 def test_other_policies_never_hand_back(store):

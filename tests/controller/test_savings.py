@@ -163,6 +163,12 @@ def test_without_a_trial_it_estimates_at_the_loads_that_were_watched():
     assert "too early" in notes(saving_of(watched[:5] + governed))
 
 
+def test_a_trial_that_was_given_up_early_still_gives_an_estimate():
+    governed = [interval("policy", None, 20 + step) for step in range(80)]
+    assert saving_of(trial(blocks=6) + governed).method == "estimate"
+    assert saving_of(trial() + governed) == saving_of(trial())
+
+
 @pytest.mark.parametrize("arms", [[], ["policy"], ["baseline"]])
 def test_with_nothing_to_compare_it_says_what_to_do(arms):
     saving = saving_of([interval(arm, None, 50) for arm in arms * 50])
