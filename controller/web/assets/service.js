@@ -54,7 +54,8 @@ export class ServiceCard {
     const wasEmpty = !this.heat.firstChild;
     show(this.heat, !isEmpty && heatTable(map, service.target_ms));
     const nothing = map || service.mode === "waiting" ? "Nothing yet." : `The policy ${service.policy} learns nothing.`;
-    show(this.key, isEmpty ? html("p", { class: "quiet" }, nothing) : heatKey(map));
+    const notTheRule = !isEmpty && detail.has_rules && html("p", { class: "quiet" }, "This is for a node held at one frequency, and not for the rule.");
+    show(this.key, isEmpty ? html("p", { class: "quiet" }, nothing) : heatKey(map), notTheRule);
     const present = wasEmpty && this.heat.querySelector(".present");
     if (present) this.heat.scrollLeft = present.offsetLeft - this.heat.clientWidth / 2;
   }
