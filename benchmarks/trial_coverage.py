@@ -17,7 +17,7 @@ from random import Random
 from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.traffic import LatencyTarget
 from joulepace.controller.governor.trial import TrialSettings
-from joulepace.controller.savings.calculation import calculate_saving
+from joulepace.controller.savings.calculation import LEARNING_ALLOWANCE, calculate_saving
 from joulepace.controller.store.service_history import interval_record
 from joulepace.sim.service.drivers import Driver, PolicyDriver
 from joulepace.sim.service.scenario import INTERVAL_S, Scenario
@@ -28,8 +28,8 @@ LOADS = ("daily", "sudden", "bursty")
 GOVERNORS = ("ondemand", "schedutil")
 # Without a governor a released node runs at full speed, as the policy `performance` does.
 COMPARISONS = {
-    "model against a governor": ("model", GOVERNORS),
-    "the same in both arms": ("performance", (None,)),
+    "`model` against a governor": ("model", GOVERNORS),
+    "Full speed in both arms": ("performance", (None,)),
 }
 
 
@@ -58,22 +58,30 @@ def run_trial(scenario, policy, governor, seed, block_s):
     return saving, baseline_w - mean_power_w(policy_driver(), scenario.intervals)
 
 
+def held_share(told, less_share=0.0):
+    """Return the share of intervals that hold the truth, if narrowed by a share of the saving."""
+    held = [
+        abs(saving.saved_w - true_w) <= saving.ci95_w - less_share * abs(saving.saved_w)
+        for saving, true_w in told
+    ]
+    return held.count(True) / len(held)
+
+
 def summarise(label, results):
     """Print a row, and return the share of the intervals that hold the truth."""
     told = [(saving, true_w) for saving, true_w in results if saving.saved_w is not None]
-    errors_w = [saving.saved_w - true_w for saving, true_w in told]
-    held = len([1 for saving, true_w in told if abs(saving.saved_w - true_w) <= saving.ci95_w])
     if not told:
-        print(f"| {label} | {len(results)} | {len(results)} | | | | |")
+        print(f"| {label} | {len(results)} | {len(results)} |")
         return 0.0
     print(
-        f"| {label} | {len(results)} | {len(results) - len(told)} | {held / len(told):.1%} "
+        f"| {label} | {len(results)} | {len(results) - len(told)} | {held_share(told):.1%} "
+        f"| {held_share(told, LEARNING_ALLOWANCE):.1%} "
         f"| {statistics.fmean(true_w for _, true_w in told):.3f} "
-        f"| {statistics.fmean(errors_w):+.4f} "
-        f"| {statistics.median(saving.ci95_w for saving, _ in told):.4f} |",
+        f"| {statistics.fmean(saving.saved_w - true_w for saving, true_w in told):+.3f} "
+        f"| {statistics.median(saving.ci95_w for saving, _ in told):.3f} |",
         flush=True,
     )
-    return held / len(told)
+    return held_share(told)
 
 
 def main():
@@ -87,8 +95,10 @@ def main():
     workload = WORKLOADS["mobilenet"]
     target = LatencyTarget(workload.target_ms)
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.trials)
-    print("| Case | Trials | Too early | Held | True saving, W | Mean error, W | Half width, W |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| Case | Trials | Too early | Held | Held without step 7 | True saving, W "
+        "| Mean error, W | Median `ci95_w` |\n|---|---|---|---|---|---|---|---|"
+    )
     shares = []
     for label, (policy, governors) in COMPARISONS.items():
         by_load = {load: [] for load in LOADS}
@@ -100,7 +110,7 @@ def main():
             by_load[load].append(run_trial(scenario, policy, governor, seed, arguments.block_s))
         shares.append(summarise(label, [*itertools.chain(*by_load.values())]))
         for load, results in by_load.items():
-            summarise(f"of which `{load}`", results)
+            summarise(f"Of which `{load}`", results)
     return 0 if min(shares) >= GOAL else 1
 
 

@@ -22,6 +22,9 @@ STRETCH_INTERVALS = 30
 # At least this share of a trial's time must be at a load that both arms have nearly seen.
 MIN_SHARED_LOAD = 0.75
 LOAD_MARGIN = 1.25
+# What a policy has learned outlasts any block, and in a trial it learns for only part of the time.
+# In simulation that moved the saving by up to this share, by which a trial's interval is widened.
+LEARNING_ALLOWANCE = 0.02
 
 _HOW_TO_MEASURE = 'set mode = "trial" for the service, and send the controller SIGHUP'
 
@@ -104,10 +107,9 @@ def _from_trial(saving: Saving, trial: Sequence[IntervalRecord]) -> Saving:
         )
     if _shared_load(policy, baseline) < MIN_SHARED_LOAD:
         return _noted(saving, "It is too early to tell: the arms have not yet had like loads.")
-    saving = _with_comparison(saving, compare(policy, baseline, joined(policy, baseline)))
+    saving = _with_comparison(saving, _compare_blocks(policy, baseline))
     if wild := len(read) - len(policy.blocks) - len(baseline.blocks):
-        with_wild = compare(all_arms[0], all_arms[1], joined(*all_arms))
-        saving = _noted(saving, _wild_note(wild, with_wild))
+        saving = _noted(saving, _wild_note(wild, _compare_blocks(*all_arms)))
     return saving
 
 
@@ -146,6 +148,13 @@ def _from_watched_time(saving: Saving, intervals: Sequence[IntervalRecord]) -> S
     if wild := int(sum(map(np.count_nonzero, is_wild))):
         saving = _noted(saving, _wild_note(wild, _compare_stretches(governed, watched, weights_s)))
     return saving
+
+
+def _compare_blocks(policy: Readings, baseline: Readings) -> Comparison:
+    """Compare a trial's arms at the load of both together."""
+    comparison = compare(policy, baseline, joined(policy, baseline))
+    allowance_w = LEARNING_ALLOWANCE * abs(comparison.saved_w)
+    return comparison._replace(ci95_w=comparison.ci95_w + allowance_w)
 
 
 def _compare_stretches(
