@@ -107,3 +107,12 @@ def test_only_an_existing_folder_is_writable(tmp_path):
     for name in ("file", "missing"):
         with pytest.raises(InputError, match=f"--out: .*{name} is not a folder that you can write"):
             files.check_writable_folder(tmp_path / name, "--out")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "is_guess"), [("utf-8", False), ("utf-16", False), ("cp1251", True)]
+)
+def test_a_guessed_encoding_is_named_in_a_warning(tmp_path, caplog, encoding, is_guess):
+    (tmp_path / "board.toml").write_text('name = "Плата в стойке"', encoding)
+    files.read_text(tmp_path / "board.toml", 1000)
+    assert ("board.toml is not UTF-8, and was read as windows-1251" in caplog.text) is is_guess

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import errno
 import json
+import logging
 import os
 import re
 import tomllib
@@ -14,6 +15,8 @@ from typing import IO, Annotated, Any, TypeVar
 
 from joulepace.common.errors import InputError
 from joulepace.common.schema import FieldError, Rule, check, parse, whole
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -37,7 +40,7 @@ def read_text(path: Path, max_bytes: int) -> str:
     """Return the text of a user's file, however an editor has saved it, with plain newlines.
 
     UTF-8, and UTF-16 with a byte-order mark, are read exactly. Any other encoding is guessed, which
-    can go wrong when there are only a few letters to judge by.
+    can go wrong when there are only a few letters to judge by, so a warning names the guess.
     """
     # This takes 4 MB, which an agent without a board file of the user's own does not need.
     from bs4.dammit import UnicodeDammit
@@ -52,6 +55,11 @@ def read_text(path: Path, max_bytes: int) -> str:
     # chardet or charset-normalizer alone takes some short UTF-8 files for another encoding.
     # No current editor saves MacRoman, and chardet takes cp1252's sharp s for its ligature fl.
     decoded = UnicodeDammit(data, user_encodings=["utf-8"], exclude_encodings=["macroman"])
+    if not (decoded.original_encoding or "").startswith("utf"):
+        advice = "if a name in it looks wrong, save it as UTF-8"
+        log.warning(
+            "%s is not UTF-8, and was read as %s; %s", path, decoded.original_encoding, advice
+        )
     return re.sub(r"\r\n?", "\n", decoded.unicode_markup or "")
 
 
