@@ -1,7 +1,8 @@
 """Simulates the default policy beside the kernel's governors, for the table in policies.md.
 
-    python benchmarks/against_kernel.py TRACES [--seeds 5] [--first-seed 2000] [cases|readings|floor]
+    python benchmarks/against_kernel.py TRACES [--seeds 5] [--first-seed 2000] [PART]
 
+The parts are `cases`, `readings` and `floor`.
 TRACES is a folder with the NASA and Azure traces that simulation.md credits. Seeds below 1000 were
 used for tuning. The exit status is 1 if the policy misses one of its goals.
 """

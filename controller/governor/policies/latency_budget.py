@@ -14,8 +14,8 @@ DISPERSION_INDEX = 2.0
 # A safe plan has this margin. With no slow request to spare, it expects this many, and that grows
 # by the factor for each that it has.
 SAFE_Z_SCORE = 2.0
-NONE_SPARE_COUNT = 0.005
-FACTOR_PER_SPARE = 12
+NONE_SPARE_COUNT = 0.002
+FACTOR_PER_SPARE = 15
 
 
 def allowed_ms(target: LatencyTarget, so_far: Traffic, remaining: float, z_score: float) -> float:
@@ -38,11 +38,18 @@ def allowed_ms(target: LatencyTarget, so_far: Traffic, remaining: float, z_score
     return float(target_ms * (slow_share / (1 - target.percent / 100)) ** (1 / TAIL_INDEX))
 
 
-def safe_slow_share(target: LatencyTarget, so_far: Traffic, remaining: float) -> float:
-    """Return the share of `remaining` requests that can safely exceed a percentile target.
+def safe_slow_share(target: LatencyTarget, so_far: Traffic, least: float, most: float) -> float:
+    """Return the share of the remaining requests that can safely exceed a percentile target.
 
-    An interval that is lost so far gives 0.
+    There will be between `least` and `most` of them. An interval that is lost so far gives 0.
     """
+    # It is tightest just before there are enough requests for one more slow one to be allowed.
+    per_slow_request = 100 / (100 - target.percent)
+    tightest = least + (-1 - so_far.requests - least) % per_slow_request
+    return min(_safe_share(target, so_far, count) for count in (min(tightest, most), most))
+
+
+def _safe_share(target: LatencyTarget, so_far: Traffic, remaining: float) -> float:
     remaining = max(remaining, 1.0)
     requests = so_far.requests + remaining
     spare = _spare_slow_requests(target, so_far, requests)

@@ -8,6 +8,7 @@ from random import Random
 import pytest
 
 from joulepace.controller.governor.interval import NodeView
+from joulepace.controller.governor.policies import latency_budget
 from joulepace.controller.governor.policies.base import Observation, PolicyConfig
 from joulepace.controller.governor.policies.model.ceiling import Ceiling
 from joulepace.controller.governor.policies.model.latency_scale import LatencyScale
@@ -240,3 +241,14 @@ def test_background_tasks_and_limits_on_workers_and_cores(counts, requests, util
     queue, node = NodeQueue(), NodeView("a", 10**6, True, None, utilisation, 4, run_queue=counts)
     queue.observe(node, requests)
     assert (queue.background_tasks, queue.max_tasks, queue.usable_cores(node)) == expected
+
+
+def test_the_share_of_slow_requests_is_planned_for_the_tightest_count():
+    def share(least, most, **counts):
+        so_far = Traffic(Counter({int(ms[2:]): count for ms, count in counts.items()}))
+        return latency_budget.safe_slow_share(P99, so_far, least, most)
+
+    # Of 99 requests none may be slow, of 150 one, and of 10,000 a hundred.
+    assert share(10, 150) == share(99, 99) == latency_budget.NONE_SPARE_COUNT / 99
+    assert share(10, 150) < share(150, 150) < share(10_000, 10_000) < 0.01
+    assert share(50, 50, ms10=100, ms151=2) == 0

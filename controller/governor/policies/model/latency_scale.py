@@ -28,6 +28,9 @@ MAX_MEMORY_SAMPLES = 500
 MIN_TAIL_REQUESTS = 4
 # Beyond that, the share of requests above a time is taken to fall as this power of the time.
 TAIL_INDEX = 8.0
+# With fewer requests than this, a rare slow kind may not have shown yet, so the power is lower.
+WELL_KNOWN_REQUESTS = 400
+CAUTIOUS_TAIL_INDEX = 5.0
 # With hardly any requests, the median request is taken to be this many times the mean.
 ASSUMED_MEDIAN_RATIO = 1.2
 
@@ -82,12 +85,13 @@ class LatencyScale:
         above = self._counts[::-1].cumsum()
         total = float(above[-1])
         if total < 2 * MIN_TAIL_REQUESTS:
-            return float(ASSUMED_MEDIAN_RATIO * (0.5 / share) ** (1 / TAIL_INDEX))
+            return float(ASSUMED_MEDIAN_RATIO * (0.5 / share) ** (1 / CAUTIOUS_TAIL_INDEX))
         # Beyond the requests that were seen, the tail is extended by a power law.
+        index = TAIL_INDEX if total > WELL_KNOWN_REQUESTS else CAUTIOUS_TAIL_INDEX
         seen_share = max(share, MIN_TAIL_REQUESTS / total)
         bins_above = int(np.searchsorted(above, seen_share * total))
         ratio = math.exp(MAX_LOG_RATIO - bins_above * BIN_WIDTH)
-        return float(ratio * (seen_share / share) ** (1 / TAIL_INDEX))
+        return float(ratio * (seen_share / share) ** (1 / index))
 
     def export(self) -> dict[str, Any] | None:
         """Return what it has learned, in a form that JSON can hold."""

@@ -11,6 +11,7 @@ set at each sample. Neither power nor measured clocks enter into that.
 """
 
 import math
+from collections import deque
 from statistics import fmean
 from typing import Any
 
@@ -25,7 +26,7 @@ from joulepace.wire.speed_rule import SpeedRule
 # A request's time is taken to grow as this power of 1 / frequency, since some of it is waiting.
 CLOCK_EXPONENT = 0.75
 # A node looks at its queue this many times within the target, but within these bounds.
-LOOKS_IN_TARGET = 8
+LOOKS_IN_TARGET = 15
 MIN_PERIOD_S = 0.02
 MAX_PERIOD_S = 0.05
 # The rule starts to speed up at this many tasks for each core.
@@ -39,7 +40,9 @@ FALL_TARGETS = {"mean": 0.5, "tail": 0.5}
 MAX_GROWTH = 1.3
 # The mean latency is planned for this many standard deviations above its estimate.
 Z_SCORE = 1.0
-# This share of the present rate is counted on for the rest of an interval.
+# The rest of an interval is planned for a rate between the lowest of this many samples, and this
+# share of the present one.
+RATE_SAMPLES = 10
 RATE_SHARE = 0.5
 # However much budget is left, no plan goes beyond these shares of a mean target, or of the slow
 # requests that a percentile allows. A burst may bring most of an interval's requests at its end.
@@ -80,7 +83,7 @@ class RulePlanner:
         self._min_floor_khz = config.freqs_khz[0]
         # This is the slowdown that the source's latencies reflect, which may lag.
         self._seen_slowdown = self.min_slowdown
-        self._rate_rps = 0.0
+        self._rates_rps = deque([0.0], maxlen=RATE_SAMPLES)
 
     @property
     def is_ready(self) -> bool:
@@ -90,7 +93,7 @@ class RulePlanner:
     def observe(self, observation: Observation) -> None:
         """Learn from a sample, which ran under the rules that were last adopted."""
         sample = observation.sample
-        self._rate_rps = sample.arrivals / observation.span_s
+        self._rates_rps.append(sample.arrivals / observation.span_s)
         self._queues.observe(observation)
         leased = [node for node in observation.nodes if node.leased and node.cores]
         if not (leased and sample.traffic.answered) or self._target.over_budget(sample.traffic):
@@ -104,7 +107,8 @@ class RulePlanner:
         """Return the slowdown for the `left_s` that remain of an interval with this traffic."""
         if not self.is_ready:
             return self.min_slowdown
-        remaining = RATE_SHARE * self._rate_rps * left_s
+        most = RATE_SHARE * self._rates_rps[-1] * left_s
+        remaining = min(min(self._rates_rps) * left_s, most), most
         slowdown = self._allowed_mean_ms(so_far, remaining, 1.0) / self._scale.mean_ms(Z_SCORE)
         if slowdown < 1:
             # An idle node at full speed costs much and gains little, so that takes a higher risk.
@@ -157,20 +161,26 @@ class RulePlanner:
         """Restore what `export` returned."""
         self._scale.load(saved)
 
-    def _allowed_mean_ms(self, so_far: Traffic, remaining: float, risk: float) -> float:
-        """Return the mean latency at which the `remaining` requests should meet the target.
+    def _allowed_mean_ms(
+        self, so_far: Traffic, remaining: tuple[float, float], risk: float
+    ) -> float:
+        """Return the mean latency at which the rest of an interval should meet the target.
 
-        `risk` multiplies the share of them that is planned to be too slow.
+        `remaining` has the least and the most requests that are expected in it. `risk` multiplies
+        the share of them that is planned to be too slow.
         """
         target = self._target
         if target.statistic != "mean":
-            share = latency_budget.safe_slow_share(target, so_far, remaining)
+            share = latency_budget.safe_slow_share(target, so_far, *remaining)
             share = min(risk * share, MAX_SLOW_SHARE * (1 - target.percent / 100))
             return target.target_ms / self._scale.ratio_exceeded_by(share) if share else 0.0
-        limit_ms = latency_budget.allowed_ms(target, so_far, remaining, 0.0)
         excess = self._scale.ratio_exceeded_by(risk * SINGLE_MISS_SHARE) - 1
-        margin = MEAN_MARGIN + excess / math.sqrt(max(remaining, 1.0))
-        return min(limit_ms / (1 + margin), MAX_MEAN_SHARE * target.target_ms)
+        limits_ms = [
+            latency_budget.allowed_ms(target, so_far, requests, 0.0)
+            / (1 + MEAN_MARGIN + excess / math.sqrt(max(requests, 1.0)))
+            for requests in remaining
+        ]
+        return min(*limits_ms, MAX_MEAN_SHARE * target.target_ms)
 
     def _slowdown_on(self, node: NodeView) -> float:
         """Return the slowdown on a node, which its rule holds only between floor and ceiling."""
