@@ -8,7 +8,6 @@ apart by their `kind`. `Annotated` adds a `Rule` or `OneOf`. A check that spans 
 
 import contextlib
 import dataclasses
-import difflib
 import functools
 import math
 import re
@@ -109,6 +108,9 @@ def suggest(word: object, names: Iterable[str]) -> str:
     """Return ` (did you mean "x"?)` if one of `names` is close to `word`, or else ""."""
     if not isinstance(word, str):
         return ""
+    # Only an error needs this, so an agent is spared its memory.
+    import difflib
+
     by_lower = {name.lower(): name for name in names}
     close = difflib.get_close_matches(word[:80].lower(), by_lower, n=1)
     return f' (did you mean "{by_lower[close[0]]}"?)' if close else ""

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from joulepace.common.schema import Name, Rule, between, whole
-from joulepace.learning.transfer import mean_by_distance
 
 # The distance between two profiles is the doublings of their size plus those of their workers.
 # A profile's weight falls by a factor of e over the first distance, and is 0 beyond the second.
@@ -92,6 +91,9 @@ def nearest(
     for distance, values in donors:
         if not distance:
             return values, False
+    # An agent loads this module for its messages, and is spared the memory of `statistics`.
+    from joulepace.learning.transfer import mean_by_distance
+
     blended = {}
     for key in {key for _, values in donors for key in values}:
         known = [
