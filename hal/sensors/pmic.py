@@ -2,7 +2,6 @@
 
 import math
 import re
-import subprocess
 from pathlib import Path
 
 from joulepace.hal.rails import Cell, Feed, FoundSensors, Rail, rail_name
@@ -17,6 +16,9 @@ _REMEDY = "install raspi-utils, and add this user to the group video"
 
 def vcgencmd(request: str) -> str:
     """Run the firmware's tool and return its output, or raise `HardwareError`."""
+    # Other boards are spared the memory of this module.
+    import subprocess
+
     try:
         done = subprocess.run(
             ["vcgencmd", request],

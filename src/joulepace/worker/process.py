@@ -4,7 +4,6 @@ import contextlib
 import os
 import pwd
 import signal
-import subprocess
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -46,6 +45,9 @@ class WorkerProcess:
 
         Raises `OSError` if the process cannot be started.
         """
+        # An agent without workers is spared the memory of this module.
+        import subprocess
+
         env = {
             **dict.fromkeys(THREAD_VARIABLES, "1"),
             **os.environ,
@@ -85,6 +87,8 @@ class WorkerProcess:
 
     def exit_reason(self, timeout_s: float = 0.0) -> str | None:
         """Say how the process has ended, or return None if it still runs after `timeout_s`."""
+        import subprocess
+
         try:
             return describe_exit(self._process.wait(timeout_s))
         except subprocess.TimeoutExpired:
