@@ -418,4 +418,7 @@ cdef FreqTable new_table(freqs_khz) except *:
     cdef int index
     for index, freq_khz in enumerate(freqs_khz):
         khz[index] = freq_khz
-    return FreqTable(khz, len(freqs_khz))
+    cdef FreqTable table
+    table.khz = khz
+    table.size = len(freqs_khz)
+    return table

@@ -46,10 +46,12 @@ cdef inline bint write_khz(SpeedFiles *files, const char *path, int khz) noexcep
 
 cdef inline bint write_minimum(SpeedFiles *files, int khz) noexcept nogil:
     """Write the lower limit. Older kernels refuse one above a thermal cap, and get the cap."""
-    cdef File file = File(files.high_path, False, 0, 0)
+    cdef File file
     cdef char text[TEXT_BYTES]
     if write_khz(files, files.low_path, khz):
         return True
+    file.path = files.high_path
+    file.is_open = False
     text[max(read_text(&file, text, TEXT_BYTES - 1, 0), 0)] = 0
     close_file(&file)
     return 0 < atoi(text) < khz and write_khz(files, files.low_path, atoi(text))

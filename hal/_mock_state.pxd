@@ -186,4 +186,7 @@ cdef inline void look(MockState *state) noexcept nogil:
 
 
 cdef inline FreqTable freq_table(MockState *state) noexcept nogil:
-    return FreqTable(&state.khz[0], state.freq_count)
+    cdef FreqTable table
+    table.khz = &state.khz[0]
+    table.size = state.freq_count
+    return table

@@ -47,7 +47,9 @@ def read_text(path: Path) -> str | None:
     That is no rare event: sensors fail, and an offline cluster answers EBUSY.
     """
     try:
-        return path.read_text(errors="replace").strip(" \t\r\n\0")
+        # A text file object would cost more than the read, and a server has hundreds each second.
+        with path.open("rb", buffering=0) as file:
+            return file.readall().decode(errors="replace").strip(" \t\r\n\0")
     except OSError:
         return None
 
