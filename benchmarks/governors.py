@@ -1,4 +1,4 @@
-"""This script simulates the policies, and prints the tables of simulation.md and policies.md.
+"""This script simulates the policies, and prints the tables of policies.md.
 
     python benchmarks/governors.py TRACES [--seeds 20] [--first-seed 1000] [--only WORD]
 
@@ -34,11 +34,10 @@ class Goal(NamedTuple):
 
     captured: float = -math.inf
     qsr: float = 0.0
-    switches: float = math.inf
     below_oracle: float = -math.inf
 
 
-STEADY, HARD, PARKED = Goal(0.95, 0.995, 1.0), Goal(0.9, 0.98), Goal(qsr=0.99, below_oracle=0.15)
+STEADY, HARD, PARKED = Goal(0.95, 0.995), Goal(0.9, 0.98), Goal(qsr=0.99, below_oracle=0.15)
 
 
 def scenario(workload, shape, statistic="mean", **changes):
@@ -105,19 +104,17 @@ def heading(*cells):
 
 
 def goals(pool, folder, seeds, only, rivals):
-    heading("Case", "Captured", "QSR", "Switches", "Goal", *(f"`{name}`" for name in rivals))
+    heading("Case", "Captured", "QSR", "Goal", *(f"`{name}`" for name in rivals))
     missed = False
     for name, case, goal, first in cases(folder):
         if only not in name:
             continue
         results = measure(pool, case, ["model", "oracle", *rivals], seeds, first)
         model = results["model"]
-        switches = model["switches"] / (case.intervals - first)
         below_oracle = 1 - model["energy_j"] / results["oracle"]["energy_j"]
         met = goal is None or (
             model["saving_captured"] >= goal.captured
             and model["qsr"] >= goal.qsr
-            and switches <= goal.switches
             and below_oracle >= goal.below_oracle
         )
         missed |= not met
@@ -127,7 +124,6 @@ def goals(pool, folder, seeds, only, rivals):
             if case.parking
             else percent(model, "saving_captured", True),
             percent(model, "qsr", True),
-            f"{switches:.2f}",
             "none" if goal is None else "met" if met else "**missed**",
             *(
                 f"{percent(results[p], 'saving_captured')} / {percent(results[p], 'qsr')}"

@@ -235,7 +235,8 @@ class Service:
     def _supervise(self, interval: Interval, now_s: float) -> None:
         """Let the supervisor decide who runs the next interval, and log a return of the policy."""
         hand_back = self._supervisor.hand_back
-        self._supervisor.on_interval(interval, now_s)
+        is_restricted = bool(self.config.freqs_mhz or self._parking_phases())
+        self._supervisor.on_interval(interval, now_s, is_restricted)
         if hand_back and not self._supervisor.hand_back:
             is_over = now_s >= hand_back.until_s
             why = "the wait is over" if is_over else "the boards' own governor does no better"

@@ -60,11 +60,17 @@ class Supervisor:
         """Judge the policy afresh, since it or its target has changed."""
         self._safety_net = safety_net
 
-    def on_interval(self, interval: Interval, now_s: float) -> None:
-        """Take in the interval that has just ended, and decide who runs the next."""
+    def on_interval(self, interval: Interval, now_s: float, is_restricted: bool = True) -> None:
+        """Take in the interval that has just ended, and decide who runs the next.
+
+        The policy `is_restricted` if it had fewer nodes or frequencies than the governor would.
+        Otherwise a miss at full speed is not held against it, since no governor is any faster.
+        """
         self._last_block = self.assignment.block or self._last_block
         if self._safety_net:
-            self._judge(self._safety_net, interval, now_s)
+            could_be_faster = is_restricted or not interval.at_full_speed
+            if could_be_faster or self.is_watching or not _missed(interval):
+                self._judge(self._safety_net, interval, now_s)
             self._safety_net.on_time(now_s)
         self._was_watching = interval.asked_khz is None
         if self._trial:
@@ -73,7 +79,7 @@ class Supervisor:
     def _judge(self, safety_net: SafetyNet, interval: Interval, now_s: float) -> None:
         if interval.latency_ms is None:
             return
-        missed = interval.latency_ms > interval.target_ms
+        missed = _missed(interval)
         if not self.is_watching:
             safety_net.on_policy_interval(missed, now_s)
         # The governor's first interval inherits the policy's queues and parked nodes.
@@ -81,3 +87,7 @@ class Supervisor:
             safety_net.on_baseline_interval(missed)
         elif self._was_watching:
             safety_net.on_handed_back_interval(missed, now_s)
+
+
+def _missed(interval: Interval) -> bool:
+    return (interval.latency_ms or 0.0) > interval.target_ms

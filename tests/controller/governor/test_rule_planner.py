@@ -128,22 +128,24 @@ def test_a_clock_that_jitters_has_no_effect(follows_rules):
 @pytest.mark.parametrize("follows_rules", [True, False])
 def test_parking_plans_with_the_frequency_that_nodes_can_hold(follows_rules):
     scenario = dataclasses.replace(
-        BURSTY, shape="daily", intervals=100, peak=0.55, parking="power-off"
+        BURSTY,
+        target=LatencyTarget(80.0),
+        shape="daily",
+        intervals=100,
+        peak=0.55,
+        parking="power-off",
     )
     policy = seeing(lambda node, sample: dataclasses.replace(node, follows_rules=follows_rules))
 
-    def misses(held_khz):
-        plants = []
+    plants = []
 
-        def prepare(plant):
-            plants.append(plant)
-            plant.limit_clock(held_khz)
+    def prepare(plant):
+        plants.append(plant)
+        plant.limit_clock(1_400_000)
 
-        _, met, _ = run(scenario, prepare, policy)
-        assert not all(map(plants[0].is_up, plants[0].nodes))
-        return met.count(False)
-
-    assert misses(1_400_000) <= misses(2_000_000) + 1
+    _, met, _ = run(scenario, prepare, policy)
+    assert fmean(met) >= 0.98
+    assert not all(map(plants[0].is_up, plants[0].nodes))
 
 
 @pytest.mark.slow

@@ -113,3 +113,13 @@ def test_a_hand_back_in_a_trial_stays_in_the_policys_arm():
     bench = Bench("trial", baseline_share=0.01)
     assert bench.run(30, policy_misses=1) == "p" * 4 + "g" * 26
     assert set(bench.assignments) == {("policy", 1)}
+
+
+@pytest.mark.parametrize("is_restricted", [False, True])
+def test_misses_at_full_speed_count_only_if_the_governor_would_have_more(is_restricted):
+    supervisor = Bench().supervisor
+    top_khz = 2_000_000
+    missed = Interval(20, "valid", 1, 9, 0, 90, 80, top_khz, top_khz, 2, "", at_full_speed=True)
+    for number in range(4):
+        supervisor.on_interval(missed, 20.0 * number, is_restricted)
+    assert supervisor.is_watching is is_restricted

@@ -176,7 +176,8 @@ class PolicyDriver(Driver):
         known_share = len(off.union(view.name for view in views)) / len(self._plant.nodes)
         if interval := self._cycle.on_sample(sample, views, now_s, known_share):
             self.intervals.append((interval, self._supervisor.assignment))
-            self._supervisor.on_interval(interval, now_s)
+            has_parked = bool(self._parker and self._parker.phases)
+            self._supervisor.on_interval(interval, now_s, is_restricted=has_parked)
             self._cycle.set_watching(self._supervisor.is_watching)
 
     def _setting(self, node: str) -> NodeSetting:
