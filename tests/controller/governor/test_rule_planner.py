@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections import Counter
 from random import Random
+from statistics import fmean
 
 import pytest
 
