@@ -131,7 +131,7 @@ def test_missing_nodes_and_missing_time_are_recorded(store):
 
 def test_the_default_policy_hands_back_says_so_and_tries_again(store, caplog):
     caplog.set_level(logging.INFO)
-    bench = Bench(store)
+    bench = Bench(store, freqs_mhz=(600, 1200))
     status = bench.run(6, policy_ms=200)
     assert (status.mode, status.freq_khz, bench.asked_khz) == ("handed-back", None, None)
     assert "missed the target in 4 of 4 intervals" in status.reason
@@ -154,15 +154,20 @@ def test_a_node_under_a_rule_is_not_shown_as_asked_for_one_frequency(store, foll
     assert (("node_asked_frequency_hertz", "big", "n") in bench.metrics()) != follows_rules
 
 
-def test_other_policies_never_hand_back(store):
-    status = Bench(store, policy="performance").run(20, policy_ms=200)
+@pytest.mark.parametrize(
+    "settings",
+    [{"policy": "performance", "freqs_mhz": (600, 1200)}, {}],
+    ids=["another policy", "the boards' own top"],
+)
+def test_there_is_no_hand_back_for_another_policy_or_at_the_boards_top(store, settings):
+    status = Bench(store, **settings).run(20, policy_ms=200)
     assert status.mode == "governing"
     assert "even full speed misses" in status.problems[0]
 
 
 def test_the_governors_record_outlasts_a_restart_but_not_a_change_of_target(store):
     Bench(store, mode="watch").run(40, governor_ms=200)
-    bench = Bench(store)
+    bench = Bench(store, freqs_mhz=(600, 1200))
     assert bench.run(6, policy_ms=200).mode == "governing"
     bench.reload(target_ms=100.0)
     assert bench.run(6, policy_ms=200).mode == "handed-back"
