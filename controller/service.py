@@ -235,7 +235,9 @@ class Service:
     def _supervise(self, interval: Interval, now_s: float) -> None:
         """Let the supervisor decide who runs the next interval, and log a return of the policy."""
         hand_back = self._supervisor.hand_back
-        is_restricted = bool(self.config.freqs_mhz or self._parking_phases())
+        # A board that throttles at full speed may run cooler, and so faster, under its governor.
+        is_throttled = any(node.report and node.is_slow(node.report) for node in self.nodes)
+        is_restricted = bool(self.config.freqs_mhz or self._parking_phases() or is_throttled)
         self._supervisor.on_interval(interval, now_s, is_restricted)
         if hand_back and not self._supervisor.hand_back:
             is_over = now_s >= hand_back.until_s

@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "pool": {"common", "learning", "wire", "worker", "agent"},
     "qtm": {"common", ""},
     "sim": {"common", "learning", "hal", "board_configs", "wire", "controller", "pool"},
-    "reports": {"common", "learning", "wire", "controller", "pool", "qtm", "sim"},
+    "reports": {"common", "learning", "hal", "wire", "controller", "pool", "qtm", "sim"},
     "firmware_tools": {"common", "hal", "board_configs", "wire"},
 }
 # Deploy names modules of these parts, to import them on the board and so check its work.

@@ -202,7 +202,13 @@ class ControlCycle:
             self._stayed_at_top = False
         serving = [node for node in nodes if node.serving]
         observation = Observation(
-            sample, span_s, serving, current.traffic, self._time_left_s(current), self._interval_s
+            sample,
+            span_s,
+            serving,
+            current.traffic,
+            self._time_left_s(current),
+            self._interval_s,
+            lagging,
         )
         usable = span_s > 0 and not (sample.broken or self._watch_only)
         if usable and not lagging:

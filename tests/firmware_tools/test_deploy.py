@@ -89,7 +89,8 @@ def test_a_host_reads_a_board_file_with_the_libraries_that_it_was_sent(fleet):
     command = [prefix / "usr/local/bin/joulepace", "doctor", *options]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "Плата" in str(json.loads(done.stdout))
-    assert done.stderr == ""
+    [warning] = done.stderr.splitlines()
+    assert "was read as windows-1251" in warning
 
 
 def test_an_upgrade_a_failed_one_and_a_revoked_key(fleet):

@@ -31,6 +31,8 @@ def test_the_form_on_the_wire():
         "report_s": 0.5,
         "loans": None,
         "timeouts": {"heartbeat_s": 1.0, "silence_s": 6.0},
+        "rule": None,
+        "rule_freqs_khz": None,
     }
 
 

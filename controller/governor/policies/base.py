@@ -62,6 +62,8 @@ class Observation:
     # This is the time until the interval is due to end.
     left_s: float
     interval_s: float
+    # A lagging sample still shows the time before the last change, and is given only to `adjust`.
+    is_lagging: bool = False
 
 
 @dataclass(frozen=True)

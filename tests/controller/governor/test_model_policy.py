@@ -134,6 +134,10 @@ def test_the_slowest_is_not_always_the_cheapest():
     assert set(ran[-30:]) <= {1.2, 1.4}
 
 
+def test_a_sensor_that_shows_no_difference_leaves_it_at_the_slowest():
+    assert set(settle(lambda ghz: 20, power_of=lambda ghz: 2.0)[25:]) == {0.6}
+
+
 def test_it_does_without_power_and_utilisation():
     assert settle(lambda ghz: 90 / ghz, lambda ghz: None, lambda ghz: None)[-1] == 1.2
 

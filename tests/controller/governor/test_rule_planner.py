@@ -255,3 +255,14 @@ def test_the_share_of_slow_requests_is_planned_for_the_tightest_count():
     assert share(10, 150) == share(99, 99) == latency_budget.NONE_SPARE_COUNT / 99
     assert share(10, 150) < share(150, 150) < share(10_000, 10_000) < 0.01
     assert share(50, 50, ms10=100, ms151=2) == 0
+
+
+def test_a_lagging_sample_does_not_weaken_the_rule():
+    policy = ModelPolicy(PolicyConfig(P99, FREQS_KHZ))
+    node = NodeView("a", 2_000_000, True, None, 0.1, 4, follows_rules=True)
+    traffic = Traffic(Counter({5: 100}))
+    observed = Observation(Sample(1, 0, 100, traffic), 2, [node], Traffic(), 9, 20)
+    policy.observe(observed)
+    first = policy.choose(0)
+    assert policy.adjust(dataclasses.replace(observed, is_lagging=True), first) is first
+    assert policy.adjust(observed, first).rules["a"].floor_khz < first.rules["a"].floor_khz

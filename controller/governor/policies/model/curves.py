@@ -18,8 +18,6 @@ from joulepace.learning.regression import Regression, Vector
 SATURATED_UTILISATION = 0.97
 # The queueing term has at least this weight, so that saturation looks slow whatever the fit says.
 MIN_QUEUEING_COEFFICIENT = 0.1
-# Power is predicted this many standard deviations low, so that an untried frequency gets tried.
-POWER_OPTIMISM_STDDEVS = 1.0
 
 
 def _with_intercept(*columns: Any) -> Vector:
@@ -139,10 +137,17 @@ class Curves:
         """Predict the mean and the variance of ln(the target's statistic, in ms)."""
         return self._latency.predict(_latency_basis(log_slowdown, utilisation))
 
-    def power_w(self, board: str, speed: Vector, utilisation: Vector) -> Vector | None:
-        """Predict one node's power optimistically, or None if that board has had no reading."""
+    def power_w(
+        self, board: str, speed: Vector, utilisation: Vector, z_score: float = 0.0
+    ) -> Vector | None:
+        """Predict one node's power, or None if that board has had too few readings."""
         curve = self._power_by_board.get(board)
-        return curve.predict_w(speed, utilisation, -POWER_OPTIMISM_STDDEVS) if curve else None
+        return curve.predict_w(speed, utilisation, z_score) if curve else None
+
+    def lacks_power_at(self, speed: float) -> bool:
+        """Return whether there are power readings, but none lately near that speed."""
+        curves = self._power_by_board.values()
+        return bool(curves) and not any(curve.has_seen(speed) for curve in curves)
 
     def export(self) -> dict[str, Any]:
         """Return the fits in a form that JSON can hold. Power is learned anew within seconds."""

@@ -25,8 +25,8 @@ CPU_BOUND_UTILISATION = 0.85
 QUEUE_GROWTH_STDDEVS = 1.25
 # A queue that clears within this share of a sample says little about the next sample.
 TRANSIENT_QUEUE_SHARE = 0.25
-# Where power readings cannot tell frequencies apart, this tips the choice to the slower.
-SLOWER_BIAS = 0.01
+# A faster frequency than the target needs is used only if that saves this share of the power.
+MIN_FASTER_SAVING = 0.02
 # One brief queue can use up all the slow requests that a percentile allows. So the plan is for this
 # much more load, for each factor of ten by which those are rare.
 TAIL_HEADROOM = 0.015
@@ -176,15 +176,27 @@ class Estimate:
         result: NDArray[np.bool_] = wait_s <= max(limit_ms / 1000, TRANSIENT_QUEUE_SHARE * span_s)
         return result
 
-    def power_w(self, rps_per_core: float) -> Vector:
+    def power_w(self, rps_per_core: float, z_score: float = 0.0) -> Vector:
         """Return the serving nodes' power for each action. Without readings, slower is cheaper."""
         utilisation = self._curves.utilisation(self._log_slowdown, rps_per_core, 0.0)
         total_w: Vector = np.zeros_like(self._speed)
         for board, count in Counter(node.board for node in self._nodes).items():
-            node_w = self._curves.power_w(board, self._speed, utilisation)
+            node_w = self._curves.power_w(board, self._speed, utilisation, z_score)
             total_w += count * (self._speed if node_w is None else node_w)
-        total_w *= 1 + SLOWER_BIAS * self._freqs_khz / self._top_khz
         return total_w
+
+    def cheapest_from(self, slowest: int, rps_per_core: float) -> int:
+        """Return the action `slowest`, or a faster one if there is ground to think it cheaper."""
+        power_w = self.power_w(rps_per_core)
+        cheapest = slowest + int(power_w[slowest:].argmin())
+        hoped_w = self.power_w(rps_per_core, z_score=-1.0)
+        # The doubt about `slowest` grows while it does not run, so it is tried again in time.
+        if power_w[cheapest] < (1 - MIN_FASTER_SAVING) * hoped_w[slowest]:
+            return cheapest
+        # The least power may lie between it and the top, so that is tried if it never was.
+        middle = (slowest + len(power_w) - 1) // 2
+        may_save = hoped_w[middle] < (1 - MIN_FASTER_SAVING) * power_w[slowest]
+        return middle if may_save and self._curves.lacks_power_at(self._speed[middle]) else slowest
 
     def top_rps_per_core(self) -> float:
         """Return the request rate that saturates one core at the highest frequency."""

@@ -17,8 +17,6 @@ Z_SCORE_STAY = 0.0
 Z_SCORE_LAST_SAMPLE = 2.5
 # However much of its budget an interval has left, no plan exceeds the target by this factor.
 MAX_TARGET_FACTOR = 1.3
-# Another frequency must be cheaper by this share to be worth a switch.
-MIN_SWITCH_SAVING = 0.001
 
 
 class PinPlanner:
@@ -57,9 +55,7 @@ class PinPlanner:
             whole_ms = latency_budget.allowed_ms(target, Traffic(), requests, Z_SCORE_SLOW_DOWN)
             sustainable = self._slowest_within(min(limit_ms, whole_ms), Z_SCORE_SLOW_DOWN, requests)
             slowest = min(action, max(slowest, sustainable))
-        power_w = estimate.power_w(estimate.rate_rps / estimate.cores)
-        power_w[action] *= 1 - MIN_SWITCH_SAVING
-        cheapest = slowest + int(power_w[slowest:].argmin())
+        cheapest = estimate.cheapest_from(slowest, estimate.rate_rps / estimate.cores)
         return Decision(cheapest, "the cheapest that should meet the target")
 
     def _slowest_within(self, limit_ms: float, z_score: float, requests: float) -> int:

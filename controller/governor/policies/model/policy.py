@@ -25,8 +25,6 @@ from joulepace.controller.governor.traffic import Traffic
 from joulepace.wire.speed_rule import SpeedRule
 from joulepace.wire.status import LearnedState
 
-# A higher floor than the target needs is used only if that saves this share of the power.
-MIN_FLOOR_SAVING = 0.02
 # With no request for this many samples, pinned nodes go to the slowest frequency.
 IDLE_SAMPLES = 3
 # `learned` evaluates this many loads.
@@ -75,7 +73,11 @@ class ModelPolicy(Policy):
 
     def adjust(self, observation: Observation, decision: Decision) -> Decision:
         self._action = decision.action
-        return self._adopt(self._decide(observation.so_far, observation.left_s))
+        plan = self._decide(observation.so_far, observation.left_s)
+        # The cycle would refuse a weaker rule, and the planner must know which one runs.
+        if observation.is_lagging and decision.rules and plan.slowdown > self._rules.slowdown:
+            return decision
+        return self._adopt(plan)
 
     def choose(self, load: float) -> Decision:
         return self._adopt(self._decide_interval())
@@ -182,10 +184,8 @@ class ModelPolicy(Policy):
         if not estimate.cores:
             return freqs_khz[0]
         slowest = bisect.bisect_left(freqs_khz, self._rules.floor_khz(slowdown, freqs_khz[0]))
-        power_w = estimate.power_w(estimate.rate_rps / estimate.cores)[slowest:]
-        if power_w.min() < (1 - MIN_FLOOR_SAVING) * power_w[0]:
-            return freqs_khz[slowest + int(power_w.argmin())]
-        return freqs_khz[0]
+        cheapest = estimate.cheapest_from(slowest, estimate.rate_rps / estimate.cores)
+        return freqs_khz[cheapest if cheapest > slowest else 0]
 
     def _safe_actions(self, rps_per_core: float) -> NDArray[np.bool_]:
         """Return for each action whether it would meet the target at a steady load."""
@@ -204,7 +204,7 @@ class ModelPolicy(Policy):
             high_rps,
             origin="modelled",
             values=[ms if math.isfinite(ms) else None for ms in latencies_ms.tolist()],
-            best=slowest + int(estimate.power_w(middle)[slowest:].argmin()),
+            best=estimate.cheapest_from(slowest, middle),
             is_present=bool(low_rps <= estimate.rate_rps < high_rps),
             marked=np.flatnonzero(is_uncertain).tolist(),
         )

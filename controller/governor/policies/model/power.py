@@ -23,7 +23,7 @@ OUTLIER_STDDEVS = 3.0
 REFIT_SAMPLES = 5
 # By this prior slower is cheaper, until readings say otherwise.
 PRIOR_MEANS = np.array([0.6, 0.05, 0.15, 0, 0.1, 0.3])
-PRIOR_STDDEVS = np.array([0.5, 0.2, 0.3, 0.2, 0.3, 0.5])
+PRIOR_STDDEVS = np.array([0.7, 0.7, 0.7, 0.2, 0.3, 0.5])
 
 
 class _Reading(NamedTuple):
@@ -61,6 +61,13 @@ class PowerCurve:
         cell.append(_Reading(power_w, speed, utilisation, self._samples))
         if len(cell) == MIN_CELL_READINGS or self._samples % REFIT_SAMPLES == 0:
             self._fit()
+
+    def has_seen(self, speed: float) -> bool:
+        """Return whether the fit has readings from near that speed."""
+        return any(
+            abs(speed_cell - speed / CELL_WIDTH) <= 1 and len(cell) >= MIN_CELL_READINGS
+            for (speed_cell, _), cell in self._cells.items()
+        )
 
     def predict_w(self, speed: Vector, utilisation: Vector, z_score: float) -> Vector | None:
         """Predict the power, `z_score` standard deviations high, or None with too few readings."""

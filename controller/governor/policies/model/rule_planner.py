@@ -79,7 +79,7 @@ class RulePlanner:
         # its next look, so the range from here to 1 raises the idle frequency to the top as well.
         self.min_slowdown = max(1 - self._period_s / target_s / 2, 0.5)
         # These describe the rules in force.
-        self._slowdown = self.min_slowdown
+        self.slowdown = self.min_slowdown
         self._min_floor_khz = config.freqs_khz[0]
         # This is the slowdown that the source's latencies reflect, which may lag.
         self._seen_slowdown = self.min_slowdown
@@ -114,12 +114,12 @@ class RulePlanner:
             # An idle node at full speed costs much and gains little, so that takes a higher risk.
             allowed_ms = self._allowed_mean_ms(so_far, remaining, IDLE_RISK_FACTOR)
             slowdown = min(allowed_ms / self._scale.mean_ms(), 1.0)
-        reachable = MAX_GROWTH * max(self._slowdown, self._seen_slowdown, 1.0)
+        reachable = MAX_GROWTH * max(self.slowdown, self._seen_slowdown, 1.0)
         return max(min(slowdown, reachable), self.min_slowdown)
 
     def adopt(self, slowdown: float, min_floor_khz: int) -> None:
         """Note that the nodes run under the rules for this slowdown from now on."""
-        self._slowdown = slowdown
+        self.slowdown = slowdown
         self._min_floor_khz = min_floor_khz
 
     def floor_khz(self, slowdown: float, min_floor_khz: int) -> int:
@@ -185,12 +185,12 @@ class RulePlanner:
     def _slowdown_on(self, node: NodeView) -> float:
         """Return the slowdown on a node, which its rule holds only between floor and ceiling."""
         if node.run_queue is None:
-            return self._slowdown_at(node.freq_khz) if node.freq_khz else self._slowdown
+            return self._slowdown_at(node.freq_khz) if node.freq_khz else self.slowdown
         queue = self._queues.by_node[node.name]
         queued = queue.tasks_met / queue.usable_cores(node) - self._knee
         by_queue = 1 + self._queue_weight * max(queued, 0.0)
         least = by_queue if queued > 0 else self.min_slowdown
-        return min(max(self._slowdown, least), by_queue * self._slowdown_at(self._min_floor_khz))
+        return min(max(self.slowdown, least), by_queue * self._slowdown_at(self._min_floor_khz))
 
     def _slowdown_at(self, freq_khz: int) -> float:
         return float((self._top_khz / min(freq_khz, self._top_khz)) ** CLOCK_EXPONENT)
