@@ -53,7 +53,7 @@ SINGLE_MISS_SHARE = 0.002
 # The mean of many is planned this share below its limit.
 MEAN_MARGIN = 0.03
 # The idle frequency is raised only if a plan with this many times the usual risk needs that.
-IDLE_RISK_FACTOR = 20.0
+IDLE_RISK_FACTOR = 60.0
 # With a fixed number of workers, the rule climbs between these shares of them being busy.
 WORKER_SHARES = (0.6, 0.95)
 WORKER_SMOOTHING = 0.25
