@@ -55,7 +55,7 @@ def test_the_kernels_governors_run_by_default_and_the_first_is_the_baseline(tmp_
         assert results[governor]["mean_freq_khz"] < 1_600_000
         assert results[governor]["rail_energy_j"] < results["performance"]["rail_energy_j"]
     (tmp_path / "run.json").write_text(json.dumps(shown))
-    assert "the kernel's governor “schedutil”" in report(tmp_path / "run.json").text
+    assert "every saving is “schedutil”" in report(tmp_path / "run.json").text
 
 
 def test_a_rule_answers_bursts_on_less_energy_than_ondemand(tmp_path):

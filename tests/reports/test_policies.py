@@ -33,7 +33,7 @@ def test_a_simulation_shows_the_figures_that_it_printed(tmp_path):
         assert {result["policy"], f"{result['qsr']:.1%}"} <= set(shown.pictures[OVERVIEW])
         assert shown.row(result["policy"])[4] == f"{result['requests']:,.0f}"
     assert "Against “schedutil”; all modelled" in shown.pictures[OVERVIEW]
-    assert "the kernel's governor “schedutil”" in shown.text
+    assert "The baseline of every saving is “schedutil”" in shown.text
     assert "the baseline's too, is estimated by a power model" in shown.text
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from joulepace.hal.governors import GOVERNORS
 from joulepace.reports import formats
 from joulepace.reports.page import Block, Heading, Table
 from joulepace.reports.policy_plots import PolicySummary, plot_history, plot_overview
@@ -137,10 +136,9 @@ def demo_section(run: formats.DemoGoverning, name: str) -> Iterator[Block]:
 
 
 def _savings_note(baseline: str) -> str:
-    kind = "the kernel's governor" if baseline in GOVERNORS else "the policy"
     aside = " (full speed)" if baseline == formats.FULL_SPEED else ""
     return (
-        f"The baseline of every saving is {kind} “{baseline}”{aside} on the same load. "
+        f"The baseline of every saving is “{baseline}”{aside} on the same load. "
         f"All energy, the baseline's too, is {BASIS_TEXT['modelled']}."
     )
 

@@ -1,19 +1,21 @@
 """These tests hold the simulator to queueing theory, the kernel's vectors and fair comparison."""
 
 import dataclasses
+import itertools
 import json
 import math
 import statistics
+from random import Random
 
 import pytest
 
 from joulepace.controller.governor.policies.performance import Performance
 from joulepace.controller.governor.traffic import LatencyTarget, Traffic
-from joulepace.sim.load import Load
+from joulepace.sim.load import STEPS_PER_INTERVAL, Load, bursty
 from joulepace.sim.service._engine import governor_choices
 from joulepace.sim.service.drivers import PolicyDriver
 from joulepace.sim.service.plant import Plant
-from joulepace.sim.service.scenario import Scenario
+from joulepace.sim.service.scenario import INTERVAL_S, Scenario
 from joulepace.sim.service.simulation import PolicyResult, run_policy, run_seed, score, summarise
 from joulepace.sim.service.workloads import WORKLOADS, Workload
 from joulepace.sim.trace import Trace
@@ -42,12 +44,46 @@ def steady(rate_rps, open_loop, freq_khz, seconds=2000, workload=TEXTBOOK):
         ("ondemand", A15, [50, 95, 96, 0], [1100, 1900, 2000, 200]),
         ("ondemand", A7, [30], [600]),
         ("ondemand", A15, [25], [600]),  # 650 MHz: a tie goes to the lower.
+        ("ondemand-armbian", A15, [10, 25, 26], [400, 600, 2000]),
         ("conservative", A7, [100] * 4 + [50, 19, 19], [200, 300, 400, 400, 400, 500, 400]),
         ("schedutil", A15, [512, 820, 0], [1300, 2000, 200]),
     ],
 )
 def test_the_kernels_governors(name, table, inputs, expected_mhz):
     assert governor_choices(name, table, inputs) == [1000 * mhz for mhz in expected_mhz]
+
+
+def governed(governor, rates_rps, step_s):
+    """Return the frequency at which one node works in each 50 ms of a load."""
+    plant = Plant(TEXTBOOK, Load(rates_rps, step_s, 1.0), True, [1.0], 3, governor)
+    steps = range(1, round(len(rates_rps) * step_s / 0.05) + 1)
+    return [plant.run(0.05 * step, [None]).nodes[0].freq_khz for step in steps]
+
+
+def test_schedutil_counts_the_requests_that_wait_for_a_core():
+    # From the slowest, running time alone would take some 200 ms to ask for the top.
+    freqs_khz = governed("schedutil", [0, 2000], 1.0)
+    assert (freqs_khz[19], freqs_khz[22]) == (200_000, 2_000_000)
+
+
+def test_armbians_ondemand_holds_the_top_for_two_seconds():
+    def seconds_at_top_after_load(governor):
+        return 0.05 * governed(governor, [0, 50, 0, 0, 0], 1.0)[40:].count(2_000_000)
+
+    assert seconds_at_top_after_load("ondemand") < 0.2
+    assert 1 < seconds_at_top_after_load("ondemand-armbian") < 3.5
+
+
+def test_bursts_are_fivefold_short_and_well_apart():
+    shape = bursty(7000, Random(0))
+    runs = [(level, len(list(steps))) for level, steps in itertools.groupby(shape)][:-1]
+    step_s = INTERVAL_S / STEPS_PER_INTERVAL
+    lengths_s = {
+        level: [round(steps * step_s) for own, steps in runs if own == level]
+        for level in set(shape)
+    }
+    ranges_s = {level: (min(spans_s), max(spans_s)) for level, spans_s in lengths_s.items()}
+    assert (len(shape), ranges_s) == (7000, {0.2: (11, 49), 1.0: (3, 9)})
 
 
 def test_open_arrivals_follow_erlangs_formula():
