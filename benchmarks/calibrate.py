@@ -1,4 +1,4 @@
-"""This script fits the Exynos 5422 power model to others' measurements, and tests the fit.
+"""Fits the Exynos 5422 power model to others' measurements, and tests the fit.
 
     python benchmarks/calibrate.py FOLDER
 

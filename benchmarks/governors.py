@@ -1,4 +1,4 @@
-"""This script simulates the policies, and prints the tables of policies.md.
+"""Simulates the policies, and prints the tables of policies.md.
 
     python benchmarks/governors.py TRACES [--seeds 20] [--first-seed 1000] [--only WORD]
 

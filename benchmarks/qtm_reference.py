@@ -1,4 +1,4 @@
-"""This script runs `joulepace qtm` on every case with a known solution.
+"""Runs `joulepace qtm` on every case with a known solution.
 
     python benchmarks/qtm_reference.py [plain] [adaptive] [2d]
 

@@ -1,4 +1,4 @@
-"""This script counts how often the 95% interval of `joulepace savings` holds the true saving.
+"""Counts how often the 95% interval of `joulepace savings` holds the true saving.
 
     python benchmarks/trial_coverage.py [--trials 200] [--first-seed 1000] [--blocks 24]
 

@@ -1,4 +1,4 @@
-"""This script searches the settings of `pid` and `pegasus` on tuning seeds, and prints the best.
+"""Searches the settings of `pid` and `pegasus` on tuning seeds, and prints the best.
 
 The cases are the four on which `model` has its strictest goals. The best setting captures the most
 saving among those that keep the QSR at 99.5% in every case.

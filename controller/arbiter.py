@@ -1,4 +1,4 @@
-"""This module decides who controls each node, and makes the node's orders. It does no I/O."""
+"""Decides who controls each node, and makes the node's orders. It does no I/O."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""This module reads the controller's configuration. A dataclass is a table, and a field a key."""
+"""Reads the controller's configuration. A dataclass is a table, and a field a key."""
 
 import dataclasses
 import re

@@ -1,4 +1,4 @@
-"""This module builds the controller's parts, and runs the control loop."""
+"""Builds the controller's parts, and runs the control loop."""
 
 import contextlib
 import logging

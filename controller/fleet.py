@@ -1,4 +1,4 @@
-"""This module tracks which nodes are online, and what each has reported. It does no I/O."""
+"""Tracks which nodes are online, and what each has reported. It does no I/O."""
 
 import math
 from collections.abc import Iterable, Sequence

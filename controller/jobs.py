@@ -1,4 +1,4 @@
-"""This module holds submitted jobs. Each has its own folder and process, and survives restarts.
+"""Holds submitted jobs. Each has its own folder and process, and survives restarts.
 
 The messages and commands call a job a "run".
 """

@@ -1,4 +1,4 @@
-"""This module regularly saves the energy totals, and deletes old intervals from the state file."""
+"""Regularly saves the energy totals, and deletes old intervals from the state file."""
 
 from joulepace.controller.problems import Problems
 from joulepace.controller.store.database import Store

@@ -1,4 +1,4 @@
-"""This module carries out parking, with HAProxy's commands and the operator's power commands."""
+"""Carries out parking, with HAProxy's commands and the operator's power commands."""
 
 import logging
 import subprocess

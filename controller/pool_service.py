@@ -1,4 +1,4 @@
-"""This module answers the programs that run loops on the agents' workers."""
+"""Answers the programs that run loops on the agents' workers."""
 
 from collections.abc import Sequence
 

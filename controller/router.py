@@ -1,4 +1,4 @@
-"""This module checks who may send each control message, and passes it to its handler."""
+"""Checks who may send each control message, and passes it to its handler."""
 
 import logging
 from collections.abc import Iterable, Mapping

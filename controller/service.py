@@ -1,4 +1,4 @@
-"""This module connects a service's control cycle to its nodes, its parking and the store."""
+"""Connects a service's control cycle to its nodes, its parking and the store."""
 
 import dataclasses
 import logging

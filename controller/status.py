@@ -1,4 +1,4 @@
-"""This module gathers the controller's state for `joulepace status`, the page and the metrics."""
+"""Gathers the controller's state for `joulepace status`, the page and the metrics."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""This module shares the agents' workers among the programs that borrow them. It does no I/O."""
+"""Shares the agents' workers among the programs that borrow them. It does no I/O."""
 
 import math
 from collections import Counter

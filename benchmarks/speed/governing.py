@@ -1,4 +1,4 @@
-"""This script measures the costs of the sampler, agent, controller, decisions and log intake."""
+"""Measures the costs of the sampler, agent, controller, decisions and log intake."""
 
 import argparse
 from functools import partial

@@ -1,4 +1,4 @@
-"""This script runs many agents in one process. Each has its own key, and reports at 1 Hz.
+"""Runs many agents in one process. Each has its own key, and reports at 1 Hz.
 
 Usage: simulated_agents.py ADDRESS KEY_FOLDER...
 """

@@ -1,4 +1,4 @@
-"""This module holds the control cycle, which turns one service's samples into a frequency."""
+"""Holds the control cycle, which turns one service's samples into a frequency."""
 
 import math
 from collections.abc import Mapping, Sequence

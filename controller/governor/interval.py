@@ -1,4 +1,4 @@
-"""This module gathers the samples of one control interval."""
+"""Gathers the samples of one control interval."""
 
 from collections import Counter
 from collections.abc import Sequence

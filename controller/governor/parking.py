@@ -1,4 +1,4 @@
-"""This module decides which nodes to take out of a service, and when to bring them back."""
+"""Decides which nodes to take out of a service, and when to bring them back."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""This module tracks how much of a service's power an interval's readings account for."""
+"""Tracks how much of a service's power an interval's readings account for."""
 
 from collections.abc import Sequence
 from statistics import fmean

@@ -1,4 +1,4 @@
-"""This module decides when a policy must hand the nodes back to their governor. It does no I/O."""
+"""Decides when a policy must hand the nodes back to their governor. It does no I/O."""
 
 import math
 from collections import deque

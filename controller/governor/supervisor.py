@@ -1,4 +1,4 @@
-"""This module decides whether a service's policy or the boards' own governor runs its nodes."""
+"""Decides whether a service's policy or the boards' own governor runs its nodes."""
 
 from random import Random
 from typing import Literal

@@ -1,4 +1,4 @@
-"""This module defines what a source reports, and how requests are judged against a target."""
+"""Defines what a source reports, and how requests are judged against a target."""
 
 import math
 import operator

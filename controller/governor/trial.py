@@ -1,4 +1,4 @@
-"""This module divides a trial into blocks, and tosses a coin for each. It does no I/O."""
+"""Divides a trial into blocks, and tosses a coin for each. It does no I/O."""
 
 from dataclasses import dataclass
 from random import Random

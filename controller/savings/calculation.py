@@ -1,4 +1,4 @@
-"""This module turns a service's intervals into a saving against the boards' own governor."""
+"""Turns a service's intervals into a saving against the boards' own governor."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""This module compares the power of two arms at the same load.
+"""Compares the power of two arms at the same load.
 
 Each arm's power is fitted as a parabola in the request rate, and both parabolas are averaged over
 the same rates. The error comes from leaving out one block at a time: the cluster jackknife of

@@ -1,4 +1,4 @@
-"""This module picks the intervals that a saving may be worked out from."""
+"""Picks the intervals that a saving may be worked out from."""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""This module defines what a latency source provides: a table of settings, and samples."""
+"""Defines what a latency source provides: a table of settings, and samples."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""This module makes one HTTP request, limited in time and size, for nginx and Prometheus."""
+"""Makes one HTTP request, limited in time and size, for nginx and Prometheus."""
 
 import http.client
 import re

@@ -1,4 +1,4 @@
-"""This module receives access logs over UDP. Services behind one balancer share one listener."""
+"""Receives access logs over UDP. Services behind one balancer share one listener."""
 
 import logging
 import math

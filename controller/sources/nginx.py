@@ -1,4 +1,4 @@
-"""This module samples nginx through its access log over syslog, and `stub_status` for the load."""
+"""Samples nginx through its access log over syslog, and `stub_status` for the load."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""This module polls a source on a thread, so that a frozen one cannot stall the controller."""
+"""Polls a source on a thread, so that a frozen one cannot stall the controller."""
 
 import threading
 import time

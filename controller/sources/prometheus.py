@@ -1,4 +1,4 @@
-"""This module samples Prometheus with one query for the latency, and one for the request rate."""
+"""Samples Prometheus with one query for the latency, and one for the request rate."""
 
 import json
 import math

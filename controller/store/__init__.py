@@ -1,4 +1,4 @@
-"""This package keeps the controller's SQLite state file, and holds all SQL that is run on it.
+"""Keeps the controller's SQLite state file, and holds all SQL that is run on it.
 
 `schema` defines the tables, and `migrations` upgrades older files. `connections` opens and checks a
 file. `database` reads and writes the plain `records`, and `service_history` converts between those

@@ -1,4 +1,4 @@
-"""This module opens a state file for writing or for reading, and refuses one that is unfit.
+"""Opens a state file for writing or for reading, and refuses one that is unfit.
 
 A damaged, foreign or newer file is refused untouched. An older one goes to `migrations`.
 """

@@ -1,4 +1,4 @@
-"""This module writes the stored intervals as CSV, for `joulepace history`."""
+"""Writes the stored intervals as CSV, for `joulepace history`."""
 
 import contextlib
 import csv

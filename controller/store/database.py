@@ -1,4 +1,4 @@
-"""This module reads and writes the running controller's records in its state file."""
+"""Reads and writes the running controller's records in its state file."""
 
 import contextlib
 import json

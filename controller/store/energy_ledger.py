@@ -1,4 +1,4 @@
-"""This module adds up each node's energy over all runs of its agent. It does no I/O."""
+"""Adds up each node's energy over all runs of its agent. It does no I/O."""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""This module reads the stored intervals as records, for `joulepace savings`."""
+"""Reads the stored intervals as records, for `joulepace savings`."""
 
 import contextlib
 import sqlite3

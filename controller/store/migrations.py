@@ -1,4 +1,4 @@
-"""This module upgrades a state file that an earlier release wrote.
+"""Upgrades a state file that an earlier release wrote.
 
 To change the format, edit `schema.TABLES` and append to `STEPS` a function that makes the same
 change to a file of the version before. The version number follows from the length of that table.

@@ -1,4 +1,4 @@
-"""This module averages the stored intervals into as many points as the status page can plot."""
+"""Averages the stored intervals into as many points as the status page can plot."""
 
 import math
 import sqlite3

@@ -1,4 +1,4 @@
-"""This module defines the state file's tables, and checks that a file has them.
+"""Defines the state file's tables, and checks that a file has them.
 
 A change to `TABLES` needs a step in `migrations.STEPS` that makes the same change to older files.
 """

@@ -1,4 +1,4 @@
-"""This module converts between a running service and the store's plain records."""
+"""Converts between a running service and the store's plain records."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""This package serves the status page, the metrics and the health check of docs/monitoring.md.
+"""Serves the status page, the metrics and the health check of docs/monitoring.md.
 
 This package sees the controller only through the snapshots of `snapshot.py` and the state file.
 """

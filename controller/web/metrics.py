@@ -1,4 +1,4 @@
-"""This module writes Prometheus's text format, in base units. A missing reading has no sample."""
+"""Writes Prometheus's text format, in base units. A missing reading has no sample."""
 
 import typing
 from collections import Counter

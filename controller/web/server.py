@@ -1,4 +1,4 @@
-"""This module serves a WSGI application with waitress, within limits that no client can exceed.
+"""Serves a WSGI application with waitress, within limits that no client can exceed.
 
 The server shares the interpreter and the descriptors with the control loop. Waitress limits the
 connections and the size of a request. This module adds what it lacks: a deadline that a dripping

@@ -1,4 +1,4 @@
-"""This module defines the interface of a policy: what it is given, and what it answers."""
+"""Defines the interface of a policy: what it is given, and what it answers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""This module computes how slow the rest of an interval may be, if it is to meet the target.
+"""Computes how slow the rest of an interval may be, if it is to meet the target.
 
 The `model` policy plans with this budget, and the Q-learners' guard watches it.
 """

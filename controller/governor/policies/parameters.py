@@ -1,4 +1,4 @@
-"""This module defines the Q-learners' parameters, which docs/configuration.md describes."""
+"""Defines the Q-learners' parameters, which docs/configuration.md describes."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal

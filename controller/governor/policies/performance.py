@@ -1,4 +1,4 @@
-"""This module holds the `performance` policy, against which savings are measured."""
+"""Holds the `performance` policy, against which savings are measured."""
 
 from joulepace.controller.governor.policies.base import Decision, Policy
 

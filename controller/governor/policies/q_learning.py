@@ -1,4 +1,4 @@
-"""This module holds the five Q-learners of Jenkus, Xia, Shafik and Yakovlev.
+"""Holds the five Q-learners of Jenkus, Xia, Shafik and Yakovlev.
 
 They are CE, AES, ITLT, ISLT and ISIT-TQL, and share one update. A state is a range of load, and an
 action is a frequency. `reward` has their reward, and `parameters` their settings.

@@ -1,4 +1,4 @@
-"""This module defines the reward, by which the Q-learners learn and every policy is scored."""
+"""Defines the reward, by which the Q-learners learn and every policy is scored."""
 
 from joulepace.controller.governor.policies.parameters import LearningSettings
 

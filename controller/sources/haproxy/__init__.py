@@ -1,1 +1,1 @@
-"""This package uses HAProxy as a latency source, and parks its servers."""
+"""Uses HAProxy as a latency source, and parks its servers."""

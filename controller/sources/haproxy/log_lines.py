@@ -1,4 +1,4 @@
-"""This module reads HAProxy's stock `option httplog` lines, with or without a syslog header."""
+"""Reads HAProxy's stock `option httplog` lines, with or without a syslog header."""
 
 import re
 

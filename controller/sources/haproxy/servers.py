@@ -1,4 +1,4 @@
-"""This module reads and sets the state of a backend's servers, for parking."""
+"""Reads and sets the state of a backend's servers, for parking."""
 
 import csv
 from typing import Literal

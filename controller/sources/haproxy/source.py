@@ -1,4 +1,4 @@
-"""This module samples a service behind HAProxy, through its stats socket and any log."""
+"""Samples a service behind HAProxy, through its stats socket and any log."""
 
 import dataclasses
 from collections import Counter, deque

@@ -1,4 +1,4 @@
-"""This module reads the answer to `show info;show stat`, and undoes the lag of its averages."""
+"""Reads the answer to `show info;show stat`, and undoes the lag of its averages."""
 
 import csv
 import re

@@ -1,4 +1,4 @@
-"""This module sends one command over HAProxy's stats socket."""
+"""Sends one command over HAProxy's stats socket."""
 
 import socket
 import struct

@@ -1,1 +1,1 @@
-"""This package holds the page's files, so that they are installed with the code."""
+"""Holds the page's files, so that they are installed with the code."""

@@ -1,4 +1,4 @@
-"""This module defines `joulepace history`, which prints the stored intervals."""
+"""Defines `joulepace history`, which prints the stored intervals."""
 
 import sys
 from datetime import datetime

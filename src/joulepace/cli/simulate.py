@@ -1,4 +1,4 @@
-"""This module defines `joulepace simulate`, which compares policies in simulated time."""
+"""Defines `joulepace simulate`, which compares policies in simulated time."""
 
 import functools
 import math

@@ -1,1 +1,1 @@
-"""This package has the learning methods that policies and pools share. Nothing here does I/O."""
+"""Has the learning methods that policies and pools share. Nothing here does I/O."""

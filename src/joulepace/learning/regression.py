@@ -1,4 +1,4 @@
-"""This module holds an online linear regression that reports its variance and detects changes."""
+"""Holds an online linear regression that reports its variance and detects changes."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""This module holds the Q-table."""
+"""Holds the Q-table."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

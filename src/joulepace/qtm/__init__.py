@@ -1,4 +1,4 @@
-"""This package runs the quantum trajectory method (QTM) in 1-D or 2-D, on the public `Pool`.
+"""Runs the quantum trajectory method (QTM) in 1-D or 2-D, on the public `Pool`.
 
 `run` propagates a wave packet and returns a `Result`. docs/qtm.md states the method.
 """

@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
-"""This module does the few operations at each particle that come between the fits.
+"""Does the few operations at each particle that come between the fits.
 
 In NumPy they would take longer than a fit does on several workers. Nothing here warns of an
 overflow: a step checks its results, and says more than a warning would.

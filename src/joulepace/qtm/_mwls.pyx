@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
-"""This module fits by moving weighted least squares, with the widest kernel that can run here.
+"""Fits by moving weighted least squares, with the widest kernel that can run here.
 
 Results are bit-identical however a loop is cut into chunks, and whichever kernel computes them.
 """

@@ -1,4 +1,4 @@
-"""This module builds packets and potentials in two dimensions from those of each axis.
+"""Builds packets and potentials in two dimensions from those of each axis.
 
 Positions are rows of (x, y). The methods mean what they do in `packets` and `potentials`.
 """

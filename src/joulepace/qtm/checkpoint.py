@@ -1,4 +1,4 @@
-"""This module saves a run's state in a file, from which it resumes as if it had never stopped.
+"""Saves a run's state in a file, from which it resumes as if it had never stopped.
 
 The file is an `.npz` of plain arrays. The checksums of the zip format reveal damage.
 """

@@ -1,4 +1,4 @@
-"""This module keeps a run's latest state and its trajectories."""
+"""Keeps a run's latest state and its trajectories."""
 
 from typing import Annotated
 

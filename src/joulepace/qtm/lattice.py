@@ -1,4 +1,4 @@
-"""This module places the particles of a 2-D run, and finds their neighbours.
+"""Places the particles of a 2-D run, and finds their neighbours.
 
 Sites are points of the integer lattice. Distances between them are exact, so the neighbours do not
 depend on the machine or on SciPy's version, and a checkpoint need not hold them.

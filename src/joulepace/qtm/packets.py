@@ -1,4 +1,4 @@
-"""This module defines the initial wave packets in one dimension, in atomic units.
+"""Defines the initial wave packets in one dimension, in atomic units.
 
 A packet is ψ = exp(C + iS), with S = momentum (x - x0). Its `log_amplitude` gives C, and its
 `half_extent` says how far from x0 the particles are placed by default.

@@ -1,4 +1,4 @@
-"""This module takes leapfrog steps of the trajectory equations, which docs/qtm.md states.
+"""Takes leapfrog steps of the trajectory equations, which docs/qtm.md states.
 
 ψ = exp(C + iS). Positions live at whole steps, and velocities at half steps.
 """

@@ -1,4 +1,4 @@
-"""This module defines the result of a run, and the statistics of a packet that it reports."""
+"""Defines the result of a run, and the statistics of a packet that it reports."""
 
 import os
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""This module runs a case from start to end."""
+"""Runs a case from start to end."""
 
 import contextlib
 import dataclasses

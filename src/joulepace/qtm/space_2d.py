@@ -1,4 +1,4 @@
-"""This module takes derivatives over particles in a plane.
+"""Takes derivatives over particles in a plane.
 
 As on a line, a particle keeps the neighbours that it starts with. A stencil then stretches with the
 packet, and the kernel maps it back to a circle. Searching again as the run goes costs serial time,

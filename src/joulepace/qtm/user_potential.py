@@ -1,4 +1,4 @@
-"""This module wraps a potential that the user gives as a Python function."""
+"""Wraps a potential that the user gives as a Python function."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""This package turns stored state and saved results into one HTML page of tables and plots.
+"""Turns stored state and saved results into one HTML page of tables and plots.
 
 `inputs` reads the files, in the shapes that `formats` gives. `sections` chooses a module to
 describe each, `page` renders their blocks as HTML, and `writer` writes the file. Only `sections`

@@ -1,4 +1,4 @@
-"""This module holds what all plots share: their style, colours and conversion to SVG."""
+"""Holds what all plots share: their style, colours and conversion to SVG."""
 
 import contextlib
 import io

@@ -1,4 +1,4 @@
-"""This module reads a report's input files, and recognises each kind by its content."""
+"""Reads a report's input files, and recognises each kind by its content."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""This module plots loops: techniques over time, chunks by worker, cost against P, and joules."""
+"""Plots loops: techniques over time, chunks by worker, cost against P, and joules."""
 
 import math
 from collections import defaultdict

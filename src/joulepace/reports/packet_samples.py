@@ -1,4 +1,4 @@
-"""This module reduces a wave packet to the samples that a plot can show.
+"""Reduces a wave packet to the samples that a plot can show.
 
 `qtm --json` prints these, so this module must not import matplotlib.
 """

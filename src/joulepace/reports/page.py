@@ -1,4 +1,4 @@
-"""This module turns a report's blocks into HTML. It escapes all text, so none is ever markup."""
+"""Turns a report's blocks into HTML. It escapes all text, so none is ever markup."""
 
 import base64
 import html

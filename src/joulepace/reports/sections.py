@@ -1,4 +1,4 @@
-"""This module chooses a report's sections from the kinds of its inputs, and puts them in order."""
+"""Chooses a report's sections from the kinds of its inputs, and puts them in order."""
 
 from collections.abc import Iterator, Sequence
 

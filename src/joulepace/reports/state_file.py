@@ -1,4 +1,4 @@
-"""This module summarises a controller's state file for a report, also while the controller runs."""
+"""Summarises a controller's state file for a report, also while the controller runs."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""This module formats numbers as text, for reports and for the commands' tables."""
+"""Formats numbers as text, for reports and for the commands' tables."""
 
 import math
 from collections.abc import Mapping, Sequence

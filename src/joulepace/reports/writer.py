@@ -1,4 +1,4 @@
-"""This module checks where a report may be written, and writes it."""
+"""Checks where a report may be written, and writes it."""
 
 import importlib.metadata
 import logging

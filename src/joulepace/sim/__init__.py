@@ -1,1 +1,1 @@
-"""This package has things to try joulepace on: simulated services and loops, and a live testbed."""
+"""Has things to try joulepace on: simulated services and loops, and a live testbed."""

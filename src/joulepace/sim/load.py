@@ -1,4 +1,4 @@
-"""This module describes load over time, and generates its built-in shapes."""
+"""Describes load over time, and generates its built-in shapes."""
 
 import math
 from collections.abc import Callable, Sequence

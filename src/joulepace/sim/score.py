@@ -1,4 +1,4 @@
-"""This module scores a live run by the latency its clients saw and the energy its agents report."""
+"""Scores a live run by the latency its clients saw and the energy its agents report."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""This module reduces the course of one policy's run to few enough points to save and to plot."""
+"""Reduces the course of one policy's run to few enough points to save and to plot."""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""This module reads a traffic trace: a table with a time and a count of requests in each row."""
+"""Reads a traffic trace: a table with a time and a count of requests in each row."""
 
 import bisect
 import itertools

@@ -1,4 +1,4 @@
-"""This module turns the cells of a trace file into times and counts, however they are spelled."""
+"""Turns the cells of a trace file into times and counts, however they are spelled."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""This module finds the table in a trace file, and in it the columns of time and of requests."""
+"""Finds the table in a trace file, and in it the columns of time and of requests."""
 
 import csv
 import itertools

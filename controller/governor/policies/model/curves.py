@@ -1,4 +1,4 @@
-"""This module fits a service's CPU time, latency and power as functions of frequency and load.
+"""Fits a service's CPU time, latency and power as functions of frequency and load.
 
 Throughout, `speed` is the frequency over the top frequency, and `log_slowdown` is -ln(speed).
 """

@@ -1,4 +1,4 @@
-"""This module predicts the request rate, and whether slower answers would lower it."""
+"""Predicts the request rate, and whether slower answers would lower it."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""This module learns from a service's samples, and predicts what each frequency would do."""
+"""Learns from a service's samples, and predicts what each frequency would do."""
 
 import math
 from collections import Counter

@@ -1,4 +1,4 @@
-"""This module holds the options of `joulepace qtm`, and the checks that its modes share."""
+"""Holds the options of `joulepace qtm`, and the checks that its modes share."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This module runs a case from this process, on its own workers, MPI ranks or agents."""
+"""Runs a case from this process, on its own workers, MPI ranks or agents."""
 
 import time
 from typing import Any

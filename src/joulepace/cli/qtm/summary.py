@@ -1,4 +1,4 @@
-"""This module summarises a QTM run as the data of `qtm --json`, and prints that data for people."""
+"""Summarises a QTM run as the data of `qtm --json`, and prints that data for people."""
 
 import dataclasses
 from typing import Any

@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
-"""This module simulates a cluster of web servers request by request, and the kernel's governors.
+"""Simulates a cluster of web servers request by request, and the kernel's governors.
 
 A balancer sends each request to the serving node with the fewest, where it waits for a core. Each
 user, and the stream of open arrivals, has random numbers of its own, so that what a policy does

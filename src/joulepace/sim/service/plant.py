@@ -1,4 +1,4 @@
-"""This module simulates a cluster of XU3s: the engine's requests, with heat, sensors and power."""
+"""Simulates a cluster of XU3s: the engine's requests, with heat, sensors and power."""
 
 import copy
 import math

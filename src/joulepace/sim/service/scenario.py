@@ -1,4 +1,4 @@
-"""This module describes what to simulate, and scales its load to what the cluster can serve."""
+"""Describes what to simulate, and scales its load to what the cluster can serve."""
 
 import dataclasses
 import functools

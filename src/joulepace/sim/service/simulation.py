@@ -1,4 +1,4 @@
-"""This module runs policies through a scenario, and scores them."""
+"""Runs policies through a scenario, and scores them."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""This module defines the simulated services.
+"""Defines the simulated services.
 
 Their targets are the ISIT-TQL paper's, and their costs are our assumptions.
 """

@@ -1,4 +1,4 @@
-"""This module generates load as closed-loop users or open-loop arrivals, on loopback only."""
+"""Generates load as closed-loop users or open-loop arrivals, on loopback only."""
 
 import asyncio
 import contextlib

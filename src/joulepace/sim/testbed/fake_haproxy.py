@@ -1,4 +1,4 @@
-"""This module imitates HAProxy for a simulated site, so that the demo uses the real controller."""
+"""Imitates HAProxy for a simulated site, so that the demo uses the real controller."""
 
 import contextlib
 import socket

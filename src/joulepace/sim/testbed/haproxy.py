@@ -1,4 +1,4 @@
-"""This module writes the real HAProxy's configuration for the testbed."""
+"""Writes the real HAProxy's configuration for the testbed."""
 
 from joulepace.sim.testbed.mock_fleet import BACKEND, FRONTEND
 from joulepace.sim.testbed.sites import Site

@@ -1,4 +1,4 @@
-"""This module speaks HTTP/1.1 over asyncio streams, for the testbed's back ends and clients."""
+"""Speaks HTTP/1.1 over asyncio streams, for the testbed's back ends and clients."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""This module runs a real controller and real agents on mock boards, on loopback."""
+"""Runs a real controller and real agents on mock boards, on loopback."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""This module starts child processes that never outlive their parent, however it ends."""
+"""Starts child processes that never outlive their parent, however it ends."""
 
 import contextlib
 import ctypes

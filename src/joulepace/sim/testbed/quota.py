@@ -1,4 +1,4 @@
-"""This module emulates a lower frequency: a cgroup of our own gets f / f_max of one core.
+"""Emulates a lower frequency: a cgroup of our own gets f / f_max of one core.
 
 Unlike a slower clock, a quota also slows the waits for memory.
 """

@@ -1,4 +1,4 @@
-"""This module runs the testbed: HAProxy, back ends, agents, a controller and clients."""
+"""Runs the testbed: HAProxy, back ends, agents, a controller and clients."""
 
 import asyncio
 import contextlib

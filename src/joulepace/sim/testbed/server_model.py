@@ -1,4 +1,4 @@
-"""This module models one web server for the testbed's back ends. It reads no clock."""
+"""Models one web server for the testbed's back ends. It reads no clock."""
 
 import heapq
 import itertools

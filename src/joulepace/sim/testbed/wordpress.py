@@ -1,4 +1,4 @@
-"""This module runs Debian's WordPress, PHP and MariaDB in a scratch folder, on loopback alone."""
+"""Runs Debian's WordPress, PHP and MariaDB in a scratch folder, on loopback alone."""
 
 import shutil
 import subprocess
