@@ -15,6 +15,7 @@ from joulepace import JoulepaceError
 from joulepace.common.address import HostPort
 from joulepace.controller.store.queries import MAX_POINTS, read_series
 from joulepace.controller.web import app, server
+from joulepace.sim.testbed import processes
 
 from support import web
 from support.processes import eventually
@@ -75,7 +76,8 @@ def test_a_bad_request_is_refused(site):
 
 
 def count_descriptors():
-    return len(list(Path("/proc/self/fd").iterdir()))
+    """Count the open descriptors, but for those that reserve the tests' ports."""
+    return len(list(Path("/proc/self/fd").iterdir())) - len(processes._claims)
 
 
 def is_closed(link):

@@ -17,6 +17,9 @@ from joulepace.common.errors import JoulepaceError
 _PR_SET_PDEATHSIG = 1
 START_TIMEOUT_S = 60.0
 EXIT_TIMEOUT_S = 5.0
+MAX_CLAIMS = 64
+
+_claims: list[socket.socket] = []
 
 
 def find_program(name: str, packages: str) -> str:
@@ -30,13 +33,28 @@ def find_program(name: str, packages: str) -> str:
 
 
 def free_port(kind: socket.SocketKind = socket.SOCK_STREAM) -> int:
-    """Return a free loopback port below Linux's ephemeral range, so that it stays free."""
+    """Return a free loopback port below Linux's ephemeral range, so that it stays free.
+
+    No other call returns it, in any process, until this process has drawn `MAX_CLAIMS` more.
+    """
     for _ in range(100):
         port = 10_000 + secrets.randbelow(22_000)
         with socket.socket(socket.AF_INET, kind) as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
+            _claim(port)
             return port
     raise JoulepaceError("no port on 127.0.0.1 can be opened; see that the loopback device is up")
+
+
+def _claim(port: int) -> None:
+    """Take a name for the port, or raise OSError. The kernel frees it when this process ends."""
+    with contextlib.ExitStack() as on_failure:
+        claim = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+        claim.bind(f"\0joulepace-port-{port}")
+        on_failure.pop_all()
+    _claims.append(claim)
+    if len(_claims) > MAX_CLAIMS:
+        _claims.pop(0).close()
 
 
 class ChildProcesses:
