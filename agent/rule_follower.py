@@ -29,7 +29,7 @@ class RuleSummary(NamedTuple):
 
     run_queue: RunQueue | None = None
     mean_khz: int | None = None
-    is_capped: bool = False
+    cap_khz: int | None = None
     problems: Sequence[str] = ()
 
 
@@ -68,7 +68,8 @@ class RuleFollower:
         )
         self._has_thread = has_thread
         self._wake_writer: int | None = None
-        self._is_following = self._is_capped = False
+        self._is_following = False
+        self._cap_khz: int | None = None
         self._problems: list[str] = []
 
     def ceiling_khz(
@@ -94,11 +95,14 @@ class RuleFollower:
     ) -> None:
         """Follow `rule` from a pause until the monotonic time `deadline_s`."""
         self.loop.resume(rule, sorted(allowed_khz or ()), handovers, deadline_s)
-        self._is_capped = any(
-            handover.bounds_khz[1] < (1 - ROUNDING_SHARE) * handover.ceiling_khz
+        caps_khz = [
+            handover.bounds_khz[1]
             for cluster, handover in zip(self._clusters, handovers, strict=True)
-            if handover and cluster.actions_khz
-        )
+            if handover
+            and cluster.actions_khz
+            and handover.bounds_khz[1] < (1 - ROUNDING_SHARE) * handover.ceiling_khz
+        ]
+        self._cap_khz = max(caps_khz, default=None)
         if self._has_thread:
             if not self._is_following:
                 # The report that answers the orders then has a count already.
@@ -147,7 +151,7 @@ class RuleFollower:
         return RuleSummary(
             RunQueue(*queue) if queue else None,
             None if math.isnan(mean_khz) else round(mean_khz),
-            self._is_capped,
+            self._cap_khz,
             problems,
         )
 

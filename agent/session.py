@@ -104,7 +104,7 @@ class Session:
             loans=self._supervisor.reports(),
             run_queue=rule.run_queue,
             mean_khz=rule.mean_khz,
-            is_capped=rule.is_capped,
+            cap_khz=rule.cap_khz,
         )
 
     def _expire_lease(self, now_s: float) -> None:

@@ -126,7 +126,7 @@ class Node:
             return None
         # What a rule asks for changes faster than reports come, so the agent says if it is capped.
         if report.run_queue:
-            return report.is_capped
+            return report.cap_khz is not None
         rows = zip(report.freqs_khz, self.orders.freqs_khz, self.clusters, strict=False)
         return any(
             ran_khz < THROTTLED_SHARE * min(asked_khz, cluster.freqs_khz[-1])
@@ -172,6 +172,7 @@ class Node:
                 (share or 0.0) * len(cluster.cpus)
                 for share, cluster in zip(latest.niced, self.clusters, strict=False)
             ),
+            latest.cap_khz,
         )
 
     def status(self, service: str | None, ledger: EnergyLedger) -> NodeStatus:

@@ -110,7 +110,7 @@ class ControlCycle:
         # This gathers the open interval, of which there is none while the cycle is released.
         self._current: IntervalAccumulator | None = None
         self._coverage = PowerCoverage()
-        # This says whether every sample of the open interval ran under the top action.
+        # This says whether every sample of the open interval ran with every node held at the top.
         self._stayed_at_top = True
         self._last_sample_s = -math.inf
         # A rule that changes within one action does not count. It may do so at every sample, and a
@@ -198,7 +198,8 @@ class ControlCycle:
         lagging = now_s - self._freq_changed_s <= sample.lag_s
         current.add(sample, nodes, now_s, lagging)
         self._coverage.add(nodes, known_share, span_s)
-        if previous_khz != self.policy.config.freqs_khz[-1]:
+        floors_khz = {previous_khz, *(rule.floor_khz for rule in self.rules.values())}
+        if floors_khz != {self.policy.config.freqs_khz[-1]}:
             self._stayed_at_top = False
         serving = [node for node in nodes if node.serving]
         observation = Observation(
@@ -255,7 +256,7 @@ class ControlCycle:
     ) -> None:
         """Let the policy revise its decision within an interval, but not slow down on old data."""
         self.decision = self.policy.adjust(observation, previous)
-        if lagging and _is_slower(self.decision, previous):
+        if lagging and self.decision.action < previous.action:
             self.decision = previous
         if self.decision.is_override and not previous.is_override and current.ran_khz:
             # The interval was going to miss even if it had not yet, so the worse figure counts.
@@ -338,7 +339,9 @@ class ControlCycle:
         return interval
 
     def _ran_at_top(self, current: IntervalAccumulator) -> bool:
-        return (current.ran_khz or 0) >= FULL_SPEED_SHARE * self.policy.config.freqs_khz[-1]
+        """Return whether the nodes ran about as fast as any caps on them allowed."""
+        top_khz = self.policy.config.freqs_khz[-1]
+        return (current.ran_khz or 0) >= FULL_SPEED_SHARE * current.reachable_khz(top_khz)
 
     def _latency_ms(self, current: IntervalAccumulator, verdict: Verdict) -> float | None:
         if current.traffic.estimated and verdict in ("waking", "reload", "too-few"):
@@ -383,17 +386,3 @@ class ControlCycle:
     def _nearest_action(self, freq_khz: int) -> int:
         freqs_khz = self.policy.config.freqs_khz
         return min(range(len(freqs_khz)), key=lambda action: abs(freqs_khz[action] - freq_khz))
-
-
-def _is_slower(decision: Decision, previous: Decision) -> bool:
-    """Return whether a decision has a lower action, or the same one and a weaker rule."""
-    if decision.action != previous.action:
-        return decision.action < previous.action
-    return any(
-        rule.floor_khz < before.floor_khz
-        or rule.ceiling_khz < before.ceiling_khz
-        or rule.khz_per_task < before.khz_per_task
-        or rule.knee_tasks > before.knee_tasks
-        for node, rule in decision.rules.items()
-        if (before := previous.rules.get(node))
-    )

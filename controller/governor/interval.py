@@ -35,6 +35,8 @@ class NodeView:
     clock_khz: int | None = None
     # This is the mean number of all its cores that ran niced work.
     niced_cores: float = 0.0
+    # Under a rule, the kernel has said that heat or a limit holds it to this frequency.
+    cap_khz: int | None = None
 
 
 class IntervalAccumulator:
@@ -54,6 +56,7 @@ class IntervalAccumulator:
         self._loads: list[float] = []
         self._spans_s: list[float] = []
         self._freqs_khz: Counter[int] = Counter()
+        self._caps_khz: Counter[int | None] = Counter()
         self._has_rules = False
         self._powers_w: list[float] = []
         self._leased_sets: set[frozenset[str]] = set()
@@ -105,9 +108,15 @@ class IntervalAccumulator:
         """Return whether the same nodes, and at least one, were leased from start to end."""
         return len(self._leased_sets) == 1 and frozenset() not in self._leased_sets
 
+    def reachable_khz(self, top_khz: int) -> float:
+        """Return the mean over nodes and samples of the most that each could run, given its cap."""
+        limits_khz = [min(cap_khz or top_khz, top_khz) for cap_khz in self._caps_khz]
+        return fmean(limits_khz, list(self._caps_khz.values())) if limits_khz else top_khz
+
     def _add_nodes(self, nodes: Sequence[NodeView]) -> None:
         leased = [node for node in nodes if node.leased and node.serving]
         self._freqs_khz.update(node.freq_khz for node in leased or nodes if node.freq_khz)
+        self._caps_khz.update(node.cap_khz for node in leased)
         self._has_rules = self._has_rules or any(node.run_queue for node in leased)
         self._leased_sets.add(frozenset(node.name for node in leased))
         powers_w = [node.power_w for node in nodes if node.power_w is not None]

@@ -160,7 +160,7 @@ def test_the_loop_writes_nothing_once_the_rule_has_ended(node, ending):
 
 def test_the_summary_weights_the_frequency_by_the_tasks(node):
     node.mhz_with(0)
-    assert node.lease.take_rule_summary() == (RunQueue(0, 0, 0, 0), 300_000, False, [])
+    assert node.lease.take_rule_summary() == (RunQueue(0, 0, 0, 0), 300_000, None, [])
     for count in (0, 0, 4, 4, 4, 4):
         node.mhz_with(count)
     summary = node.lease.take_rule_summary()
@@ -248,18 +248,18 @@ def test_the_limits_follow_within_the_users_own_and_come_back(tmp_path, driver):
         node.step()
         node.hold()
         assert node.limits_mhz() == [mhz, mhz]
-    assert node.lease.take_rule_summary().is_capped
+    assert node.lease.take_rule_summary().cap_khz == 1_250_000
     node.lease.release()
     assert node.limits_mhz() == [500, 1250]
 
 
 def test_a_cap_below_the_ceiling_is_reported_and_bounds_the_mean(node):
     node.mhz_with(30)
-    for cap_khz, is_capped, mean_khz in [(1_000_000, True, 1e6), (1_900_000, False, 1.8e6)]:
+    for cap_khz, reported_khz, mean_khz in [(1_000_000, 1e6, 1e6), (1_900_000, None, 1.8e6)]:
         put(node.tree.policy(4) / "scaling_max_freq", cap_khz)
         node.hold()
         node.step()
-        assert node.lease.take_rule_summary()[1:3] == (mean_khz, is_capped)
+        assert node.lease.take_rule_summary()[1:3] == (mean_khz, reported_khz)
 
 
 @pytest.fixture
@@ -280,7 +280,7 @@ def test_a_server_below_its_turbo_top_is_not_capped(server):
         for cluster in server.board.clusters:
             put(cluster.folder / "scaling_cur_freq", khz)
         server.hold(server.rule)
-        assert server.lease.take_rule_summary()[1:] == (3_900_000, False, [])
+        assert server.lease.take_rule_summary()[1:] == (3_900_000, None, [])
         assert server.lease.problems == []
 
 
@@ -289,8 +289,8 @@ def test_a_limit_that_shows_late_is_no_cap_but_one_that_stays_is(server):
     for shown_khz in (800_000, 3_900_000, 2_000_000, 2_000_000, 3_900_000):
         put(server.board.clusters[2].folder / "scaling_max_freq", shown_khz)
         server.hold(server.rule)
-        seen.append(server.lease.take_rule_summary().is_capped)
-    assert seen == [False, False, False, True, False]
+        seen.append(server.lease.take_rule_summary().cap_khz)
+    assert seen == [None, None, None, 2_000_000, None]
 
 
 def test_modelled_power_counts_work_at_the_frequency_that_it_ran_at(tmp_path):
@@ -337,7 +337,7 @@ def test_a_mock_follows_the_host_until_a_back_end_feeds_it(tmp_path):
     node.hold()
     node.step()
     assert (little.current_khz(), big.current_khz()) == (1_400_000, 1_000_000)
-    assert node.lease.take_rule_summary().is_capped
+    assert node.lease.take_rule_summary().cap_khz == 1_000_000
 
 
 def test_on_the_real_proc_the_loop_does_not_count_itself(tmp_path):

@@ -109,8 +109,8 @@ class Report(Message):
     # there were none.
     run_queue: RunQueue | None = None
     mean_khz: Khz | None = None
-    # Whether heat or a limit holds a steered cluster below the rule's ceiling.
-    is_capped: bool = False
+    # Heat or a limit holds a steered cluster to this, if that is below the rule's ceiling.
+    cap_khz: Khz | None = None
 
     def reading(self, node: str, span_s: float) -> Reading:
         """Return the part of this report that a pool needs. It covers the last `span_s` seconds."""

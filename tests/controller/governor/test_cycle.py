@@ -240,7 +240,7 @@ class RuleMaker(Recorder):
         return Decision(self.action, "a rule", rules={"a": rule})
 
 
-def test_a_changing_rule_keeps_no_samples_from_its_policy_and_weakens_only_on_fresh_data(bench):
+def test_a_changing_rule_keeps_no_samples_from_its_policy(bench):
     policy = RuleMaker()
     bench.cycle.replace_policy(policy)
     bench.feed(1)
@@ -249,11 +249,6 @@ def test_a_changing_rule_keeps_no_samples_from_its_policy_and_weakens_only_on_fr
     policy.khz_per_task = 50_000
     bench.feed(3, lag_s=5)
     assert (policy.samples, bench.cycle.rule_for("a").khz_per_task) == (4, 50_000)
-    policy.action = 2
-    bench.feed(1, lag_s=5)
-    policy.khz_per_task = 10_000
-    bench.feed(1, lag_s=5)
-    assert (policy.samples, bench.cycle.rule_for("a").khz_per_task) == (5, 50_000)
     bench.cycle.set_watching(True)
     assert (bench.cycle.rule_for("a"), bench.cycle.is_calm) == (None, False)
 
@@ -268,6 +263,26 @@ def test_under_a_rule_an_interval_has_the_mean_that_ran(bench, means_khz, ran_kh
         view = NodeView("a", mean_khz, True, 1.5, run_queue=RunQueue(2, 5, 0, 4))
         interval = bench.cycle.on_sample(Sample(1, 0, 5, answered(5, 99)), [view], bench.now_s)
     assert (interval.ran_khz, interval.at_full_speed) == (ran_khz, at_full_speed)
+
+
+@pytest.mark.parametrize(("mean_khz", "at_full_speed"), [(1_390_000, True), (900_000, False)])
+def test_a_capped_node_is_at_full_speed_when_it_runs_its_cap(bench, mean_khz, at_full_speed):
+    view = NodeView("a", mean_khz, True, 1.5, run_queue=RunQueue(2, 5, 0, 4), cap_khz=1_400_000)
+    for _ in range(10):
+        bench.now_s += 2
+        interval = bench.cycle.on_sample(Sample(1, 0, 5, answered(5, 99)), [view], bench.now_s)
+    assert interval.at_full_speed == at_full_speed
+
+
+def test_a_rule_whose_floor_rounds_up_to_the_top_is_not_full_speed(bench):
+    class JustBelowTheTop(RuleMaker):
+        def choose(self, load):
+            return self.adjust(None, None)
+
+    policy = JustBelowTheTop()
+    policy.action = len(FREQS_KHZ) - 1
+    bench.cycle.replace_policy(policy)
+    assert not bench.feed(30, ran_khz=1_000_000)[-1].at_full_speed
 
 
 def test_a_fast_policy_takes_over_at_full_speed(bench):

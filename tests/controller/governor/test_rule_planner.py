@@ -14,7 +14,11 @@ from joulepace.controller.governor.policies.base import Observation, PolicyConfi
 from joulepace.controller.governor.policies.model.ceiling import Ceiling
 from joulepace.controller.governor.policies.model.latency_scale import LatencyScale
 from joulepace.controller.governor.policies.model.policy import ModelPolicy
-from joulepace.controller.governor.policies.model.run_queues import NodeQueue
+from joulepace.controller.governor.policies.model.run_queues import (
+    LIMIT_MEMORY_SAMPLES,
+    NodeQueue,
+    RunQueues,
+)
 from joulepace.controller.governor.traffic import LatencyTarget, Sample, Traffic
 from joulepace.sim.service.drivers import PolicyDriver
 from joulepace.sim.service.scenario import Scenario
@@ -219,6 +223,15 @@ def test_a_ceiling_is_seen_under_a_rule_and_a_varying_clock_is_none(clocks_mhz, 
     assert ceiling.khz == 2_000_000
 
 
+def test_a_cap_that_the_kernel_shows_is_a_ceiling_though_the_mean_stays_within_it():
+    ceiling = Ceiling(2_000_000)
+    queue = RunQueue(6, 40, 1, 9)
+    capped = NodeView("a", 1_200_000, True, None, 0.9, 4, run_queue=queue, cap_khz=1_200_000)
+    for _ in range(20):
+        ceiling.observe([dataclasses.replace(capped, clock_khz=1_200_000)], 0)
+    assert ceiling.khz == 1_200_000
+
+
 def test_the_scale_finds_a_tail_and_forgets_a_bad_start():
     rng, scale = Random(0), LatencyScale()
     for number in range(700):
@@ -237,6 +250,8 @@ def test_the_scale_finds_a_tail_and_forgets_a_bad_start():
         # The service's own long queue is no background.
         (RunQueue(9, 85, 5, 14), 9.5, 1.0, (0, None, 4)),
         (RunQueue(3.9, 15.3, 0, 4), 30, 0.97, (0, 4, 4)),
+        # A stray task or two does not hide a limit on workers.
+        (RunQueue(4.0, 16.2, 0, 7), 30, 0.97, (0, 4, 4)),
         (RunQueue(6, 40, 0, 11), 6.5, 0.25, (0, None, 1)),
     ],
 )
@@ -244,6 +259,42 @@ def test_background_tasks_and_limits_on_workers_and_cores(counts, requests, util
     queue, node = NodeQueue(), NodeView("a", 10**6, True, None, utilisation, 4, run_queue=counts)
     queue.observe(node, requests)
     assert (queue.background_tasks, queue.max_tasks, queue.usable_cores(node)) == expected
+
+
+def test_limits_that_no_longer_show_are_forgotten():
+    queue = NodeQueue()
+    node = NodeView("a", 10**6, True, None, 0.25, 4, run_queue=RunQueue(4, 16, 0, 4))
+    queue.observe(node, 30)
+    assert (queue.max_tasks, queue.usable_cores(node)) == (4, 1)
+    calm = dataclasses.replace(node, utilisation=0.1, run_queue=RunQueue(0.4, 0.6, 0, 2))
+    for _ in range(LIMIT_MEMORY_SAMPLES + 1):
+        queue.observe(calm, 0.4)
+    assert (queue.max_tasks, queue.usable_cores(node)) == (None, 4)
+
+
+def test_a_burst_of_niced_work_is_no_limit_on_cores():
+    queue = NodeQueue()
+    counts = RunQueue(9, 90, 0, 13)
+    node = NodeView("a", 10**6, True, None, 0.1, 4, run_queue=counts, niced_cores=3.2)
+    queue.observe(node, 0.4)
+    assert queue.usable_cores(node) == 4
+
+
+def test_the_queue_of_a_node_that_gets_most_requests_is_no_background():
+    favoured = NodeView("a", 10**6, True, None, 1.0, 4, run_queue=RunQueue(9, 85, 6, 12))
+    spare = NodeView("b", 10**6, True, None, 0.1, 4, run_queue=RunQueue(0.4, 0.6, 0, 2))
+    queues, traffic = RunQueues(), Traffic(Counter({100: 188}))
+    for _ in range(5):
+        queues.observe(
+            Observation(Sample(9, 9, 188, traffic), 2, [favoured, spare], traffic, 9, 20)
+        )
+    assert queues.by_node["a"].background_tasks == 0
+
+
+@pytest.mark.parametrize("index", [1.5, -1, 10**6, "1"])
+def test_a_damaged_histogram_is_refused(index):
+    with pytest.raises(ValueError, match="damaged"):
+        LatencyScale().load({"log_mean_ms": 3.0, "counts": [[index, 1.0]]})
 
 
 def test_the_share_of_slow_requests_is_planned_for_the_tightest_count():

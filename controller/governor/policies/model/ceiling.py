@@ -40,6 +40,8 @@ class Ceiling:
                 continue
             if node.run_queue is None:
                 pairs.append((pinned_khz, node.freq_khz))
+            elif node.cap_khz:
+                pairs.append((self._top_khz, node.cap_khz))
             elif node.clock_khz and (node.utilisation or 0.0) > BUSY_UTILISATION:
                 pairs.append((node.freq_khz, node.clock_khz))
         if not pairs:

@@ -106,9 +106,9 @@ class LatencyScale:
         log_mean_ms = float(saved["log_mean_ms"])
         counts = np.zeros(_BINS)
         for index, count in saved["counts"]:
-            if not (0 <= index < _BINS and 0 <= count < math.inf):
+            if not (index in range(_BINS) and 0 <= count < math.inf):
                 raise ValueError("the histogram of latencies is damaged")
-            counts[index] = count
+            counts[int(index)] = count
         if not abs(log_mean_ms) < 30:
             raise ValueError("the mean latency is damaged")
         self._log_mean_ms = log_mean_ms

@@ -74,8 +74,9 @@ class ModelPolicy(Policy):
     def adjust(self, observation: Observation, decision: Decision) -> Decision:
         self._action = decision.action
         plan = self._decide(observation.so_far, observation.left_s)
-        # The cycle would refuse a weaker rule, and the planner must know which one runs.
-        if observation.is_lagging and decision.rules and plan.slowdown > self._rules.slowdown:
+        is_slower = plan.decision.action < decision.action or plan.slowdown > self._rules.slowdown
+        # The latencies of a lagging sample may be those of a faster rule than the one that runs.
+        if observation.is_lagging and decision.rules and is_slower:
             return decision
         return self._adopt(plan)
 

@@ -19,6 +19,7 @@ from joulepace.controller.governor.interval import NodeView
 from joulepace.controller.governor.policies import latency_budget
 from joulepace.controller.governor.policies.base import Observation, PolicyConfig
 from joulepace.controller.governor.policies.model.latency_scale import LatencyScale
+from joulepace.controller.governor.policies.model.outliers import Outliers
 from joulepace.controller.governor.policies.model.run_queues import NodeQueue, RunQueues
 from joulepace.controller.governor.traffic import Traffic
 from joulepace.wire.speed_rule import SpeedRule
@@ -48,6 +49,8 @@ RATE_SHARE = 0.5
 # requests that a percentile allows. A burst may bring most of an interval's requests at its end.
 MAX_MEAN_SHARE = 0.97
 MAX_SLOW_SHARE = 0.5
+# A plan may always add this share to the slow requests that no frequency can prevent.
+OUTLIER_RISK = 0.05
 # A mean of one request is planned so that this share of them miss it.
 SINGLE_MISS_SHARE = 0.002
 # The mean of many is planned this share below its limit.
@@ -67,6 +70,7 @@ class RulePlanner:
         self._top_khz = config.freqs_khz[-1]
         self._lowest_khz = min(config.lowest_khz or self._top_khz, config.freqs_khz[0])
         self._scale = LatencyScale()
+        self._outliers = Outliers(target)
         self._queues = RunQueues()
         kind = "mean" if target.statistic == "mean" else "tail"
         target_s = target.target_ms / 1000
@@ -101,7 +105,8 @@ class RulePlanner:
         slowdown = fmean(self._slowdown_on(node) for node in leased)
         weight = observation.span_s / (observation.span_s + sample.lag_s / 2)
         self._seen_slowdown += weight * (slowdown - self._seen_slowdown)
-        self._scale.observe(sample.traffic, self._seen_slowdown)
+        usual = self._outliers.set_aside(sample.traffic, self._seen_slowdown)
+        self._scale.observe(usual, self._seen_slowdown)
 
     def plan(self, so_far: Traffic, left_s: float) -> float:
         """Return the slowdown for the `left_s` that remain of an interval with this traffic."""
@@ -173,6 +178,7 @@ class RulePlanner:
         if target.statistic != "mean":
             share = latency_budget.safe_slow_share(target, so_far, *remaining)
             share = min(risk * share, MAX_SLOW_SHARE * (1 - target.percent / 100))
+            share = max(share - self._outliers.share, OUTLIER_RISK * self._outliers.share)
             return target.target_ms / self._scale.ratio_exceeded_by(share) if share else 0.0
         excess = self._scale.ratio_exceeded_by(risk * SINGLE_MISS_SHARE) - 1
         limits_ms = [

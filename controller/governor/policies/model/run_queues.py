@@ -8,10 +8,16 @@ from joulepace.controller.governor.policies.base import Observation
 
 # Tasks count as background if they were there at every look in this many samples.
 BACKGROUND_SAMPLES = 3
-# A node's workers are all taken if its mean count is this share of its highest.
+# A node's workers are all taken if its mean count is this share of its usual highest. That is at
+# most this many standard deviations above the mean, since a stray task adds to a count at times.
+HIGHEST_STDDEVS = 1.0
 SATURATED_SHARE = 0.8
 # Its requests then wait out of sight if there are this many times as many as it has tasks.
 HIDDEN_QUEUE_FACTOR = 2.0
+# A mean count below this says nothing.
+MIN_TASKS = 0.01
+# A limit on workers or cores is forgotten if so many samples have not shown it, as it may be gone.
+LIMIT_MEMORY_SAMPLES = 1000
 
 
 class NodeQueue:
@@ -30,11 +36,19 @@ class NodeQueue:
         self.tasks_met = 1.0
         # The service cannot keep more cores busy than this, if that has been seen to hold it back.
         self._max_cores = math.inf
+        # These count the samples since each of the two limits last showed.
+        self._max_tasks_age = self._max_cores_age = 0
         self._least: deque[float] = deque(maxlen=BACKGROUND_SAMPLES)
 
     def usable_cores(self, node: NodeView) -> float:
         """Return how many cores serve its tasks, which a quota or an affinity may limit."""
         return min(node.cores, self._max_cores)
+
+    def own_tasks(self, node: NodeView) -> float:
+        """Return the service's mean number of tasks, or of busy cores if there is no count."""
+        if node.run_queue is None:
+            return (node.utilisation or 0.0) * node.cores
+        return max(node.run_queue.mean - self.background_tasks, MIN_TASKS)
 
     def observe(self, node: NodeView, requests: float) -> None:
         """Take a sample, in which the node had about so many `requests` open on average."""
@@ -47,18 +61,32 @@ class NodeQueue:
         background = self.background_tasks = round(min(*self._least, others))
         mean = counts.mean - background
         variance = max(counts.mean_square - counts.mean**2, 0.0)
-        self.tasks_met = max(mean + variance / mean, 1.0) if mean > 0.01 else 1.0
-        most = round(counts.most - background)
-        if self.max_tasks is not None and mean > self.max_tasks + 0.5:
-            self.max_tasks = None
+        self.tasks_met = max(mean + variance / mean, 1.0) if mean > MIN_TASKS else 1.0
+        most = min(counts.most - background, mean + HIGHEST_STDDEVS * math.sqrt(variance))
+        self._track_max_tasks(mean, round(most), requests)
+        # Niced tasks are counted though their time is not, so they would pass for a queue.
+        self._track_max_cores(node, counts.mean - max(background, node.niced_cores))
+
+    def _track_max_tasks(self, mean: float, most: int, requests: float) -> None:
+        self._max_tasks_age += 1
         if mean >= SATURATED_SHARE * most > 0 and requests > HIDDEN_QUEUE_FACTOR * most:
-            self.max_tasks = most
-        if node.utilisation is not None:
-            busy_cores = max(node.utilisation * node.cores, 1.0)
-            if mean > HIDDEN_QUEUE_FACTOR * busy_cores + 1 and node.utilisation < SATURATED_SHARE:
-                self._max_cores = busy_cores
-            else:
-                self._max_cores = max(self._max_cores, busy_cores)
+            self.max_tasks, self._max_tasks_age = most, 0
+        elif self._max_tasks_age > LIMIT_MEMORY_SAMPLES or mean > (self.max_tasks or 0) + 0.5:
+            self.max_tasks = None
+
+    def _track_max_cores(self, node: NodeView, tasks: float) -> None:
+        if node.utilisation is None:
+            return
+        self._max_cores_age += 1
+        busy_cores = max(node.utilisation * node.cores, 1.0)
+        # Niced work that fills the other cores may have any number of tasks waiting for them.
+        has_idle_cores = node.utilisation + node.niced_cores / node.cores < SATURATED_SHARE
+        if has_idle_cores and tasks > HIDDEN_QUEUE_FACTOR * busy_cores + 1:
+            self._max_cores, self._max_cores_age = busy_cores, 0
+        elif self._max_cores_age > LIMIT_MEMORY_SAMPLES:
+            self._max_cores = math.inf
+        else:
+            self._max_cores = max(self._max_cores, busy_cores)
 
 
 class RunQueues:
@@ -72,7 +100,10 @@ class RunQueues:
         sample, nodes = observation.sample, observation.nodes
         # By Little's law, this is the mean number of open requests, of those that have ended.
         requests = sample.traffic.answered_total_ms / 1000 / observation.span_s
-        requests_per_node = max(requests, sample.in_flight) / max(len(nodes), 1)
+        requests = max(requests, sample.in_flight)
         self.by_node = {node.name: self.by_node.get(node.name) or NodeQueue() for node in nodes}
-        for node in nodes:
-            self.by_node[node.name].observe(node, requests_per_node)
+        # A balancer may favour some nodes, so requests are shared in proportion to tasks.
+        tasks = [self.by_node[node.name].own_tasks(node) for node in nodes]
+        requests_per_task = requests / (sum(tasks) or 1)
+        for node, own_tasks in zip(nodes, tasks, strict=True):
+            self.by_node[node.name].observe(node, requests_per_task * own_tasks)

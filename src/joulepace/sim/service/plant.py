@@ -297,9 +297,11 @@ class Plant:
                 busy = min(1.0, busy_noise * busy_core_s / span_s / CORES + BACKGROUND_UTILISATION)
                 power_w = rails_w * power_noise + SPEC.base_w
                 leased = settings[index] is not None
+                # The kernel shows a cap by heat to the agent, but not a limit on turbo.
+                cap_khz = FREQS_KHZ[THROTTLED_INDEX] if node.throttled and counts else None
                 view = NodeView(
                     node.name,
-                    mean_khz if counts else clock_khz,
+                    min(mean_khz, cap_khz or mean_khz) if counts else clock_khz,
                     leased,
                     power_w,
                     busy,
@@ -309,6 +311,7 @@ class Plant:
                     run_queue=RunQueue(*counts) if counts else None,
                     clock_khz=clock_khz,
                     niced_cores=self._niced_tasks,
+                    cap_khz=cap_khz,
                 )
                 views.append(view)
         users, arrivals, refused, answered_ms = self._engine.take_traffic()
