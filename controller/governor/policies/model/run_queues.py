@@ -8,9 +8,9 @@ from joulepace.controller.governor.policies.base import Observation
 
 # Tasks count as background if they were there at every look in this many samples.
 BACKGROUND_SAMPLES = 3
-# A node's workers are all taken if its mean count is this share of its usual highest. That is at
-# most this many standard deviations above the mean, since a stray task adds to a count at times.
-HIGHEST_STDDEVS = 1.0
+# A count is steady if its standard deviation is below this share of its mean.
+STEADY_SHARE = 0.2
+# A node's workers are all taken if its mean count is this share of its highest.
 SATURATED_SHARE = 0.8
 # Its requests then wait out of sight if there are this many times as many as it has tasks.
 HIDDEN_QUEUE_FACTOR = 2.0
@@ -62,7 +62,8 @@ class NodeQueue:
         mean = counts.mean - background
         variance = max(counts.mean_square - counts.mean**2, 0.0)
         self.tasks_met = max(mean + variance / mean, 1.0) if mean > MIN_TASKS else 1.0
-        most = min(counts.most - background, mean + HIGHEST_STDDEVS * math.sqrt(variance))
+        # What goes beyond a steady count now and then is a stray task, and no further worker.
+        most = mean if math.sqrt(variance) < STEADY_SHARE * mean else counts.most - background
         self._track_max_tasks(mean, round(most), requests)
         # Niced tasks are counted though their time is not, so they would pass for a queue.
         self._track_max_cores(node, counts.mean - max(background, node.niced_cores))
