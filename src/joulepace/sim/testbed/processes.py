@@ -19,7 +19,8 @@ START_TIMEOUT_S = 60.0
 EXIT_TIMEOUT_S = 5.0
 MAX_CLAIMS = 64
 
-_claims: list[socket.socket] = []
+# These descriptors hold the names of the latest ports.
+_claims: list[int] = []
 
 
 def find_program(name: str, packages: str) -> str:
@@ -48,13 +49,11 @@ def free_port(kind: socket.SocketKind = socket.SOCK_STREAM) -> int:
 
 def _claim(port: int) -> None:
     """Take a name for the port, or raise OSError. The kernel frees it when this process ends."""
-    with contextlib.ExitStack() as on_failure:
-        claim = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+    with socket.socket(socket.AF_UNIX) as claim:
         claim.bind(f"\0joulepace-port-{port}")
-        on_failure.pop_all()
-    _claims.append(claim)
+        _claims.append(claim.detach())
     if len(_claims) > MAX_CLAIMS:
-        _claims.pop(0).close()
+        os.close(_claims.pop(0))
 
 
 class ChildProcesses:
