@@ -19,10 +19,10 @@ class MockCore:
         self._speed_per_khz = top_speed / cluster.freqs_khz[-1]
         cluster.add_work(0.0)
 
-    def run(self, work: Callable[..., Any], *args: Any) -> Any:
-        """Call `work(*args)`, and return its result when the mock core would have finished."""
+    def run(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `work`, and return its result when the mock core would have finished."""
         started_s = time.perf_counter()
-        result = work(*args)
+        result = work(*args, **kwargs)
         speed = self._speed_per_khz * self._cluster.current_khz()
         if speed < 0.999:
             time.sleep((time.perf_counter() - started_s) * (1 / speed - 1))

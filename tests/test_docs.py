@@ -2,6 +2,7 @@
 
 import abc
 import collections.abc
+import concurrent.futures
 import contextlib
 import dataclasses
 import importlib
@@ -15,6 +16,7 @@ import typing
 
 import click
 import numpy as np
+import numpy.typing
 import pytest
 
 import joulepace
@@ -139,6 +141,9 @@ VOCABULARY = {
     **{name: getattr(typing, name) for name in ("Any", "Literal", "Self")},
     **{name: typing.TypeVar(name) for name in ("T", "R")},
     "AbstractContextManager": contextlib.AbstractContextManager,
+    "Executor": concurrent.futures.Executor,
+    "ArrayLike": np.typing.ArrayLike,
+    "NDArray": np.typing.NDArray,
     "PathLike": os.PathLike,
     "Result": joulepace.qtm.Result,
     "abstractmethod": abc.abstractmethod,

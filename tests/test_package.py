@@ -38,8 +38,12 @@ MAY_IMPORT_IN_OWN_PART = {
     "pool.shipping": {"pool.scheduling"},
     "pool.energy": {"pool.scheduling"},
     "pool.backends": {"pool.scheduling", "pool.shipping", "pool.energy"},
+    "pool.checks": {"pool.scheduling", "pool.shipping", "pool.backends"},
+    "pool.execution": {"pool.scheduling", "pool.shipping", "pool.backends", "pool.checks"},
     "worker.protocol": set(),
     "worker.payloads": {"worker.protocol"},
+    "worker.bodies": {"worker.payloads"},
+    "worker.state": {"worker.protocol", "worker.payloads", "worker.bodies"},
     "worker.links": {"worker.protocol"},
     "controller.governor": set(),
     "controller.sources": {"controller.governor"},
@@ -177,7 +181,7 @@ def test_no_python_module_is_compiled_through_a_twin():
 def test_the_public_interface():
     classes = {"Loop", "LoopStats", "Measurement", "Pool", "PoolStats", "Run", "Selector"}
     classes |= {"Technique", "Timing", "Turn", "InputError", "JoulepaceError", "WorkerError"}
-    assert set(dir(joulepace)) == {*classes, "measure", "qtm"}
+    assert set(dir(joulepace)) == {*classes, "measure", "qtm", "register_joblib"}
     # Tracebacks and pickles then name the public path, which stays when the code moves.
     assert {getattr(joulepace, name).__module__ for name in classes} == {"joulepace"}
     assert joulepace.qtm.__all__ == ["Result", "run"]

@@ -19,7 +19,7 @@ from joulepace.firmware_tools.deploy.start import COMMANDS
 AGENT_REQUIREMENTS = {
     f"module:{name}": f"python3-{name}" for name in ("click", "msgpack", "serial", "zmq")
 }
-WORKER_REQUIREMENTS = {"module:numpy": "python3-numpy"}
+WORKER_REQUIREMENTS = {f"module:{name}": f"python3-{name}" for name in ("numpy", "xxhash")}
 COMPILER_REQUIREMENTS = {
     "program:gcc": "gcc",
     "header:Python.h": "python3-dev",

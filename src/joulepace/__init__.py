@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from joulepace import qtm as qtm
     from joulepace.agent.measurement import Measurement, measure
     from joulepace.common.errors import InputError, JoulepaceError, WorkerError
+    from joulepace.pool.joblib_backend import register_joblib
     from joulepace.pool.loop import Loop
     from joulepace.pool.pool import Pool
     from joulepace.pool.scheduling.selectors.base import Run, Selector
@@ -34,6 +35,7 @@ __all__ = [
     "Turn",
     "WorkerError",
     "measure",
+    "register_joblib",
 ]
 
 _MODULES = {
@@ -51,6 +53,7 @@ _MODULES = {
     "Turn": "joulepace.pool.scheduling.techniques.base",
     "WorkerError": "joulepace.common.errors",
     "measure": "joulepace.agent.measurement",
+    "register_joblib": "joulepace.pool.joblib_backend",
 }
 
 _former_modules.install()

@@ -15,7 +15,7 @@ host_python=${HOST_PYTHON:-$repository/.venv/bin/python}
 
 packages=(
     python3
-    python3-{click,msgpack,numpy,serial,zmq}
+    python3-{click,msgpack,numpy,serial,xxhash,zmq}
     python3-{hypothesis,pytest,pytest-timeout}
 )
 

@@ -69,7 +69,7 @@ def test_qtm_on_mixed_workers(fleet, arm, monkeypatch):
         return np.array([platform.machine()] * (stop - start), "U16")
 
     # Otherwise the native worker would redo the emulated one's chunks, and always be first.
-    no_copies = functools.partialmethod(PoolRuntime.create_autotuner, copies_stragglers=False)
+    no_copies = functools.partialmethod(PoolRuntime.create_autotuner, is_map=True)
     monkeypatch.setattr(PoolRuntime, "create_autotuner", no_copies)
     start_workers(fleet, arm)
     cases = {entry["case"]["name"]: entry["case"] for entry in REFERENCES} | PLANE_CASES

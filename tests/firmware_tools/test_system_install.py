@@ -53,7 +53,7 @@ def tree(tmp_path):
 @pytest.fixture
 def fleet(launcher, tree, tmp_path):
     program_or_skip("systemd-sysusers", "systemd")
-    debian_packages_or_skip("click", "msgpack", "numpy", "serial", "zmq")
+    debian_packages_or_skip("click", "msgpack", "numpy", "serial", "xxhash", "zmq")
     command = [DEBIAN_PYTHON, "-c", "import sys; print(sys.implementation.cache_tag)"]
     if subprocess.check_output(command, text=True).strip() != sys.implementation.cache_tag:
         pytest.skip("sends a closure to Debian's Python, and so must run under the same version")
@@ -67,6 +67,7 @@ def fleet(launcher, tree, tmp_path):
     return Fleet(launcher, wrapper, path=f"{tmp_path}/bin:{os.defpath}")
 
 
+@pytest.mark.filterwarnings("ignore:the loop rights gives other rows")
 def test_the_agent_has_what_it_needs_and_its_workers_nothing(fleet, tree):
     def modes():
         names = ("policy4/scaling_governor", "ondemand/up_threshold", "ondemand/sampling_rate_min")

@@ -21,9 +21,8 @@ from joulepace.wire.agent_messages import Hello
 from joulepace.wire.codec import MessageError
 from joulepace.wire.pool_messages import CHUNK_PROTOCOL, Borrow, Lent
 from joulepace.wire.sockets import Authenticator
-from joulepace.worker import remote_errors
 from joulepace.worker.links.tcp import PoolSocket, WorkerSocket
-from joulepace.worker.payloads import safe
+from joulepace.worker.payloads import remote_errors, safe
 from joulepace.worker.protocol.messages import Ready
 
 from support.processes import eventually
@@ -93,9 +92,9 @@ class Trap:
 
 
 def test_a_pickle_in_an_exception_from_another_machine_is_not_opened(tmp_path):
-    told = safe.unpack(remote_errors.pack(KeyError("k"), is_local=False))
+    told = safe.unpack(remote_errors.pack(KeyError("k"), may_pickle=False))
     told["pickles"] = [[pickle.dumps(Trap(tmp_path / "sprung"))]] * 2
-    assert type(remote_errors.unpack(safe.pack(told), is_local=False)) is KeyError
+    assert type(remote_errors.unpack(safe.pack(told), may_pickle=False)) is KeyError
     assert not (tmp_path / "sprung").exists()
 
 

@@ -1,3 +1,4 @@
+import math
 import re
 import subprocess
 import sys
@@ -32,3 +33,18 @@ def test_the_packet_slides_into_its_well(tmp_path):
     centre = np.load(tmp_path / "well.npz")["trajectories"][:, 500]
     # Classically, the first force of 0.01125 moves it by 0.063 in this time.
     assert centre[[0, -1]] == pytest.approx([-2.5, -2.437], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected", "tolerance"),
+    [
+        # This is 100 erfc(x / sqrt(4 D t)), with x = 10 and D t = 100.
+        ("heat_stencil", 100 * math.erfc(0.5), 0.1),
+        ("monte_carlo", math.pi, 0.002),
+        ("grid_search", 97, 1),
+    ],
+)
+def test_the_short_examples_print_their_known_answers(name, expected, tolerance):
+    command = [sys.executable, "-W", "error::RuntimeWarning", REPOSITORY / f"examples/{name}.py"]
+    numbers = re.findall(r"\d+\.\d+", subprocess.check_output(command, text=True))
+    assert float(numbers[-1]) == pytest.approx(expected, abs=tolerance)

@@ -1,9 +1,11 @@
 """Local workers that lag, freeze and die, and callers that compute beside them."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from subprocess import PIPE
@@ -106,6 +108,7 @@ def test_an_exception_in_the_callers_chunk_waits_for_nobody(pool):
     assert pool.map(abs, [-1, -2]) == [1, 2]
 
 
+@pytest.mark.filterwarnings("ignore:the loop body gives other rows")
 def test_workers_are_served_while_the_caller_is_deep_in_an_iteration(pool, tmp_path):
     caller = os.getpid()
 
@@ -198,3 +201,34 @@ def test_shared_memory_has_no_name_and_so_goes_with_sigkill(launcher, tmp_path):
     assert all(line.endswith("/memfd:joulepace (deleted)") for line in shared)
     parent.kill()
     eventually(lambda: not any(map(is_alive, pids)))
+
+
+def test_quick_interrupts_leave_no_process_behind():
+    def interrupt(number, frame):
+        raise KeyboardInterrupt
+
+    before, rng = set(children_of(os.getpid())), np.random.default_rng(0)
+    usual = signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        with joulepace.Pool(workers=3) as pool:
+            loop = pool.loop(lambda start, stop: [time.sleep(10)], schedule="static")
+            for _ in range(40):
+                arguments = threading.main_thread().ident, signal.SIGUSR1
+                timer = threading.Timer(rng.uniform(0, 0.004), signal.pthread_kill, arguments)
+                with contextlib.suppress(KeyboardInterrupt):
+                    timer.start()
+                    loop(3)
+                timer.join()
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    eventually(lambda: not any(map(is_alive, set(children_of(os.getpid())) - before)), 5)
+
+
+def test_under_a_quota_no_worker_is_added_and_none_spins(monkeypatch):
+    for module in ("pool", "backends.processes"):
+        monkeypatch.setattr(f"joulepace.pool.{module}.usable_cpus", lambda: 1)
+    assert joulepace.Pool().map(lambda _: os.getpid(), range(4)) == [os.getpid()] * 4
+    with joulepace.Pool(2) as pool:
+        (words,) = pool.map(lambda _: sys.orig_argv, [0])
+    # A worker's last argument says whether it spins.
+    assert words[-1] == "0"

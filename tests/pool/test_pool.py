@@ -1,5 +1,6 @@
 """`Pool` with real worker processes. Bodies are local functions, as from a script or a notebook."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -75,6 +76,7 @@ def test_map(pool):
     assert [row.tolist() for row in rows] == [[1, 1], [0, 0, 0]]
 
 
+@pytest.mark.filterwarnings("ignore:the loop body gives other rows")
 def test_every_worker_computes_with_one_blas_thread(workers):
     def body(start, stop):
         return [(os.getpid(), os.environ["OPENBLAS_NUM_THREADS"])] * (stop - start)
@@ -132,6 +134,7 @@ def test_arguments_are_read_only_inside_and_untouched_outside(pool, make):
     assert np.max(x[0]) == 2
 
 
+@pytest.mark.filterwarnings("ignore:the body changes `buffer`")
 def test_a_result_belongs_to_the_caller(pool):
     buffer = np.zeros(100)
 
@@ -150,7 +153,7 @@ def test_a_result_belongs_to_the_caller(pool):
     ("body", "message"),
     [
         (lambda start, stop: np.zeros(stop - start + 1), r"returned \d+ rows for \[\d+, \d+\)"),
-        (lambda start, stop: None, "returned a value of type NoneType"),
+        (lambda start, stop: [0] * (stop - start) if start else None, "a list and nothing"),
         (lambda start, stop: np.float64(1), "returned a value of type float64"),
         (lambda start, stop: np.zeros((stop - start, start + 1)), "one form for every range"),
     ],
@@ -215,6 +218,7 @@ def test_a_chunk_that_always_kills_is_named(workers):
     assert still_works(workers)
 
 
+@pytest.mark.filterwarnings("ignore:the body changes `buffer`")
 def test_rows_in_a_list_are_copies_too(pool):
     buffer = np.zeros((4, 1))
 
@@ -237,6 +241,18 @@ def test_workers_follow_the_callers_folder_path_and_float_errors(pool, tmp_path,
     assert pool.map(lambda name: __import__(name).VALUE, ["late_module"]) == [5]
     with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
         pool.map(np.log, [0.0])
+
+
+@pytest.mark.parametrize("action", ["raise", "ignore"])
+def test_settings_that_change_after_many_brief_calls_count_at_once(with_caller, action):
+    loop = with_caller.loop(lambda start, stop, x: 1 / x[start:stop], schedule="static")
+    with np.errstate(divide="ignore" if action == "raise" else "raise"):
+        for _ in range(200):
+            loop(2, np.ones(2))
+    with np.errstate(divide=action), contextlib.ExitStack() as stack:
+        if action == "raise":
+            stack.enter_context(pytest.raises(FloatingPointError))
+        assert loop(2, np.array([0.0, 1.0])).tolist() == [np.inf, 1]
 
 
 def test_a_body_may_be_a_method_of_what_holds_the_pool(pool):
@@ -318,6 +334,7 @@ def test_a_worker_that_cannot_start_is_an_error_and_no_hang(monkeypatch):
         (lambda pool: pool.loop(len, min_chunk=5, max_chunk=4), "must not be below"),
         (lambda pool: pool.loop(3), "must be a function"),
         (lambda pool: pool.loop(len)(-1), "n: -1 is not valid"),
+        (lambda pool: pool.loop(len)(2**63), r"it must be a whole number, from 0 to 2\*\*62"),
         (lambda pool: pool.loop(len)(np.zeros(3)), "it must be a whole number"),
     ],
 )

@@ -127,12 +127,12 @@ def test_a_pool_keeps_its_living_loops_and_the_longest_of_the_others(tmp_path):
         living = pool.loop(sleep_per_row, name="living")
         pool.loop(sleep_per_row, name="long")(200)
         for _ in range(500):
-            pool.map(abs, [1])
+            pool.loop(lambda start, stop: [0], name="brief")(1)
         living(1)
         pool.save_stats(tmp_path / "loops.json")
         assert pickle.loads(pickle.dumps(pool)).map(abs, [-1]) == [1]
     output = json.loads((tmp_path / "loops.json").read_text())
-    assert [loop["name"] for loop in output["loops"][:3]] == ["living", "long", "map"]
+    assert [loop["name"] for loop in output["loops"][:3]] == ["living", "long", "brief"]
     assert len(output["loops"]) < 3 * KEPT_ENDED
     assert len(output["loops"]) + output["forgotten_loops"] == 502
 

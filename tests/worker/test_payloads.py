@@ -33,7 +33,7 @@ NUMBERS = st.one_of(
 DOUBLE = int.from_bytes(b"<f8", "little")
 FORMS = {
     "safe": (safe.pack, safe.unpack),
-    "pickled": (pickled.pack, pickled.unpack),
+    "pickled": (pickled.pack, pickled.unpack_in_caller),
     "fast": (fast.FastPacker().pack, fast.unpack),
 }
 

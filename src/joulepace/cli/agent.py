@@ -1,6 +1,5 @@
 """The command `joulepace agent`."""
 
-import os
 import socket
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from joulepace.agent import worker_supervisor
 from joulepace.agent.daemon import AgentSettings, run_agent
 from joulepace.cli import board_options, options
 from joulepace.common.address import control_endpoint
+from joulepace.common.cpu_quota import usable_cpus
 from joulepace.common.errors import InputError
 from joulepace.common.schema import Name, check
 from joulepace.hal.spec import MeterSpec
@@ -19,7 +19,7 @@ from joulepace.wire.keys import load_identity
 
 def _parse_workers(text: str) -> int:
     if text.lower() == "all":
-        return len(os.sched_getaffinity(0))
+        return usable_cpus()
     if not (text.isdecimal() and int(text) <= 1024):
         raise ValueError(f"{text!r} is not valid; it must be a whole number up to 1024, or all")
     return int(text)

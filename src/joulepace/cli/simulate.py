@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections import defaultdict
 from typing import Annotated, Any
 
@@ -10,6 +9,7 @@ import click
 
 from joulepace.cli import load_options, options
 from joulepace.cli.display import energy, figure, progress_bar, say, table
+from joulepace.common.cpu_quota import usable_cpus
 from joulepace.common.errors import InputError
 from joulepace.common.schema import OneOf, between, whole
 from joulepace.controller.governor.policies import parking_policies
@@ -169,7 +169,7 @@ def command(
 
 def _run(scenario: Scenario, policies: list[str], seeds: range) -> list[dict[str, Any]]:
     """Run the seeds in parallel, and return each policy's entry in `results`."""
-    workers = min(len(seeds), len(os.sched_getaffinity(0)))
+    workers = min(len(seeds), usable_cpus())
     run_one_seed = functools.partial(run_seed_with_series, scenario, policies)
     scores = defaultdict(list)
     rewards = defaultdict(list)

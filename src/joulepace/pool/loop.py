@@ -1,19 +1,18 @@
 """`Loop`, the object that a program calls in each time step."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from joulepace.common.public import public
 from joulepace.pool._call import LoopRunner
+from joulepace.pool.blocking import Blocking
+from joulepace.pool.progress import Progress, open_progress
 from joulepace.pool.runtime import PoolRuntime
 from joulepace.pool.scheduling._autotuner import Autotuner
-from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.stats import LoopStats
 
 Body = Callable[..., Any]
-Progress = Callable[[int, int], object] | bool | None
 
 
 @public
@@ -32,39 +31,28 @@ class Loop(LoopRunner):
         autotuner: Autotuner,
         timeout_s: float | None = None,
         progress: Progress = None,
-        items: Sequence[Any] | None = None,
+        blocking: Blocking | None = None,
     ) -> None:
-        self._definition = name, autotuner.limits, body
+        self._definition = name, autotuner.limits, body, blocking
         self._stats, observers = runtime.create_observers(self, name, autotuner)
-        open_progress = partial(_open_progress, progress, name) if progress else None
-        super().__init__(runtime, body, items, autotuner, observers, timeout_s, open_progress)
+        opener = partial(open_progress, progress, name) if progress else None
+        dispatched: Any = blocking.body if blocking else body
+        super().__init__(
+            runtime, name, dispatched, blocking, autotuner, observers, timeout_s, opener
+        )
 
     @property
     def stats(self) -> LoopStats:
         """The calls, time, techniques and energy of this loop so far."""
         return self._stats.stats()
 
-    def __getstate__(self) -> tuple[str, ChunkLimits, Body]:
+    def __getstate__(self) -> tuple[Any, ...]:
         # A body that is a method takes along its object, which may well hold this loop.
         return self._definition
 
-    def __setstate__(self, definition: tuple[str, ChunkLimits, Body]) -> None:
+    def __setstate__(self, definition: tuple[Any, ...]) -> None:
         """Make the copy a serial loop, since a worker has no workers of its own."""
-        name, limits, body = definition
+        name, limits, body, blocking = definition
         runtime = PoolRuntime.serial()
-        Loop.__init__(self, runtime, body, name, runtime.create_autotuner("static", limits))
-
-
-@contextlib.contextmanager
-def _open_progress(progress: Progress, name: str, n: int) -> Iterator[Callable[[int], object]]:
-    """Give a function that takes the number of finished iterations of one call."""
-    if callable(progress):
-        yield lambda done: progress(done, n)
-        return
-    import rich.console
-    import rich.markup
-    import rich.progress
-
-    with rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(rich.markup.escape(name), total=n)
-        yield lambda done: bar.update(task, completed=done)
+        autotuner = runtime.create_autotuner("static", limits)
+        Loop.__init__(self, runtime, body, name, autotuner, blocking=blocking)

@@ -3,12 +3,15 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
+from numpy.typing import ArrayLike, NDArray
+
+from joulepace.common.cpu_quota import usable_cpus
 from joulepace.common.errors import InputError
 from joulepace.common.files import check_writable_folder, replace_file
 from joulepace.common.public import public
@@ -16,16 +19,21 @@ from joulepace.common.schema import Positive, check
 from joulepace.pool import history
 from joulepace.pool.backends.base import BackendOptions
 from joulepace.pool.backends.table import open_backend
+from joulepace.pool.blocking import Blocking
 from joulepace.pool.energy.local_agent import LocalAgent
 from joulepace.pool.energy.node_link import NoReadings
 from joulepace.pool.energy.objective import Objective
-from joulepace.pool.loop import Body, Loop, Progress
+from joulepace.pool.execution.executor import PoolExecutor
+from joulepace.pool.initializer import bind
+from joulepace.pool.loop import Body, Loop
+from joulepace.pool.mapping import Mapper
 from joulepace.pool.profile_store import FileProfileStore
+from joulepace.pool.progress import Progress, check_progress
 from joulepace.pool.runtime import PoolRuntime
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.scheduling.selectors.base import Selector
 from joulepace.pool.scheduling.techniques.base import Technique
-from joulepace.pool.scheduling.techniques.feedback_guided import Survey
+from joulepace.pool.shipping.mappings import share
 from joulepace.pool.stats import PoolStats
 from joulepace.wire.pool_messages import LoopName, WorkerCount
 
@@ -44,7 +52,8 @@ class Pool:
 
     `workers` counts every process that computes, and defaults to the CPUs that this process may
     use. With `isolate` the caller never computes, so a body that crashes cannot take it along.
-    Named loops keep what they learn in the file `state`.
+    Named loops keep what they learn in the file `state`. `initializer(*initargs)` runs in every
+    process that computes, before its first chunk.
 
     `objective` is "time", which touches no frequency, "energy" or "edp". With `deadline_s`, each
     step is to take no longer than that, on the least energy.
@@ -58,10 +67,13 @@ class Pool:
         deadline_s: float | None = None,
         isolate: bool = False,
         state: _Path | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
     ) -> None:
+        set_up = bind(initializer, initargs)
         checked_objective = Objective.checked(objective, deadline_s)
         if workers is None:
-            workers = len(os.sched_getaffinity(0))
+            workers = usable_cpus()
         workers = check("workers", WorkerCount, workers)
         store = None if state is None else FileProfileStore(state)
         agent = LocalAgent(workers, checked_objective.steers)
@@ -69,7 +81,7 @@ class Pool:
         isolate = isolate or bool(agent.affinities)
         options = BackendOptions(workers=workers, isolate=isolate, affinities=agent.affinities)
         backend = open_backend("processes", options)
-        self._runtime = PoolRuntime(backend, agent, store, checked_objective, isolate)
+        self._attach(PoolRuntime(backend, agent, store, checked_objective, isolate, set_up))
 
     @classmethod
     def connect(
@@ -83,11 +95,16 @@ class Pool:
         deadline_s: float | None = None,
         isolate: bool = False,
         listen: str | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        allow_pickle: bool = False,
     ) -> Self:
         """Borrow up to `workers` from a controller's agents. It keeps what named loops learn.
 
         The workers connect to this program, on any free port unless `listen` is "HOST:PORT".
+        With `allow_pickle`, results may be any objects, and so workers can run code here.
         """
+        set_up = bind(initializer, initargs)
         checked_objective = Objective.checked(objective, deadline_s)
         options = BackendOptions(
             workers=None if workers is None else check("workers", WorkerCount, workers),
@@ -102,27 +119,48 @@ class Pool:
         isolate = isolate or checked_objective.steers
         return cls._from_runtime(
             PoolRuntime(
-                backend, backend.node_link, backend.profile_store, checked_objective, isolate
+                backend,
+                backend.node_link,
+                backend.profile_store,
+                checked_objective,
+                isolate,
+                set_up,
+                allow_pickle,
             )
         )
 
     @classmethod
-    def mpi(cls, *, isolate: bool = False, state: _Path | None = None) -> Self:
+    def mpi(
+        cls,
+        *,
+        isolate: bool = False,
+        state: _Path | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        allow_pickle: bool = False,
+    ) -> Self:
         """Use the ranks of an MPI job as workers.
 
         Every rank calls this, and it returns only on rank 0. The others compute, and then exit.
         """
+        set_up = bind(initializer, initargs)
         backend = open_backend("mpi", BackendOptions(isolate=isolate))
         store = None if state is None else FileProfileStore(state)
         no_readings = NoReadings("energy is unknown under MPI; agents and Pool.connect can tell it")
-        return cls._from_runtime(PoolRuntime(backend, no_readings, store, Objective(), isolate))
+        return cls._from_runtime(
+            PoolRuntime(backend, no_readings, store, Objective(), isolate, set_up, allow_pickle)
+        )
 
     @classmethod
     def _from_runtime(cls, runtime: PoolRuntime) -> Self:
         # `__init__` is the public way to make a local pool, so it cannot take a runtime.
         pool = cls.__new__(cls)
-        pool._runtime = runtime
+        pool._attach(runtime)
         return pool
+
+    def _attach(self, runtime: PoolRuntime) -> None:
+        self._runtime = runtime
+        self._mapper = Mapper(runtime)
 
     @property
     def stats(self) -> PoolStats:
@@ -161,38 +199,65 @@ class Pool:
         max_chunk: int | None = None,
         timeout_s: float | None = None,
         progress: Progress = None,
+        reduce: Callable[[Any, Any], Any] | None = None,
+        seed: int | None = None,
     ) -> Loop:
         """Make a loop with a learner of its own. Call it as `loop(n, *args)`.
 
-        `body(start, stop, *args)` returns one row for each index in [start, stop). It must be safe
-        to repeat, since the chunk of a worker that dies or lags is run again. `timeout_s` bounds
-        each call. `progress` is True for a bar, or else is called as `progress(done, n)`.
+        `body(start, stop, *args)` returns one row for each index in [start, stop). Unless it writes
+        to shared arrays, it must be safe to repeat. `timeout_s` bounds each call. `progress` is
+        True for a bar, or else is called as `progress(done, n)`.
+
+        With `reduce`, the body returns one value for its range, and `reduce(a, b)` combines two.
+        With `seed`, it gets a random generator as `rng`. Neither depends on the schedule.
         """
         if not callable(body):
             raise InputError("the body must be a function: body(start, stop, *args)")
-        if not (callable(progress) or isinstance(progress, bool | None)):
-            raise InputError("progress must be True, or a function: progress(done, n)")
+        check_progress(progress)
         timeout_s = check("timeout_s", Positive | None, timeout_s)
+        limits = ChunkLimits.checked(min_chunk, max_chunk)
+        blocking = None if reduce is None and seed is None else Blocking(body, limits, reduce, seed)
         autotuner = self._runtime.create_autotuner(
             schedule,
-            ChunkLimits.checked(min_chunk, max_chunk),
+            ChunkLimits() if blocking else limits,
             name=None if name is None else check("name", LoopName, name),
             has_timeout=timeout_s is not None,
         )
         name = name or str(getattr(body, "__name__", "loop"))
-        return Loop(self._runtime, body, name, autotuner, timeout_s, progress)
+        return Loop(self._runtime, body, name, autotuner, timeout_s, progress, blocking)
 
-    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Return `[function(item) for item in items]`, computed in parallel."""
-        listed = list(items)
-        # Such functions often write files, so none runs twice unless its worker is lost.
-        autotuner = self._runtime.create_autotuner(Survey(), ChunkLimits(), copies_stragglers=False)
-        loop = Loop(self._runtime, partial(_apply, function), "map", autotuner, items=listed)
-        return list(loop(len(listed)))
+    def map(
+        self,
+        function: Callable[..., R],
+        items: Iterable[Any],
+        *more_items: Iterable[Any],
+        progress: Progress = None,
+        return_exceptions: bool = False,
+    ) -> list[R]:
+        """Return `list(map(function, items, *more_items))`, computed in parallel.
+
+        Every item runs, even if others fail. The first exception is then raised, with all results
+        as its attribute `map_results`. With `return_exceptions`, those are returned instead.
+        """
+        if not callable(function):
+            raise InputError("map needs a function first: map(function, items)")
+        check_progress(progress)
+        listed = list(zip(items, *more_items, strict=False))
+        return self._mapper.map(function, listed, progress, return_exceptions)
+
+    def executor(self) -> Executor:
+        """Return an executor, whose tasks run on this pool's workers as they are submitted."""
+        return open_executor(self)
+
+    def shared(self, array: ArrayLike) -> NDArray[Any]:
+        """Return a copy of `array` that bodies may write to, and that is never sent."""
+        self._runtime.check_usable()
+        copy: NDArray[Any] = share(array)
+        return copy
 
     def constant(self, value: T) -> T:
         """Return a read-only copy of `value`, which goes to each worker only once."""
-        copy: T = self._runtime.add_constant(value)
+        copy: T = self._runtime.shipper.add_constant(value)
         return copy
 
     def close(self) -> None:
@@ -210,6 +275,13 @@ class Pool:
         self.close()
 
 
+def open_executor(pool: Pool) -> PoolExecutor:
+    """Return a new executor of a pool, with the methods that programs are not offered."""
+    runtime = pool._runtime
+    runtime.check_usable()
+    return PoolExecutor(runtime, runtime.tasks, runtime.backend.size)
+
+
 def recorded_loops(pool: Pool) -> dict[str, Any]:
     """Return a pool's loops as JSON values, for our commands. Programs have `Pool.save_stats`."""
     return pool._runtime.loops_to_json()
@@ -220,23 +292,19 @@ class _StepBlock:
 
     def __init__(self, runtime: PoolRuntime) -> None:
         self._runtime = runtime
+        self._has_turn = False
 
     def __enter__(self) -> None:
-        with self._runtime.lock:
-            self._runtime.state.begin_step()
+        with self._runtime.turn() as self._has_turn:
+            if self._has_turn:
+                self._runtime.state.begin_step()
 
     def __exit__(self, error_type: object, *details: object) -> None:
-        with self._runtime.lock:
-            self._runtime.state.end_step(error_type is None)
+        if self._has_turn:
+            with self._runtime.lock:
+                self._runtime.state.end_step(error_type is None)
 
 
 def _serial_pool() -> Pool:
     """Make what a pickled pool becomes: one that computes in the caller."""
     return Pool._from_runtime(PoolRuntime.serial())
-
-
-def _apply(
-    function: Callable[[Any], object], start: int, stop: int, first: int, items: Sequence[Any]
-) -> list[object]:
-    """Map one range of `Pool.map`, given the items from the index `first` on."""
-    return [function(item) for item in items[start - first : stop - first]]

@@ -1,8 +1,11 @@
 """Keeps the profiles of named loops, which hold what they have learned, between runs."""
 
+import contextlib
+import fcntl
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -17,6 +20,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 SAVE_EVERY_S = 30.0
 MAX_BYTES = 256 << 20
+LOCK_WAIT_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class FileProfileStore(ProfileStore):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).absolute()
         check_writable_folder(self._path.parent, "state")
+        self._loops: dict[str, tuple[LoopProfile, ...]] = {}
+        self._version: object = None
         # A damaged file is refused now, and not after the work is done.
         self._load()
 
@@ -41,15 +47,48 @@ class FileProfileStore(ProfileStore):
         return self._load().get(loop, ())
 
     def write(self, learned: Mapping[str, Sequence[LoopProfile]], is_last: bool) -> None:
-        loops = self._load()
-        loops |= {name: tuple(merge(loops.get(name, ()), new)) for name, new in learned.items()}
-        save_record(self._path, _Contents(loops), FORMAT, MAX_BYTES)
+        with _locked(self._path.parent):
+            known = self._load()
+            merged = {name: tuple(merge(known.get(name, ()), new)) for name, new in learned.items()}
+            save_record(self._path, _Contents(known | merged), FORMAT, MAX_BYTES)
 
     def _load(self) -> dict[str, tuple[LoopProfile, ...]]:
-        # An empty file is a new one, as from `mktemp`.
-        if not (self._path.exists() and self._path.stat().st_size):
+        """Return the file's profiles. Checking them is slow, so that is done once for each text."""
+        try:
+            status = self._path.stat()
+        except FileNotFoundError:
             return {}
-        return load_record(self._path, _Contents, FORMAT, MAX_BYTES).loops
+        version = status.st_ino, status.st_size, status.st_mtime_ns
+        # An empty file is a new one, as from `mktemp`.
+        if not status.st_size:
+            return {}
+        if version != self._version:
+            self._loops = load_record(self._path, _Contents, FORMAT, MAX_BYTES).loops
+            self._version = version
+        return self._loops
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keep other programs from saving meanwhile. The file is replaced, so its folder is locked."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        deadline_s = time.monotonic() + LOCK_WAIT_S
+        # Some network disks have no locks, and another program may hold this one for good.
+        with contextlib.suppress(OSError):
+            while not _try_to_lock(descriptor) and time.monotonic() < deadline_s:
+                time.sleep(0.01)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _try_to_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 class ProfileSource(Protocol):

@@ -5,14 +5,14 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from random import Random
 from typing import Any, Self
 
 from joulepace.common.errors import JoulepaceError
 from joulepace.learning.profiles import ProfileStore
-from joulepace.pool._call import PoolState
+from joulepace.pool import initializer as initializers
 from joulepace.pool.backends.base import (
     WORKER_WAIT_S,
     Backend,
@@ -21,23 +21,30 @@ from joulepace.pool.backends.base import (
     NoWorkersError,
 )
 from joulepace.pool.backends.table import open_backend
+from joulepace.pool.checks.forked import is_forked_for_check
+from joulepace.pool.checks.rows import RowChecker
+from joulepace.pool.checks.writes import WriteChecker
 from joulepace.pool.energy.manager import EnergyManager
 from joulepace.pool.energy.node_link import NodeLink, NoReadings
 from joulepace.pool.energy.objective import Objective
+from joulepace.pool.execution._execution import Checks, PoolState
+from joulepace.pool.execution.task_runner import TaskRunner
 from joulepace.pool.profile_store import ProfileSaver
 from joulepace.pool.scheduling._autotuner import Autotuner
 from joulepace.pool.scheduling._observer import LoopObserver
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.shipping._sender import TaskSender
-from joulepace.pool.shipping.constants import ConstantRegistry
-from joulepace.pool.shipping.module_globals import GlobalsTracker
+from joulepace.pool.shipping.call_packer import CallPacker
+from joulepace.pool.shipping.settings import SettingsTracker
+from joulepace.pool.shipping.shipper import Shipper
 from joulepace.pool.stats import PoolStats, StatsArchive, StatsRecorder
+from joulepace.worker.bodies.items import run_task
 
 _RUNTIMES: "weakref.WeakSet[PoolRuntime]" = weakref.WeakSet()
 
 
 class PoolRuntime:
-    """Owns a pool's back end, constants, energy manager and saved learning.
+    """Owns a pool's back end, shipper, tasks, energy manager and saved learning.
 
     It is apart from `Pool` because a program may keep a loop and drop the pool. Both refer to the
     runtime, which closes itself when the last of them is gone, or when the program ends.
@@ -50,6 +57,8 @@ class PoolRuntime:
         profile_store: ProfileStore | None,
         objective: Objective,
         isolate: bool,
+        initializer: Callable[[], object] | None = None,
+        allow_pickle: bool = False,
     ) -> None:
         """Take over the three collaborators, and wait for the first workers."""
         self.backend = backend
@@ -58,8 +67,12 @@ class PoolRuntime:
         self.lock = threading.RLock()
         self._isolate = isolate
         self._objective = objective
-        self._constants = ConstantRegistry()
-        self._module_globals = GlobalsTracker(self._constants.is_constant)
+        self.shipper = Shipper(backend.shares_machine, allow_pickle)
+        self._settings = SettingsTracker(backend.shares_machine)
+        packer = CallPacker(self.shipper, run_task, is_for_tasks=True)
+        self._task_sender = TaskSender(backend, self.shipper, self._settings, packer)
+        writes = WriteChecker(backend, self.shipper.modules, packer.send_arrays_anew)
+        self.tasks = TaskRunner(self._task_sender, writes, self.shipper.lock)
         self._archive = StatsArchive()
         self._saver = ProfileSaver(profile_store, time.monotonic) if profile_store else None
         cleanup = contextlib.ExitStack()
@@ -74,6 +87,8 @@ class PoolRuntime:
             cleanup.callback(self._energy.close)
             self.state = PoolState(self._energy.frequency_controller)
             node_link.start(self._energy)
+            if initializer:
+                initializers.register(initializer, self.shipper, runs_in_caller=not isolate)
             self.refresh_workers(timeout_s=None)
         except BaseException:
             self._finalizer()
@@ -94,18 +109,18 @@ class PoolRuntime:
         *,
         name: str | None = None,
         has_timeout: bool = False,
-        copies_stragglers: bool = True,
+        is_map: bool = False,
     ) -> Autotuner:
         """Make the autotuner of a new loop. With a name, what it learns is loaded and saved."""
         saver = self._saver
-        with self.lock:
+        with self.turn():
             autotuner = Autotuner(
                 schedule,
                 limits,
                 # A chunk that hangs in the caller could not be ended.
                 may_use_caller=not (self._isolate or has_timeout),
                 rng=Random(),
-                copies_stragglers=copies_stragglers,
+                is_map=is_map,
                 has_deadline=self._energy.has_deadline,
                 load_profiles=partial(saver.load, name) if saver and name else tuple,
             )
@@ -128,12 +143,66 @@ class PoolRuntime:
             observers.append(self._saver)
         return recorder, observers
 
-    def create_sender(self, body: Callable[..., Any], items: Sequence[Any] | None) -> TaskSender:
-        """Make the sender of a new loop."""
-        return TaskSender(self.backend, self._constants, self._module_globals, body, items)
+    def create_sender(self, body: Callable[..., Any], must_fork: bool) -> tuple[TaskSender, Checks]:
+        """Make the sender of a new loop, and the checks of what its workers do."""
+        shipper = self.shipper
+        packer = CallPacker(shipper, body, is_for_tasks=False)
+        sender = TaskSender(self.backend, shipper, self._settings, packer)
+        writes = WriteChecker(self.backend, shipper.modules, packer.send_arrays_anew)
+        rows = RowChecker(self.backend, sender, shipper.allows_pickle, must_fork)
+        # A caller that has not run the initializer is not meant to give the workers' rows.
+        is_comparable = not (self._isolate and shipper.initializer)
+        return sender, Checks(rows if is_comparable else None, writes, must_fork)
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[bool]:
+        """Hold the pool's lock for a block. Give False in a thread that a body is waiting for."""
+        lock = self.lock
+        has_turn = self.state.take_turn(lock)
+        try:
+            yield has_turn
+        finally:
+            if has_turn:
+                lock.release()
+
+    def check_usable(self) -> None:
+        """Raise `JoulepaceError` if the pool is closed, or belongs to another process."""
+        if self.state.why_unusable:
+            raise JoulepaceError(self.state.why_unusable)
+
+    def has_room_beside(self, items: int) -> bool:
+        """Tell whether so many items would leave workers idle, which other threads could use."""
+        if self.backend.is_serial or self.state.is_in_body or self.tasks.is_its_thread:
+            return False
+        return items < self.backend.size
+
+    def replace_outdated(self) -> bool:
+        """Replace the workers if the program has reloaded a module, and tell whether it had."""
+        if not self.shipper.take_reload():
+            return False
+        self.backend.reset()
+        self.refresh_workers(timeout_s=None)
+        return True
 
     def refresh_workers(self, timeout_s: float | None) -> None:
         """Catch up with the workers that have come or gone, and wait if there is none."""
+        for _ in range(initializers.MAX_DEADLY_ROUNDS):
+            self._refresh_backend(timeout_s)
+            if not self.shipper.initializer or self._initialize_workers(timeout_s):
+                return
+        raise initializers.deadly_error()
+
+    def _initialize_workers(self, timeout_s: float | None) -> bool:
+        try:
+            with self.shipper.lock:
+                return initializers.run_in_new_workers(
+                    self.backend, self.shipper, self._task_sender, timeout_s
+                )
+        except BaseException:
+            self.backend.reset()
+            raise
+
+    def _refresh_backend(self, timeout_s: float | None) -> None:
         try:
             self.backend.refresh(min(timeout_s or WORKER_WAIT_S, WORKER_WAIT_S))
         except NoWorkersError as error:
@@ -145,11 +214,6 @@ class PoolRuntime:
         except BaseException:
             self.backend.reset()
             raise
-
-    def add_constant(self, value: object) -> Any:
-        """Register a constant, and return the copy that stands for it."""
-        with self.lock:
-            return self._constants.add(value)
 
     def stats(self) -> PoolStats:
         """Return the steps and the energy of the whole pool."""
@@ -167,15 +231,21 @@ class PoolRuntime:
 
     def close(self) -> None:
         """Save what was learned, and end the workers."""
+        self.tasks.stop()
         with self.lock:
             self.state.disable("the pool is closed; call the loop inside its `with` block")
             self._finalizer()
 
     def on_fork(self) -> None:
-        """Refuse all further calls in a forked child, whose workers are its parent's."""
-        self.state.disable("a pool cannot be used after a fork; make a new one in the child")
+        """Keep a forked child from using the workers, which are its parent's."""
         # Another thread may have held the lock, and does not exist here to release it.
         self.lock = threading.RLock()
+        self.shipper.on_fork()
+        if is_forked_for_check() and self.state.is_in_call:
+            # The child is inside a body, whose own loops run serially.
+            self.lock.acquire()
+        else:
+            self.state.disable("a pool cannot be used after a fork; make a new one in the child")
 
 
 def _on_fork_in_child() -> None:

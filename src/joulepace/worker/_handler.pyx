@@ -3,65 +3,43 @@
 cimport cython
 
 from joulepace.worker.protocol._packets cimport ChunkRequest, ChunkResult, ChunkTask, Payload
-from joulepace.worker._results cimport call_body, freeze_unpacked, read_only
+from joulepace.worker.bodies._results cimport call_body, freeze_unpacked
 from joulepace.common.clock cimport monotonic_s
 from joulepace.worker.payloads._fast cimport FastPacker, unpack as unpack_fast
 
 import sys
 from functools import partial
 
-from joulepace.worker import environment, remote_errors, user_modules
+from joulepace.worker.payloads import remote_errors
+from joulepace.worker.bodies.items import ItemSlice
 from joulepace.worker.protocol import messages
 from joulepace.worker.protocol._packets import NO_PAYLOAD
+from joulepace.worker.protocol.reusable_files import ReusableFiles
 from joulepace.worker.payloads import pickled, safe
-
-
-cdef class ConstantCache(dict):
-    """Holds a worker's constants by key.
-
-    Each is unpickled at its first use, so that a failure has a chunk to be reported for.
-    """
-
-    cdef dict _packed
-
-    def __cinit__(self):
-        self._packed = {}
-
-    def __missing__(self, key):
-        value = self[key] = read_only(pickled.unpack(self._packed[key], self))
-        del self._packed[key]
-        return value
-
-    cdef store(self, key, frames):
-        self._packed[key] = frames
-
-    cdef drop(self, key):
-        self.pop(key, None)
-        self._packed.pop(key, None)
+from joulepace.worker.worker_state import WorkerState
 
 
 @cython.final
 cdef class ChunkHandler:
     cdef readonly bint is_closed
-    cdef bint _is_local
-    cdef object _send, _run_body, _finder
+    cdef bint _is_local, _may_pickle, _unlocks_arguments, _state_has_work
+    cdef object _send, _run_body, _state, _forwarder, _store, _files
+    cdef dict _installed
     cdef FastPacker _packer
-    cdef ConstantCache _constants
-    # The payloads that wait for the next chunk, so that a failure in them can be reported for it.
-    cdef object _environment, _globals, _items
-    # The global variables of modules that no body has imported here yet.
-    cdef list _unset_globals
-    # These belong to the present call. The body is None between calls.
-    cdef object _body
+    # These belong to the present call. The arguments are None between calls.
+    cdef object _program_key, _body, _items
     cdef tuple _args
 
     def __init__(self, send, bint is_local, run_body=None):
         self._send = send
-        self._is_local = is_local
+        self._is_local = self._may_pickle = is_local
         self._run_body = run_body
-        self._finder = user_modules.UserModuleFinder()
         self._packer = FastPacker()
-        self._constants = ConstantCache()
+        self._files = ReusableFiles()
+        self._state = WorkerState(send, is_local)
+        self._forwarder = self._state.forwarder
+        self._forwarder.install()
+        self._take_store()
 
     def on_message(self, message, frames):
         if type(message) is ChunkTask:
@@ -69,62 +47,80 @@ cdef class ChunkHandler:
         else:
             self._on_other_message(message, frames)
 
+    cdef _take_store(self):
+        self._store = self._state.store
+        self._installed = self._store.installed
+
     cdef _on_other_message(self, message, frames):
-        if isinstance(message, messages.Items):
+        kind = type(message)
+        if kind is messages.StoreConstant:
+            self._store.add(message.key, frames)
+        elif kind is messages.DropConstant:
+            self._state.drop(message.key)
+        elif kind is messages.Items:
             self._items = frames
-        elif isinstance(message, messages.Environment):
-            self._environment = frames
-        elif isinstance(message, messages.ModuleGlobals):
-            self._globals = frames
-        elif isinstance(message, messages.StoreConstant):
-            self._constants.store(message.key, frames)
-        elif isinstance(message, messages.DropConstant):
-            self._constants.drop(message.key)
-        elif isinstance(message, messages.UserModules):
-            self._finder.install(safe.unpack(frames))
-        elif isinstance(message, messages.EndCall):
+        elif kind is messages.EndCall:
             self._body = self._args = None
             self.is_closed = message.final
-        elif isinstance(message, messages.Reset):
+        elif kind is messages.Reset:
             self._body = self._args = None
-            self._constants = ConstantCache()
+            self._state.reset()
+            self._take_store()
             self._send(messages.Ready(), NO_PAYLOAD)
+        else:
+            self._state.on_message(message, frames)
+            self._state_has_work = self._state.has_work
 
     cdef _run_chunk(self, ChunkTask task, frames):
         try:
-            if frames:
-                self._begin_call(task, frames)
+            self._prepare(task, frames)
             answer, frames = self._compute(task)
         except BaseException as error:
             answer = messages.Failure()
-            frames = remote_errors.pack(error, self._is_local)
+            frames = remote_errors.pack(error, self._may_pickle)
         self._items = None
         # What the body printed must not be lost if this worker is killed later.
         try:
             sys.stdout.flush()
         except (OSError, ValueError, AttributeError):
             pass
-        self._send(answer, Payload.__new__(Payload, frames))
+        if self._forwarder.has_work:
+            self._forwarder.end_chunk()
+        if self._state_has_work:
+            self._state.after_chunk()
+            self._state_has_work = self._state.has_work
+        self._send(answer, Payload.__new__(Payload, frames, self._files))
 
-    cdef _begin_call(self, ChunkTask task, frames):
+    cdef _prepare(self, ChunkTask task, frames):
+        """Put the chunk's program in place, and unpack the arguments if it begins a call."""
         cdef list values
-        self._body = self._args = None
-        if self._environment:
-            environment.apply(self._environment[0])
-            self._environment = None
-        if task.is_fast:
-            values = unpack_fast(frames, self._constants)
-        else:
-            values = pickled.unpack(frames, self._constants)
-        body = values.pop(0) if task.body_key is None else self._constants[task.body_key]
-        # Only now, because unpickling the body may have imported the modules.
-        if self._globals:
-            self._unset_globals = pickled.unpack(list(map(bytearray, self._globals)))
-            self._globals = None
-        if self._unset_globals:
-            self._unset_globals = user_modules.set_globals(self._unset_globals)
-        self._args = freeze_unpacked(values)
+        key = task.program_key
+        if frames:
+            self._args = None
+        if self._state_has_work:
+            self._state.catch_up(key)
+        body = self._installed.get(key)
+        if body is None:
+            body = self._store.install(key)
         self._body = body if self._run_body is None else partial(self._run_body, body)
+        if key != self._program_key:
+            program = self._store[key]
+            self._program_key = key
+            self._may_pickle = program.allows_pickle
+            self._unlocks_arguments = program.unlocks_arguments
+        if frames:
+            if self._unlocks_arguments:
+                frames = [bytearray(frame) if type(frame) is bytes else frame for frame in frames]
+            values = (
+                unpack_fast(frames, self._store)
+                if task.is_fast
+                else pickled.unpack(frames, self._store)
+            )
+            self._args = tuple(values) if self._unlocks_arguments else freeze_unpacked(values)
+        if self._args is None:
+            raise AssertionError("an earlier chunk of this call has failed")
+        if self._state_has_work:
+            self._state.before_chunk(key, body, self._args)
 
     cdef tuple _compute(self, ChunkTask task):
         cdef tuple args = self._args
@@ -132,10 +128,9 @@ cdef class ChunkHandler:
         cdef Py_ssize_t piece, last_piece = len(task.bounds) - 2
         cdef double started_s
         cdef bint may_share
-        if self._body is None:
-            raise AssertionError("an earlier chunk of this call has failed")
         if self._items:
-            args += (task.bounds[0], pickled.unpack(self._items))
+            items = pickled.unpack(self._items, self._store)
+            args += (ItemSlice(task.bounds[0], items, self._may_pickle),)
         for piece in range(last_piece + 1):
             if piece == last_piece and task.asks_early:
                 self._send(ChunkRequest.__new__(ChunkRequest), NO_PAYLOAD)
@@ -149,5 +144,5 @@ cdef class ChunkHandler:
         frames = self._packer.pack(parts)
         if frames is not None:
             return ChunkResult.__new__(ChunkResult, times_s, True), frames
-        frames = pickled.pack(parts) if self._is_local else safe.pack(parts)
+        frames = pickled.pack(parts) if self._may_pickle else safe.pack(parts)
         return ChunkResult.__new__(ChunkResult, times_s, False), frames

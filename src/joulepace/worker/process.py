@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pwd
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,9 @@ from joulepace.worker.blas_threads import THREAD_VARIABLES
 # The wait after SIGKILL is bounded, because a process that waits on a dead network disk lives on.
 KILL_WAIT_S = 2.0
 
+# By these a process joins an MPI job. A worker that had them would try to take its parent's rank.
+_MPI_VARIABLE = re.compile("(PMIX?|HYDRA|ORTE|PRTE)_|OMPI_(?!ALLOW_RUN_AS_ROOT)")
+
 _LIFELINE_FDS: set[int] = set()
 
 
@@ -24,6 +28,11 @@ def _close_lifelines() -> None:
 
 
 os.register_at_fork(after_in_child=_close_lifelines)
+
+
+def inheritable_environ() -> dict[str, str]:
+    """Return the environment variables that a worker may have too."""
+    return {name: value for name, value in os.environ.items() if not _MPI_VARIABLE.match(name)}
 
 
 class WorkerProcess:
@@ -50,13 +59,14 @@ class WorkerProcess:
 
         env = {
             **dict.fromkeys(THREAD_VARIABLES, "1"),
-            **os.environ,
+            **inheritable_environ(),
             "PYTHONPATH": os.pathsep.join(str(path or ".") for path in sys.path),
         }
         options: dict[str, Any] = {}
         if user:
             options = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": [], "cwd": "/"}
             env |= {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
+        flags = ["-P", *["-O"] * sys.flags.optimize]
         child_end_fd, self._lifeline_fd = os.pipe()
         passed_fds = [child_end_fd, *shared_fds]
         arguments = [child_end_fd]
@@ -66,7 +76,7 @@ class WorkerProcess:
         try:
             # It is a fresh interpreter, since a forked copy of a program with threads may crash.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "joulepace.worker", *map(str, arguments)],
+                [sys.executable, *flags, "-m", "joulepace.worker", *map(str, arguments)],
                 stdin=subprocess.PIPE,
                 pass_fds=passed_fds,
                 env=env,
@@ -101,10 +111,12 @@ class WorkerProcess:
         return False
 
     def kill(self) -> None:
-        """Kill the worker, with any programs that its body has started."""
+        """Kill the worker, with any programs that its body has started. It may be repeated."""
         if self.exit_reason() is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
             self.exit_reason(KILL_WAIT_S)
-        _LIFELINE_FDS.discard(self._lifeline_fd)
-        os.close(self._lifeline_fd)
+        descriptor, self._lifeline_fd = self._lifeline_fd, -1
+        if descriptor in _LIFELINE_FDS:
+            _LIFELINE_FDS.remove(descriptor)
+            os.close(descriptor)

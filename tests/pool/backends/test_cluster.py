@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.integrate
 
 import joulepace
 from joulepace.pool.backends import cluster
@@ -211,3 +212,27 @@ def test_an_agent_that_is_root_must_name_its_workers_user(monkeypatch):
     with pytest.raises(joulepace.InputError, match="--worker-user"):
         worker_user(None)
     assert (worker_user("root"), worker_user("nobody").pw_name) == (None, "nobody")
+
+
+def test_a_lost_workers_writes_are_undone_and_overlapping_writes_are_refused(pool, tmp_path):
+    def body(start, stop):
+        counts[start:stop] += 1
+        if start == 0 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+
+    pids_of(pool)
+    counts = pool.shared(np.zeros(10, int))
+    pool.loop(body, schedule="static")(10)
+    assert (counts.tolist(), (tmp_path / "died").exists()) == ([1] * 10, True)
+    with pytest.raises(joulepace.InputError, match="two chunks have written to the same element"):
+        pool.loop(lambda start, stop: np.add.at(counts, [0], 1), max_chunk=1)(10)
+
+
+def test_a_result_of_scipy_comes_back(pool):
+    def solve(rate):
+        return scipy.integrate.solve_ivp(lambda t, y: -rate * y, (0, 1), [1.0])
+
+    result, expected = pool.map(solve, [1, 2])[1], solve(2)
+    assert (type(result), result.message) == (type(expected), expected.message)
+    assert np.array_equal(result.y, expected.y)

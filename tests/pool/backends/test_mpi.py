@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from support.processes import JOULEPACE, mpiexec, run
+from support.programs import write_program
 
 pytestmark = pytest.mark.slow
 
@@ -69,3 +70,15 @@ def test_qtm_gives_the_serial_result(ranks, tmp_path):
     ]
     serial, parallel = (np.load(tmp_path / name) for name in ("serial.npz", "mpi.npz"))
     assert all(np.array_equal(serial[name], parallel[name]) for name in serial)
+
+
+def test_a_local_pool_within_a_rank_may_load_mpi(tmp_path):
+    main = """
+    import model
+    with joulepace.Pool(1, isolate=True) as pool:
+        print(pool.map(model.ranks, [0]))
+    """
+    model = "from mpi4py import MPI\ndef ranks(_): return MPI.COMM_WORLD.size"
+    done = mpiexec(2, *write_program(tmp_path, main, model=model))
+    # Each worker is a job of its own.
+    assert (done.returncode, done.stdout.count("[1]")) == (0, 2), done.stderr

@@ -50,7 +50,8 @@ def test_arguments_go_once_in_a_call_and_constants_and_the_body_once_in_all(pool
         (kind, size // 1000) for _, kind, size in sent if size > 10_000 and kind != "sources"
     )
     assert large == [("keep", 160)] * 2 + [("work", 80)] * 6
-    assert sum(kind == "keep" for _, kind, _ in sent) == 4
+    # Each worker stores the constant, the body, and the program that lists its variables.
+    assert sum(kind == "keep" for _, kind, _ in sent) == 6
 
 
 def test_a_constant_is_a_read_only_copy_and_is_forgotten_when_dropped(pool, sent):
@@ -66,6 +67,33 @@ def test_a_constant_is_a_read_only_copy_and_is_forgotten_when_dropped(pool, sent
     del table
     loop(3, original)
     assert [kind for _, kind, _ in sent].count("forget") == 2
+
+
+def test_a_large_argument_goes_again_only_when_it_has_changed(pool, sent):
+    x = np.zeros(500_000)
+    loop = pool.loop(lambda a, b, x: x[-1:], schedule="static")
+
+    def megabytes_of_a_call():
+        sent.clear()
+        assert loop(2, x).tolist() == [x[-1]] * 2
+        return sum(size for _, kind, size in sent if kind != "sources") // 1_000_000
+
+    assert [megabytes_of_a_call(), megabytes_of_a_call()] == [8, 0]
+    x[-1] = 1
+    assert [megabytes_of_a_call(), megabytes_of_a_call()] == [8, 0]
+
+
+def test_a_variable_that_changes_takes_no_other_along(pool, sent):
+    names = {"__name__": "__main__", "table": list(range(50_000)), "step": 0}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "__main__", main := types.ModuleType("__main__"))
+        vars(main).update(names)
+        loop = pool.loop(eval("lambda a, b: [table[step]]", vars(main)), schedule="static")
+        loop(2)
+        sent.clear()
+        main.step = 7
+        assert loop(2) == [7, 7]
+    assert sum(size for _, _, size in sent) < 10_000
 
 
 def test_mapped_items_go_only_to_their_worker(pool, sent):
@@ -172,9 +200,7 @@ def body(start, stop):
 """
 
 
-def test_workers_follow_the_variables_of_the_users_modules_and_refuse_a_reload(
-    tmp_path, monkeypatch
-):
+def test_workers_follow_the_variables_of_the_users_modules_and_a_reload(tmp_path, monkeypatch):
     (tmp_path / "own_settings.py").write_text("VALUE = 0")
     (tmp_path / "own_physics.py").write_text(OWN_MODULE)
     monkeypatch.syspath_prepend(tmp_path)
@@ -186,9 +212,10 @@ def test_workers_follow_the_variables_of_the_users_modules_and_refuse_a_reload(
         assert loop(2) == [1, 1]
         physics.OFFSETS["a"] = 10
         assert (loop(2), pool.map(physics.shifted, [0, 0])) == ([11, 11], [10, 10])
+        edited = OWN_MODULE.replace("value + OFFSETS", "helper(value) + OFFSETS")
+        (tmp_path / "own_physics.py").write_text(f"{edited}\ndef helper(value):\n    return -value")
         importlib.reload(physics)
-        with pytest.raises(joulepace.InputError, match=r"own_physics\.shifted has been defined an"):
-            loop(2)
+        assert (loop(2), pool.map(physics.shifted, [2, 2])) == ([-1, -1], [-2, -2])
 
 
 def test_a_class_that_comes_back_is_left_as_it_was(pool):

@@ -156,8 +156,17 @@ class Backend(abc.ABC):
         for worker_id in list(self.workers):
             self.cancel(worker_id)
 
+    @property
+    def size(self) -> int:
+        """The number of tasks that the workers can run at once, if the caller computes none."""
+        return self._max_participants or len(self.workers)
+
+    def sleep(self, timeout_s: float) -> list[Event]:
+        """Do as `poll` does, for a caller that has no core of its own to wait on."""
+        return self.poll(timeout_s)
+
     def start_spare(self) -> None:  # noqa: B027
-        """Have a worker that can take the caller's rank from now on, if that is possible."""
+        """Start a worker for every slot, also for the caller's, if that is possible."""
 
     def flush(self) -> None:  # noqa: B027
         """Push out what was sent, because the caller is about to compute."""

@@ -1,7 +1,6 @@
 """The back end of `Pool()`: worker processes on this machine, reached through shared memory."""
 
 import math
-import os
 import select
 import sys
 import time
@@ -9,6 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from joulepace.agent.machine import NODE_NAME
+from joulepace.common.cpu_quota import usable_cpus
 from joulepace.common.errors import WorkerError
 from joulepace.pool.backends.base import (
     MAX_POLL_S,
@@ -69,12 +69,14 @@ class ProcessBackend(Backend):
         self._process_count = workers - 1 if caller_may_compute or is_serial else workers
         self._affinities = affinities
         # A process that spins on a shared core holds up the one that it waits for.
-        self._spins = max(self._process_count, 1) < len(os.sched_getaffinity(0))
+        self._spins = max(self._process_count, 1) < usable_cpus()
         self._spin_s = SPIN_S if self._spins else 0.0
         self._socket_poll = select.poll()
         self._slots_by_fd: dict[int, _Slot] = {}
         self._slots_by_worker: dict[int, _Slot] = {}
         self._slots: list[_Slot] = []
+        # A process stays in here until it has ended, whatever a Ctrl-C has done to its slot.
+        self._processes: set[WorkerProcess] = set()
         # Until a process is ready and has an id, the poller knows it by a negative number.
         self._starting: dict[int, _Slot] = {}
         self._poller = ChannelPoller([], [])
@@ -99,15 +101,15 @@ class ProcessBackend(Backend):
         events: list[Event] = received  # type: ignore[assignment]
         if self._starting:
             events = self._accept_new_workers(received)
-        if events:
+        if events or not timeout_s:
             return events
-        if timeout_s:
-            events = self._sleep(timeout_s)
-        if time.monotonic() > self._health_check_due_s:
-            self._health_check_due_s = time.monotonic() + HEALTH_CHECK_S
-            for slot in self._slots:
-                events += self._check_health(slot)
-        return events
+        return self._sleep(timeout_s) + self._check_health_if_due()
+
+    def sleep(self, timeout_s: float) -> list[Event]:
+        if events := self.poll(0.0):
+            return events
+        timeout_s = min(timeout_s, SPIN_S) if self._has_backlog else timeout_s
+        return self._sleep(timeout_s) + self._check_health_if_due()
 
     def cancel(self, worker_id: int, expected_s: float = 0.0) -> None:
         if worker_id in self._slots_by_worker:
@@ -120,8 +122,9 @@ class ProcessBackend(Backend):
         self._socket_poll = select.poll()
         self._remove_all_workers()
         self._on_slots_changed()
+        for process in list(self._processes):
+            self._end(process)
         for slot in slots:
-            slot.process.kill()
             slot.channel.close()
 
     def close(self) -> None:
@@ -136,7 +139,7 @@ class ProcessBackend(Backend):
         if self._process_count < self._slot_count:
             self._process_count = self._slot_count
             self.needs_refresh = True
-            self._start_missing()
+        self._start_missing()
 
     def worker_slots(self) -> Mapping[Hashable, WorkerSlot]:
         return {index: (NODE_NAME, index) for index in range(self._slot_count)}
@@ -183,6 +186,12 @@ class ProcessBackend(Backend):
             slot.channel.flush()
         self._has_backlog = any(slot.channel.has_backlog for slot in self._slots)
 
+    def _check_health_if_due(self) -> list[Event]:
+        if time.monotonic() < self._health_check_due_s:
+            return []
+        self._health_check_due_s = time.monotonic() + HEALTH_CHECK_S
+        return [event for slot in self._slots for event in self._check_health(slot)]
+
     def _check_health(self, slot: _Slot) -> list[Event]:
         # A process that the body has forked keeps the socket open, whatever becomes of the worker.
         if reason := slot.process.exit_reason():
@@ -222,7 +231,7 @@ class ProcessBackend(Backend):
         try:
             channel, workers_socket = Channel.create(FROM_WORKER)
             with workers_socket:
-                process = WorkerProcess(workers_socket.fileno(), self._spins)
+                self._processes.add(process := WorkerProcess(workers_socket.fileno(), self._spins))
         except OSError as error:
             raise WorkerError(f"cannot start a worker: {error}; try fewer workers") from None
         if self._affinities:
@@ -240,8 +249,12 @@ class ProcessBackend(Backend):
             del self._slots_by_worker[slot.worker_id]
             self._remove_worker(slot.worker_id)
         self._on_slots_changed()
-        slot.process.kill()
+        self._end(slot.process)
         slot.channel.close()
+
+    def _end(self, process: WorkerProcess) -> None:
+        process.kill()
+        self._processes.discard(process)
 
     def _on_slots_changed(self) -> None:
         self._slots = list(self._slots_by_fd.values())

@@ -23,11 +23,15 @@ class Autotuner:
         may_use_caller: bool,
         rng: Random,
         *,
-        copies_stragglers: bool = True,
+        is_map: bool = False,
         has_deadline: bool = False,
         load_profiles: Callable[[], Sequence[LoopProfile]] = ...,
     ) -> None:
-        """Take `schedule` as `Pool.loop` does. `load_profiles` is called only if it learns."""
+        """Take `schedule` as `Pool.loop` does. `load_profiles` is called only if it learns.
+
+        The items of a map often write files, so none is copied. And its next call may have far
+        costlier items than its last, so it is never run serially.
+        """
 
     def profiles(self) -> list[LoopProfile]:
         """Return what this loop's selectors have learned, without what they were given."""

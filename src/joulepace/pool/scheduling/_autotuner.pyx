@@ -71,12 +71,13 @@ cdef class Autotuner:
         may_use_caller,
         rng,
         *,
-        copies_stragglers=True,
+        is_map=False,
         has_deadline=False,
         load_profiles=tuple,
     ):
         self.limits = limits
         self.may_use_caller = may_use_caller
+        self._may_be_serial = may_use_caller and not is_map
         self._rng = rng
         self._has_deadline = has_deadline
         self._schedule, self._selector = parse_schedule(schedule)
@@ -84,7 +85,7 @@ cdef class Autotuner:
         self.learns = self._selector is None
         self._saved_profiles = load_profiles() if self.learns else ()
         self._learners = {}
-        self._estimate = CostEstimate(patience_s=0.0 if copies_stragglers else INFINITY)
+        self._estimate = CostEstimate(patience_s=INFINITY if is_map else 0.0)
         self._labels = ()
         self._techniques = {}
 
@@ -205,7 +206,7 @@ cdef class Autotuner:
 
     cdef _create_learner(self):
         if self.schedule_name == "auto":
-            return Auto(self.may_use_caller, self._costs is not None, self._has_deadline)
+            return Auto(self._may_be_serial, self._costs is not None, self._has_deadline)
         on_policy = self.schedule_name == "sarsa"
         return TdSelector(THESIS_TECHNIQUES, self._rng, on_policy, **self._schedule.parameters)
 

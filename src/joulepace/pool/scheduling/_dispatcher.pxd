@@ -40,6 +40,9 @@ cdef class Dispatcher:
     cdef readonly long long finished
     cdef readonly double computing_s
     cdef readonly bint wants_spare, done
+    cdef bint _forbids_copies, _forbids_losses
+    # Each iteration stands for a block of this many of the user's, who has this many in all.
+    cdef object _block_size, _user_n
     cdef CostEstimate _estimate
     cdef WorkerQueue _caller
     cdef Py_ssize_t _rank_count

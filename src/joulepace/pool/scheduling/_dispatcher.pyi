@@ -1,10 +1,18 @@
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+from joulepace.common.errors import WorkerError
 from joulepace.pool.scheduling._chunker import Chunk, Chunker
 from joulepace.pool.scheduling.techniques.base import Timing
 
 # The worker id of the process that dispatches, where it also computes.
 CALLER: int
+
+class DeadlyChunkError(WorkerError):
+    """A chunk has ended every worker that ran it."""
+
+    # For a map, this has the rows of each piece of the chunks that did finish, by their start.
+    finished: dict[int, list[Any]]
 
 class CostEstimate:
     """What the dispatcher of one call has measured, kept for the dispatcher of the next."""
@@ -53,6 +61,15 @@ class Dispatcher:
     def running_on(self, worker: int) -> Chunk | None: ...
     def assign(self, now_s: float) -> list[tuple[int, Chunk]]:
         """Give chunks to the workers that wait. Call it after events, and as time passes."""
+
+    def forbid_copies(self, even_if_lost: bool) -> None:
+        """Copy no overdue chunk. With `even_if_lost`, the loss of a busy worker is an error."""
+
+    def count_in_blocks(self, block_size: int, n: int) -> None:
+        """Note that each iteration stands for a block of the user's `n` iterations."""
+
+    def describe(self, chunk: Chunk) -> str:
+        """Return a chunk's range in the user's iterations, for a message."""
 
     def on_request(self, worker: int) -> None:
         """Note that a worker has started the last piece of a chunk that asks early."""

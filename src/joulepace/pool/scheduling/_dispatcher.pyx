@@ -32,6 +32,11 @@ from joulepace.pool.scheduling.techniques import base
 
 CALLER = -1
 
+
+class DeadlyChunkError(WorkerError):
+    """A chunk has ended every worker that ran it."""
+
+
 cdef enum:
     # A chunk that has killed this many workers is taken to be the cause.
     MAX_DEATHS = 3
@@ -160,10 +165,23 @@ cdef class Dispatcher:
             self._reassign_orphans(assignments, now_s)
         while self._waiting and self.chunker.remaining:
             self._serve_round(assignments, now_s)
-        if self._waiting and now_s >= self._overdue_check_s:
+        if self._waiting and now_s >= self._overdue_check_s and not self._forbids_copies:
             self._overdue_check_s = now_s + MIN_OVERDUE_S / 10
             self._copy_overdue(assignments, now_s)
         return assignments
+
+    def forbid_copies(self, bint even_if_lost):
+        self._forbids_copies = True
+        self._forbids_losses = even_if_lost
+
+    def count_in_blocks(self, block_size, n):
+        self._block_size = block_size
+        self._user_n = n
+
+    def describe(self, Chunk chunk):
+        if self._block_size is None:
+            return str(chunk)
+        return f"[{chunk.start * self._block_size}, {min(chunk.stop * self._block_size, self._user_n)})"
 
     def on_request(self, worker):
         cdef WorkerQueue queue = self._queues[worker]
@@ -235,6 +253,12 @@ cdef class Dispatcher:
         for chunk in queue.chunks():
             if chunk.is_finished:
                 continue
+            if self._forbids_losses:
+                raise WorkerError(
+                    f"a worker was lost on iterations {self.describe(chunk)}, which cannot run "
+                    "again, since they may have written part of their results; restore the shared "
+                    "arrays before you call the loop again"
+                )
             if chunk.holder == worker:
                 chunk.holder = chunk.copy_holder
             chunk.copy_holder = None
@@ -244,7 +268,8 @@ cdef class Dispatcher:
                 self._lost_with[worker] = chunk
                 chunk.losses += 1
                 if chunk.losses >= MAX_LOSSES:
-                    raise blame_chunk(f"{MAX_LOSSES} workers vanished on iterations {chunk}")
+                    iterations = self.describe(chunk)
+                    raise blame_chunk(f"{MAX_LOSSES} workers vanished on iterations {iterations}")
 
     def on_died(self, worker, how):
         self.on_lost(worker)
@@ -253,7 +278,7 @@ cdef class Dispatcher:
             chunk.deaths += 1
             if chunk.deaths >= MAX_DEATHS:
                 raise blame_chunk(
-                    f"{MAX_DEATHS} workers died on iterations {chunk}, the last {how}"
+                    f"{MAX_DEATHS} workers died on iterations {self.describe(chunk)}, the last {how}"
                 )
 
     cdef _add_worker(self, worker, Py_ssize_t rank):
@@ -365,4 +390,4 @@ cdef class Dispatcher:
 
 
 cdef object blame_chunk(str problem):
-    return WorkerError(f"{problem}; call the body on that range yourself to see why")
+    return DeadlyChunkError(f"{problem}; call the body on that range yourself to see why")

@@ -6,38 +6,53 @@ from joulepace.worker.payloads._fast cimport FastPacker
 
 
 @cython.final
+cdef class ProcessState:
+    cdef bytes _directory, _locale, _environ
+
+    cdef bint is_current(self) noexcept
+
+
+@cython.final
 cdef class Snapshot:
-    cdef list _entries, _attributes, _lengths, _checks
+    cdef list _entries, _attributes, _containers, _values, _kept
+    cdef ProcessState _process_state
 
     cpdef bint is_current(self) except -1
 
 
 @cython.final
-cdef class TaskSender:
-    cdef readonly object body
-    cdef object _items, _constants, _module_globals
-    cdef object _send, _released_keys
-    cdef dict _workers, _constant_snapshots
-    cdef bint _shares_machine
-    # This is None until the first call has found the variables that the body can reach.
-    cdef Snapshot _globals_snapshot
-    cdef FastPacker _packer
-    # The body as the workers store it, with its snapshot and the keys that it needs, or else None.
-    cdef object _stored_body, _body_key
-    cdef Snapshot _body_snapshot
-    cdef list _body_keys
-    cdef long long _calls, _next_store_call, _store_attempts
-    # These describe the present call.
-    cdef long long call_id
-    cdef Payload _arguments, globals_payload
+cdef class Shipment:
+    cdef readonly object program, shared_writes
+    cdef readonly bint has_writable, has_locked
+    cdef public bint is_audited
+    cdef readonly list audited_workers
+    cdef Payload _arguments, _settings
     cdef bint _is_fast, _has_code
-    cdef list constant_keys
-    cdef object environment, sources
+    cdef object _program_key, _needs, _sources, _items
+    cdef long long _call_id
 
-    cdef begin_call(self, tuple args)
+
+@cython.final
+cdef class TaskSender:
+    cdef readonly object body, tracker
+    cdef readonly bint is_unlocked, allows_pickle
+    cdef object _shipper, _packer, _send, _released_keys, _settings_tracker, _modules
+    cdef dict _workers, _constants
+    cdef bint _shares_machine
+    cdef FastPacker _fast_packer
+    # Each of these is as it was last captured. It is current for as long as its snapshot is.
+    cdef object _program, _program_key
+    cdef bint _program_is_plain
+    cdef Payload _settings
+    cdef Snapshot _program_snapshot, _settings_snapshot
+
+    cpdef Shipment prepare(self, tuple args)
+    cpdef send_chunk(self, worker_id, Chunk chunk, Shipment shipment)
+    cpdef end_call(self, Shipment shipment)
     cdef tuple caller_args(self, tuple args, Chunk chunk)
-    cdef send_chunk(self, worker_id, Chunk chunk)
-    cdef end_call(self)
-    cdef _store_body(self)
-    cdef list _pack_arguments(self, tuple values)
-    cdef _check_python(self, worker)
+    cdef _capture_program(self)
+    cdef _add_pickle(self, Shipment shipment, pickler)
+    cdef _add_mappings(self, Shipment shipment, dict mappings)
+    cdef _bring_up_to_date(self, worker_id, worker, Shipment shipment)
+    cdef _send_stored(self, worker_id, worker, stored)
+    cdef _send_items(self, worker_id, worker, Chunk chunk, Shipment shipment)

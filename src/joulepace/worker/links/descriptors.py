@@ -7,6 +7,8 @@ import os
 import socket
 from typing import Any
 
+import numpy as np
+
 from joulepace.worker.protocol._packets import ALIGNMENT
 
 # A mapping holds a descriptor open, so payloads below this size are read instead.
@@ -54,7 +56,8 @@ def read_frames(descriptor: int, sizes: list[int], may_map: bool) -> list[Any]:
             # The mapping is private, so all workers share its pages until one of them writes.
             content = memoryview(mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY))
         else:
-            content = memoryview(bytearray(size))
+            # NumPy asks for huge pages, and does not clear them first.
+            content = np.empty(size, np.uint8).data
             os.preadv(descriptor, [content], 0)
     finally:
         os.close(descriptor)

@@ -5,7 +5,8 @@ from joulepace.worker.protocol._packets cimport WordWriter
 
 @cython.final
 cdef class FastPacker:
-    cdef readonly list constant_keys
+    cdef readonly list constant_keys, shared
+    cdef object _find_shared
     cdef WordWriter _writer
     cdef dict _keys_by_id
 
@@ -15,3 +16,4 @@ cdef class FastPacker:
 
 
 cpdef list unpack(frames, constants=*)
+cpdef object mapping_of(array)

@@ -7,13 +7,15 @@ array are a further frame. Anything else goes as `pickled` or `safe`.
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_FromVoidPtr
+from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
 from libc.stdint cimport int64_t
 
 from joulepace.worker.payloads.ndarray cimport (
-    C_ORDER, FORTRAN_ORDER, ArrayFields, fields, item_count
+    C_ORDER, FORTRAN_ORDER, WRITEABLE, ArrayFields, fields, item_count
 )
 from joulepace.worker.protocol._packets cimport WordReader, WordWriter
 
+import mmap
 import re
 
 import numpy as np
@@ -25,7 +27,7 @@ cdef extern from "Python.h":
     long long PyLong_AsLongLongAndOverflow(object value, int* overflow) except? -1
 
 cdef enum:
-    ARRAY, NUMBER, TUPLE, CONSTANT, NONE, BOOLEAN, INTEGER, FLOAT, TEXT
+    ARRAY, NUMBER, TUPLE, CONSTANT, NONE, BOOLEAN, INTEGER, FLOAT, TEXT, KEYWORDS, SHARED
 cdef enum:
     # Longer tuples and texts are faster as pickles.
     MAX_TUPLE_ITEMS = 64
@@ -33,20 +35,44 @@ cdef enum:
     MAX_TUPLE_DEPTH = 4
 
 cdef Py_ssize_t OWN_FRAME_BYTES = frames_module.OWN_FRAME_BYTES
+cdef Py_ssize_t STORED_ARRAY_BYTES = frames_module.STORED_ARRAY_BYTES
+cdef object mmap_type = mmap.mmap
 cdef object ndarray = np.ndarray, numpy_scalars = (np.number, np.bool_)
 cdef object DTYPE = re.compile(r"[<>|][biufc][0-9]{1,2}")
 # A dtype travels as the letters of its name, such as "<f8", in one word.
 cdef dict dtype_by_word = {}, word_and_item_size_by_dtype = {}
 
 
+class Keywords(dict):
+    """Holds the keyword arguments of a call, as the last of its arguments."""
+
+
+cdef object keywords_type = Keywords
+
+
+cpdef object mapping_of(array):
+    cdef PyObject* base = fields(array).base
+    while base != NULL and PyObject_TypeCheck(<object>base, <PyTypeObject*>ndarray):
+        base = fields(<object>base).base
+    if base == NULL:
+        return None
+    owner = <object>base
+    if type(owner) is memoryview:
+        owner = owner.obj
+    return owner if PyObject_TypeCheck(owner, <PyTypeObject*>mmap_type) else None
+
+
 @cython.final
 cdef class FastPacker:
-    def __init__(self, dict keys_by_id=None):
-        self._writer, self._keys_by_id = WordWriter(), keys_by_id
+    def __init__(self, dict keys_by_id=None, find_shared=None):
+        self._writer = WordWriter()
+        self._keys_by_id = keys_by_id
+        self._find_shared = find_shared
 
     cpdef list pack(self, values):
         cdef list frames = [None]
         self.constant_keys = []
+        self.shared = None
         self._writer.clear()
         for value in values:
             if not self._write_value(value, frames, 0):
@@ -85,6 +111,9 @@ cdef class FastPacker:
             for item in <tuple>value:
                 if not self._write_value(item, frames, depth + 1):
                     return False
+        elif kind is keywords_type:
+            writer.write_int(KEYWORDS)
+            return self._write_value(tuple(value.items()), frames, depth)
         elif isinstance(value, numpy_scalars):
             return self._write_array(NUMBER, np.asarray(value), frames)
         else:
@@ -94,8 +123,15 @@ cdef class FastPacker:
     cdef bint _write_array(self, int code, object array, list frames) except -1:
         cdef ArrayFields* layout = fields(array)
         cdef int axis
+        shared = None
+        memory = None if self._find_shared is None else mapping_of(array)
+        if memory is not None:
+            shared = self._find_shared(memory)
+            if shared is None or not (layout.flags & WRITEABLE and item_count(layout)):
+                return False
+            code = SHARED
         # A pickle keeps Fortran order.
-        if layout.flags & (C_ORDER | FORTRAN_ORDER) == FORTRAN_ORDER:
+        elif layout.flags & (C_ORDER | FORTRAN_ORDER) == FORTRAN_ORDER:
             return False
         dtype = <object>layout.dtype
         cdef tuple known = word_and_item_size_by_dtype.get(dtype)
@@ -109,7 +145,16 @@ cdef class FastPacker:
         self._writer.write_int(layout.ndim)
         for axis in range(layout.ndim):
             self._writer.write_int(layout.shape[axis])
+        if shared is not None:
+            for axis in range(layout.ndim):
+                self._writer.write_int(layout.strides[axis])
+            self._writer.write_int(shared.stored.key)
+            self._writer.write_int(<size_t>layout.data - <size_t>shared.address)
+            self.shared = [*(self.shared or ()), shared.stored]
+            return True
         cdef Py_ssize_t size = item_count(layout) * <Py_ssize_t>known[1]
+        if size >= STORED_ARRAY_BYTES and self._find_shared is not None:
+            return False
         if size >= OWN_FRAME_BYTES:
             frames.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         elif layout.flags & C_ORDER:
@@ -156,19 +201,36 @@ cdef object read_value(WordReader reader, object frames_left, object constants, 
         return reader.read_bytes(reader.read_int()).decode("ascii")
     if code == NONE:
         return None
+    if code == SHARED and constants is not None:
+        return read_shared(reader, constants)
+    if code == KEYWORDS and constants is not None:
+        return keywords_type(read_value(reader, frames_left, constants, depth))
     raise ValueError("not a value")
 
 
-cdef object read_array(WordReader reader, object frame):
+cdef object read_dtype(WordReader reader):
     cdef object word = reader.read_int()
-    cdef int64_t axis
     dtype = dtype_by_word.get(word)
     if dtype is None:
         name = word.to_bytes(8, "little").rstrip(b"\0").decode()
         if not DTYPE.fullmatch(name):
             raise ValueError("not a type of number")
         dtype = dtype_by_word[word] = np.dtype(name)
-    cdef int64_t ndim = reader.read_int()
+    return dtype
+
+
+cdef object read_shared(WordReader reader, constants):
+    dtype = read_dtype(reader)
+    cdef int64_t axis, ndim = reader.read_int()
+    shape = [reader.read_int() for axis in range(ndim)]
+    strides = [reader.read_int() for axis in range(ndim)]
+    memory = constants[reader.read_int()]
+    return ndarray(shape, dtype, memory, reader.read_int(), strides)
+
+
+cdef object read_array(WordReader reader, object frame):
+    dtype = read_dtype(reader)
+    cdef int64_t axis, ndim = reader.read_int()
     if ndim == 1:
         return ndarray(reader.read_int(), dtype, frame)
     return ndarray(tuple([reader.read_int() for axis in range(ndim)]), dtype, frame)

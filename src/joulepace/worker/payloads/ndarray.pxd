@@ -20,6 +20,7 @@ cdef extern from *:
         char* data
         int ndim
         Py_ssize_t* shape
+        Py_ssize_t* strides
         PyObject* base
         PyObject* dtype
         int flags

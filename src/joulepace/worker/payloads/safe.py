@@ -12,6 +12,7 @@ import numpy as np
 
 from joulepace.common.errors import InputError
 from joulepace.wire.codec import MessageError
+from joulepace.worker.payloads import records
 from joulepace.worker.protocol.frames import OWN_FRAME_BYTES, Frames
 
 
@@ -50,8 +51,10 @@ _EXTENSIONS = (
     _Extension(np.recarray, np.asarray, lambda array: array.view(np.recarray)),
     _Extension(np.generic, np.asarray, lambda array: array[()]),
     _Extension(np.ndarray, lambda array: [array.shape, array.ravel().tolist()], _object_array),
+    _Extension(object, records.to_parts, records.from_parts),
 )
 _CODES = {extension.cls: code for code, extension in enumerate(_EXTENSIONS)}
+_RECORD = _CODES.pop(object)
 _PLAIN_ARRAY = 127
 # How deeply those types may be nested. Each level takes msgpack about 40 kB of the C stack, so a
 # few hundred would crash the reader before Python noticed.
@@ -85,10 +88,13 @@ def pack(value: object) -> list[Any]:
             descr = np.lib.format.dtype_to_descr(value.dtype)
             return msgpack.ExtType(_PLAIN_ARRAY, dump([descr, list(value.shape), content], depth))
         code = _CODES.get(np.generic if isinstance(value, np.generic) else type(value))
+        if code is None and records.is_record_class(type(value)):
+            code = _RECORD
         if code is None:
             raise InputError(
                 f"a value of type {type(value).__name__} cannot come back from another machine; "
-                "return arrays, numbers and text, or lists, tuples, sets and dicts of them"
+                "return arrays, numbers and text, or containers and dataclasses of them, or open "
+                "the pool with allow_pickle=True"
             )
         return msgpack.ExtType(code, dump(_EXTENSIONS[code].to_parts(value), depth))
 

@@ -30,7 +30,7 @@ cdef class WordReader:
 @cython.final
 cdef class ChunkTask:
     cdef readonly tuple bounds
-    cdef readonly object body_key
+    cdef readonly object program_key
     cdef readonly bint asks_early, is_fast
 
 
@@ -54,7 +54,7 @@ cdef class Received:
 cdef class Payload:
     cdef readonly list frames, large_frames
     cdef readonly long long size
-    cdef object _memory_file
+    cdef object _memory_file, _files
 
 
 @cython.final

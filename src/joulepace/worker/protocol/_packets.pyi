@@ -1,5 +1,5 @@
 from collections.abc import Collection
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 from joulepace.wire.codec import Message
 from joulepace.worker.protocol.frames import Frames
@@ -16,13 +16,13 @@ class ChunkTask:
     bounds: tuple[int, ...]
     # Whether the worker is to send a `ChunkRequest` before it starts the last piece.
     asks_early: bool
-    # The key of the constant that is the body, or None if the body comes first in the payload.
-    body_key: int | None
+    # The key under which the worker stores the body, with the variables that it can reach.
+    program_key: int
     # Whether the payload is in the encoding of `payloads._fast`.
     is_fast: bool
 
     def __init__(
-        self, bounds: tuple[int, ...], asks_early: bool, body_key: int | None, is_fast: bool
+        self, bounds: tuple[int, ...], asks_early: bool, program_key: int, is_fast: bool
     ) -> None: ...
 
 class ChunkResult:
@@ -55,6 +55,12 @@ class MemoryFile:
 
     descriptor: int
 
+    def __init__(self, descriptor: int = -1) -> None:
+        """Make a new one, or take over an open descriptor."""
+
+class _FileSource(Protocol):
+    def take(self, size: int) -> MemoryFile: ...
+
 class Payload:
     """The frames that go with a message. Many workers can be sent the same payload."""
 
@@ -63,7 +69,7 @@ class Payload:
     large_frames: list[Any]
     size: int
 
-    def __init__(self, frames: Frames = ()) -> None: ...
+    def __init__(self, frames: Frames = (), files: _FileSource | None = None) -> None: ...
     def descriptor(self) -> int:
         """Return a file in memory that holds the large frames. It is written only once."""
 

@@ -18,7 +18,7 @@ from libc.string cimport memcpy
 from posix.unistd cimport close
 
 from joulepace.wire.codec import Message, MessageError, decode, encode
-from joulepace.worker.protocol.messages import Ready
+from joulepace.worker.protocol.messages import DropConstant, Ready, StoreConstant
 from joulepace.worker.protocol import frames as frames_module
 
 cdef extern from "<endian.h>":
@@ -36,9 +36,7 @@ cdef extern from "<sys/syscall.h>":
 
 cdef enum:
     # ENCODED stands for every other message, which follows as a block of msgpack.
-    TASK, RESULT, REQUEST, ENCODED
-cdef enum:
-    NO_BODY_KEY = -1
+    TASK, RESULT, REQUEST, ENCODED, STORE, DROP
 
 ALIGNMENT = 64
 cdef Py_ssize_t OWN_FRAME_BYTES = frames_module.OWN_FRAME_BYTES
@@ -131,10 +129,10 @@ cdef class WordReader:
 cdef class ChunkTask:
     kind = "work"
 
-    def __cinit__(self, tuple bounds not None, bint asks_early, body_key, bint is_fast):
+    def __cinit__(self, tuple bounds not None, bint asks_early, program_key, bint is_fast):
         self.bounds = bounds
         self.asks_early = asks_early
-        self.body_key = body_key
+        self.program_key = program_key
         self.is_fast = is_fast
 
 
@@ -172,8 +170,8 @@ cdef class MemoryFile:
     # It is closed in C, because a finalizer in Python would swallow a Ctrl-C that landed in it.
     cdef readonly int descriptor
 
-    def __cinit__(self):
-        self.descriptor = create_memfd()
+    def __cinit__(self, int descriptor=-1):
+        self.descriptor = create_memfd() if descriptor < 0 else descriptor
         if self.descriptor < 0:
             PyErr_SetFromErrno(OSError)
 
@@ -191,7 +189,8 @@ cdef inline bint is_large(Py_ssize_t size, long long size_so_far) noexcept:
 @cython.no_gc
 @cython.freelist(4)
 cdef class Payload:
-    def __cinit__(self, frames=()):
+    def __cinit__(self, frames=(), files=None):
+        self._files = files
         self.frames = frames if type(frames) is list else list(frames)
         self.large_frames = []
         for frame in self.frames:
@@ -201,11 +200,12 @@ cdef class Payload:
 
     def descriptor(self):
         if self._memory_file is None:
-            memory_file = MemoryFile()
+            memory_file = MemoryFile() if self._files is None else self._files.take(self.size)
             with open(memory_file.descriptor, "wb", closefd=False) as file:
                 for frame in self.large_frames:
                     file.write(bytes(-file.tell() % ALIGNMENT))
                     file.write(frame)
+                file.truncate()
             self._memory_file = memory_file
         return self._memory_file.descriptor
 
@@ -230,6 +230,10 @@ cdef class PacketCodec:
             write_result(writer, <ChunkResult>message)
         elif type(message) is ChunkRequest:
             writer.write_int(REQUEST)
+        elif type(message) is StoreConstant or type(message) is DropConstant:
+            # These go in every call of a loop whose variables keep changing.
+            writer.write_int(STORE if type(message) is StoreConstant else DROP)
+            writer.write_int(message.key)
         else:
             writer.write_int(ENCODED)
             writer.write_block(encode(message))
@@ -264,6 +268,8 @@ cdef class PacketCodec:
             return decode(reader.read_bytes(reader.read_int()), self._accepted)
         if code == TASK and not self._reads_workers:
             return read_task(reader)
+        if code in (STORE, DROP) and not self._reads_workers:
+            return (StoreConstant if code == STORE else DropConstant)(reader.read_int())
         if code == RESULT and self._reads_workers:
             return read_result(reader)
         if code == REQUEST and self._reads_workers:
@@ -274,7 +280,7 @@ cdef class PacketCodec:
 cdef write_task(WordWriter writer, ChunkTask task):
     writer.write_int(TASK)
     writer.write_int(task.asks_early)
-    writer.write_int(NO_BODY_KEY if task.body_key is None else <int64_t>task.body_key)
+    writer.write_int(task.program_key)
     writer.write_int(task.is_fast)
     writer.write_int(len(task.bounds))
     for bound in task.bounds:
@@ -287,8 +293,7 @@ cdef ChunkTask read_task(WordReader reader):
     cdef bint is_fast = reader.read_int() != 0
     cdef int64_t _, count = reader.read_int()
     bounds = tuple([reader.read_int() for _ in range(count)])
-    body_key = None if key == NO_BODY_KEY else key
-    return ChunkTask.__new__(ChunkTask, bounds, asks_early, body_key, is_fast)
+    return ChunkTask.__new__(ChunkTask, bounds, asks_early, key, is_fast)
 
 
 cdef write_result(WordWriter writer, ChunkResult result):

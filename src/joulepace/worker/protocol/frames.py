@@ -8,6 +8,8 @@ Frames = Sequence[Any]
 
 # Below this, a copy costs less than a frame.
 OWN_FRAME_BYTES = 1 << 16
+# From this size on, a worker stores an array, so that it is sent again only when it has changed.
+STORED_ARRAY_BYTES = 1 << 20
 
 
 def slices(frames: Frames, max_bytes: int) -> Iterator[memoryview]:

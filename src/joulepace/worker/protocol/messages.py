@@ -8,7 +8,7 @@ a user's own processes, or under keys. The three messages that go with every chu
 import sys
 from dataclasses import dataclass
 
-from joulepace.common.schema import Name, Text
+from joulepace.common.schema import Name, NonNegative, Text
 from joulepace.wire.codec import Message
 
 # Byte code can travel only between two Pythons that agree in this.
@@ -39,10 +39,10 @@ class Failure(Message):
 
 
 @dataclass(frozen=True)
-class Environment(Message):
-    """The payload holds the caller's working directory, `sys.path` and NumPy error settings."""
+class Settings(Message):
+    """The payload holds the settings of the caller's interpreter, such as its `sys.path`."""
 
-    kind = "surroundings"
+    kind = "settings"
 
 
 @dataclass(frozen=True)
@@ -76,10 +76,63 @@ class UserModules(Message):
 
 
 @dataclass(frozen=True)
-class ModuleGlobals(Message):
-    """The payload holds global variables of the user's modules, as the caller has them."""
+class Initialize(Message):
+    """The worker is to run the pool's initializer, which is the body of the stored program."""
 
-    kind = "settings"
+    kind = "initialize"
+    key: int
+
+
+@dataclass(frozen=True)
+class Initialized(Message):
+    """The payload holds the variables that the initializer has set, or else its exception."""
+
+    kind = "initialized"
+    has_failed: bool = False
+
+
+@dataclass(frozen=True)
+class BeginAudit(Message):
+    """Before its next chunk, the worker is to record all that the body could write to."""
+
+    kind = "begin-audit"
+
+
+@dataclass(frozen=True)
+class EndAudit(Message):
+    """The worker is to answer with an `AuditReport`."""
+
+    kind = "end-audit"
+
+
+@dataclass(frozen=True)
+class AuditReport(Message):
+    """The payload holds the names of what has changed since `BeginAudit`."""
+
+    kind = "audit-report"
+    # The audit has taken this long.
+    seconds: NonNegative
+
+
+@dataclass(frozen=True)
+class Forwarded(Message):
+    """The payload holds log records and warnings, for the caller's handlers."""
+
+    kind = "forwarded"
+
+
+@dataclass(frozen=True)
+class SharedContents(Message):
+    """The payload tells a worker on another machine where its store has each shared array."""
+
+    kind = "shared-contents"
+
+
+@dataclass(frozen=True)
+class SharedWrites(Message):
+    """The payload holds what a chunk has written to those arrays. The chunk's result follows."""
+
+    kind = "shared-writes"
 
 
 @dataclass(frozen=True)
@@ -106,14 +159,17 @@ class EndCall(Message):
 
 
 # The messages that each side accepts, beside the compiled ones.
-FROM_WORKER = (Ready, Failure)
+FROM_WORKER = (Ready, Failure, Initialized, AuditReport, Forwarded, SharedWrites)
 TO_WORKER = (
-    Environment,
-    Items,
     StoreConstant,
     DropConstant,
+    Items,
+    Settings,
     UserModules,
-    ModuleGlobals,
+    Initialize,
+    BeginAudit,
+    EndAudit,
+    SharedContents,
     Ping,
     Reset,
     EndCall,

@@ -13,8 +13,6 @@ from types import ModuleType
 
 # This maps a module's name to the path and the content of its file.
 ModuleSources = Mapping[str, tuple[str, bytes]]
-# A global variable is its module's name, its own name and its value.
-GlobalVariable = tuple[str, str, object]
 
 _INSTALLED = re.compile("/(site|dist)-packages/")
 
@@ -25,12 +23,25 @@ class UserModuleCollector:
     def __init__(self) -> None:
         # This is replaced whenever it grows, so a change shows in its identity.
         self.sources: ModuleSources = {}
+        # These are the names in `sources`, and "__main__". It is always the same set.
+        self.names = {"__main__"}
+        # This counts the times that modules were found to have been reloaded.
+        self.reloads = 0
         self._seen: set[str] = set()
+        self._specs: dict[str, object] = {}
         self._module_count = 0
 
     def refresh(self) -> None:
-        """Look at the modules that have been imported since the last time."""
-        if len(sys.modules) == self._module_count:
+        """Look at the modules that have been imported or reloaded since the last time."""
+        reloaded = {
+            name
+            for name, spec in self._specs.items()
+            if getattr(sys.modules.get(name), "__spec__", spec) is not spec
+        }
+        if reloaded:
+            self.reloads += 1
+            self._seen -= reloaded
+        elif len(sys.modules) == self._module_count:
             return
         modules = sys.modules.copy()
         self._module_count = len(modules)
@@ -45,10 +56,12 @@ class UserModuleCollector:
                 continue
             is_installed = origin.startswith(standard_library) or _INSTALLED.search(origin)
             if origin.endswith(".py") and not is_installed:
+                self._specs[name] = module.__spec__
                 with contextlib.suppress(OSError):
                     found[name] = origin, Path(origin).read_bytes()
         if found:
             self.sources = {**self.sources, **found}
+            self.names.update(found)
 
 
 class UserModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
@@ -57,11 +70,26 @@ class UserModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader)
     def __init__(self) -> None:
         self._sources: ModuleSources = {}
 
+    def __contains__(self, module: object) -> bool:
+        """Tell whether a module is one of the user's own."""
+        return module == "__main__" or module in self._sources
+
     def install(self, sources: ModuleSources) -> None:
         """Make these modules importable, in place of any that were sent before."""
         self._sources = sources
         if self not in sys.meta_path:
             sys.meta_path.append(self)
+
+    def import_module(self, name: str) -> None:
+        """Import a module, also one that the caller has loaded from a path under any name."""
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            spec = self.find_spec(name, None)
+            if spec is None or not f"{name}.".startswith(f"{error.name}."):
+                raise
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            self.exec_module(sys.modules[name])
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -81,14 +109,3 @@ class UserModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader)
             if origin == path:
                 return content
         raise FileNotFoundError(path)
-
-
-def set_globals(variables: list[GlobalVariable]) -> list[GlobalVariable]:
-    """Set the variables of the modules that are imported, and return the other variables."""
-    unset = []
-    for module, name, value in variables:
-        if module in sys.modules:
-            setattr(sys.modules[module], name, value)
-        else:
-            unset.append((module, name, value))
-    return unset

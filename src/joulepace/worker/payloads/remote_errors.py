@@ -20,8 +20,8 @@ class RemoteError(Exception):
     """Carries a worker's traceback, as the cause of the exception that the caller sees."""
 
 
-def pack(error: BaseException, is_local: bool) -> list[Any]:
-    """Describe an exception as frames. A local worker adds pickles of it and of its class."""
+def pack(error: BaseException, may_pickle: bool) -> list[Any]:
+    """Describe an exception as frames. A trusted worker adds pickles of it and of its class."""
     base = _builtin_base(type(error))
     state = object.__getstate__(error)
     attributes, slots = state if isinstance(state, tuple) else (state, None)
@@ -29,7 +29,7 @@ def pack(error: BaseException, is_local: bool) -> list[Any]:
     return safe.pack(
         {
             "traceback": "".join(traceback.format_exception(error)),
-            "pickles": [_pickled(error), _pickled(type(error))] if is_local else None,
+            "pickles": [_pickled(error), _pickled(type(error))] if may_pickle else None,
             "classes": [_full_name(cls) for cls in type(error).__mro__],
             "message": _message(error),
             "args": [_as_data(arg) for arg in base.__reduce__(error)[1]],
@@ -38,32 +38,37 @@ def pack(error: BaseException, is_local: bool) -> list[Any]:
     )
 
 
-def unpack(frames: Frames, is_local: bool) -> Exception:
+def unpack(frames: Frames, may_pickle: bool) -> Exception:
     """Rebuild a worker's exception, or else make a `WorkerError` that describes it.
 
     Only an `Exception` is rebuilt, since a `SystemExit` from a worker would end the caller.
     """
     description = safe.unpack(frames)
-    error = _rebuild(description, is_local)
+    error = _rebuild(description, may_pickle)
     error.__cause__ = RemoteError(f"\n{description['traceback']}")
     return error
 
 
-def _rebuild(description: dict[str, Any], is_local: bool) -> Exception:
+def known_classes(names: list[tuple[str, str]]) -> list[type[Exception]]:
+    """Return the classes of exception that this process has, of those with these names."""
+    known = {_full_name(cls): cls for cls in _subclasses(Exception)}
+    return [known[name] for name in names if name in known]
+
+
+def _rebuild(description: dict[str, Any], may_pickle: bool) -> Exception:
     """Return the first reconstruction that has the original's message."""
     wanted = _without_addresses(description["message"])
-    for candidate in _candidates(description, is_local):
+    for candidate in _candidates(description, may_pickle):
         if isinstance(candidate, Exception) and _without_addresses(_message(candidate)) == wanted:
             return candidate
     _, class_name = description["classes"][0]
     return WorkerError(f"the body raised {class_name}: {description['message']}")
 
 
-def _candidates(description: dict[str, Any], is_local: bool) -> Iterator[object]:
+def _candidates(description: dict[str, Any], may_pickle: bool) -> Iterator[object]:
     """Yield reconstructions of the exception, from the most faithful to the least."""
-    known = {_full_name(cls): cls for cls in _subclasses(Exception)}
-    classes = [known[name] for name in description["classes"] if name in known]
-    if is_local:
+    classes = known_classes(description["classes"])
+    if may_pickle:
         with contextlib.suppress(Exception):
             yield pickled.unpack_in_caller(description["pickles"][0])
         with contextlib.suppress(Exception):

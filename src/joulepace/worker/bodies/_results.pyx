@@ -5,6 +5,7 @@ from cpython.object cimport PyObject, PyObject_CallObject, PyObject_TypeCheck, P
 from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.string cimport memcmp, memcpy
 
+from joulepace.worker.payloads._fast cimport mapping_of
 from joulepace.worker.payloads.ndarray cimport (
     C_ORDER, OWNS_DATA, WRITEABLE, ArrayFields, fields, item_count
 )
@@ -14,11 +15,14 @@ import itertools
 import numpy as np
 
 from joulepace.common.errors import InputError
+from joulepace.worker.payloads._fast import Keywords
+from joulepace.worker.payloads.mapped import WRITABLE_MAPPINGS
 
 cdef extern from "Python.h":
     Py_ssize_t reference_count "Py_REFCNT" (PyObject*)
 
-cdef object ndarray = np.ndarray, empty = np.empty
+cdef object ndarray = np.ndarray, empty = np.empty, keywords_type = Keywords
+cdef frozenset SCALAR_TYPES = frozenset([bool, int, float, str, type(None), np.float64])
 # Asking a dtype whether its items are plain bytes takes a while, so the last that was is kept.
 cdef object last_plain_dtype = None
 
@@ -50,10 +54,20 @@ cdef bint holds_array(object values) except -1:
     return False
 
 
+cdef inline bint is_shared(object array) except -1:
+    if fields(array).base == NULL:
+        return False
+    mapping = mapping_of(array)
+    return mapping is not None and mapping in WRITABLE_MAPPINGS
+
+
 cpdef object read_only(object value):
     if is_array(value):
-        value = value.view()
-        fields(value).flags &= ~WRITEABLE
+        if not is_shared(value):
+            value = value.view()
+            fields(value).flags &= ~WRITEABLE
+    elif type(value) is keywords_type:
+        return keywords_type([(key, read_only(item)) for key, item in value.items()])
     elif type(value) is tuple and holds_array(value):
         return tuple([read_only(item) for item in value])
     elif type(value) is list and holds_array(value):
@@ -72,7 +86,8 @@ cdef tuple freeze_unpacked(list values):
     cdef Py_ssize_t index
     for index in range(len(values)):
         if reference_count(PyList_GET_ITEM(values, index)) == 1 and is_array(values[index]):
-            fields(values[index]).flags &= ~WRITEABLE
+            if not is_shared(values[index]):
+                fields(values[index]).flags &= ~WRITEABLE
         else:
             values[index] = read_only(values[index])
     return tuple(values)
@@ -98,7 +113,8 @@ cdef object checked_rows(object rows, object start, object stop, bint is_fresh, 
         found = f"{len(rows)} rows" if is_rows else f"a value of type {type(rows).__name__}"
         raise InputError(
             f"the body returned {found} for [{start}, {stop}); it must return an array or a "
-            f"list with one row for each of those {stop - start} indices, or a tuple of them"
+            f"list with one row for each of those {stop - start} indices, or a tuple or "
+            "dict of them; for anything else, give the loop `reduce`"
         )
     if isinstance(rows, list):
         if is_fresh and type(rows) is list and not holds_array(rows):
@@ -110,8 +126,17 @@ cdef object checked_rows(object rows, object start, object stop, bint is_fresh, 
 
 
 cpdef object call_body(body, start, stop, tuple args, bint may_share=False):
-    result = PyObject_CallObject(body, (start, stop) + args)
+    if args and type(args[-1]) is keywords_type:
+        result = body(start, stop, *args[:-1], **args[-1])
+    else:
+        result = PyObject_CallObject(body, (start, stop) + args)
     cdef bint is_fresh = reference_count(<PyObject*>result) == 1
+    if result is None:
+        return None
+    if isinstance(result, dict):
+        return with_columns(
+            result, [checked_rows(rows, start, stop, False, may_share) for rows in result.values()]
+        )
     if not isinstance(result, tuple):
         return checked_rows(result, start, stop, is_fresh, may_share)
     cdef Py_ssize_t column
@@ -120,7 +145,39 @@ cpdef object call_body(body, start, stop, tuple args, bint may_share=False):
     for column in range(len(result)):
         is_only_reference = is_fresh and reference_count(PyTuple_GET_ITEM(result, column)) == 1
         columns.append(checked_rows(result[column], start, stop, is_only_reference, may_share))
-    return tuple(columns)
+    return with_columns(result, columns)
+
+
+cpdef object with_columns(like, list columns):
+    if type(like) is tuple:
+        return tuple(columns)
+    if isinstance(like, dict):
+        return dict(zip(like, columns))
+    return like._make(columns) if hasattr(like, "_make") else tuple(columns)
+
+
+cpdef bint have_same_bytes(rows, whole, Py_ssize_t offset) except -1:
+    cdef Py_ssize_t index, row_bytes
+    if type(rows) is tuple and type(whole) is tuple and len(rows) == len(whole):
+        for index in range(len(rows)):
+            if not have_same_bytes(rows[index], whole[index], offset):
+                return False
+        return True
+    if type(rows) is list and type(whole) is list:
+        for index in range(len(rows)):
+            row, other = rows[index], whole[offset + index]
+            if type(row) is not type(other) or type(row) not in SCALAR_TYPES or row != other:
+                return False
+        return True
+    if type(rows) is not ndarray or not are_contiguous([rows, whole]):
+        return False
+    if not have_same_row_shape(fields(rows), fields(whole)):
+        return False
+    if not 0 <= offset <= fields(whole).shape[0] - fields(rows).shape[0] or not len(rows):
+        return False
+    row_bytes = item_count(fields(rows)) // fields(rows).shape[0] * <Py_ssize_t>rows.itemsize
+    cdef char* theirs = fields(whole).data + offset * row_bytes
+    return memcmp(fields(rows).data, theirs, fields(rows).shape[0] * row_bytes) == 0
 
 
 cdef bint have_same_row_shape(ArrayFields* one, ArrayFields* other) noexcept:
@@ -135,7 +192,11 @@ cdef bint have_same_form(list parts) except -1:
         if is_array(part):
             if not is_array(first) or not have_same_row_shape(fields(part), fields(first)):
                 return False
-        elif type(part) is not type(first) or (type(part) is tuple and len(part) != len(first)):
+        elif type(part) is not type(first):
+            return False
+        elif isinstance(part, tuple) and len(part) != len(first):
+            return False
+        elif type(part) is dict and part.keys() != first.keys():
             return False
     return True
 
@@ -145,9 +206,11 @@ cpdef object join_rows(list parts):
     if not have_same_form(parts):
         forms = " and ".join(sorted({describe_form(part) for part in parts})[:2])
         raise InputError(f"the body returned {forms}; it must return one form for every range")
-    if type(first) is tuple:
-        columns = [[part[column] for part in parts] for column in range(len(first))]
-        return tuple([join_rows(column_parts) for column_parts in columns])
+    if first is None:
+        return None
+    if isinstance(first, tuple) or type(first) is dict:
+        keys = first if type(first) is dict else range(len(first))
+        return with_columns(first, [join_rows([part[key] for part in parts]) for key in keys])
     if type(first) is list:
         return list(itertools.chain.from_iterable(parts))
     if is_array(first) and are_contiguous(parts):
@@ -195,4 +258,8 @@ cdef object concatenate_contiguous(list parts):
 cdef str describe_form(object part):
     if is_array(part):
         return f"rows of shape {part.shape[1:]}"
-    return f"a tuple of {len(part)}" if isinstance(part, tuple) else "a list"
+    if isinstance(part, tuple):
+        return f"a tuple of {len(part)}"
+    if isinstance(part, dict):
+        return f"a dict of {list(part)}"
+    return "nothing" if part is None else f"a {type(part).__name__}"

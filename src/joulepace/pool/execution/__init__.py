@@ -1,0 +1,1 @@
+"""Carries out calls of loops, and single tasks, on the workers of a back end."""

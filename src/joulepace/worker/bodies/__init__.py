@@ -1,0 +1,1 @@
+"""Calls the bodies of loops, and wraps those of reductions, maps and tasks."""

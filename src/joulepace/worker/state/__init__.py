@@ -1,0 +1,1 @@
+"""Gives a worker the caller's settings and variables, and notices what a body does to them."""
