@@ -57,8 +57,7 @@ wheels:
 
 # Run this alone on the machine. Needs: apt-get install openmpi-bin prometheus-node-exporter
 bench: $(VENV)/installed-dev
-	$(BIN)/pip install --quiet joblib dask
-	for name in pools kernel governing; do $(BIN)/python benchmarks/speed/$$name.py || exit; done
+	for name in pools programs kernel governing; do $(BIN)/python benchmarks/speed/$$name.py || exit; done
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

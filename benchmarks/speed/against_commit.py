@@ -25,19 +25,21 @@ CURRENT = "this checkout"
 CONTENDER = """
 import sys
 from joulepace import Pool
-from bodies import N, X, empty
+import bodies
+from bodies import N, X
 from rounds import seconds_per_call
 pool = eval(sys.argv[1])
-loop = pool.loop(empty, schedule=sys.argv[2])
+loop = pool.loop(getattr(bodies, sys.argv[3]), schedule=sys.argv[2])
 for _ in sys.stdin:
     print(seconds_per_call(lambda: loop(N, X)), flush=True)
 """
 CALLS = [
-    ("Pool(2)", "static"),
-    ("Pool(2)", "fac2"),
-    ("Pool(2)", "auto"),
-    ("Pool(2, isolate=True)", "static"),
-    ("Pool(1)", "auto"),
+    ("Pool(2)", "static", "empty"),
+    ("Pool(2)", "fac2", "empty"),
+    ("Pool(2)", "auto", "empty"),
+    ("Pool(2, isolate=True)", "static", "empty"),
+    ("Pool(1)", "auto", "empty"),
+    ("Pool(2)", "static", "ten_ms"),
 ]
 
 
@@ -69,10 +71,10 @@ def build_s(commit: str | None, folder: Path) -> float:
 
 
 @contextlib.contextmanager
-def contender(package: Path, pool: str, schedule: str) -> Iterator[Callable[[], float]]:
+def contender(package: Path, *call: str) -> Iterator[Callable[[], float]]:
     """Start a pool of the version in `package`, and give a function that times one turn of it."""
     env = {**os.environ, "PYTHONPATH": f"{package}{os.pathsep}{HERE}"}
-    command = [sys.executable, "-P", "-c", CONTENDER, pool, schedule]
+    command = [sys.executable, "-P", "-c", CONTENDER, *call]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, text=True) as process:
 
@@ -85,17 +87,17 @@ def contender(package: Path, pool: str, schedule: str) -> Iterator[Callable[[], 
 
 def compare_calls(packages: dict[str, Path], base: str, starts: int) -> None:
     """Time each kind of call. Pools are started several times, since each start has its luck."""
-    for pool, schedule in CALLS:
+    for pool, schedule, body in CALLS:
         seconds: dict[str, list[float]] = {name: [] for name in packages}
         for _ in range(starts):
             with contextlib.ExitStack() as stack:
                 turns = {
-                    name: stack.enter_context(contender(package, pool, schedule))
+                    name: stack.enter_context(contender(package, pool, schedule, body))
                     for name, package in packages.items()
                 }
                 for name, times_s in interleaved(turns).items():
                     seconds[name] += times_s
-        show(f"`{pool}` under `{schedule}`", seconds, base)
+        show(f"`{pool}`, `{body}` under `{schedule}`", seconds, base)
 
 
 def main() -> None:

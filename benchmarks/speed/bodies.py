@@ -1,5 +1,6 @@
 """Defines the loop bodies that every pool in the comparison runs."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,14 @@ HALVES = [(0, N // 2 + 1), (N // 2 + 1, N)]
 
 def empty(start: int, stop: int, x: Any) -> Any:
     """Do next to no work, so that the overhead of a call is what is timed."""
+    return x[start:stop] + 1.0
+
+
+def ten_ms(start: int, stop: int, x: Any) -> Any:
+    """Keep a core busy so that two take 10 ms for the loop, whatever their speed."""
+    end_s = time.perf_counter() + 0.02 * (stop - start) / N
+    while time.perf_counter() < end_s:
+        pass
     return x[start:stop] + 1.0
 
 
