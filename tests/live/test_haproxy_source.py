@@ -80,6 +80,8 @@ def test_every_kind_of_failure_counts(site, open_source, use_log):
     assert collect(source, 2).failed == 2
     with pytest.raises(TimeoutError):
         site.get(200, 1000, timeout_s=0.2)
+    # HAProxy updates its counters of such a request one after the other.
+    eventually(lambda: "be=blog" not in site.ask("show sess"))
     assert MEAN.latency_ms(collect(source, 1)) > 80
     assert site.ask("set server blog/one state maint") == "\n"
     assert [site.get() for _ in range(3)] == [503] * 3
