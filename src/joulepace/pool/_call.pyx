@@ -24,14 +24,14 @@ from joulepace.worker.bodies._results cimport call_body, join_rows
 from joulepace.common.clock cimport monotonic_s
 
 from functools import partial
-from typing import Annotated
 
 import numpy as np
 
 from joulepace.common.errors import JoulepaceError
-from joulepace.common.schema import Rule, check
+from joulepace.common.schema import check
 from joulepace.pool.checks.rows import PROCESS_NAMES, difference_message
 from joulepace.pool.checks.writes import warn_user
+from joulepace.pool.scheduling.chunk_limits import MAX_LOOP_SIZE, LoopSize
 from joulepace.pool.unlocking import should_unlock
 from joulepace.worker.blas_threads import limit_blas_threads
 from joulepace.worker.payloads._fast import Keywords
@@ -49,14 +49,7 @@ cdef enum:
     # After rows that differ, at most this many calls are serial before the workers get another try.
     MAX_DISTRUSTED_CALLS = 1024
 
-cdef object MAX_N = <object>1 << 62
-
-
-def is_size(n):
-    return 0 <= n <= MAX_N
-
-
-Size = Annotated[int, Rule("a whole number, from 0 to 2**62", is_size)]
+cdef object MAX_N = MAX_LOOP_SIZE
 
 
 cdef class LoopRunner:
@@ -95,7 +88,7 @@ cdef class LoopRunner:
 
     def __call__(self, n, *args, **kwargs):
         if type(n) is not int or n < 0 or n > MAX_N:
-            n = check("n", Size, n)
+            n = check("n", LoopSize, n)
         if kwargs:
             args += (Keywords(kwargs),)
         return self._call(n, args, self._open_progress)

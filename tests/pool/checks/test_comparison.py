@@ -25,7 +25,7 @@ class Row:
         lambda x: np.array([(x, 1)], "f8,i4"),
         lambda x: (np.zeros(1), [x]),
         lambda x: {"a": [{"b": (x, "text", None)}]},
-        lambda x: [Row(np.array([x])), SimpleNamespace(day=np.datetime64("NaT"))],
+        lambda x: [Row(np.array([x])), SimpleNamespace(day=np.datetime64("NaT", "D"))],
         lambda x: [decimal.Decimal(f"{x:.12f}")],
     ],
 )

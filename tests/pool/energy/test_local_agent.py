@@ -1,5 +1,6 @@
 """These tests run a local pool on a board whose sysfs is a tree of ordinary files."""
 
+import contextlib
 import os
 import pickle
 import signal
@@ -98,8 +99,10 @@ def test_the_board_is_restored_if_the_local_agent_is_killed(tree, launcher):
     program = launcher.spawn(sys.executable, "-P", "-c", PROGRAM, tree.root)
     eventually(lambda: (limits_khz(tree), tree.governors()) != before)
     for pid in children_of(program.pid):
-        if "joulepace.agent.local" in Path(f"/proc/{pid}/cmdline").read_text():
-            os.kill(pid, signal.SIGKILL)
+        # The child that checks a loop's rows lives only for a moment.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if "joulepace.agent.local" in Path(f"/proc/{pid}/cmdline").read_text():
+                os.kill(pid, signal.SIGKILL)
     eventually(lambda: (limits_khz(tree), tree.governors()) == before)
     assert program.poll() is None
 

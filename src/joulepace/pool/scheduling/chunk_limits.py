@@ -7,6 +7,11 @@ from typing import Annotated, Literal
 from joulepace.common.errors import InputError
 from joulepace.common.schema import Rule, check
 
+# Sums of two indices must fit into 64 bits.
+MAX_LOOP_SIZE = 1 << 62
+LoopSize = Annotated[
+    int, Rule("a whole number, from 0 to 2**62", lambda n: 0 <= n <= MAX_LOOP_SIZE)
+]
 _Size = Annotated[int, Rule("a whole number, 1 or more", lambda value: value >= 1)]
 
 
