@@ -5,6 +5,8 @@ A board that compiles for itself thus runs the same code as an installation from
 Modules are named by their path without the suffix, such as `joulepace/agent/_sampler`.
 """
 
+import sysconfig
+
 # Each is stated, since Cython 0.29 and Cython 3 have different defaults.
 CYTHON_DIRECTIVES = {
     "language_level": 3,
@@ -16,6 +18,10 @@ CYTHON_DIRECTIVES = {
     "auto_pickle": False,
     "binding": False,
 }
+
+# Without this, importing a module would turn the GIL back on. Only Cython 3.1 and later know it.
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    CYTHON_DIRECTIVES["freethreading_compatible"] = True
 
 # The modules that also have plain C files, with the folder of those. QTM's fits are in C, which
 # can state vectors and instruction sets.

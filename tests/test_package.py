@@ -40,6 +40,10 @@ MAY_IMPORT_IN_OWN_PART = {
     "pool.backends": {"pool.scheduling", "pool.shipping", "pool.energy"},
     "pool.checks": {"pool.scheduling", "pool.shipping", "pool.backends"},
     "pool.execution": {"pool.scheduling", "pool.shipping", "pool.backends", "pool.checks"},
+    "pool.threads": {"pool.scheduling", "pool.backends", "pool.checks", "pool.execution"},
+    "pool.spmd": {
+        f"pool.{name}" for name in ("scheduling", "shipping", "backends", "checks", "execution")
+    },
     "worker.protocol": set(),
     "worker.payloads": {"worker.protocol"},
     "worker.bodies": {"worker.payloads"},

@@ -17,7 +17,7 @@ import bare_zmq
 import numpy as np
 import ranks
 from bodies import N, X, empty, ranges, uneven
-from rounds import SAMPLE_S, fastest, interleaved, samplers_of, show
+from rounds import SAMPLE_S, fastest, flawless_split, interleaved, samplers_of, show
 
 import joulepace
 from joulepace.sim.testbed.processes import free_port
@@ -92,12 +92,6 @@ def lent_pool() -> Iterator[joulepace.Pool]:
         yield stack.enter_context(joulepace.Pool.connect(address))
 
 
-def ideal_split(pool: joulepace.Pool, serial_sampler: Callable[[], float]) -> Callable[[], float]:
-    """Return a sampler of the ideal time: both cores run serially at once, and their speeds add."""
-    loop = pool.loop(lambda *_: [serial_sampler()], schedule="static")
-    return lambda: 1 / sum(1 / seconds for seconds in loop(2))
-
-
 def empty_loop() -> None:
     """Compare the overhead of a call on one machine."""
     with (
@@ -138,8 +132,26 @@ def uneven_loop() -> None:
         calls = {"`Pool`": partial(pool.loop(uneven), N, X), "serial": partial(uneven, 0, N, X)}
         samplers = samplers_of(calls | others, UNEVEN_SAMPLE_S)
         samplers["mpi4py, in halves"] = partial(bare, "uneven", UNEVEN_SAMPLE_S)
-        samplers["a flawless split"] = ideal_split(pool, samplers["serial"])
+        samplers["a flawless split"] = flawless_split(pool, samplers["serial"])
         show("Uneven loop", interleaved(samplers), "`Pool`")
+
+
+def uneven_loop_on_threads() -> None:
+    """Time the uneven loop of plain Python on threads, which gain only without the GIL."""
+    has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+    with joulepace.Pool.threads(2) as threads, joulepace.Pool(2) as processes:
+        calls = {
+            "`Pool.threads`": partial(threads.loop(uneven), N, X),
+            "`Pool`": partial(processes.loop(uneven), N, X),
+            "serial": partial(uneven, 0, N, X),
+        }
+        samplers = samplers_of(calls, UNEVEN_SAMPLE_S)
+        samplers["a flawless split"] = flawless_split(processes, samplers["serial"])
+        show(
+            f"Uneven loop, {'with' if has_gil else 'without'} the GIL",
+            interleaved(samplers),
+            "`Pool.threads`",
+        )
 
 
 def sine(start: int, stop: int, x: Any) -> Any:
@@ -217,24 +229,25 @@ PLANE = {
 }
 
 
+def qtm_step_s(pool: joulepace.Pool | None, case: Any, particles: int, steps: int) -> float:
+    return joulepace.qtm.run(case, pool=pool, particles=particles, steps=steps).seconds / steps
+
+
 def qtm() -> None:
     """Time whole QTM runs with fresh selectors, so that their exploration counts."""
-
-    def step_s(pool: joulepace.Pool, case: Any, particles: int, steps: int) -> float:
-        return joulepace.qtm.run(case, pool=pool, particles=particles, steps=steps).seconds / steps
-
-    with joulepace.Pool(1) as serial, joulepace.Pool(2) as two:
+    with joulepace.Pool.threads(2) as threads, joulepace.Pool(2) as processes:
         for title, *size in [("1,501", None, 1501, 2000), ("10,000 in 2-D", PLANE, 10_000, 60)]:
-            pools = {"serial": serial, "2 workers": two}
-            samplers = {name: partial(step_s, pool, *size) for name, pool in pools.items()}
-            samplers["a flawless split"] = ideal_split(two, samplers["serial"])
-            show(f"A QTM step, {title}", interleaved(samplers, 9), "2 workers")
+            pools = {"serial": None, "2 threads": threads, "2 processes": processes}
+            samplers = {name: partial(qtm_step_s, pool, *size) for name, pool in pools.items()}
+            samplers["a flawless split"] = flawless_split(processes, samplers["serial"])
+            show(f"A QTM step, {title}", interleaved(samplers, 9), "2 threads")
 
 
 PARTS = (
     empty_loop,
     empty_loop_over_tcp,
     uneven_loop,
+    uneven_loop_on_threads,
     never_slower,
     large_argument,
     crowded_and_large,

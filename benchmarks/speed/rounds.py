@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from random import Random
 
+import joulepace
+
 ROUNDS = 21
 SAMPLE_S = 0.05
 # This pause between samples lets the last contender's workers stop spinning.
@@ -28,13 +30,15 @@ def seconds_per_call(call: Callable[[], object], sample_s: float = SAMPLE_S) -> 
     return spent_s / calls
 
 
-def interleaved(samplers: Mapping[str, Callable[[], float]], rounds: int = ROUNDS) -> Rounds:
+def interleaved(
+    samplers: Mapping[str, Callable[[], float]], rounds: int = ROUNDS, pause_s: float = PAUSE_S
+) -> Rounds:
     """Return each sampler's seconds in each round, after one round to warm up."""
     rng = Random(0)
     seconds = {name: list[float]() for name in samplers}
     for _ in range(rounds + 1):
         for name in rng.sample(list(samplers), len(samplers)):
-            time.sleep(PAUSE_S)
+            time.sleep(pause_s)
             seconds[name].append(samplers[name]())
     return {name: samples[1:] for name, samples in seconds.items()}
 
@@ -50,6 +54,22 @@ def fastest(calls: Mapping[str, Callable[[], object]], sample_s: float = SAMPLE_
     """Return the name of the call with the lowest median time in a few rounds."""
     seconds = interleaved(samplers_of(calls, sample_s), rounds=3)
     return min(seconds, key=lambda name: statistics.median(seconds[name]))
+
+
+def flawless_split(
+    pool: joulepace.Pool, serial_sampler: Callable[[], float]
+) -> Callable[[], float]:
+    """Return a sampler of the ideal time: both cores run serially at once, and their speeds add.
+
+    `pool` has two processes. As tasks, the two runs are never repeated by a check.
+    """
+    executor = pool.executor()
+
+    def sample() -> float:
+        futures = [executor.submit(serial_sampler) for _ in range(2)]
+        return 1 / sum(1 / future.result() for future in futures)
+
+    return sample
 
 
 def show(title: str, seconds: Rounds, base: str) -> None:

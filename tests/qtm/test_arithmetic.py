@@ -37,7 +37,7 @@ def test_a_ridge_in_a_channel():
     [positions] = noise((N, 2))
     x, y = positions.T
     across = 2 / np.cosh(0.7 * (x - 0.1)) ** 2
-    value, slope = _arithmetic.ridge(positions, 2, 0.7, 0.1, 3)
+    value, slope = _arithmetic.barrier(positions, 2, 0.7, 0.1, 3)
     assert value == close(across + 1.5 * y * y)
     assert slope == close(np.column_stack((-1.4 * np.tanh(0.7 * (x - 0.1)) * across, 3 * y)))
 
@@ -83,7 +83,7 @@ def test_a_kick_and_a_drift(shape):
 def test_a_barrier_or_a_well(height):
     x = np.append(np.linspace(-9, 11, 101), [-1e4, 1e4])
     tanh = np.tanh(0.7 * (x - 1))
-    value, slope = _arithmetic.sech2(x, height, 0.7, 1)
+    value, slope = _arithmetic.barrier(x, height, 0.7, 1, 0)
     assert (value, slope) == (close(height * (1 - tanh**2)), close(-1.4 * tanh * value))
 
 

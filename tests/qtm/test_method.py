@@ -1,5 +1,8 @@
 """The method meets the reference solutions, with the same bits under any schedule."""
 
+import itertools
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -33,14 +36,17 @@ def test_the_velocity_is_brought_to_the_final_time():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 3])
-def test_results_are_bit_identical_for_every_technique_and_worker_count(workers):
+@pytest.mark.parametrize(
+    "make_pool", [partial(joulepace.Pool, isolate=True), joulepace.Pool.threads]
+)
+def test_results_are_bit_identical_for_every_technique_and_worker_count(make_pool, workers):
     def state(**options):
         result = joulepace.qtm.run(CASES["free_two_gaussians"], particles=101, steps=3, **options)
         arrays = (result.x, result.velocity, result.density, result.phase)
         return [array.tobytes() for array in arrays], result.mean_x, result.width
 
     serial = state()
-    with joulepace.Pool(workers, isolate=True) as pool:
+    with make_pool(workers) as pool:
         for schedule in (*TECHNIQUES, *SELECTORS):
             assert state(pool=pool, schedule=schedule) == serial, schedule
 
@@ -48,10 +54,18 @@ def test_results_are_bit_identical_for_every_technique_and_worker_count(workers)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
-    [{**CASES["free_two_gaussians"], "adaptive": True}, PLANE_CASES["two_gaussians_oblique_2d"]],
-    ids=["adaptive", "2-D"],
+    [
+        {**CASES["free_two_gaussians"], "adaptive": True},
+        PLANE_CASES["two_gaussians_oblique_2d"],
+        CASES["eckart_near_barrier_top"],
+        {
+            **PLANE_CASES["two_gaussians_oblique_2d"],
+            "potential": {"kind": "sech2", "V0": 1, "alpha": 1, "omega_y": 0.5},
+        },
+    ],
+    ids=["adaptive", "2-D", "barrier", "ridge"],
 )
-def test_adaptive_and_2d_results_are_bit_identical_for_any_chunks(case):
+def test_every_kind_of_case_is_bit_identical_for_any_chunks(case):
     def state(**options):
         result = joulepace.qtm.run(case, particles=203, steps=2, **options)
         return [
@@ -59,8 +73,8 @@ def test_adaptive_and_2d_results_are_bit_identical_for_any_chunks(case):
         ]
 
     serial = state()
-    with joulepace.Pool(3) as pool:
-        for schedule in ("static", "ss", "gss"):
+    with joulepace.Pool(3) as processes, joulepace.Pool.threads(3) as threads:
+        for pool, schedule in itertools.product((processes, threads), ("static", "ss", "gss")):
             assert state(pool=pool, schedule=schedule) == serial, schedule
 
 
@@ -74,3 +88,13 @@ def test_the_default_interval_holds_the_packet(name):
 def test_too_long_a_step_stops_with_advice():
     with pytest.raises(joulepace.JoulepaceError, match=r"crossed in step \d+ .* try a dt below"):
         joulepace.qtm.run({**CASES["harmonic_coherent"], "dt": 20})
+
+
+@pytest.mark.parametrize("case", [CASES["harmonic_coherent"], PLANE_CASES["harmonic_2d"]])
+def test_a_crossing_is_the_same_in_place_as_with_rows(case):
+    def failure(pool):
+        with pool, pytest.raises(joulepace.JoulepaceError) as raised:
+            joulepace.qtm.run({**case, "dt": 200 * case["dt"]}, pool=pool, particles=301)
+        return str(raised.value), raised.value.result.x.tobytes()
+
+    assert failure(joulepace.Pool.threads(3)) == failure(joulepace.Pool(1))

@@ -1,10 +1,13 @@
 """Real joulepace processes, started as a user would and always cleaned up."""
 
+import functools
 import inspect
 import json
 import os
 import subprocess
 import sys
+import sysconfig
+import tempfile
 import time
 from pathlib import Path
 
@@ -20,6 +23,19 @@ JOULEPACE = [sys.executable, "-P", "-m", "joulepace"]
 WORKERS = ["--worker-user", os.geteuid(), "--workers"]
 # For tests that wait for a lease to lapse. The silence of ten heartbeats suits a busy machine.
 SHORT_TIMEOUTS = Timeouts(heartbeat_s=0.2, silence_s=2.0)
+# With these, a library may run as root and with more ranks than cores, and uses no network.
+_MPI_VARIABLES = {
+    "Open MPI": {
+        "MPI4PY_LIBMPI": "libmpi.so.40",
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "OMPI_MCA_btl": "self,vader",
+        "OMPI_MCA_pml": "ob1",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    },
+    "MPICH": {"MPI4PY_MPIABI": "mpich", "UCX_TLS": "self,sm"},
+}
 
 
 def describe(function):
@@ -73,14 +89,29 @@ def run_json(*words, **options):
     return json.loads(run(*words, "--json", **options).stdout)
 
 
-def mpiexec(ranks, *command):
-    """Run a command under MPI, which may run as root and with more ranks than cores."""
-    env = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    env |= {"OMPI_MCA_rmaps_base_oversubscribe": "1", "OMPI_MCA_btl": "self,vader"}
-    env |= {"OMPI_MCA_pml": "ob1", "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
-    words = [program_or_skip("mpiexec", "openmpi-bin"), "--timeout", 120, "-n", ranks, *command]
+@functools.cache
+def _mpich_alias():
+    """Return a folder with Debian's MPICH under the name that mpi4py's wheel looks for."""
+    folder = tempfile.TemporaryDirectory()
+    library = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "", "libmpich.so.12")
+    Path(folder.name, "libmpi.so.12").symlink_to(library)
+    return folder
+
+
+def mpi_environment(library):
+    """Return the variables with which a program uses "Open MPI" or "MPICH"."""
+    alias = {"LD_LIBRARY_PATH": _mpich_alias().name} if library == "MPICH" else {}
+    return _MPI_VARIABLES[library] | alias
+
+
+def mpiexec(ranks, *command, library="Open MPI"):
+    """Run a command under MPI."""
+    name = ("mpiexec.mpich", "mpich") if library == "MPICH" else ("mpiexec.openmpi", "openmpi-bin")
     return subprocess.run(
-        list(map(str, words)), capture_output=True, text=True, env={**os.environ, **env}
+        list(map(str, [program_or_skip(*name), "-n", ranks, *command])),
+        capture_output=True,
+        text=True,
+        env={**os.environ, **mpi_environment(library), "MPIEXEC_TIMEOUT": "120"},
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from joulepace.common.cpu_quota import usable_cpus
 from joulepace.common.errors import InputError, JoulepaceError
-from joulepace.pool.execution.executor import PoolExecutor
+from joulepace.pool.execution.executor import AbortableExecutor
 from joulepace.pool.pool import Pool, open_executor
 
 NAME = "joulepace"
@@ -63,7 +63,7 @@ class _PoolBackend:
     supports_retrieve_callback = True
     # Choosing this back end is asking for workers, so `n_jobs` need not be given too.
     default_n_jobs = -1
-    _executor: PoolExecutor | None = None
+    _executor: AbortableExecutor | None = None
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:

@@ -10,6 +10,7 @@ from joulepace.pool.blocking import Blocking
 from joulepace.pool.progress import Progress, open_progress
 from joulepace.pool.runtime import PoolRuntime
 from joulepace.pool.scheduling._autotuner import Autotuner
+from joulepace.pool.shipping_runtime import ShippingRuntime
 from joulepace.pool.stats import LoopStats
 
 Body = Callable[..., Any]
@@ -37,9 +38,8 @@ class Loop(LoopRunner):
         self._stats, observers = runtime.create_observers(self, name, autotuner)
         opener = partial(open_progress, progress, name) if progress else None
         dispatched: Any = blocking.body if blocking else body
-        super().__init__(
-            runtime, name, dispatched, blocking, autotuner, observers, timeout_s, opener
-        )
+        runner = runtime.create_runner(name, dispatched, autotuner, observers, timeout_s)
+        super().__init__(runtime, runner, blocking, timeout_s, opener)
 
     @property
     def stats(self) -> LoopStats:
@@ -53,6 +53,6 @@ class Loop(LoopRunner):
     def __setstate__(self, definition: tuple[Any, ...]) -> None:
         """Make the copy a serial loop, since a worker has no workers of its own."""
         name, limits, body, blocking = definition
-        runtime = PoolRuntime.serial()
+        runtime = ShippingRuntime.serial()
         autotuner = runtime.create_autotuner("static", limits)
         Loop.__init__(self, runtime, body, name, autotuner, blocking=blocking)

@@ -13,6 +13,7 @@ from joulepace.pool.progress import Progress, open_progress
 from joulepace.pool.runtime import PoolRuntime
 from joulepace.pool.scheduling._dispatcher import DeadlyChunkError
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
+from joulepace.pool.shipping_runtime import ShippingRuntime
 from joulepace.worker.bodies.items import ItemSlice, Task, apply_to_items
 from joulepace.worker.payloads import remote_errors
 
@@ -37,11 +38,12 @@ class Mapper:
         self, function: Callable[..., Any], items: _Items, progress: Progress, returns_errors: bool
     ) -> list[Any]:
         """Return the function's result for each tuple of arguments."""
+        runtime = self._runtime
         if not items:
-            self._runtime.check_usable()
+            runtime.check_usable()
             return []
         with open_progress(progress, "map", len(items)) as report:
-            if self._runtime.has_room_beside(len(items)):
+            if isinstance(runtime, ShippingRuntime) and runtime.has_room_beside(len(items)):
                 outcomes = self._run_as_tasks(function, items, report)
             else:
                 outcomes = self._run_as_loop(function, items, report if progress else None)
@@ -84,6 +86,8 @@ class Mapper:
     def _run_as_tasks(
         self, function: Callable[..., Any], items: _Items, report: Callable[[int], object]
     ) -> list[_Outcome]:
+        # Only a worker that is a process can die, or be worth keeping for other threads' maps.
+        assert isinstance(self._runtime, ShippingRuntime)
         tasks = self._runtime.tasks
         futures: list[concurrent.futures.Future[Any]] = []
         try:
@@ -113,7 +117,7 @@ class Mapper:
     def _unpacked(self, error: Any) -> BaseException | None:
         if error is None or isinstance(error, BaseException):
             return error
-        return remote_errors.unpack(error, self._runtime.shipper.allows_pickle)
+        return remote_errors.unpack(error, self._runtime.allows_pickle)
 
 
 class _Results(list[Any]):

@@ -17,13 +17,13 @@ from joulepace.common.files import check_writable_folder, replace_file
 from joulepace.common.public import public
 from joulepace.common.schema import Positive, check
 from joulepace.pool import history
+from joulepace.pool._call import StepBlock
 from joulepace.pool.backends.base import BackendOptions
 from joulepace.pool.backends.table import open_backend
 from joulepace.pool.blocking import Blocking
 from joulepace.pool.energy.local_agent import LocalAgent
-from joulepace.pool.energy.node_link import NoReadings
 from joulepace.pool.energy.objective import Objective
-from joulepace.pool.execution.executor import PoolExecutor
+from joulepace.pool.execution.executor import AbortableExecutor
 from joulepace.pool.initializer import bind
 from joulepace.pool.loop import Body, Loop
 from joulepace.pool.mapping import Mapper
@@ -33,8 +33,9 @@ from joulepace.pool.runtime import PoolRuntime
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.scheduling.selectors.base import Selector
 from joulepace.pool.scheduling.techniques.base import Technique
-from joulepace.pool.shipping.mappings import share
+from joulepace.pool.shipping_runtime import ShippingRuntime
 from joulepace.pool.stats import PoolStats
+from joulepace.pool.thread_runtime import ThreadRuntime
 from joulepace.wire.pool_messages import LoopName, WorkerCount
 
 T = TypeVar("T")
@@ -45,10 +46,11 @@ _Path = str | os.PathLike[str]
 
 @public
 class Pool:
-    """A set of processes that run the iterations of a program's loops.
+    """A set of workers that run the iterations of a program's loops.
 
-    `Pool()` starts them on this machine, `Pool.connect` borrows them from a controller's agents,
-    and `Pool.mpi` uses the ranks of an MPI job. Use it in a `with` block, which ends the workers.
+    `Pool()` starts processes on this machine, and `Pool.threads` threads. `Pool.connect` borrows
+    processes from a controller's agents, and `Pool.mpi` uses the ranks of an MPI job. Use it in a
+    `with` block, which ends the workers.
 
     `workers` counts every process that computes, and defaults to the CPUs that this process may
     use. With `isolate` the caller never computes, so a body that crashes cannot take it along.
@@ -72,16 +74,37 @@ class Pool:
     ) -> None:
         set_up = bind(initializer, initargs)
         checked_objective = Objective.checked(objective, deadline_s)
-        if workers is None:
-            workers = usable_cpus()
-        workers = check("workers", WorkerCount, workers)
+        workers = _local_workers(workers)
         store = None if state is None else FileProfileStore(state)
         agent = LocalAgent(workers, checked_objective.steers)
         # If workers are pinned to kinds of core, the caller is left out: it is not ours to pin.
         isolate = isolate or bool(agent.affinities)
         options = BackendOptions(workers=workers, isolate=isolate, affinities=agent.affinities)
         backend = open_backend("processes", options)
-        self._attach(PoolRuntime(backend, agent, store, checked_objective, isolate, set_up))
+        self._attach(ShippingRuntime(backend, agent, store, checked_objective, isolate, set_up))
+
+    @classmethod
+    def threads(
+        cls,
+        workers: int | None = None,
+        *,
+        objective: str | None = None,
+        deadline_s: float | None = None,
+        state: _Path | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+    ) -> Self:
+        """Use threads, for bodies that are compiled or release the GIL, or free-threaded Python.
+
+        Nothing is copied, and a body may write to any array. A body that hangs or crashes takes
+        the program along. The arguments are those of `Pool()`.
+        """
+        set_up = bind(initializer, initargs)
+        checked_objective = Objective.checked(objective, deadline_s)
+        workers = _local_workers(workers)
+        store = None if state is None else FileProfileStore(state)
+        agent = LocalAgent(workers, checked_objective.steers)
+        return cls._from_runtime(ThreadRuntime(workers, agent, store, checked_objective, set_up))
 
     @classmethod
     def connect(
@@ -114,13 +137,14 @@ class Pool:
             listen=listen,
         )
         backend = open_backend("cluster", options)
-        assert backend.node_link
+        node_link = backend.open_node_link()
+        assert node_link
         # What the caller's machine uses is not known, so under an objective it does not compute.
         isolate = isolate or checked_objective.steers
         return cls._from_runtime(
-            PoolRuntime(
+            ShippingRuntime(
                 backend,
-                backend.node_link,
+                node_link,
                 backend.profile_store,
                 checked_objective,
                 isolate,
@@ -133,22 +157,30 @@ class Pool:
     def mpi(
         cls,
         *,
+        comm: Any = None,
         isolate: bool = False,
         state: _Path | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
         allow_pickle: bool = False,
     ) -> Self:
-        """Use the ranks of an MPI job as workers.
+        """Use the ranks of an MPI job as workers. Every rank calls this.
 
-        Every rank calls this, and it returns only on rank 0. The others compute, and then exit.
+        With an mpi4py communicator as `comm`, each of its ranks returns, calls every loop together
+        with the others, on its own copy of the data, and gets the whole result. Without one, this
+        returns only on rank 0. The others compute what that sends them, and then exit.
         """
         set_up = bind(initializer, initargs)
+        if comm is not None:
+            # It is imported here, so that other pools load nothing for MPI.
+            from joulepace.pool.spmd_runtime import SpmdRuntime
+
+            return cls._from_runtime(SpmdRuntime(comm, isolate, state, set_up, allow_pickle))
         backend = open_backend("mpi", BackendOptions(isolate=isolate))
         store = None if state is None else FileProfileStore(state)
-        no_readings = NoReadings("energy is unknown under MPI; agents and Pool.connect can tell it")
+        node_link = backend.open_node_link() or LocalAgent(1, steers=False)
         return cls._from_runtime(
-            PoolRuntime(backend, no_readings, store, Objective(), isolate, set_up, allow_pickle)
+            ShippingRuntime(backend, node_link, store, Objective(), isolate, set_up, allow_pickle)
         )
 
     @classmethod
@@ -161,6 +193,11 @@ class Pool:
     def _attach(self, runtime: PoolRuntime) -> None:
         self._runtime = runtime
         self._mapper = Mapper(runtime)
+
+    @property
+    def uses_threads(self) -> bool:
+        """Whether this is a pool of threads, whose bodies may be C, and may write to any array."""
+        return isinstance(self._runtime, ThreadRuntime)
 
     @property
     def stats(self) -> PoolStats:
@@ -187,7 +224,7 @@ class Pool:
 
     def step(self) -> contextlib.AbstractContextManager[None]:
         """Mark a `with` block as one time step. Outside of any, each call of a loop is a step."""
-        return _StepBlock(self._runtime)
+        return StepBlock(self._runtime)
 
     def loop(
         self,
@@ -211,8 +248,7 @@ class Pool:
         With `reduce`, the body returns one value for its range, and `reduce(a, b)` combines two.
         With `seed`, it gets a random generator as `rng`. Neither depends on the schedule.
         """
-        if not callable(body):
-            raise InputError("the body must be a function: body(start, stop, *args)")
+        body = self._runtime.as_body(body)
         check_progress(progress)
         timeout_s = check("timeout_s", Positive | None, timeout_s)
         limits = ChunkLimits.checked(min_chunk, max_chunk)
@@ -252,12 +288,12 @@ class Pool:
     def shared(self, array: ArrayLike) -> NDArray[Any]:
         """Return a copy of `array` that bodies may write to, and that is never sent."""
         self._runtime.check_usable()
-        copy: NDArray[Any] = share(array)
+        copy: NDArray[Any] = self._runtime.share(array)
         return copy
 
     def constant(self, value: T) -> T:
         """Return a read-only copy of `value`, which goes to each worker only once."""
-        copy: T = self._runtime.shipper.add_constant(value)
+        copy: T = self._runtime.add_constant(value)
         return copy
 
     def close(self) -> None:
@@ -275,11 +311,11 @@ class Pool:
         self.close()
 
 
-def open_executor(pool: Pool) -> PoolExecutor:
+def open_executor(pool: Pool) -> AbortableExecutor:
     """Return a new executor of a pool, with the methods that programs are not offered."""
     runtime = pool._runtime
     runtime.check_usable()
-    return PoolExecutor(runtime, runtime.tasks, runtime.backend.size)
+    return runtime.open_executor()
 
 
 def recorded_loops(pool: Pool) -> dict[str, Any]:
@@ -287,24 +323,11 @@ def recorded_loops(pool: Pool) -> dict[str, Any]:
     return pool._runtime.loops_to_json()
 
 
-class _StepBlock:
-    """The `with` block of `Pool.step`. It holds no lock inside, so other threads may call loops."""
-
-    def __init__(self, runtime: PoolRuntime) -> None:
-        self._runtime = runtime
-        self._has_turn = False
-
-    def __enter__(self) -> None:
-        with self._runtime.turn() as self._has_turn:
-            if self._has_turn:
-                self._runtime.state.begin_step()
-
-    def __exit__(self, error_type: object, *details: object) -> None:
-        if self._has_turn:
-            with self._runtime.lock:
-                self._runtime.state.end_step(error_type is None)
+def _local_workers(workers: object) -> int:
+    count: int = check("workers", WorkerCount, usable_cpus() if workers is None else workers)
+    return count
 
 
 def _serial_pool() -> Pool:
     """Make what a pickled pool becomes: one that computes in the caller."""
-    return Pool._from_runtime(PoolRuntime.serial())
+    return Pool._from_runtime(ShippingRuntime.serial())

@@ -47,83 +47,110 @@ cdef bint all_below(const int32_t *indices, Py_ssize_t length, uint32_t count) n
     return not outside
 
 
-cdef inline double relative_curvature(const double *fit) noexcept:
+cdef inline double relative_curvature(const double *fit) noexcept nogil:
     """Return R'' / R for the amplitude R = exp(C), from a fit of C."""
     return fit[CURVATURE] + fit[SLOPE] * fit[SLOPE]
 
 
 def quantum_rows(fits, double mass):
     """Return rows of (Q, the residual of C), from fits of C on a line."""
-    cdef Py_ssize_t count = len(fits), particle
-    cdef const double *fit = doubles(fits, count * LINE_COLUMNS)
+    cdef Py_ssize_t count = len(fits)
     rows = empty((count, 2))
-    cdef double *out = doubles(rows, 2 * count)
+    fill_quantum_rows(count, doubles(fits, count * LINE_COLUMNS), mass, doubles(rows, 2 * count))
+    return rows
+
+
+cdef void fill_quantum_rows(
+    Py_ssize_t count, const double *fit, double mass, double *out
+) noexcept nogil:
+    cdef Py_ssize_t particle
     for particle in range(count):
         out[2 * particle] = relative_curvature(fit) * (-0.5 / mass)
         out[2 * particle + 1] = fit[RESIDUAL]
         fit += LINE_COLUMNS
-    return rows
 
 
 def plane_quantum_rows(fits, double mass):
     """Return rows of (Q, the residual of C), from fits of C in the plane."""
-    cdef Py_ssize_t count = len(fits), particle
+    cdef Py_ssize_t count = len(fits)
     cdef const double *fit = doubles(fits, count * PLANE_COLUMNS)
     rows = empty((count, 2))
-    cdef double *out = doubles(rows, 2 * count)
+    fill_plane_quantum_rows(count, fit, mass, doubles(rows, 2 * count))
+    return rows
+
+
+cdef void fill_plane_quantum_rows(
+    Py_ssize_t count, const double *fit, double mass, double *out
+) noexcept nogil:
+    cdef Py_ssize_t particle
     for particle in range(count):
         out[2 * particle] = (
             fit[LAPLACIAN] + fit[ALONG_X] * fit[ALONG_X] + fit[ALONG_Y] * fit[ALONG_Y]
         ) * (-0.5 / mass)
         out[2 * particle + 1] = fit[RESIDUAL]
         fit += PLANE_COLUMNS
-    return rows
 
 
 def force_rows(fits):
     """Return minus the slope of Q, from its fits on a line."""
-    cdef Py_ssize_t count = len(fits), particle
-    cdef const double *fit = doubles(fits, count * LINE_COLUMNS)
+    cdef Py_ssize_t count = len(fits)
     rows = empty(count)
-    cdef double *out = doubles(rows, count)
+    fill_force_rows(count, doubles(fits, count * LINE_COLUMNS), doubles(rows, count))
+    return rows
+
+
+cdef void fill_force_rows(Py_ssize_t count, const double *fit, double *out) noexcept nogil:
+    cdef Py_ssize_t particle
     for particle in range(count):
         out[particle] = -fit[particle * LINE_COLUMNS + SLOPE]
-    return rows
 
 
 def plane_force_rows(fits):
     """Return minus the gradient of Q, from its fits in the plane."""
-    cdef Py_ssize_t count = len(fits), particle
-    cdef const double *fit = doubles(fits, count * PLANE_COLUMNS)
+    cdef Py_ssize_t count = len(fits)
     rows = empty((count, 2))
-    cdef double *out = doubles(rows, 2 * count)
+    fill_plane_force_rows(count, doubles(fits, count * PLANE_COLUMNS), doubles(rows, 2 * count))
+    return rows
+
+
+cdef void fill_plane_force_rows(Py_ssize_t count, const double *fit, double *out) noexcept nogil:
+    cdef Py_ssize_t particle
     for particle in range(count):
         out[2 * particle], out[2 * particle + 1] = -fit[ALONG_X], -fit[ALONG_Y]
         fit += PLANE_COLUMNS
-    return rows
 
 
 def flow_rows(fits):
     """Return the rows of `Space.flow`, from fits of v on a line."""
-    cdef Py_ssize_t count = len(fits), particle
-    cdef const double *fit = doubles(fits, count * LINE_COLUMNS)
+    cdef Py_ssize_t count = len(fits)
     rows = empty((count, 3))
-    cdef double *out = doubles(rows, 3 * count)
-    for particle in range(count):
+    fill_flow_rows(count, doubles(fits, count * LINE_COLUMNS), doubles(rows, 3 * count))
+    return rows
+
+
+cdef void fill_flow_rows(Py_ssize_t count, const double *fit, double *out) noexcept nogil:
+    cdef Py_ssize_t _
+    for _ in range(count):
         out[0], out[1], out[2] = fit[SLOPE], fit[LINE_RADIUS_SQUARED], fit[RESIDUAL]
         fit += LINE_COLUMNS
         out += 3
-    return rows
 
 
 def plane_flow_rows(fits, double dt):
     """Return the rows of `Space.flow`, from fits of vx and vy in the plane."""
-    cdef Py_ssize_t count = len(fits), particle
-    cdef const double *vx = doubles(fits, 2 * count * PLANE_COLUMNS)
-    cdef const double *vy
+    cdef Py_ssize_t count = len(fits)
+    cdef const double *fit = doubles(fits, 2 * count * PLANE_COLUMNS)
     rows = empty((count, 4))
-    cdef double *out = doubles(rows, 4 * count)
-    for particle in range(count):
+    fill_plane_flow_rows(count, fit, dt, doubles(rows, 4 * count))
+    return rows
+
+
+cdef void fill_plane_flow_rows(
+    Py_ssize_t count, const double *vx, double dt, double *out
+) noexcept nogil:
+    cdef const double *vy
+    cdef Py_ssize_t _
+    for _ in range(count):
         vy = vx + PLANE_COLUMNS
         # det(I + dt grad v) = 1 + dt * expansion.
         out[0] = vx[ALONG_X] + vy[ALONG_Y] + dt * (
@@ -132,7 +159,6 @@ def plane_flow_rows(fits, double dt):
         out[1], out[2], out[3] = vx[PLANE_RADIUS_SQUARED], vx[RESIDUAL], vy[RESIDUAL]
         vx += 2 * PLANE_COLUMNS
         out += 4
-    return rows
 
 
 def sextic_shares(quadratic, quartic, double tolerance):
@@ -141,34 +167,45 @@ def sextic_shares(quadratic, quartic, double tolerance):
     The share ramps from 0, at a disagreement of `tolerance` in 2 m H^2 Q, to 1 at twice that.
     A switch would put a jump into Q, which the next loop differentiates.
     """
-    cdef Py_ssize_t count = len(quartic), particle
+    cdef Py_ssize_t count = len(quartic)
     cdef const double *low = doubles(quadratic, count * LINE_COLUMNS)
     cdef const double *high = doubles(quartic, count * LINE_COLUMNS)
     shares = empty(count)
-    cdef double *out = doubles(shares, count)
+    fill_sextic_shares(count, low, high, tolerance, doubles(shares, count))
+    return shares
+
+
+cdef void fill_sextic_shares(
+    Py_ssize_t count, const double *low, const double *high, double tolerance, double *out
+) noexcept nogil:
     cdef double disagreement, ramp
+    cdef Py_ssize_t particle
     for particle in range(count):
         disagreement = fabs(relative_curvature(low) - relative_curvature(high))
         ramp = disagreement * high[LINE_RADIUS_SQUARED] / tolerance - 1
         out[particle] = 0 if ramp < 0 else 1 if ramp > 1 else ramp
         low += LINE_COLUMNS
         high += LINE_COLUMNS
-    return shares
 
 
 def blended(quartic, sextic, shares):
     """Return the quartic's fits, moved towards the sextic's by `shares`. H stays the quartic's."""
-    cdef Py_ssize_t count = len(shares), particle, column
+    cdef Py_ssize_t count = len(shares)
     cdef const double *high = doubles(sextic, count * LINE_COLUMNS)
-    cdef const double *share = doubles(shares, count)
     fits = quartic.copy()
-    cdef double *out = doubles(fits, count * LINE_COLUMNS)
+    fill_blended(count, high, doubles(shares, count), doubles(fits, count * LINE_COLUMNS))
+    return fits
+
+
+cdef void fill_blended(
+    Py_ssize_t count, const double *high, const double *share, double *out
+) noexcept nogil:
+    cdef Py_ssize_t particle, column
     for particle in range(count):
         for column in range(LINE_RADIUS_SQUARED):
             out[column] += share[particle] * (high[column] - out[column])
         high += LINE_COLUMNS
         out += LINE_COLUMNS
-    return fits
 
 
 def stack_points(positions, fields):
@@ -191,7 +228,7 @@ def stack_points(positions, fields):
 cdef inline void fill_sech2(
     const double *x, double *value, double *slope, Py_ssize_t count, Py_ssize_t stride,
     double height, double alpha, double centre,
-) noexcept:
+) noexcept nogil:
     """Fill in a sech^2 potential and its slope. `stride` applies to `x` and `slope`."""
     cdef Py_ssize_t particle
     cdef double decay, share, steepness
@@ -206,49 +243,61 @@ cdef inline void fill_sech2(
         slope[stride * particle] = steepness * value[particle]
 
 
-def sech2(positions, double height, double alpha, double centre):
-    """Return height sech^2(alpha (x - centre)) and its slope, for an alpha above 0."""
-    cdef Py_ssize_t count = len(positions)
-    cdef const double *x = doubles(positions, count)
-    values, slopes = empty(count), empty(count)
-    fill_sech2(x, doubles(values, count), doubles(slopes, count), count, 1, height, alpha, centre)
-    return values, slopes
-
-
-def ridge(positions, double height, double alpha, double centre, double stiffness):
-    """Return `sech2` along x plus stiffness y^2 / 2, and its gradient."""
-    cdef Py_ssize_t count = len(positions), particle
-    cdef const double *x = doubles(positions, 2 * count)
-    values, slopes = empty(count), empty((count, 2))
-    cdef double *value = doubles(values, count)
-    cdef double *slope = doubles(slopes, 2 * count)
-    fill_sech2(x, value, slope, count, 2, height, alpha, centre)
+cdef void fill_barrier(
+    Py_ssize_t count, Py_ssize_t axes, Barrier barrier, const double *x, double *value, double *slope
+) noexcept nogil:
+    cdef Py_ssize_t particle
+    if axes == 1:
+        fill_sech2(x, value, slope, count, 1, barrier.height, barrier.alpha, barrier.centre)
+        return
+    fill_sech2(x, value, slope, count, 2, barrier.height, barrier.alpha, barrier.centre)
     for particle in range(count):
-        slope[2 * particle + 1] = stiffness * x[2 * particle + 1]
+        slope[2 * particle + 1] = barrier.stiffness * x[2 * particle + 1]
         value[particle] += slope[2 * particle + 1] * x[2 * particle + 1] / 2
+
+
+def barrier(positions, double height, double alpha, double centre, double stiffness):
+    """Return height sech^2(alpha (x - centre)) + stiffness y^2 / 2, and its gradient.
+
+    Alpha must be above 0. On a line there is no y.
+    """
+    cdef Py_ssize_t count = len(positions), axes = positions.ndim
+    cdef const double *x = doubles(positions, axes * count)
+    values, slopes = empty(count), empty(positions.shape)
+    cdef Barrier shape = Barrier(height, alpha, centre, stiffness)
+    fill_barrier(count, axes, shape, x, doubles(values, count), doubles(slopes, axes * count))
     return values, slopes
 
 
 def kick(velocity, phase, potential, slope, quantum, force, double duration, double mass):
     """Return v and S after the forces have acted for the time `duration`."""
-    cdef Py_ssize_t count = len(phase), size = velocity.size, particle, index
-    cdef const double *v = doubles(velocity, size)
-    cdef const double *s = doubles(phase, count)
-    cdef const double *classical = doubles(potential, count)
-    cdef const double *gradient = doubles(slope, size)
-    cdef const double *q = doubles(quantum, 2 * count)
-    cdef const double *quantum_force = doubles(force, size)
+    cdef Py_ssize_t count = len(phase), axes = velocity.ndim, size = axes * count
     new_velocity, new_phase = empty(velocity.shape), empty(count)
-    cdef double *new_v = doubles(new_velocity, size)
-    cdef double *new_s = doubles(new_phase, count)
-    for index in range(size):
-        new_v[index] = v[index] + duration / mass * (quantum_force[index] - gradient[index])
-    for particle in range(count):
-        new_s[particle] = s[particle] - duration * (classical[particle] + q[2 * particle])
+    fill_kick(
+        count,
+        Step(axes, duration, mass, 0),
+        Particles(NULL, doubles(velocity, size), NULL, doubles(phase, count)),
+        doubles(potential, count),
+        doubles(slope, size),
+        doubles(quantum, 2 * count),
+        doubles(force, size),
+        Particles(NULL, doubles(new_velocity, size), NULL, doubles(new_phase, count)),
+    )
     return new_velocity, new_phase
 
 
-cdef inline double fast_log1p(double z) noexcept:
+cdef void fill_kick(
+    Py_ssize_t count, Step step, Particles old, const double *potential, const double *slope,
+    const double *quantum, const double *force, Particles new,
+) noexcept nogil:
+    cdef Py_ssize_t particle, index
+    for index in range(step.axes * count):
+        new.v[index] = old.v[index] + step.dt / step.mass * (force[index] - slope[index])
+    for particle in range(count):
+        new.s[particle] = old.s[particle] - step.dt * (potential[particle] + quantum[2 * particle])
+
+
+cdef inline double fast_log1p(double z) noexcept nogil:
     """Return log(1 + z). A step stretches so little that a short series is nearly always exact."""
     cdef double square = z * z
     if not square < 1e-5:
@@ -263,40 +312,55 @@ def drift(
 
     C and v are pulled towards their fits by the share min(1, strength dt / (mass H^2)).
     """
-    cdef Py_ssize_t count = len(phase), axes = position.ndim, particle, first_not_finite = count
+    cdef Py_ssize_t count = len(phase), axes = position.ndim
     if axes not in (1, 2):
         raise ValueError("there must be one or two axes")
-    cdef const double *x = doubles(position, axes * count)
-    cdef const double *v = doubles(velocity, axes * count)
-    cdef const double *c = doubles(amplitude, count)
-    cdef const double *s = doubles(phase, count)
-    cdef const double *q = doubles(quantum, 2 * count)
-    cdef const double *row = doubles(flow, (2 + axes) * count)
     shape = position.shape
     new = empty(shape), empty(shape), empty(count), empty(count)
-    cdef double *new_x = doubles(new[0], axes * count)
-    cdef double *new_v = doubles(new[1], axes * count)
-    cdef double *new_c = doubles(new[2], count)
-    cdef double *new_s = doubles(new[3], count)
-    cdef double pull, speed_squared
-    for particle in range(axes * count):
-        new_x[particle] = x[particle] + dt * v[particle]
-    for particle in range(count):
-        pull = min(strength * dt / mass / row[1], 1.0)
-        # The exact stretching of the drift keeps the density second order in dt.
-        new_c[particle] = c[particle] - fast_log1p(dt * row[0]) / 2 + pull * q[2 * particle + 1]
-        speed_squared = v[0] * v[0]
-        new_v[0] = v[0] + pull * row[2]
-        if axes == 2:
-            speed_squared += v[1] * v[1]
-            new_v[1] = v[1] + pull * row[3]
-        new_s[particle] = s[particle] + dt * mass / 2 * speed_squared
-        if not isfinite(new_c[particle] + new_s[particle]):
-            first_not_finite = min(first_not_finite, particle)
-        v += axes
-        new_v += axes
-        row += 2 + axes
+    first_not_finite = fill_drift(
+        count,
+        Step(axes, dt, mass, strength),
+        particles_of((position, velocity, amplitude, phase), count, axes),
+        doubles(quantum, 2 * count),
+        doubles(flow, (2 + axes) * count),
+        particles_of(new, count, axes),
+    )
     return (*new, first_not_finite)
+
+
+cdef Particles particles_of(tuple arrays, Py_ssize_t count, Py_ssize_t axes) except *:
+    x, v, c, s = arrays
+    return Particles(
+        doubles(x, axes * count), doubles(v, axes * count), doubles(c, count), doubles(s, count)
+    )
+
+
+cdef Py_ssize_t fill_drift(
+    Py_ssize_t count, Step step, Particles old, const double *quantum, const double *flow,
+    Particles new,
+) noexcept nogil:
+    cdef Py_ssize_t particle, first_not_finite = count
+    cdef double pull, speed_squared, dt = step.dt
+    for particle in range(step.axes * count):
+        new.x[particle] = old.x[particle] + dt * old.v[particle]
+    for particle in range(count):
+        pull = min(step.filter_strength * dt / step.mass / flow[1], 1.0)
+        # The exact stretching of the drift keeps the density second order in dt.
+        new.c[particle] = (
+            old.c[particle] - fast_log1p(dt * flow[0]) / 2 + pull * quantum[2 * particle + 1]
+        )
+        speed_squared = old.v[0] * old.v[0]
+        new.v[0] = old.v[0] + pull * flow[2]
+        if step.axes == 2:
+            speed_squared += old.v[1] * old.v[1]
+            new.v[1] = old.v[1] + pull * flow[3]
+        new.s[particle] = old.s[particle] + dt * step.mass / 2 * speed_squared
+        if not isfinite(new.c[particle] + new.s[particle]):
+            first_not_finite = min(first_not_finite, particle)
+        old.v += step.axes
+        new.v += step.axes
+        flow += 2 + step.axes
+    return first_not_finite
 
 
 def first_out_of_order(positions):

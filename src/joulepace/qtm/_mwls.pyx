@@ -77,6 +77,22 @@ cdef inline Py_ssize_t slice_length(Py_ssize_t visits, Py_ssize_t stencil) noexc
     return (visits // stencil // 8 + 1) * 8
 
 
+cdef void fill_line_fits(
+    const double *x, const double *f, Py_ssize_t count, Py_ssize_t half_width, int degree,
+    Py_ssize_t start, Py_ssize_t stop, const double *wanted, double *out,
+) noexcept nogil:
+    cdef Line line = Line(x, f, count, half_width, degree)
+    chosen.fit_line(&line, start, stop, wanted, out)
+
+
+cdef bint fill_plane_fits(
+    const double *points, Py_ssize_t fields, const int32_t *neighbours, Py_ssize_t stencil,
+    Py_ssize_t start, Py_ssize_t stop, double *out,
+) noexcept nogil:
+    cdef Plane plane = Plane(points, neighbours, fields, stencil)
+    return chosen.fit_plane(&plane, start, stop, out)
+
+
 def fit_line(
     xf,
     Py_ssize_t half_width,
@@ -103,13 +119,12 @@ def fit_line(
     cdef const double *flags = NULL
     if wanted is not None:
         flags = doubles(wanted, stop - start)
-    cdef Line line = Line(x, x + count, count, half_width, degree)
     result = empty((stop - start, LINE_COLUMNS))
     cdef double *out = doubles(result, (stop - start) * LINE_COLUMNS)
     while first < stop:
         last = min(stop, first + slice_length(LINE_SLICE, 2 * half_width + 1))
         with nogil:
-            chosen.fit_line(&line, first, last, flags, out)
+            fill_line_fits(x, x + count, count, half_width, degree, first, last, flags, out)
         out += (last - first) * LINE_COLUMNS
         if flags:
             flags += last - first
@@ -137,7 +152,6 @@ def fit_plane(
         raise ValueError("the arrays must have one length, and the range must lie within it")
     if not 1 <= fields <= MAX_FIELDS or stencil < PLANE_TERMS:
         raise ValueError("points must have three or four columns, and neighbours at least 15")
-    cdef Plane plane = Plane(&points[0, 0], &neighbours[0, 0], fields, stencil)
     result = empty((stop - start, fields, PLANE_COLUMNS))
     cdef double *out = doubles(result, (stop - start) * fields * PLANE_COLUMNS)
     while first < stop:
@@ -145,7 +159,9 @@ def fit_plane(
         if not all_below(&neighbours[first, 0], (last - first) * stencil, count):
             raise ValueError("every neighbour must be one of the particles")
         with nogil:
-            is_done = chosen.fit_plane(&plane, first, last, out)
+            is_done = fill_plane_fits(
+                &points[0, 0], fields, &neighbours[0, 0], stencil, first, last, out
+            )
         out += (last - first) * fields * PLANE_COLUMNS
         if not is_done:
             raise MemoryError

@@ -46,11 +46,22 @@ def divergence(start: int, stop: int, xv: Field, half_width: int, share: Field) 
     return _arithmetic.flow_rows(_refined(quartic, share[start:stop], start, xv, half_width))
 
 
+def sextic_half_width(half_width: int) -> int:
+    """Return how many neighbours a sextic's stencil has on each side, given the quartic's."""
+    return round(SEXTIC_STENCIL_FACTOR * half_width)
+
+
 def _refined(quartic: Field, share: Field, start: int, xf: Field, half_width: int) -> Field:
     """Blend the quartic fits with sextic ones, which are made only where `share` is above 0."""
-    sextic_half_width = round(SEXTIC_STENCIL_FACTOR * half_width)
-    sextic = _mwls.fit_line(xf, sextic_half_width, start, start + len(share), 6, share)
+    sextic = _mwls.fit_line(xf, sextic_half_width(half_width), start, start + len(share), 6, share)
     return _arithmetic.blended(quartic, sextic, share)
+
+
+BODIES: dict[str, Callable[..., Any]] = {
+    "quantum_potential_adaptive": quantum_potential,
+    "quantum_force_adaptive": quantum_force,
+    "divergence_adaptive": divergence,
+}
 
 
 class AdaptiveLineSpace(LineSpace):
@@ -75,8 +86,4 @@ class AdaptiveLineSpace(LineSpace):
         return rows
 
     def _bodies(self) -> dict[str, Callable[..., Any]]:
-        return {
-            "quantum_potential_adaptive": quantum_potential,
-            "quantum_force_adaptive": quantum_force,
-            "divergence_adaptive": divergence,
-        }
+        return BODIES

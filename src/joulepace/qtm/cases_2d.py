@@ -10,7 +10,7 @@ from typing import Annotated, ClassVar
 import numpy as np
 
 from joulepace.common.schema import Rule
-from joulepace.qtm import _arithmetic, packets, potentials
+from joulepace.qtm import packets, potentials
 from joulepace.qtm.packets import EXTENT_SIGMAS, Field, Scale, Signed
 
 _PAIR = Rule("two numbers, [x, y], since the case is 2-D", lambda pair: len(pair) == 2)
@@ -109,10 +109,8 @@ class Ridge2D(potentials.Sech2):
 
     omega_y: Signed = 0.0
 
-    def evaluate(self, x: Field, mass: float) -> tuple[Field, Field]:
-        stiffness = mass * self.omega_y**2
-        x = np.ascontiguousarray(x)
-        return _arithmetic.ridge(x, self.height, self.alpha, self.xb, stiffness)
+    def coefficients(self, mass: float) -> tuple[float, float, float, float]:
+        return self.height, self.alpha, self.xb, mass * self.omega_y**2
 
 
 Packet2D = Gaussian2D | TwoGaussians2D

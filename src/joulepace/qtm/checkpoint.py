@@ -21,7 +21,8 @@ import joulepace
 from joulepace.common.files import replace_file
 from joulepace.qtm.case import Case
 from joulepace.qtm.history import RunHistory
-from joulepace.qtm.propagator import ParticleState, PotentialFunction
+from joulepace.qtm.propagator import PotentialFunction
+from joulepace.qtm.space import ParticleState
 
 log = logging.getLogger(__name__)
 
@@ -91,9 +92,8 @@ class Checkpoint:
         difference = np.abs(potential - saved["potential"]).max()
         if difference > _POTENTIAL_TOLERANCE * np.abs(potential).max():
             raise self._refusal("belongs to a run with another potential; pass the same function")
-        state = ParticleState(
-            done, saved["x"], saved["v"], saved["c"], saved["s"], potential, slope
-        )
+        x, v, c, s = (np.ascontiguousarray(saved[name]) for name in "xvcs")
+        state = ParticleState(done, x, v, c, s, potential, slope)
         self._history.restore(state, saved["trajectories"])
         log.info("resuming from %s at step %d of %d", self._path, done, steps)
 

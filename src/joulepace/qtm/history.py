@@ -6,8 +6,7 @@ import numpy as np
 
 from joulepace.common.schema import whole
 from joulepace.qtm.packets import Field
-from joulepace.qtm.propagator import ParticleState
-from joulepace.qtm.space import require_memory
+from joulepace.qtm.space import ParticleState, require_memory
 
 TrajectoryEvery = Annotated[int, whole(1, 1_000_000_000)]
 

@@ -54,7 +54,11 @@ class Sech2:
     xb: Signed = 0.0
 
     def evaluate(self, x: Field, mass: float) -> tuple[Field, Field]:
-        return _arithmetic.sech2(np.ascontiguousarray(x), self.height, self.alpha, self.xb)
+        return _arithmetic.barrier(np.ascontiguousarray(x), *self.coefficients(mass))
+
+    def coefficients(self, mass: float) -> tuple[float, float, float, float]:
+        """Return the height, alpha, the centre and the stiffness along y, for compiled code."""
+        return self.height, self.alpha, self.xb, 0.0
 
 
 Potential = Free | Harmonic | Quartic | Sech2

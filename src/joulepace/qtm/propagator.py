@@ -4,38 +4,15 @@
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from joulepace.qtm import _arithmetic
 from joulepace.qtm.case import Case
 from joulepace.qtm.packets import Field
-from joulepace.qtm.space import Space
-
-# Without this pull of C and v towards their own fits, round-off grows in the tails.
-FILTER_STRENGTH = 50.0
+from joulepace.qtm.space import ParticleState, Space
 
 # It takes positions, and returns V and its gradient there.
 PotentialFunction = Callable[[Field], tuple[Field, Field]]
-
-
-class ParticleState(NamedTuple):
-    """This is the state of all particles after a number of steps.
-
-    Each step makes a new one, so whatever interrupts a run finds a consistent state.
-    """
-
-    steps: int
-    # The position and the velocity.
-    x: Field
-    v: Field
-    # The logarithm of the amplitude, C, and the phase, S.
-    c: Field
-    s: Field
-    # V and its gradient at `x`.
-    potential: Field
-    slope: Field
 
 
 class InvalidStepError(Exception):
@@ -43,10 +20,7 @@ class InvalidStepError(Exception):
 
 
 class Propagator:
-    """The propagator advances the particles, with derivatives from the space's three loops.
-
-    The work between the loops is serial, so it is compiled, in `_arithmetic`.
-    """
+    """The propagator advances the particles by the space's three loops, and checks each step."""
 
     def __init__(self, case: Case, space: Space, potential_function: PotentialFunction) -> None:
         self._case = case
@@ -68,40 +42,23 @@ class Propagator:
         """Return the state one step later, or raise `InvalidStepError`."""
         dt = self._case.dt
         # The first kick is half as long, which puts the velocities at half steps.
-        v, s, quantum = self._kick(state, dt if state.steps else dt / 2)
-        flow = self._space.flow(state.x, v)
-        x, v, c, s, first_not_finite = _arithmetic.drift(
-            state.x, v, state.c, s, quantum, flow, dt, self._case.mass, FILTER_STRENGTH
-        )
-        first_invalid = min(first_not_finite, self._space.first_crossed(x))
+        v, s, quantum = self._space.kick(state, dt if state.steps else dt / 2)
+        x, v, c, s, first_invalid, potential = self._space.drift(state, v, s, quantum)
         if first_invalid < len(x):
             raise self._crossing_error(state, first_invalid)
-        return ParticleState(state.steps + 1, x, v, c, s, *self._potential_function(x))
+        return ParticleState(
+            state.steps + 1, x, v, c, s, *(potential or self._potential_function(x))
+        )
 
     def finish(self, state: ParticleState) -> ParticleState:
         """Bring the velocity and the phase to the time of the positions. No step can follow."""
         if not state.steps:
             return state
-        v, s, _ = self._kick(state, self._case.dt / 2)
+        v, s, _ = self._space.kick(state, self._case.dt / 2)
         is_finite = np.isfinite(np.column_stack((v, s))).all(axis=1)
         if not is_finite.all():
             raise self._crossing_error(state, int(is_finite.argmin()))
         return state._replace(v=v, s=s)
-
-    def _kick(self, state: ParticleState, duration: float) -> tuple[Field, Field, Field]:
-        """Apply the forces for `duration`. Return the new v and S, and the first loop's rows."""
-        quantum, force = self._space.quantum(state.x, state.c)
-        v, s = _arithmetic.kick(
-            state.v,
-            state.s,
-            state.potential,
-            state.slope,
-            quantum,
-            force,
-            duration,
-            self._case.mass,
-        )
-        return v, s, quantum
 
     def _crossing_error(self, state: ParticleState, particle: int) -> InvalidStepError:
         advice = "the method cannot follow nodes, so stop before interference makes them"

@@ -18,6 +18,23 @@ _SAVED_ATTRIBUTES = (
 )
 
 
+@dataclass(frozen=True)
+class Accuracy:
+    """This says how far a run is from an independent solution of the same case.
+
+    Attributes:
+        error: The largest error of the probability on one side of any value of x, or of y, at the
+            end. It is at least that of `transmission`, and None if the case could not be solved.
+        trusted: Whether that error is known, and at most 0.01, and that of `transmission` at
+            most 0.0045.
+        trusted_until: The last time at which the run was found to be that accurate.
+    """
+
+    error: float | None
+    trusted: bool
+    trusted_until: float
+
+
 @dataclass(frozen=True, eq=False)
 class Result:
     """A result holds the final state of a wave packet, and what it cost. `run` returns one.
@@ -38,8 +55,7 @@ class Result:
         width: The standard deviation of the density along x.
         mean_y: The mean along y, or None in 1-D.
         width_y: The standard deviation along y, or None in 1-D.
-        transmission: The probability beyond the centre `xb` of a `sech2` potential, or None with
-            any other potential.
+        transmission: The probability beyond `barrier_x`, or None if there is no barrier.
         trajectories: `x` at each of `trajectory_times`, along a new first axis. It is None unless
             `run` was given `trajectory_every`.
         trajectory_times: The simulated times of `trajectories`, from 0 to `time`, or None.
@@ -50,6 +66,8 @@ class Result:
         late_steps: The number of steps that took longer than the pool's deadline.
         problems: The pool's remarks on energy, such as why it is unknown, as in `Pool.stats`.
         loops: The `LoopStats` of the three loops: quantum potential, quantum force and divergence.
+        barrier_x: The value of x beyond which the packet counts as transmitted, or None.
+        accuracy: How far the state is from an independent solution, and whether to trust it.
     """
 
     x: Field
@@ -73,12 +91,16 @@ class Result:
     late_steps: int
     problems: tuple[str, ...]
     loops: tuple[Any, ...]
+    # A result that the first release has pickled has neither.
+    barrier_x: float | None = None
+    accuracy: Accuracy | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the final state and any trajectories to a NumPy `.npz` file.
 
         The file holds `format`, `x`, `velocity`, `density`, `phase`, `probability`, `time` and
-        `steps`, and `trajectories` and `trajectory_times` if they were kept.
+        `steps`; the fields of `accuracy` that are known; and `trajectories` and `trajectory_times`
+        if they were kept.
 
         Args:
             path: The file to write. No suffix is added, and an existing file is replaced.
@@ -87,6 +109,7 @@ class Result:
             OSError: The file cannot be written.
         """
         values = {name: getattr(self, name) for name in _SAVED_ATTRIBUTES}
+        values |= vars(self.accuracy) if self.accuracy else {}
         arrays = {name: value for name, value in values.items() if value is not None}
         replace_file(Path(path), lambda file: np.savez(file, format=FORMAT, **arrays))
 

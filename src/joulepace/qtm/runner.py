@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -13,18 +14,22 @@ import numpy as np
 
 import joulepace
 from joulepace.common.schema import NonNegative, check
+from joulepace.qtm.accuracy import AccuracyCheck, warning_for
 from joulepace.qtm.adaptive import AdaptiveLineSpace
 from joulepace.qtm.case import Case, PlaneCase, load_case
 from joulepace.qtm.checkpoint import DEFAULT_INTERVAL_S, Checkpoint, run_settings
 from joulepace.qtm.history import RunHistory, TrajectoryEvery
-from joulepace.qtm.packets import Field
+from joulepace.qtm.in_place import InPlaceLineSpace, InPlacePlaneSpace
+from joulepace.qtm.packets import Field, Signed
 from joulepace.qtm.potentials import Sech2
-from joulepace.qtm.propagator import InvalidStepError, ParticleState, PotentialFunction, Propagator
+from joulepace.qtm.propagator import InvalidStepError, PotentialFunction, Propagator
 from joulepace.qtm.result import CrossingError, Result, packet_statistics, probabilities
-from joulepace.qtm.space import Space
+from joulepace.qtm.space import ParticleState, Space
 from joulepace.qtm.space_1d import LineSpace
 from joulepace.qtm.space_2d import PlaneSpace
-from joulepace.qtm.user_potential import UserPotential
+from joulepace.qtm.user_potential import UserPotential, find_barrier
+
+log = logging.getLogger(__name__)
 
 
 def run(
@@ -39,10 +44,12 @@ def run(
     trajectory_every: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_interval_s: float = DEFAULT_INTERVAL_S,
+    barrier_x: float | None = None,
 ) -> Result:
     """Propagate a wave packet by the quantum trajectory method.
 
-    The final state is bit-identical for every pool and schedule, and after any resumption.
+    The final state is bit-identical for every pool and schedule, and after any resumption. It is
+    compared with an independent solution, and a warning is logged if it cannot be trusted.
 
     Args:
         case: The path of a TOML case file, or a mapping with the same keys. By default a Gaussian
@@ -64,6 +71,8 @@ def run(
             writes it periodically and however the run ends, also on Ctrl-C or SIGTERM.
         checkpoint_interval_s: The seconds between writes of `checkpoint`. With 0, it is written
             after every step.
+        barrier_x: The value of x beyond which the packet counts as transmitted. By default it is
+            the centre of a `sech2` potential, or the highest peak of `potential` near the packet.
 
     Returns:
         The final state, its statistics, and the time and energy that the run took.
@@ -79,6 +88,7 @@ def run(
     settings = load_case(case, particles, steps)
     every = check("trajectory_every", TrajectoryEvery | None, trajectory_every)
     interval_s = check("checkpoint_interval_s", NonNegative, checkpoint_interval_s)
+    barrier_x = check("barrier_x", Signed | None, barrier_x)
     if not isinstance(checkpoint, str | os.PathLike | None):
         raise joulepace.InputError(f"checkpoint: {checkpoint!r} is not valid; it must be a path")
     if not isinstance(pool, joulepace.Pool | None):
@@ -86,16 +96,22 @@ def run(
     if not (progress is None or callable(progress)):
         raise joulepace.InputError("progress: it must be a function: progress(done, steps)")
     potential_function: PotentialFunction = partial(_built_in_potential, settings)
+    barrier = None
     if potential is not None:
-        potential_function = UserPotential(potential, settings.initial.half_extent)
+        potential_function = UserPotential(
+            potential, settings.initial.half_extent, settings.particles
+        )
+    elif isinstance(settings.potential, Sech2):
+        barrier = settings.potential
 
     with contextlib.ExitStack() as stack:
         if pool is None:
-            pool = stack.enter_context(joulepace.Pool(1))
-        space = _make_space(settings, pool, schedule)
+            pool = stack.enter_context(joulepace.Pool.threads(1))
+        space = _make_space(settings, pool, schedule, barrier)
         propagator = Propagator(settings, space, potential_function)
         history = RunHistory(propagator.start(), every, settings.steps)
         probability = probabilities(history.state.c, space.volumes)
+        accuracy_check = AccuracyCheck(settings, space.stencil, probability)
         checkpoint_file = None
         if checkpoint is not None:
             must_match = run_settings(settings, potential is not None, every)
@@ -104,6 +120,8 @@ def run(
             stack.enter_context(checkpoint_file.saving())
 
         def after_step() -> None:
+            if history.state.steps % accuracy_check.every == 0:
+                accuracy_check.keep(history.state)
             if checkpoint_file:
                 checkpoint_file.write_if_due()
             if progress:
@@ -115,9 +133,13 @@ def run(
         seconds = time.perf_counter() - started_s
         stats_after = pool.stats
 
-    barrier_x = None
-    if potential is None and isinstance(settings.potential, Sech2):
-        barrier_x = settings.potential.xb
+    reached = np.concatenate((space.origins, final.x)).reshape(2 * settings.particles, -1)
+    potential_at = partial(_potential_at, potential_function, reached)
+    if barrier_x is None and barrier:
+        barrier_x = barrier.xb
+    elif barrier_x is None and potential is not None:
+        barrier_x = find_barrier(potential_at, reached)
+    accuracy = accuracy_check.judge(final, potential_at, barrier_x)
     trajectories, trajectory_times = history.trajectories(settings.dt)
     with np.errstate(all="ignore"):
         result = Result(
@@ -134,7 +156,11 @@ def run(
             seconds=seconds,
             **_usage_between(stats_before, stats_after),
             loops=tuple(loop.stats for loop in space.loops),
+            barrier_x=barrier_x,
+            accuracy=accuracy,
         )
+    if not accuracy.trusted:
+        log.warning("%s", warning_for(accuracy))
     if failure:
         raise CrossingError(failure, result)
     return result
@@ -145,7 +171,18 @@ def _built_in_potential(case: Case, x: Field) -> tuple[Field, Field]:
         return case.potential.evaluate(x, case.mass)
 
 
-def _make_space(case: Case, pool: joulepace.Pool, schedule: str) -> Space:
+def _potential_at(function: PotentialFunction, reached: Field, points: Field) -> Field:
+    """Return V at rows of positions, which may lie far from those that particles have reached."""
+    if isinstance(function, UserPotential):
+        return function.values_at(points, reached)
+    return function(points[:, 0] if points.shape[1] == 1 else points)[0]
+
+
+def _make_space(case: Case, pool: joulepace.Pool, schedule: str, barrier: Sech2 | None) -> Space:
+    if pool.uses_threads:
+        if isinstance(case, PlaneCase):
+            return InPlacePlaneSpace(case, pool, schedule, barrier)
+        return InPlaceLineSpace(case, pool, schedule, barrier)
     if isinstance(case, PlaneCase):
         return PlaneSpace(case, pool, schedule)
     if case.adaptive:

@@ -9,6 +9,7 @@ import joulepace
 from joulepace.qtm import _arithmetic, _mwls
 from joulepace.qtm.case import LineCase
 from joulepace.qtm.packets import Field
+from joulepace.qtm.space import Space
 
 # The stencil's half width as a share of the particles, so that its length does not depend on them.
 STENCIL_SHARE = 0.03
@@ -37,21 +38,20 @@ def half_width_for(particles: int) -> int:
     return max(MIN_HALF_WIDTH, round(STENCIL_SHARE * (particles - 1)))
 
 
-class LineSpace:
+class LineSpace(Space):
     """This is the `Space` of a 1-D case, whose particles start evenly spaced."""
 
     def __init__(self, case: LineCase, pool: joulepace.Pool, schedule: str) -> None:
         self._case = case
         self._half_width = half_width_for(case.particles)
-        self.origins: Field = np.linspace(case.bounds[0], case.bounds[1], case.particles)
-        self.volumes: Field = np.ones(case.particles)
+        self.stencil = 2 * self._half_width + 1
+        self.origins = np.linspace(case.bounds[0], case.bounds[1], case.particles)
+        self.volumes = np.ones(case.particles)
         self.volumes[[0, -1]] = 0.5
         # Each array that a loop is given costs time, so x and the field to fit share one.
         self._xf = np.empty((2, case.particles))
         self._x, self._f = self._xf
-        self.loops = [
-            pool.loop(body, name=name, schedule=schedule) for name, body in self._bodies().items()
-        ]
+        self.loops = self._make_loops(pool, schedule, self._bodies())
         self._potential_loop, self._force_loop, self._divergence_loop = self.loops
 
     def quantum(self, x: Field, c: Field) -> tuple[Field, Field]:

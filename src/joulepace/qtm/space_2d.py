@@ -15,7 +15,7 @@ from joulepace.qtm import _arithmetic, _mwls, lattice
 from joulepace.qtm.case import PlaneCase
 from joulepace.qtm.lattice import Indices
 from joulepace.qtm.packets import Field
-from joulepace.qtm.space import require_memory
+from joulepace.qtm.space import Space, require_memory
 
 log = logging.getLogger(__name__)
 
@@ -64,25 +64,26 @@ def stencil_size(case: PlaneCase) -> int:
     return max(MIN_STENCIL, math.ceil(case.dt / per_neighbour))
 
 
-class PlaneSpace:
+class PlaneSpace(Space):
     """This is a 2-D case's `Space`, whose particles start on a lattice that fills an ellipse."""
 
     def __init__(self, case: PlaneCase, pool: joulepace.Pool, schedule: str) -> None:
         self._case = case
-        stencil = stencil_size(case)
+        stencil = self.stencil = stencil_size(case)
         # The pool makes a copy of the table, and keeps another for the workers.
         require_memory("the neighbours", 3 * 4 * stencil * case.particles, "use fewer particles")
         sites = lattice.disc(case.particles)
         self.origins = lattice.spread(sites, np.array(case.bounds))
-        self.volumes: Field = np.ones(case.particles)
+        self.volumes = np.ones(case.particles)
         neighbours = lattice.nearest(sites, stencil)
         self._corners = lattice.corners(sites, neighbours)
         self._neighbours = pool.constant(neighbours)
-        self.loops = [
-            pool.loop(quantum_potential, name="quantum_potential_2d", schedule=schedule),
-            pool.loop(quantum_force, name="quantum_force_2d", schedule=schedule),
-            pool.loop(divergence, name="divergence_2d", schedule=schedule),
-        ]
+        bodies = {
+            "quantum_potential_2d": quantum_potential,
+            "quantum_force_2d": quantum_force,
+            "divergence_2d": divergence,
+        }
+        self.loops = self._make_loops(pool, schedule, bodies)
         self._potential_loop, self._force_loop, self._divergence_loop = self.loops
 
     def quantum(self, x: Field, c: Field) -> tuple[Field, Field]:

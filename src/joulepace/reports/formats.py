@@ -10,6 +10,7 @@ from joulepace.common.schema import Rule
 from joulepace.learning.profiles import LoopProfile
 from joulepace.pool.energy.usage import EnergyUsage
 from joulepace.pool.history import LoopHistory
+from joulepace.qtm.result import Accuracy
 from joulepace.reports.packet_samples import PacketSamples
 from joulepace.sim.score import Score
 from joulepace.sim.series import Figure, Series
@@ -126,6 +127,7 @@ class WaveSummary:
     width_y: Figure | None
     transmission: Figure | None
     packet: PacketSamples
+    accuracy: Accuracy | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

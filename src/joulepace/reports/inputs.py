@@ -174,7 +174,15 @@ def _summarise_arrays(arrays: dict[str, Any]) -> formats.WaveSummary:
     if not shapes_fit:
         raise ValueError("the shapes of its arrays do not fit")
     packet = sample_packet(arrays["time"].item(), x, density, trajectories, times)
+    accuracy = None
+    if "trusted" in arrays:
+        accuracy = {
+            "error": arrays["error"].item() if "error" in arrays else None,
+            "trusted": bool(arrays["trusted"]),
+            "trusted_until": arrays["trusted_until"].item(),
+        }
     summary = {
+        "accuracy": accuracy,
         "particles": len(x),
         "steps": arrays["steps"].item(),
         **result.packet_statistics(x, probability, None),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from joulepace.qtm.accuracy import describe_accuracy
 from joulepace.reports import drawing
 from joulepace.reports.drawing import PALETTE
 from joulepace.reports.formats import WaveSummary
@@ -24,6 +25,8 @@ def section(wave: WaveSummary, name: str) -> Iterator[Block]:
         figures.append(f"mean y {wave.mean_y:.6g}, width {wave.width_y:.6g}")
     if wave.transmission is not None:
         figures.append(f"transmission {wave.transmission:.6f}")
+    if wave.accuracy:
+        figures.append(describe_accuracy(wave.accuracy))
     yield Heading(f"Wave packet: {name}")
     yield (
         f"{counted(wave.particles, 'particle')}, {counted(wave.steps, 'step')} to "

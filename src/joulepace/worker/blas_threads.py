@@ -13,6 +13,8 @@ THREAD_VARIABLES = (
     "MKL_NUM_THREADS",
     "NUMBA_NUM_THREADS",
 )
+# In a shorter call, it is not worth the microseconds to hold a caller's BLAS to one thread.
+MIN_BLAS_LIMIT_S = 0.01
 
 
 def limit_blas_threads() -> contextlib.AbstractContextManager[Any]:

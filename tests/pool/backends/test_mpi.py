@@ -82,3 +82,22 @@ def test_a_local_pool_within_a_rank_may_load_mpi(tmp_path):
     done = mpiexec(2, *write_program(tmp_path, main, model=model))
     # Each worker is a job of its own.
     assert (done.returncode, done.stdout.count("[1]")) == (0, 2), done.stderr
+
+
+@pytest.mark.parametrize("call", ["comm.allreduce(1)", "total = 1 + MPI.COMM_WORLD.Barrier()"])
+def test_a_collective_that_the_workers_will_never_join_is_explained(call, tmp_path):
+    main = f"""
+    from mpi4py import MPI
+    comm = MPI.COMM_WORLD
+    def main():
+        with joulepace.Pool.mpi() as pool:
+            pool.loop(np.arange)(3)
+        time.sleep(comm.size * 2)
+        print("still running", flush=True)
+        {call}
+    main()
+    """
+    done = mpiexec(2, *write_program(tmp_path, main))
+    assert (done.returncode, done.stdout) == (1, "still running\n")
+    assert "main.py:16 would wait for ever" in done.stderr
+    assert "Pool.mpi(comm=MPI.COMM_WORLD)" in done.stderr

@@ -52,9 +52,10 @@ def is_slow(tree):
     return asked.isdecimal() and int(asked) < 1_500_000
 
 
-def test_under_time_it_measures_and_touches_nothing(tree):
+@pytest.mark.parametrize("make_pool", [joulepace.Pool, joulepace.Pool.threads])
+def test_under_time_it_measures_and_touches_nothing(tree, make_pool):
     before = tree.snapshot()
-    with joulepace.Pool(2) as pool:
+    with make_pool(2) as pool:
         short, long = pool.loop(sleep_body), pool.loop(sleep_body)
         for _ in range(3):
             with pool.step():
@@ -70,9 +71,10 @@ def test_under_time_it_measures_and_touches_nothing(tree):
     assert (pool.stats.steps, pool.stats) == (4, pool.stats)
 
 
-def test_a_deadline_lowers_the_clock_until_the_pool_closes(tree):
+@pytest.mark.parametrize("make_pool", [joulepace.Pool, joulepace.Pool.threads])
+def test_a_deadline_lowers_the_clock_until_the_pool_closes(tree, make_pool):
     before = limits_khz(tree), tree.governors()
-    with joulepace.Pool(2, deadline_s=5.0) as pool:
+    with make_pool(2, deadline_s=5.0) as pool:
         loop = pool.loop(sleep_body)
         eventually(lambda: loop(2) and is_slow(tree))
         assert pickle.loads(pickle.dumps(pool)).stats.objective == "time"

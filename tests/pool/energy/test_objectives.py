@@ -8,9 +8,9 @@ import pytest
 import joulepace
 from joulepace.pool.energy.frequency_control import MAX_PAUSE_S
 from joulepace.pool.energy.objective import Objective
-from joulepace.pool.scheduling.techniques._sizers import CostMap
+from joulepace.pool.scheduling.techniques._feedback import CostMap
+from joulepace.pool.scheduling.techniques._sizers import Awf, Wf
 from joulepace.pool.scheduling.techniques.base import Timing, Turn
-from joulepace.pool.scheduling.techniques.weighted import Awf, Wf
 from joulepace.sim.loops.cluster import SimulatedCluster, TransportCosts
 from joulepace.sim.loops.energy_rack import FixedFrequencies, LoopWorkload, SimulatedRack
 from joulepace.wire.codec import decode, encode
@@ -140,10 +140,11 @@ def test_boards_are_given_back_while_the_program_does_something_else():
 @pytest.mark.parametrize("technique_class", [Awf, Wf])
 def test_weights_follow_a_change_of_frequency_at_once(technique_class):
     def sizes():
-        technique.start()
+        technique.start(2)
         return [technique.size(Turn(1200, 2, worker, 1200, worker)) for worker in (0, 1)]
 
     technique = technique_class()
+    technique.start(2)
     for worker in (0, 1):
         technique.record(Timing(worker, [(600, 1.0)], 0.0))
     assert sizes() == [300, 300]

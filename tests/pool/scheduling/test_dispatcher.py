@@ -13,8 +13,7 @@ from joulepace.pool.scheduling._chunker import Chunker
 from joulepace.pool.scheduling._dispatcher import CALLER, CostEstimate, Dispatcher
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.scheduling.techniques import TECHNIQUES
-from joulepace.pool.scheduling.techniques._sizers import CostMap
-from joulepace.pool.scheduling.techniques.feedback_guided import Paced, Survey
+from joulepace.pool.scheduling.techniques._feedback import CostMap, Paced, Survey
 
 
 def new_dispatcher(name, n, workers, **estimate):

@@ -10,8 +10,7 @@ from joulepace.pool.scheduling import preview
 from joulepace.pool.scheduling._chunker import Chunker
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
 from joulepace.pool.scheduling.techniques import TECHNIQUES
-from joulepace.pool.scheduling.techniques.base import IterationTimes, Timing
-from joulepace.pool.scheduling.techniques.statistical import TimeStatistics
+from joulepace.pool.scheduling.techniques.base import TimeStatistics, Timing
 
 from support import DATA
 from support.processes import run, run_json
@@ -126,9 +125,10 @@ def test_the_command_refuses_bad_usage(words, message):
 
 def test_single_iterations_give_the_sample_variance():
     values = [1.0, 4.0, 2.0, 9.0]
-    times = IterationTimes()
-    times.add(Timing(0, [(1, value) for value in values], 0.0))
-    assert (times.mean_s, times.variance_s2) == pytest.approx((4, statistics.variance(values)))
+    technique = TECHNIQUES["fac"]()
+    technique.record(Timing(0, [(1, value) for value in values], 0.0))
+    technique.start(1)
+    assert technique.time_statistics == pytest.approx((4, statistics.stdev(values), 0))
 
 
 @pytest.mark.parametrize("name", ["fsc", "fac"])
@@ -140,7 +140,7 @@ def test_the_time_statistics_are_measured_when_none_are_given(name):
     technique.pieces = 1000
     assert round_robin(technique, 1000, 4, iteration_s, overhead_s=10) == [25] * 40
     sizes = round_robin(technique, 1000, 4, iteration_s, overhead_s=10)
-    assert vars(technique.time_statistics) == pytest.approx(
+    assert technique.time_statistics._asdict() == pytest.approx(
         {"mu": 100, "sigma": 50 * math.sqrt(1000 / 999), "h": 10}
     )
     # Other implementations hand out these sizes when they are given those figures.
@@ -154,3 +154,14 @@ def test_fsc_keeps_every_worker_busy_on_an_even_loop():
             technique, 1000, 4, lambda worker, index: 1 + index * 1e-9, overhead_s=10
         )
     assert sizes == [250] * 4
+
+
+@pytest.mark.parametrize("name", TECHNIQUES)
+@pytest.mark.parametrize("workers", [2, 3, 1024])
+def test_no_formula_overflows_on_the_largest_loop(name, workers):
+    n = 1 << 62
+    limits = ChunkLimits(min_chunk=n >> 12)
+    chunks = preview.round_robin(TECHNIQUES[name](), n, workers, limits, lambda _, a, b: b - a)
+    sizes = [chunk.size for chunk in chunks]
+    assert sum(sizes) == n
+    assert max(sizes) <= -(-n // workers) * 1.001

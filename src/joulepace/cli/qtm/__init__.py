@@ -45,7 +45,7 @@ _MODES = {
 @click.option(
     "--workers",
     type=options.Checked(WorkerCount, click.INT),
-    help="Processes that compute. Default: 1, which is serial, or all that a controller lends.",
+    help="Threads that compute. Default: 1. With --controller: processes, by default all.",
 )
 @click.option(
     "--schedule",

@@ -57,7 +57,7 @@ def run_case(arguments: QtmArguments) -> dict[str, Any]:
 
 def _open_pool(arguments: QtmArguments, objective: Objective) -> Pool:
     if arguments.address is None:
-        return Pool(arguments.workers or 1, **objective.as_arguments())
+        return Pool.threads(arguments.workers or 1, **objective.as_arguments())
     return Pool.connect(
         arguments.address,
         keys=arguments.keys,

@@ -6,7 +6,8 @@ from typing import Any
 from joulepace.cli.display import say, table
 from joulepace.pool.energy.objective import Objective
 from joulepace.pool.pool import Pool, recorded_loops
-from joulepace.qtm.result import Result
+from joulepace.qtm.accuracy import describe_accuracy
+from joulepace.qtm.result import Accuracy, Result
 from joulepace.reports.formats import heading
 from joulepace.reports.packet_samples import sample_packet
 from joulepace.reports.units import figure, technique_shares
@@ -26,6 +27,7 @@ def summary(result: Result, objective: Objective, pool: Pool) -> dict[str, Any]:
         **heading("qtm"),
         "particles": len(result.x),
         **{name: getattr(result, name) for name in _RESULT_KEYS},
+        "accuracy": result.accuracy and vars(result.accuracy),
         **objective.as_arguments(),
         "nodes": [dataclasses.asdict(node) for node in result.nodes],
         **recorded_loops(pool),
@@ -41,6 +43,9 @@ def show(output: dict[str, Any]) -> None:
         lines[-1] += ", transmission {transmission:.6f}"
     if output["mean_y"] is not None:
         lines.append("mean y {mean_y:.6f}, width {width_y:.6f}")
+    # A run that an earlier release has left with a controller has no accuracy.
+    if accuracy := output.get("accuracy"):
+        lines.append(describe_accuracy(Accuracy(**accuracy)))
     if output["deadline_s"]:
         lines.append("{late_steps} of the steps took over {deadline_s:g} s")
     lines.append("energy unknown" if output["energy_j"] is None else "{energy_j:.1f} J, {basis}")

@@ -22,9 +22,10 @@ from joulepace.pool.backends.base import (
     Event,
     Lost,
     NoWorkersError,
-    Worker,
 )
 from joulepace.pool.backends.controller_client import ControllerClient, ControllerProfileStore
+from joulepace.pool.backends.workers import Worker
+from joulepace.pool.energy.node_link import NodeLink
 from joulepace.wire.keys import load_identity, new_identity
 from joulepace.wire.node_info import WorkerSlot
 from joulepace.wire.pool_messages import CHUNK_PROTOCOL, MAX_TOKENS, Offer
@@ -65,7 +66,7 @@ class ClusterBackend(Backend):
         profile_store: ProfileStore | None = None,
     ) -> None:
         """Listen and make an offer. `user_key` stands in where the controller has no keys."""
-        super().__init__(node_link=client, profile_store=profile_store)
+        super().__init__(profile_store=profile_store)
         self._client = client
         self._user_key = user_key
         self._bind_address = bind_address
@@ -105,6 +106,9 @@ class ClusterBackend(Backend):
             client.close()
             store.close()
             raise
+
+    def open_node_link(self) -> NodeLink:
+        return self._client
 
     def send(self, worker_id: int, message: LoopMessage, payload: Payload = NO_PAYLOAD) -> None:
         connection = self._connections.get(worker_id)

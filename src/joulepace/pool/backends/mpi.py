@@ -11,6 +11,7 @@ import sys
 import time
 from typing import Any, NoReturn
 
+from joulepace.pool.backends import mpi_deadlock
 from joulepace.pool.backends.base import (
     MAX_POLL_S,
     MAX_WORKERS_WITH_CALLER,
@@ -18,9 +19,11 @@ from joulepace.pool.backends.base import (
     BackendOptions,
     Event,
     NoWorkersError,
-    Worker,
 )
 from joulepace.pool.backends.processes import ProcessBackend
+from joulepace.pool.backends.workers import Worker
+from joulepace.pool.energy.mpi_sensors import JobSensors, SensorLink
+from joulepace.pool.energy.node_link import NodeLink
 from joulepace.worker._handler import ChunkHandler
 from joulepace.worker.blas_threads import THREAD_VARIABLES, limit_blas_threads
 from joulepace.worker.links.mpi import MpiLink, load_mpi
@@ -44,13 +47,14 @@ FLUSH_TIMEOUT_S = 0.001
 class MpiBackend(Backend):
     """Uses the other ranks as workers. It lasts as long as the job, and serves all its pools."""
 
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, comm: Any, sensors: JobSensors) -> None:
         """Wait until every other rank is ready."""
         mpi = load_mpi()
         # While the caller computes a long chunk, a second thread must be able to answer for it.
         has_threads = mpi.Query_thread() == mpi.THREAD_MULTIPLE
         super().__init__(caller_may_compute=has_threads and comm.size <= MAX_WORKERS_WITH_CALLER)
         self._comm = comm
+        self._sensors = sensors
         self._link = MpiLink(comm, FROM_WORKER)
         self._ids_by_rank: dict[int, int] = {}
         # The longest that a cancelled chunk may need to end by itself.
@@ -59,11 +63,15 @@ class MpiBackend(Backend):
         while len(self.workers) < comm.size - 1:
             self.poll(MAX_POLL_S)
         atexit.register(self._end_job)
+        mpi_deadlock.watch(mpi.Intracomm, self._abort)
 
     @classmethod
     def open(cls, options: BackendOptions) -> Backend:
         """Return on rank 0 alone. A job of one rank gets a local back end."""
         return _join_job() or ProcessBackend(1, options.isolate)
+
+    def open_node_link(self) -> NodeLink:
+        return SensorLink(self._sensors, owns_sensors=False)
 
     def send(self, worker_id: int, message: LoopMessage, payload: Payload = NO_PAYLOAD) -> None:
         worker = self.workers.get(worker_id)
@@ -112,13 +120,16 @@ class MpiBackend(Backend):
             self.poll(MAX_POLL_S)
         stuck = set(range(1, self._comm.size)) - {worker.label for worker in self.workers.values()}
         if stuck:
-            _flush_open_files()
             problem = f"rank {min(stuck)} is stuck in a chunk that is no longer needed"
-            print(f"joulepace: the program has ended, but {problem}", file=sys.stderr, flush=True)
-            self._comm.Abort(1)
+            self._abort(f"the program has ended, but {problem}")
         for worker_id in self.workers:
             self.send(worker_id, EndCall(final=True))
         self._link.flush()
+
+    def _abort(self, reason: str) -> None:
+        _flush_open_files()
+        print(f"joulepace: {reason}", file=sys.stderr, flush=True)
+        self._comm.Abort(1)
 
 
 def _flush_open_files() -> None:
@@ -134,9 +145,15 @@ def _join_job() -> MpiBackend | None:
     """Serve as a worker on every rank but 0. There, return the back end, or None if it is alone."""
     # The communicator is our own, so that the program's messages never meet ours.
     comm = load_mpi().COMM_WORLD.Dup()
+    if comm.size == 1:
+        return None
+    # In its first reduction of objects, mpi4py waits while it holds the GIL. `mpi_deadlock` could
+    # not see that, so it is done with here.
+    load_mpi().COMM_WORLD.allreduce(0)
+    sensors = JobSensors(comm)
     if comm.rank != 0:
         _serve_as_worker(comm)
-    return MpiBackend(comm) if comm.size > 1 else None
+    return MpiBackend(comm, sensors)
 
 
 def _serve_as_worker(comm: Any) -> NoReturn:

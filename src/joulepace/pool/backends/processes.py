@@ -16,10 +16,9 @@ from joulepace.pool.backends.base import (
     Backend,
     BackendOptions,
     Event,
-    Joined,
     Lost,
-    Worker,
 )
+from joulepace.pool.backends.workers import Joined, Worker
 from joulepace.wire.node_info import WorkerSlot
 from joulepace.worker.affinity import Affinity
 from joulepace.worker.links._shared_memory import SPIN_S, Channel, ChannelPoller

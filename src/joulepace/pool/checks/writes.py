@@ -59,13 +59,13 @@ class WriteChecker:
         if written := [name for name in new if not changes[name]]:
             self._on_write()
             self.warnings.append(
-                f"the body changes {_listed(written)} in a worker, where the caller never sees "
+                f"the body changes {listed(written)} in a worker, where the caller never sees "
                 "that; return the values, or write to an array from pool.shared. If that is only "
                 "a cache or scratch space, make it in the pool's initializer"
             )
         if drawn := [name for name in new if changes[name] and self._may_be_seeded(name)]:
             self.warnings.append(
-                f"the body draws from the random generator {_listed(drawn)}, of which each "
+                f"the body draws from the random generator {listed(drawn)}, of which each "
                 "process has its own, so each worker draws the same numbers or ones that no seed "
                 "repeats; give the loop `seed`, and use the argument `rng`"
             )
@@ -99,6 +99,7 @@ def warn_user(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
+    """Return the first few of some names, for a message."""
     more = f" and {len(names) - MAX_NAMES} more" if len(names) > MAX_NAMES else ""
     return ", ".join(f"`{name}`" for name in names[:MAX_NAMES]) + more

@@ -1,31 +1,10 @@
 cimport cython
 
+from joulepace.pool.execution._runner cimport PoolState
 from joulepace.pool.scheduling._chunker cimport Chunk
 from joulepace.pool.scheduling._dispatcher cimport Dispatcher
 from joulepace.pool.shipping._sender cimport Shipment, TaskSender
 from joulepace.worker.protocol._packets cimport Received
-
-
-@cython.final
-cdef class PoolState:
-    cdef readonly long long steps
-    cdef readonly bint is_in_call
-    cdef readonly object why_unusable
-    # This is the thread that holds the pool's lock and is inside a body, or else 0.
-    cdef unsigned long body_thread
-    cdef long long _depth
-    cdef double _worker_check_due_s
-    cdef object _observer
-    # These threads were started by a body of the present call.
-    cdef set _nested_threads
-
-    cpdef begin_step(self)
-    cpdef end_step(self, bint succeeded)
-    cpdef bint take_turn(self, lock, double patience_s=*) except -1
-    cpdef bint begin_call(self) except -1
-    cpdef end_call(self, bint was_nested, bint succeeded)
-    cdef bint is_worker_check_due(self) noexcept
-    cdef call_body(self, body, start, stop, tuple args)
 
 
 @cython.final

@@ -4,16 +4,13 @@
 """
 
 cimport cython
-from cpython.pythread cimport PyThread_get_thread_ident
 from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 
 from joulepace.worker.protocol._packets cimport ChunkRequest, ChunkResult
-from joulepace.worker.bodies._results cimport call_body, have_same_bytes, join_rows
+from joulepace.worker.bodies._results cimport have_same_bytes, join_rows
 from joulepace.common.clock cimport monotonic_s
 from joulepace.worker.payloads._fast cimport unpack as unpack_fast
-
-import time
 
 from joulepace.pool.backends import base as backends
 from joulepace.pool.checks.rows import Sample, Verdict
@@ -24,13 +21,9 @@ from joulepace.pool.scheduling import _dispatcher
 from joulepace.worker.payloads import remote_errors
 from joulepace.worker.protocol import messages
 
-# Calls that follow each other closely look for workers that have come or gone only this often.
-cdef double WORKER_CHECK_S = 0.25
 cdef double MAX_POLL_S = backends.MAX_POLL_S, MIN_POLL_S = 0.001
 cdef double WORKER_WAIT_S = backends.WORKER_WAIT_S
 cdef long CALLER = _dispatcher.CALLER
-# A body that has used under this share of a core, for this long, is taken to wait for a thread.
-cdef double BLOCKED_SHARE = 0.1, BLOCKED_S = 0.02
 
 # The checks of a loop's first calls may take this long in all.
 cdef double FIRST_CHECKS_S = 0.5
@@ -55,84 +48,6 @@ cdef inline uint64_t random_below(uint64_t limit) noexcept:
     global random_state
     random_state = random_state * 6364136223846793005ULL + 1442695040888963407ULL
     return (random_state >> 16) % limit
-
-
-@cython.final
-cdef class PoolState:
-    # This is compiled so that no Ctrl-C can land between a call's end and the update of its state.
-
-    def __init__(self, observer):
-        self._observer = observer
-
-    cpdef begin_step(self):
-        if self._depth == 0 and self._observer is not None:
-            self._observer.begin_step(monotonic_s())
-        self._depth += 1
-
-    cpdef end_step(self, bint succeeded):
-        self._depth -= 1
-        if self._depth == 0:
-            if succeeded:
-                self.steps += 1
-            if self._observer is not None:
-                self._observer.end_step(monotonic_s(), succeeded)
-
-    def disable(self, reason):
-        self.why_unusable = reason
-        self._observer = None
-
-    cdef bint is_worker_check_due(self) noexcept:
-        """Tell whether to look for changes among the workers, which is true only now and then."""
-        cdef double now_s = monotonic_s()
-        if now_s < self._worker_check_due_s:
-            return False
-        self._worker_check_due_s = now_s + WORKER_CHECK_S
-        return True
-
-    @property
-    def is_in_body(self):
-        return self.body_thread != 0
-
-    cpdef bint take_turn(self, lock, double patience_s=0) except -1:
-        cdef double blocked_s = 0
-        if lock.acquire(False):
-            return True
-        this_thread = <unsigned long>PyThread_get_thread_ident()
-        while this_thread not in (self._nested_threads or ()):
-            holder = self.body_thread
-            clock = time.pthread_getcpuclockid(holder) if holder else None
-            cpu_s = time.clock_gettime(clock) if holder else 0
-            if lock.acquire(True, BLOCKED_S):
-                return True
-            blocked_s += BLOCKED_S
-            if not holder or holder != self.body_thread:
-                blocked_s = 0
-            elif time.clock_gettime(clock) - cpu_s > BLOCKED_SHARE * BLOCKED_S:
-                blocked_s = 0
-            elif blocked_s >= patience_s:
-                self._nested_threads = {this_thread, *(self._nested_threads or ())}
-        return False
-
-    cpdef bint begin_call(self) except -1:
-        cdef bint is_nested = self.is_in_call
-        self.begin_step()
-        self.is_in_call = True
-        return is_nested
-
-    cpdef end_call(self, bint was_nested, bint succeeded):
-        self.is_in_call = was_nested
-        if not was_nested:
-            self._nested_threads = None
-        self.end_step(succeeded)
-
-    cdef call_body(self, body, start, stop, tuple args):
-        """Call a body in the thread that holds the pool's lock."""
-        cdef unsigned long outer = self.body_thread
-        self.body_thread = PyThread_get_thread_ident()
-        try:
-            return call_body(body, start, stop, args)
-        finally:
-            self.body_thread = outer
 
 
 @cython.final
@@ -461,7 +376,7 @@ cdef class Execution:
             if have_same_bytes(ours, theirs, start - piece_start):
                 return True
         sample = Sample(chosen[0], start, start + size, theirs, piece_start, piece_s)
-        self._state.body_thread = PyThread_get_thread_ident()
+        self._state.enter_body()
         try:
             verdict = checks.rows.judge(sample, args, self._shipment, ours)
         finally:

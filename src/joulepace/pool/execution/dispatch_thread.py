@@ -5,6 +5,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+# A call needs the thread if it is expected to take longer than this.
+MIN_DISPATCH_THREAD_S = 0.05
 # The thread polls at intervals of a hundredth of the call's time so far, within these bounds.
 MIN_INTERVAL_S = 0.002
 MAX_INTERVAL_S = 0.05

@@ -21,13 +21,23 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class PoolExecutor(concurrent.futures.Executor):
+class AbortableExecutor(concurrent.futures.Executor):
+    """An executor with what joblib needs beside the standard methods."""
+
+    # Dask reads this attribute too, which the standard executors have.
+    _max_workers: int
+
+    def abort(self) -> None:
+        """Give up the unfinished tasks, as far as that can be done."""
+        raise NotImplementedError
+
+
+class PoolExecutor(AbortableExecutor):
     """Runs each submitted call once, on a worker. Shutting it down leaves the pool open."""
 
     def __init__(self, host: TaskHost, runner: TaskRunner, workers: int) -> None:
         self._host = host
         self._runner = runner
-        # Dask reads this attribute, which the standard executors have.
         self._max_workers = workers
         self._lock = threading.Lock()
         self._unfinished: set[Future[object]] = set()

@@ -13,7 +13,8 @@ from joulepace.pool.backends.base import MAX_POLL_S, WORKER_WAIT_S, Backend, Eve
 from joulepace.pool.backends.relay import relay
 from joulepace.pool.backends.replies import unpack_result
 from joulepace.pool.checks.writes import WriteChecker, warn_user
-from joulepace.pool.execution._execution import Budget, PoolState
+from joulepace.pool.execution._execution import Budget
+from joulepace.pool.execution._runner import PoolState
 from joulepace.pool.execution.task_queue import TaskQueue
 from joulepace.pool.scheduling._chunker import Chunk
 from joulepace.pool.shipping._sender import Shipment, TaskSender

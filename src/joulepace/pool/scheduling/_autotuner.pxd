@@ -1,7 +1,7 @@
 cimport cython
 
 from joulepace.pool.scheduling._dispatcher cimport CostEstimate, Dispatcher
-from joulepace.pool.scheduling._observer cimport CallRecord
+from joulepace.pool.scheduling._observer cimport CallRecord, FinishedChunks
 
 
 @cython.final
@@ -28,12 +28,13 @@ cdef class Autotuner:
     cdef long long _n, _eager_cost_updates_left
     # These are the selector's choice. The window is None when it must be asked again.
     cdef WindowTimes _window
-    cdef object _technique, _technique_name
-    cdef bint _is_trial
+    cdef object _technique
+    cdef readonly object technique_name
+    cdef readonly bint is_trial
 
     cpdef choose(self, long long n, labels)
     cpdef Dispatcher dispatcher(self, technique, workers, double now_s)
-    cpdef CallRecord on_parallel(self, Dispatcher dispatcher, double seconds, double away_s)
+    cpdef CallRecord on_parallel(self, FinishedChunks chunks, double seconds, double away_s)
     cpdef CallRecord on_serial(
         self, long long n, double seconds, long long chunks, bint was_chosen=*
     )

@@ -3,9 +3,9 @@ from random import Random
 
 from joulepace.learning.profiles import LoopProfile
 from joulepace.pool.scheduling._dispatcher import Dispatcher
-from joulepace.pool.scheduling._observer import CallRecord
+from joulepace.pool.scheduling._observer import CallRecord, FinishedChunks
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
-from joulepace.pool.scheduling.techniques.base import Technique
+from joulepace.pool.scheduling.techniques import AnyTechnique
 
 class Autotuner:
     """Connects one loop to its selector and its techniques, through all of its calls."""
@@ -15,6 +15,9 @@ class Autotuner:
     schedule_name: str
     # Whether the schedule is one of our learning selectors, whose profiles are worth saving.
     learns: bool
+    # These describe the last choice: its name, and whether the selector is only trying it.
+    technique_name: str | None
+    is_trial: bool
 
     def __init__(
         self,
@@ -36,13 +39,15 @@ class Autotuner:
     def profiles(self) -> list[LoopProfile]:
         """Return what this loop's selectors have learned, without what they were given."""
 
-    def choose(self, n: int, labels: Sequence[Hashable]) -> Technique | None:
+    def choose(self, n: int, labels: Sequence[Hashable]) -> AnyTechnique | None:
         """Return the technique for a call on the workers with these labels, or None for serial."""
 
-    def dispatcher(self, technique: Technique, workers: Sequence[int], now_s: float) -> Dispatcher:
+    def dispatcher(
+        self, technique: AnyTechnique, workers: Sequence[int], now_s: float
+    ) -> Dispatcher:
         """Make the dispatcher for the call that `choose` was last asked about."""
 
-    def on_parallel(self, dispatcher: Dispatcher, seconds: float, away_s: float) -> CallRecord:
+    def on_parallel(self, chunks: FinishedChunks, seconds: float, away_s: float) -> CallRecord:
         """Learn from a call on workers. For `away_s` of it, the caller waited or computed."""
 
     def on_serial(self, n: int, seconds: float, chunks: int, was_chosen: bool = True) -> CallRecord:

@@ -24,10 +24,9 @@ from joulepace.pool.scheduling.selectors.base import FixedSelector, Learner, Run
 from joulepace.pool.scheduling.selectors.td_learning import TdSelector
 from joulepace.pool.scheduling.selectors.trial_window import TrialWindow
 from joulepace.pool.scheduling.techniques import THESIS_TECHNIQUES
-from joulepace.pool.scheduling.techniques._sizers import CostMap
+from joulepace.pool.scheduling.techniques._feedback import CostMap, Paced, Survey
+from joulepace.pool.scheduling.techniques._sizers import Awf
 from joulepace.pool.scheduling.techniques.base import Technique
-from joulepace.pool.scheduling.techniques.feedback_guided import Paced, Survey
-from joulepace.pool.scheduling.techniques.weighted import Awf
 
 cdef enum:
     # The cost map learns from each of this many first calls, and later only as a window ends.
@@ -117,22 +116,23 @@ cdef class Autotuner:
         chunker = Chunker.__new__(Chunker, technique, self._n, len(workers), self.limits)
         return Dispatcher.__new__(Dispatcher, chunker, workers, self._estimate, now_s)
 
-    cpdef CallRecord on_parallel(self, Dispatcher dispatcher, double seconds, double away_s):
+    cpdef CallRecord on_parallel(self, FinishedChunks chunks, double seconds, double away_s):
         cdef CallRecord call = new_record(
-            self._technique_name, self._n, self._labels, seconds, dispatcher.chunker.issued
+            self.technique_name, self._n, self._labels, seconds, chunks.count()
         )
-        call.imbalance = dispatcher.imbalance()
-        call.is_trial = self._is_trial
-        call.finished_chunks = dispatcher
+        call.imbalance = chunks.imbalance()
+        call.is_trial = self.is_trial
+        call.finished_chunks = chunks
         self._has_run = True
         cdef bint is_window_over = self._window is not None and self._window.add(call)
         cdef double handling_s = max(0.0, seconds - away_s) / call.chunks
         if self._costs is not None and (is_window_over or self._eager_cost_updates_left > 0):
             self._eager_cost_updates_left -= 1
-            self._costs.learn(self._n, dispatcher.timings)
+            if not chunks.is_abridged:
+                self._costs.learn(self._n, chunks.timings)
             self._costs.learn_handling(handling_s)
         if is_window_over:
-            self._end_window(call, dispatcher.computing_s, handling_s)
+            self._end_window(call, chunks.computing_s, handling_s)
         return call
 
     cpdef CallRecord on_serial(
@@ -142,7 +142,7 @@ cdef class Autotuner:
         if not was_chosen:
             return new_record(SERIAL, n, CALLER_ALONE, seconds, chunks)
         cdef CallRecord call = new_record(SERIAL, n, self._labels, seconds, chunks)
-        call.is_trial = self._is_trial
+        call.is_trial = self.is_trial
         if self._window is not None and self._window.add(call):
             self._end_window(call, seconds, 0.0)
         return call
@@ -170,8 +170,8 @@ cdef class Autotuner:
             if choice not in self._techniques:
                 self._techniques[choice] = self._create_technique(choice)
             self._technique = self._techniques[choice]
-        self._technique_name = choice if isinstance(choice, str) else type(choice).__name__
-        self._is_trial = isinstance(selector, Learner) and selector.is_trying()
+        self.technique_name = choice if isinstance(choice, str) else type(choice).__name__
+        self.is_trial = isinstance(selector, Learner) and selector.is_trying()
         is_ours = isinstance(selector, (Learner, FixedSelector))
         window = selector.trial_window() if is_ours else TrialWindow()
         self._window = WindowTimes(window.max_calls, window.max_s)

@@ -19,15 +19,16 @@ cdef class Chunk:
 
 @cython.final
 cdef class Chunker:
-    cdef readonly object technique
     cdef readonly long long n, remaining, issued
-    # This is None unless the technique is `Compiled`.
     cdef Sizer sizer
     cdef long long _workers, _min_size, _max_size
+    # Unless the technique is tiled, this points to the only tile.
     cdef Tile* _tiles
+    cdef Tile _only_tile
     cdef Py_ssize_t _tile_count
 
     cpdef Chunk cut(self, Py_ssize_t rank)
+    cdef Tile take(self, Py_ssize_t rank) noexcept nogil
+    cdef long long piece_count(self, long long size, long long wanted) noexcept nogil
     cdef Chunk in_pieces(self, long long start, long long size, long long pieces)
     cdef Chunk with_tail(self, Chunk chunk, long long size)
-    cdef long long _ask_technique(self, Py_ssize_t rank, long long remaining) except? -1

@@ -1,5 +1,5 @@
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
-from joulepace.pool.scheduling.techniques.base import Technique
+from joulepace.pool.scheduling.techniques import AnyTechnique
 
 class Chunk:
     """A range of iterations that goes to one worker."""
@@ -17,12 +17,13 @@ class Chunk:
 class Chunker:
     """Cuts the iterations of one call into chunks, as a technique says and the limits allow."""
 
-    technique: Technique
     n: int
     # The iterations that are not yet in a chunk, and the chunks that have been cut.
     remaining: int
     issued: int
 
-    def __init__(self, technique: Technique, n: int, workers: int, limits: ChunkLimits) -> None: ...
+    def __init__(
+        self, technique: AnyTechnique, n: int, workers: int, limits: ChunkLimits
+    ) -> None: ...
     def cut(self, rank: int) -> Chunk:
         """Cut the next chunk, for the worker with this rank."""

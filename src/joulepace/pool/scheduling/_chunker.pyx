@@ -6,18 +6,8 @@
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 
-from joulepace.pool.scheduling.techniques._sizers cimport SizeRequest
-
-import operator
-
-from joulepace.common.errors import InputError
-from joulepace.pool.scheduling.techniques import base
-
-cdef object Compiled = base.Compiled, Turn = base.Turn
-# A named tuple's own constructor is a Python function, and three times as slow.
-cdef object new_tuple = tuple.__new__
+from joulepace.pool.scheduling.techniques._sizers cimport SizeRequest, as_sizer
 
 
 @cython.final
@@ -38,12 +28,8 @@ cdef class Chunk:
 @cython.final
 cdef class Chunker:
     def __cinit__(self, technique, long long n, long long workers, limits):
-        cdef Py_ssize_t index, count = 1
-        if PyObject_TypeCheck(technique, <PyTypeObject*>Compiled):
-            self.sizer = technique.sizer
-        elif technique.tiled:
-            count = workers
-        self.technique = technique
+        self.sizer = as_sizer(technique)
+        cdef Py_ssize_t index, count = workers if self.sizer.tiled else 1
         self.n = self.remaining = n
         self._workers = workers
         min_size = limits.min_chunk
@@ -52,19 +38,26 @@ cdef class Chunker:
         self._min_size = min(min_size, max(n, 1))
         self._max_size = min(limits.max_chunk or n, n)
         self._tile_count = count
-        self._tiles = <Tile*>PyMem_Malloc(count * sizeof(Tile))
+        self._tiles = &self._only_tile if count == 1 else <Tile*>PyMem_Malloc(count * sizeof(Tile))
         if not self._tiles:
             raise MemoryError
         for index in range(count):
             self._tiles[index].start = index * (n // count) + min(index, n % count)
             self._tiles[index].length = n // count + (1 if index < n % count else 0)
-        if self.sizer is None:
-            technique.start()
+        self.sizer.begin(workers)
 
     def __dealloc__(self):
-        PyMem_Free(self._tiles)
+        if self._tile_count > 1:
+            PyMem_Free(self._tiles)
 
     cpdef Chunk cut(self, Py_ssize_t rank):
+        cdef Tile taken = self.take(rank)
+        if not taken.length:
+            raise self.sizer.take_error()
+        return self.in_pieces(taken.start, taken.length, self.sizer.pieces)
+
+    cdef Tile take(self, Py_ssize_t rank) noexcept nogil:
+        """Return the range of the next chunk, which is empty if the technique has failed."""
         cdef Py_ssize_t index
         cdef Tile* tile = &self._tiles[rank % self._tile_count]
         # A worker that has finished its own tile takes from the fullest.
@@ -74,18 +67,24 @@ cdef class Chunker:
                     tile = &self._tiles[index]
         cdef long long start = tile.start, size = tile.length
         if self._workers > 1:
-            size = min(size, max(self._ask_technique(rank, size), self._min_size))
+            size = self.sizer.size_for(SizeRequest(self.n, self._workers, rank, size, self.issued))
+            if size < 0:
+                return Tile(start, 0)
+            size = min(max(size, self._min_size), tile.length)
         size = min(size, self._max_size)
         tile.start += size
         tile.length -= size
         self.remaining -= size
         self.issued += 1
-        return self.in_pieces(start, size, self.technique.pieces if self.sizer is None else 1)
+        return Tile(start, size)
+
+    cdef long long piece_count(self, long long size, long long wanted) noexcept nogil:
+        # The minimum holds for every call of the body, and so for pieces too.
+        return 1 if wanted <= 1 else max(min(wanted, size // self._min_size), 1)
 
     cdef Chunk in_pieces(self, long long start, long long size, long long pieces):
-        # The minimum holds for every call of the body, and so for pieces too.
-        pieces = min(pieces, size // self._min_size)
-        if pieces <= 1:
+        pieces = self.piece_count(size, pieces)
+        if pieces == 1:
             return Chunk.__new__(Chunk, (start, start + size))
         bounds = [start + <object>size * piece // pieces for piece in range(pieces + 1)]
         return Chunk.__new__(Chunk, tuple(bounds))
@@ -97,23 +96,3 @@ cdef class Chunker:
         if tail_start - last_start >= self._min_size:
             return Chunk.__new__(Chunk, chunk.bounds[:-1] + (tail_start, chunk.stop), True)
         return Chunk.__new__(Chunk, chunk.bounds, len(chunk.bounds) > 2)
-
-    cdef long long _ask_technique(self, Py_ssize_t rank, long long remaining) except? -1:
-        if self.sizer is not None:
-            return self.sizer.size_for(
-                SizeRequest(self.n, self._workers, rank, remaining, self.issued)
-            )
-        turn = new_tuple(Turn, (self.n, self._workers, rank, remaining, self.issued))
-        size = self.technique.size(turn)
-        if type(size) is not int:
-            try:
-                size = operator.index(size)
-            except TypeError:
-                raise InputError(
-                    f"{type(self.technique).__name__}.size returned {size!r}; "
-                    "it must be a whole number"
-                ) from None
-        # It is clamped as a Python int, which may be too large for C.
-        if size < 0:
-            return 0
-        return remaining if size > remaining else size

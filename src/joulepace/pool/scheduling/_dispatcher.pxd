@@ -1,6 +1,7 @@
 cimport cython
 
 from joulepace.pool.scheduling._chunker cimport Chunk, Chunker
+from joulepace.pool.scheduling._observer cimport FinishedChunks
 
 
 @cython.final
@@ -35,10 +36,9 @@ cdef class FinishedChunk:
 
 
 @cython.final
-cdef class Dispatcher:
+cdef class Dispatcher(FinishedChunks):
     cdef readonly Chunker chunker
     cdef readonly long long finished
-    cdef readonly double computing_s
     cdef readonly bint wants_spare, done
     cdef bint _forbids_copies, _forbids_losses
     # Each iteration stands for a block of this many of the user's, who has this many in all.
@@ -52,7 +52,6 @@ cdef class Dispatcher:
     # The workers that wait for a chunk are in the order of their requests.
     cdef list _waiting, _orphans, _finished_chunks
 
-    cpdef double imbalance(self) except -1
     cpdef dict running(self)
     cpdef Chunk running_on(self, worker)
     cpdef list assign(self, double now_s)

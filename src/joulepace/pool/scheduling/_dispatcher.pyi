@@ -3,7 +3,7 @@ from typing import Any
 
 from joulepace.common.errors import WorkerError
 from joulepace.pool.scheduling._chunker import Chunk, Chunker
-from joulepace.pool.scheduling.techniques.base import Timing
+from joulepace.pool.scheduling._observer import FinishedChunks
 
 # The worker id of the process that dispatches, where it also computes.
 CALLER: int
@@ -27,7 +27,7 @@ class CostEstimate:
         self, iteration_s: float = 0, round_trip_s: float = 0, patience_s: float = 0
     ) -> None: ...
 
-class Dispatcher:
+class Dispatcher(FinishedChunks):
     """Decides which worker runs which chunk of one call, and recovers from lost workers.
 
     Each worker has an id, which is never used again, and a rank from 0 up, by which the technique
@@ -35,10 +35,8 @@ class Dispatcher:
     """
 
     chunker: Chunker
-    timings: list[Timing]
-    # The iterations that are finished, and the time that they took in the body.
+    # The iterations that are finished.
     finished: int
-    computing_s: float
     done: bool
     # Whether a chunk is overdue while only the caller is free, so that another worker would help.
     wants_spare: bool
@@ -46,14 +44,8 @@ class Dispatcher:
     def __init__(
         self, chunker: Chunker, workers: Iterable[int], estimate: CostEstimate, now_s: float
     ) -> None: ...
-    def imbalance(self) -> float:
-        """Return 1 - mean / latest, over the times at which the workers finished."""
-
     def max_computing_s(self) -> float:
         """Return the longest time that any one worker has spent in the body."""
-
-    def spans(self) -> list[tuple[int, float, float, int]]:
-        """Return the chunks that counted, in the order of their results."""
 
     def running(self) -> dict[int, Chunk]:
         """Return each busy worker's chunk. Once the call is done, these are needless copies."""

@@ -105,7 +105,7 @@ cdef class FinishedChunk:
 
 
 @cython.final
-cdef class Dispatcher:
+cdef class Dispatcher(FinishedChunks):
     def __cinit__(
         self, Chunker chunker not None, workers, CostEstimate estimate not None, double now_s
     ):
@@ -135,6 +135,9 @@ cdef class Dispatcher:
             (finished.rank, finished.ended_s, sum(finished.times_s), finished.chunk.size)
             for finished in self._finished_chunks
         ]
+
+    cpdef long long count(self) except -1:
+        return self.chunker.issued
 
     cpdef double imbalance(self) except -1:
         cdef WorkerQueue queue
@@ -231,8 +234,8 @@ cdef class Dispatcher:
         finished.overhead_s = max(overhead_s, round_trip_s)
         finished.ended_s = queue.finished_s
         self._finished_chunks.append(finished)
-        if self.chunker.sizer is None:
-            self.chunker.technique.record(finished.timing())
+        if self.chunker.sizer.uses_timings:
+            self.chunker.sizer.record(finished.timing())
         return True
 
     def on_failure(self, worker):

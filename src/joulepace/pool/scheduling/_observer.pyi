@@ -1,17 +1,24 @@
 from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol
 
 from joulepace.pool.scheduling.techniques.base import Timing
 
 # The label of the calling process, among the labels of the workers.
 CALLER_LABEL: str
 
-class _FinishedChunks(Protocol):
+class FinishedChunks:
     """The chunks of a call. They are listed only on demand, since that takes time."""
+
+    # The time in the body, summed over the workers.
+    computing_s: float
 
     @property
     def timings(self) -> list[Timing]: ...
-    def spans(self) -> list[tuple[int, float, float, int]]: ...
+    def spans(self) -> list[tuple[int, float, float, int]]:
+        """Return each chunk's rank, when its result came, its seconds in the body and its size."""
+
+    def count(self) -> int: ...
+    def imbalance(self) -> float:
+        """Return 1 - mean / latest, over the times at which the workers finished."""
 
 class CallRecord:
     """What one call of a loop did, and how long it took. It is read-only."""
@@ -20,13 +27,15 @@ class CallRecord:
     n: int
     # The label of the worker at each rank, also where the call left the workers unused.
     labels: Sequence[Hashable]
+    # The first is what says something about the technique. The second adds checks and compiling.
     seconds: float
+    spent_s: float
     chunks: int
     imbalance: float
     # Whether the selector was only trying the technique.
     is_trial: bool
-    # This is None for a call that ran in the caller alone.
-    finished_chunks: _FinishedChunks | None
+    # This is None for a call that ran in the caller alone. It is valid until the next call.
+    finished_chunks: FinishedChunks | None
 
     def __init__(
         self,
@@ -35,7 +44,8 @@ class CallRecord:
         labels: Sequence[Hashable],
         seconds: float,
         chunks: int = 1,
-        finished_chunks: _FinishedChunks | None = None,
+        finished_chunks: FinishedChunks | None = None,
+        imbalance: float = 0,
     ) -> None: ...
     def busy_s(self) -> dict[Hashable, float]:
         """Return the time that each worker spent in the body, by its label."""

@@ -9,15 +9,24 @@ cimport cython
 CALLER_LABEL = "caller"
 
 
+cdef class FinishedChunks:
+    cpdef long long count(self) except -1:
+        raise NotImplementedError
+
+    cpdef double imbalance(self) except -1:
+        raise NotImplementedError
+
+
 @cython.final
 @cython.freelist(2)
 cdef class CallRecord:
-    def __init__(self, technique, n, labels, seconds, chunks=1, finished_chunks=None):
+    def __init__(self, technique, n, labels, seconds, chunks=1, finished_chunks=None, imbalance=0):
         self.technique = technique
         self.n = n
         self.labels = labels
-        self.seconds = seconds
+        self.seconds = self.spent_s = seconds
         self.chunks = chunks
+        self.imbalance = imbalance
         self.finished_chunks = finished_chunks
 
     def busy_s(self):
@@ -35,7 +44,7 @@ cdef CallRecord new_record(technique, long long n, labels, double seconds, long 
     call.technique = technique
     call.n = n
     call.labels = labels
-    call.seconds = seconds
+    call.seconds = call.spent_s = seconds
     call.chunks = chunks
     return call
 
@@ -74,8 +83,8 @@ cdef class CallCounter(LoopObserver):
         self.calls += 1
         self.chunks += call.chunks
         self.iterations += call.n
-        self.seconds += call.seconds
-        self.cost_s += len(call.labels) * call.seconds
+        self.seconds += call.spent_s
+        self.cost_s += len(call.labels) * call.spent_s
         self.imbalance_sum += call.imbalance
         cdef bint is_power_of_two = self.last_technique_calls & (self.last_technique_calls - 1) == 0
         if is_power_of_two or self.calls >= self._next_sample:
@@ -100,7 +109,7 @@ cdef class CallTimer(LoopObserver):
 
     cpdef on_call_ended(self, CallRecord call):
         self._is_in_call = False
-        self._ended_calls_s += call.seconds
+        self._ended_calls_s += call.spent_s
 
     cpdef on_call_failed(self):
         self._is_in_call = False

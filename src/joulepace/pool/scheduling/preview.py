@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 
 from joulepace.pool.scheduling._chunker import Chunk, Chunker
 from joulepace.pool.scheduling.chunk_limits import ChunkLimits
-from joulepace.pool.scheduling.techniques.base import Technique, Timing
+from joulepace.pool.scheduling.techniques import AnyTechnique
+from joulepace.pool.scheduling.techniques.base import Timing
 
 
 def round_robin(
-    technique: Technique,
+    technique: AnyTechnique,
     n: int,
     workers: int,
     limits: ChunkLimits,

@@ -8,10 +8,9 @@ from typing import Annotated, Any
 from joulepace.common.errors import InputError
 from joulepace.common.schema import OneOf, Rule, Share, between, check, suggest
 from joulepace.pool.scheduling.selectors import SELECTORS
-from joulepace.pool.scheduling.techniques import TECHNIQUES
-from joulepace.pool.scheduling.techniques.base import Technique
-from joulepace.pool.scheduling.techniques.statistical import Fac, Fsc, Tap, TimeStatistics
-from joulepace.pool.scheduling.techniques.weighted import Wf
+from joulepace.pool.scheduling.techniques import TECHNIQUES, AnyTechnique
+from joulepace.pool.scheduling.techniques._sizers import Fac, Fsc, Tap, Wf
+from joulepace.pool.scheduling.techniques.base import TimeStatistics
 
 PositiveParameter = Annotated[float, between(1e-30, 1e30)]
 NonNegativeParameter = Annotated[float, between(0, 1e30)]
@@ -58,7 +57,7 @@ class Schedule:
             raise InputError(f"schedule: give {name} both {' and '.join(keys)}, or neither")
         return cls(name, given)
 
-    def technique(self) -> Technique:
+    def technique(self) -> AnyTechnique:
         """Make a new instance of the technique that the schedule names."""
         given = self.parameters
         figures = {key: given[key] for key in STATISTICS_KEYS.get(self.name, ()) if key in given}

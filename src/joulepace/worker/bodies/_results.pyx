@@ -130,7 +130,11 @@ cpdef object call_body(body, start, stop, tuple args, bint may_share=False):
         result = body(start, stop, *args[:-1], **args[-1])
     else:
         result = PyObject_CallObject(body, (start, stop) + args)
-    cdef bint is_fresh = reference_count(<PyObject*>result) == 1
+    return checked_result(result, start, stop, reference_count(<PyObject*>result) == 1, may_share)
+
+
+cdef object checked_result(result, start, stop, bint is_fresh, bint may_share):
+    """Check what a body has returned. It is fresh if the body has kept no reference to it."""
     if result is None:
         return None
     if isinstance(result, dict):

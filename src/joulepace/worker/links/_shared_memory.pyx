@@ -21,6 +21,7 @@ from libc.stdint cimport uint32_t
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 
 from joulepace.worker.protocol._packets cimport ChunkResult, PacketCodec, Payload, Received
+from joulepace.common.atomics cimport load, relax, sched_yield, swap
 from joulepace.common.clock cimport monotonic_s
 
 import os
@@ -33,24 +34,11 @@ from joulepace.common.errors import InputError
 from joulepace.worker.protocol._packets import NO_PAYLOAD, MemoryFile, fill_gaps
 from joulepace.worker.links import descriptors
 
-cdef extern from "<sched.h>" nogil:
+cdef extern from * nogil:
     """
-    static inline uint32_t load(uint32_t *word) {
-        return __atomic_load_n(word, __ATOMIC_SEQ_CST);
-    }
-    static inline uint32_t swap(uint32_t *word, uint32_t value) {
-        return __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST);
-    }
-    #if defined(__x86_64__) || defined(__i386__)
-    #define relax() __builtin_ia32_pause()
-    #elif defined(__aarch64__)
-    #define relax() __asm__ volatile("yield")
-    #else
-    #define relax()
-    #endif
-
     /* The reader's cache still holds these lines. Where two cores share no cache, taking each line
        back makes a plain copy seven times as slow as one that goes past the caches. */
+    #include <stdint.h>
     #include <string.h>
     #ifdef __SSE2__
     #include <emmintrin.h>
@@ -70,11 +58,7 @@ cdef extern from "<sched.h>" nogil:
     #define copy_uncached memcpy
     #endif
     """
-    uint32_t load(uint32_t* word)
-    uint32_t swap(uint32_t* word, uint32_t value)
-    void relax()
     void copy_uncached(char* to, const char* source, size_t size)
-    int sched_yield()
 
 cdef enum:
     CAPACITY_BYTES = 1 << 21

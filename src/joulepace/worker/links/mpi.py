@@ -1,5 +1,7 @@
 """The chunk protocol over MPI. Nothing blocks, so one stuck rank cannot hold up another."""
 
+import functools
+import itertools
 import math
 import os
 import time
@@ -7,6 +9,9 @@ from collections import defaultdict, deque
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
+
+import msgpack
+import numpy as np
 
 from joulepace.common.errors import JoulepaceError
 from joulepace.wire.codec import Message
@@ -23,6 +28,7 @@ PACKET_TAG = 1
 LARGE_FRAME_TAG = 2
 # MPI counts bytes in 32 bits.
 SLICE_BYTES = 1 << 30
+GATHER_UNIT_BYTES = 64
 # MPI's own waits spin for ever. Ours spin, then yield the core, and then sleep.
 SPIN_BEFORE_YIELD_S = 150e-6
 YIELD_BEFORE_SLEEP_S = 0.001
@@ -32,6 +38,7 @@ MAX_SLEEP_S = 0.01
 RankMessage = tuple[int, LoopMessage, Frames]
 
 
+@functools.cache
 def load_mpi() -> Any:
     """Import and return `mpi4py.MPI`, or say what to install."""
     try:
@@ -42,6 +49,37 @@ def load_mpi() -> Any:
             "joulepace with its extra, [mpi]"
         ) from None
     return MPI
+
+
+def await_request(request: Any, timeout_s: float = math.inf) -> bool:
+    """Wait for a request without holding a core for long, and return whether it is complete."""
+    started_s = time.monotonic()
+    while not request.Test():
+        waited_s = time.monotonic() - started_s
+        if waited_s > timeout_s:
+            return False
+        if waited_s > SPIN_BEFORE_YIELD_S:
+            _pause(waited_s)
+    return True
+
+
+def allgather_data(comm: Any, value: object) -> list[Any]:
+    """Return every rank's value. They travel as msgpack, since mpi4py's own way would unpickle."""
+    packed = msgpack.packb(value)
+    sizes = np.empty(comm.size, np.int64)
+    await_request(comm.Iallgather(np.array([len(packed)], np.int64), sizes))
+    counts = (-(-sizes // GATHER_UNIT_BYTES)).tolist()
+    offsets = [0, *itertools.accumulate(counts)]
+    content = memoryview(bytearray(offsets.pop() * GATHER_UNIT_BYTES))
+    views = [
+        content[offset * GATHER_UNIT_BYTES :][:size]
+        for offset, size in zip(offsets, sizes.tolist(), strict=True)
+    ]
+    views[comm.rank][:] = packed
+    unit = load_mpi().BYTE.Create_contiguous(GATHER_UNIT_BYTES).Commit()
+    await_request(comm.Iallgatherv(load_mpi().IN_PLACE, [content, counts, offsets, unit]))
+    unit.Free()
+    return [msgpack.unpackb(view) for view in views]
 
 
 @dataclass(slots=True)

@@ -48,6 +48,8 @@ class Record:
         # Each name has a value that changes when the object of that name does.
         self._marks: dict[str, object] = {}
         self._generators = set(GLOBAL_GENERATORS)
+        # This has the shape of each array that is not shared, by its name.
+        self.shapes: dict[str, tuple[int, ...]] = {}
         # The marks hold ids, so the objects must stay alive.
         self._alive: list[object] = []
         self._seen: set[int] = set()
@@ -69,6 +71,15 @@ class Record:
             for name, mark in self._marks.items()
             if [earlier._marks.get(name, mark)] != [mark]
         }
+
+    def values(self) -> dict[str, object]:
+        """Return each array's fingerprint and each float, which other processes can compare."""
+        floats = {
+            name.removesuffix(" ="): mark
+            for name, mark in self._marks.items()
+            if type(mark) is float
+        }
+        return floats | {name: self._marks[name] for name in self.shapes}
 
     def _add_variable(self, name: str, value: Any, depth: int) -> None:
         """Record which object a name stands for, and that object."""
@@ -109,6 +120,7 @@ class Record:
         if array.dtype.hasobject:
             self._add_items(name, enumerate(array.flat), depth, array.dtype == object)
         elif array.size:
+            self.shapes[name] = array.shape
             self._marks[name] = pickled.array_fingerprint(np.asarray(array))
 
     def _add_items(

@@ -1,45 +1,90 @@
 from collections.abc import Sequence
 
-from joulepace.pool.scheduling.techniques.base import Timing, Turn
+from joulepace.pool.scheduling.techniques.base import TimeStatistics, Timing, Turn
 
 class Sizer:
-    """The formula of a technique, which the dispatcher can call without the interpreter."""
+    """A compiled technique, which needs no interpreter. Its members are those of a `Technique`."""
 
-    def size(self, turn: Turn) -> int:
-        """Return the size of the next chunk."""
+    pieces: int
+    tiled: bool
+    # If this is false, `record` does nothing.
+    uses_timings: bool
 
-class EqualShares(Sizer):
-    """Gives each worker one chunk, as equal in size as can be."""
+    def start(self, workers: int) -> None:
+        """Prepare for a call on so many workers. All ranks that follow must be below that."""
 
-class CostMap:
-    """Learns where in its range of indices a loop spends its time, and how fast each worker is."""
+    def size(self, turn: Turn) -> int: ...
+    def record(self, timing: Timing) -> None: ...
 
-    # The number of calls that it has learned from.
-    @property
-    def updates(self) -> int: ...
-    # The mean time of one iteration, on a worker of speed 1.
-    @property
-    def iteration_s(self) -> float: ...
-    # The dispatcher's own time for one chunk.
-    @property
-    def handling_s(self) -> float: ...
-    def __init__(self, n: int, workers: int) -> None: ...
-    def speed(self, rank: int) -> float:
-        """Return a worker's speed, divided by the mean of all."""
+class Static(Sizer):
+    """Static scheduling gives each worker one chunk, as equal in size as can be."""
+
+class Ss(Sizer):
+    """Self-scheduling gives every chunk the minimum size."""
+
+class Gss(Sizer):
+    """Guided self-scheduling (Polychronopoulos and Kuck) divides what remains by the workers."""
+
+class Mfsc(Sizer):
+    """Modified fixed-size chunking uses the one size that makes about as many chunks as FAC2."""
+
+class Tss(Sizer):
+    """Trapezoid self-scheduling (Tzen and Ni) shrinks each chunk by the same decrement."""
+
+class Tfss(Sizer):
+    """Trapezoid factoring gives each chunk of a batch the mean size that TSS would give them."""
+
+class Fac2(Sizer):
+    """Factoring by halves shares half of what remains equally among the chunks of a batch."""
+
+class Fractiling(Sizer):
+    """Fractiling gives a worker half of what is left of its tile, and then of the fullest other."""
+
+class Statistical(Sizer):
+    """Sizes chunks from `TimeStatistics`, which are given or else measured in its last call.
+
+    While it has none, as in its first call, all chunks have the probe size.
+    """
+
+    time_statistics: TimeStatistics | None
+
+    def __init__(self, given: TimeStatistics | None = None) -> None: ...
+
+class Fsc(Statistical):
+    """Fixed-size chunking (Kruskal and Weiss) weighs overhead against imbalance in one size."""
+
+class Fac(Statistical):
+    """Factoring (Hummel, Schonberg and Flynn) hands out shrinking batches of equal chunks."""
+
+class Tap(Statistical):
+    """Tapering (Lucco) shortens each chunk of GSS by `alpha` standard deviations of its time."""
+
+    def __init__(self, given: TimeStatistics | None = None, alpha: float = 1) -> None: ...
+
+class Awf(Sizer):
+    """Adaptive weighted factoring takes the speeds from all earlier calls, the later ones most."""
 
     def rescale(self, ratios: Sequence[float]) -> None:
-        """Multiply the speed of the worker at each rank by its ratio."""
+        """Multiply the speed of the worker at each rank by its ratio, between two calls."""
 
-    def work_before(self, position: float) -> float:
-        """Return the share of the work that lies before a position, which runs from 0 to 1."""
+class Wf(Awf):
+    """Weighted factoring uses speeds that are given, or else measured once and then kept."""
 
-    def learn(self, n: int, timings: Sequence[Timing]) -> None:
-        """Learn from the timings of one call, which must cover each iteration once."""
+    def __init__(self, speeds: Sequence[float] | None = None) -> None: ...
 
-    def learn_handling(self, handling_s: float) -> None:
-        """Learn from the time that the dispatcher took for each chunk of one call."""
+class AwfInCall(Sizer):
+    """AWF-B to AWF-E take the speeds from the chunks of the present call.
 
-class EqualTimes(Sizer):
-    """Cuts chunks that take equal times by a cost map. A batch gets `share` of what remains."""
+    They do that for each batch or at every request, and with or without each chunk's overhead.
+    """
 
-    def __init__(self, costs: CostMap, share: float) -> None: ...
+    def __init__(self, is_batched: bool, counts_overhead: bool) -> None: ...
+
+class Af(Sizer):
+    """Adaptive factoring sizes chunks by the mean and variance of each worker's iteration times.
+
+    Until every worker has finished a chunk of the present call, all chunks have the probe size.
+    Modified adaptive factoring also counts each chunk's overhead in its iterations' times.
+    """
+
+    def __init__(self, counts_overhead: bool = False) -> None: ...

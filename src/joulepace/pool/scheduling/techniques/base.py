@@ -5,17 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from joulepace.common.public import public
-from joulepace.pool.scheduling.techniques._sizers import Sizer
 
 # A timer can read zero, and the formulas divide by times.
 MIN_TIME_S = 1e-12
-# A body takes a range, so single iterations cannot be timed. A few pieces of a chunk can.
-TIMED_PIECES = 4
-
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    """Divide and round up, exactly for integers of any size."""
-    return -(-numerator // denominator)
 
 
 @public
@@ -46,7 +38,7 @@ class Turn(NamedTuple):
     @property
     def probe_size(self) -> int:
         """Return a tenth of a worker's share, rounded up, which suits a chunk without timings."""
-        return ceil_div(self.n, 10 * self.workers)
+        return -(-self.n // (10 * self.workers))
 
 
 @public
@@ -115,47 +107,11 @@ class Technique(abc.ABC):
         """Learn from a finished chunk. If two workers ran it, only the first result is reported."""
 
 
-class Compiled(Technique):
-    """A compiled technique has its formula in a `Sizer`, which the dispatcher calls directly.
+class TimeStatistics(NamedTuple):
+    """Holds a loop's times under the symbols of the literature, all in any one unit."""
 
-    That saves microseconds on each chunk. In return it has no tiles, pieces or timings.
-    """
-
-    def __init__(self, sizer: Sizer) -> None:
-        self.sizer = sizer
-
-    def size(self, turn: Turn) -> int:
-        return self.sizer.size(turn)
-
-
-class IterationTimes:
-    """Estimates the mean and the variance of one iteration's time from the times of pieces.
-
-    The mean of n independent iterations has 1/n of their variance, so each piece is weighted by
-    its size. With pieces of one iteration, this is the sample variance.
-    """
-
-    def __init__(self) -> None:
-        self._pieces = 0
-        self._iterations = 0
-        self._total_s = 0.0
-        self._squares_s2 = 0.0
-
-    def add(self, timing: Timing) -> None:
-        """Count the pieces of a finished chunk."""
-        for iterations, seconds in timing.pieces:
-            self._pieces += 1
-            self._iterations += iterations
-            self._total_s += seconds
-            self._squares_s2 += seconds**2 / iterations
-
-    @property
-    def mean_s(self) -> float:
-        return max(self._total_s / self._iterations, MIN_TIME_S)
-
-    @property
-    def variance_s2(self) -> float:
-        if self._pieces < 2:
-            return 0.0
-        squared_deviations_s2 = self._squares_s2 - self._total_s**2 / self._iterations
-        return max(0.0, squared_deviations_s2 / (self._pieces - 1))
+    # These are the mean and the standard deviation of one iteration's time.
+    mu: float = 1.0
+    sigma: float = 0.0
+    # This is the overhead of one chunk.
+    h: float = 0.0
