@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import pwd
+import socket
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from joulepace.wire.pool_messages import Death, Loan, LoanReport, Offer
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from joulepace.wire.user_key import UserKey, key_path
 from joulepace.worker.affinity import Affinity
-from joulepace.worker.config import MockCoreSpec, WorkerConfig
+from joulepace.worker.config import MockCoreSpec, RelayConfig, RelayedConfig, WorkerConfig
 from joulepace.worker.process import WorkerProcess
 from joulepace.worker.protocol.messages import Ready
 
@@ -81,6 +82,31 @@ class _Slot:
     started_s: float = -math.inf
 
 
+class _RelayProcess:
+    """The relay of one loan, with the socket over which it is handed its workers."""
+
+    def __init__(self, config: RelayConfig, user: pwd.struct_passwd | None) -> None:
+        self._socket, relays_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        # A relay that is stuck must not hold up the agent.
+        self._socket.setblocking(False)
+        with relays_end:
+            self._process = WorkerProcess(relays_end.fileno(), config=encode(config), user=user)
+
+    def has_failed(self) -> bool:
+        return bool(self._process.exit_reason()) or self._process.is_stopped()
+
+    def add_worker(self, greeting: Ready) -> socket.socket:
+        """Announce a worker, and return that worker's end of a socket to the relay."""
+        relays_end, workers_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with relays_end:
+            socket.send_fds(self._socket, [encode(greeting)], [relays_end.fileno()])
+        return workers_end
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._socket.close()
+
+
 @dataclass
 class _LoanState:
     """A loan, and what the agent has to report about it."""
@@ -88,6 +114,7 @@ class _LoanState:
     loan: Loan
     deaths: deque[Death] = field(default_factory=lambda: deque(maxlen=MAX_DEATHS_KEPT))
     problem: str | None = None
+    relay: _RelayProcess | None = None
 
 
 class WorkerSupervisor:
@@ -96,7 +123,8 @@ class WorkerSupervisor:
     The controller says only how many workers each program is to have. The supervisor makes that
     true, and keeps it true when workers crash. It has one slot for each worker that the agent
     offers: `assign` gives slots to loans, and `poll` starts a process in each slot that lacks one.
-    A worker then connects straight to its program, so chunks never pass through the agent.
+    Chunks never pass through the agent. Its only worker connects straight to the program, and
+    several share one connection, which a relay holds.
     """
 
     def __init__(
@@ -138,6 +166,9 @@ class WorkerSupervisor:
             state = previous.get(loan.offer.id) or _LoanState(loan)
             state.loan = loan
             self._loans[loan.offer.id] = state
+        for offer_id, state in previous.items():
+            if state.relay and offer_id not in self._loans:
+                state.relay.kill()
         missing = {loan.offer.id: loan.workers for loan in loans}
         for slot in self._slots:
             if slot.offer_id and missing.get(slot.offer_id, 0) > 0:
@@ -156,6 +187,7 @@ class WorkerSupervisor:
     def poll(self, now_s: float) -> bool:
         """Start the workers that are missing, and return whether there is news to report."""
         has_news = False
+        self._end_failed_relays()
         for index, slot in enumerate(self._slots):
             if slot.offer_id is None:
                 continue
@@ -168,7 +200,7 @@ class WorkerSupervisor:
             if not slot.process and now_s - slot.started_s >= MIN_RESTART_INTERVAL_S:
                 slot.started_s = now_s
                 old_problem = state.problem
-                state.problem = self._start(index, slot, state.loan.offer)
+                state.problem = self._start(index, slot, state)
                 if state.problem and state.problem != old_problem:
                     log.warning("%s", state.problem)
                     has_news = True
@@ -178,19 +210,42 @@ class WorkerSupervisor:
         """Kill all workers. The supervisor can be given new loans afterwards."""
         self.assign((), self._timeouts)
 
-    def _start(self, index: int, slot: _Slot, offer: Offer) -> str | None:
+    def _end_failed_relays(self) -> None:
+        """End the workers too, which then start again with a new relay."""
+        for offer_id, state in self._loans.items():
+            if state.relay and state.relay.has_failed():
+                log.warning("the relay of a program's workers has failed")
+                for slot in self._slots:
+                    if slot.offer_id == offer_id:
+                        self._kill(slot)
+                state.relay.kill()
+                state.relay = None
+
+    def _start(self, index: int, slot: _Slot, state: _LoanState) -> str | None:
         """Start a worker in `slot`, and return the reason if that fails."""
+        offer = state.loan.offer
         slot.token = os.urandom(8).hex()
         endpoint = f"tcp://{HostPort(offer.host or self._controller_host, offer.port)}"
         mock = self._mock_cores[slot.affinity.kind or 0] if self._mock_cores else None
+        shared_fds = [mock.descriptor] if mock else []
         try:
             greeting = Ready(self._node, index, slot.token, seal=offer.seal)
-            config = WorkerConfig(endpoint, self._identity(offer), greeting, mock, self._timeouts)
-            slot.process = WorkerProcess(
-                config=encode(config),
-                user=self._user,
-                shared_fds=[mock.descriptor] if mock else [],
-            )
+            identity = self._identity(offer)
+            if len(self._slots) == 1:
+                config = encode(WorkerConfig(endpoint, identity, greeting, mock, self._timeouts))
+                slot.process = WorkerProcess(config=config, user=self._user, shared_fds=shared_fds)
+            else:
+                if not state.relay:
+                    state.relay = _RelayProcess(
+                        RelayConfig(endpoint, identity, self._timeouts), self._user
+                    )
+                with state.relay.add_worker(greeting) as channel:
+                    slot.process = WorkerProcess(
+                        channel.fileno(),
+                        config=encode(RelayedConfig(mock)),
+                        user=self._user,
+                        shared_fds=shared_fds,
+                    )
         except (JoulepaceError, OSError) as error:
             return as_text(f"{self._node} starts no worker: {error}")
         slot.affinity.apply(slot.process.pid)

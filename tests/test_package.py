@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "controller": {"common", "learning", "wire"},
     "pool": {"common", "learning", "wire", "worker", "agent"},
     "qtm": {"common", ""},
-    "sim": {"common", "learning", "hal", "board_configs", "wire", "controller", "pool"},
+    "sim": {"common", "learning", "hal", "board_configs", "wire", "worker", "controller", "pool"},
     "reports": {"common", "learning", "hal", "wire", "controller", "pool", "qtm", "sim"},
     "firmware_tools": {"common", "hal", "board_configs", "wire"},
 }
@@ -48,6 +48,7 @@ MAY_IMPORT_IN_OWN_PART = {
     "worker.payloads": {"worker.protocol"},
     "worker.bodies": {"worker.payloads"},
     "worker.state": {"worker.protocol", "worker.payloads", "worker.bodies"},
+    "worker.node": {f"worker.{name}" for name in ("protocol", "payloads", "bodies")},
     "worker.links": {"worker.protocol"},
     "controller.governor": set(),
     "controller.sources": {"controller.governor"},

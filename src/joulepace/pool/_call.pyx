@@ -20,6 +20,7 @@ cimport cython
 from joulepace.common.clock cimport monotonic_s
 from joulepace.pool.execution._execution cimport Checks, Execution, new_execution
 from joulepace.pool.execution._runner cimport CallRunner, PoolState
+from joulepace.pool.scheduling._autotuner cimport Autotuner
 from joulepace.pool.scheduling._dispatcher cimport Dispatcher
 from joulepace.pool.shipping._sender cimport Shipment, TaskSender
 
@@ -32,6 +33,8 @@ from joulepace.common.schema import check
 from joulepace.pool.checks.rows import PROCESS_NAMES, difference_message
 from joulepace.pool.checks.writes import warn_user
 from joulepace.pool.execution import dispatch_thread
+from joulepace.pool.execution._execution import NeedsOneLevelError
+from joulepace.pool.scheduling import levels
 from joulepace.pool.scheduling.chunk_limits import MAX_LOOP_SIZE, LoopSize
 from joulepace.pool.shipping.unlocking import should_unlock
 from joulepace.worker.blas_threads import limit_blas_threads
@@ -40,6 +43,9 @@ from joulepace.worker.payloads._fast import Keywords
 cdef double MIN_DISPATCH_THREAD_S = dispatch_thread.MIN_DISPATCH_THREAD_S
 # A worker that dies this soon before a call is taken to have died in it.
 cdef double MAX_UNCHECKED_S = 0.0005
+
+# A call in two levels is given up after this long, and this many times as long as expected.
+cdef double MIN_NODES_WAIT_S = 1.0, NODES_WAIT_FACTOR = 3
 
 cdef enum:
     # After rows that differ, at most this many calls are serial before the workers get another try.
@@ -151,6 +157,10 @@ cdef class ShippingRunner(CallRunner):
     cdef Checks _checks
     cdef bint _must_isolate, _reaches_shared
     cdef double _ended_s
+    # `autotuner` is one of these two: the one that gives chunks to workers, or to whole nodes.
+    cdef Autotuner _workers_autotuner, _nodes_autotuner
+    # This is None for a loop that is always scheduled in one level.
+    cdef object _levels
     # So many calls are to be serial, of so many since the workers' rows last differed.
     cdef long long _distrusted_calls_left, _distrusted_calls
 
@@ -162,6 +172,11 @@ cdef class ShippingRunner(CallRunner):
         self._must_isolate = not autotuner.may_use_caller
         self._sender, self._checks = runtime.create_sender(body, self._must_isolate)
         self.warnings = self._checks.writes.warnings
+        self._workers_autotuner = autotuner
+        # A timeout must end single workers, and an objective must know the time of each.
+        if not (self.workers.shares_machine or timeout_s or runtime.steers):
+            self._nodes_autotuner = autotuner.for_nodes()
+            self._levels = None if self._nodes_autotuner is None else levels.LevelChooser()
 
     cpdef bint prepare_workers(self) except -1:
         if not CallRunner.prepare_workers(self):
@@ -195,19 +210,31 @@ cdef class ShippingRunner(CallRunner):
             self._sender.end_call(shipment)
             return None, None
         self._reaches_shared = shipment.has_writable or self._checks.has_effects
+        cdef bint is_on_nodes = self.autotuner is self._nodes_autotuner
+        if is_on_nodes and self._reaches_shared:
+            self._sender.end_call(shipment)
+            return None, None
         cdef Dispatcher dispatcher = self.autotuner.dispatcher(technique, worker_ids, monotonic_s())
         if layout is not None:
             dispatcher.count_in_blocks(layout[1], layout[0])
         cdef Execution execution = new_execution(
             self.workers, self.state, dispatcher, self._sender, shipment, self._checks, args, report
         )
-        if self.should_limit_blas(n):
+        if is_on_nodes:
+            try:
+                rows = self._run_on_nodes(execution, dispatcher, n)
+            except NeedsOneLevelError:
+                self._levels.require_one_level()
+                return None, None
+        elif self.should_limit_blas(n):
             with limit_blas_threads():
                 rows = execution.run(None, self.expected_s(n) > MIN_DISPATCH_THREAD_S)
         else:
             rows = execution.run(self._timeout_s, False)
         self._ended_s = execution.ended_s
         call = self.record(dispatcher, n, execution.ended_s, execution.away_s)
+        if self._levels is not None:
+            self._levels.on_call(is_on_nodes, n, call.seconds)
         if execution.differing is not None:
             rows = self._on_difference(execution, shipment.program, n, args)
         return rows, call
@@ -218,6 +245,31 @@ cdef class ShippingRunner(CallRunner):
     cpdef on_failed(self):
         CallRunner.on_failed(self)
         self._sender.forget_followed()
+
+    cdef participants(self, n, tuple args):
+        """Return the workers for a call, or the nodes if it is to be scheduled in two levels."""
+        workers = CallRunner.participants(self, n, args)
+        if self._levels is None:
+            return workers
+        self.autotuner = self._workers_autotuner
+        # A call in two levels may have to be repeated as a whole.
+        if len(workers[0]) < levels.MIN_WORKERS or self._reaches_shared:
+            return workers
+        nodes = self.workers.nodes()
+        if nodes is None or not self._levels.choose(n, len(workers[0]), self.autotuner.iteration_s):
+            return workers
+        # A worker without a relay would compute a node's chunk in one piece.
+        if self._limits.max_chunk and len(self.workers.node_members) < len(nodes[0]):
+            return workers
+        self.autotuner = self._nodes_autotuner
+        return nodes
+
+    cdef _run_on_nodes(self, Execution execution, Dispatcher dispatcher, n):
+        limits = self._limits
+        iteration_s = self._workers_autotuner.iteration_s
+        self.workers.share_out(iteration_s, limits.min_chunk, min(limits.max_chunk or n, n))
+        dispatcher.serve_nodes()
+        return execution.run(max(MIN_NODES_WAIT_S, NODES_WAIT_FACTOR * self.expected_s(n)), False)
 
     cdef _on_difference(self, Execution execution, program, n, tuple args):
         """Warn that the workers' rows are not the caller's, and return the best that there are."""

@@ -47,6 +47,7 @@ class ShippingRuntime(PoolRuntime):
         allow_pickle: bool = False,
     ) -> None:
         self.backend = backend
+        self.steers = objective.steers
         self.shipper = Shipper(backend.shares_machine, allow_pickle)
         self.allows_pickle = self.shipper.allows_pickle
         self._initializer = initializer

@@ -229,7 +229,8 @@ class SplitOperator:
         )
 
         def bounded(found: Field) -> Field:
-            return np.nan_to_num(found - level, nan=limit).clip(-limit, limit)
+            relative: Field = np.nan_to_num(found - level, nan=limit)
+            return relative.clip(-limit, limit)
 
         values = bounded(values)
         samples = max(FINE_SAMPLES // values.size, 4)

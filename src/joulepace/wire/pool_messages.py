@@ -16,7 +16,7 @@ from joulepace.wire.node_info import Freqs, LentNode, Reading
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
 # A pool and its workers must agree in this version, since pickles between them name our modules.
-CHUNK_PROTOCOL = 3
+CHUNK_PROTOCOL = 4
 MAX_TOKENS = 1024
 # How often a node reports while it has a program's workers, and while that program steers it.
 LENT_REPORT_S = 0.25

@@ -1,4 +1,4 @@
-"""What an agent tells a worker that it starts for a pool on another machine."""
+"""What an agent tells the processes that it starts for a pool, on their standard input."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,10 @@ from joulepace.wire.codec import Message
 from joulepace.wire.keys import Identity
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from joulepace.worker.protocol.messages import Ready
+
+# A greeting takes less than this, and is repeated this often until the pool answers.
+GREETING_BYTES = 1 << 16
+GREETING_RETRY_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class MockCoreSpec:
 
 @dataclass(frozen=True)
 class WorkerConfig(Message):
-    """An agent tells a new worker which pool to serve. It arrives on standard input."""
+    """An agent tells its only worker which pool to connect to."""
 
     kind = "invitation"
     endpoint: str
@@ -29,3 +33,21 @@ class WorkerConfig(Message):
     greeting: Ready
     mock: MockCoreSpec | None = None
     timeouts: Timeouts = DEFAULT_TIMEOUTS
+
+
+@dataclass(frozen=True)
+class RelayConfig(Message):
+    """An agent with several workers tells a new relay which pool to connect to."""
+
+    kind = "relay"
+    endpoint: str
+    identity: Identity
+    timeouts: Timeouts = DEFAULT_TIMEOUTS
+
+
+@dataclass(frozen=True)
+class RelayedConfig(Message):
+    """An agent tells a new worker that its channel leads to a relay."""
+
+    kind = "relayed"
+    mock: MockCoreSpec | None = None

@@ -1,4 +1,4 @@
-"""The main loop of a worker that an agent has lent to a pool, which it reaches over TCP."""
+"""The main loops of the processes that an agent starts for a pool on another machine."""
 
 import contextlib
 import dataclasses
@@ -9,16 +9,35 @@ from typing import Any
 from joulepace.wire.codec import decode
 from joulepace.wire.pool_messages import CHUNK_PROTOCOL
 from joulepace.worker._handler import ChunkHandler
-from joulepace.worker.config import MockCoreSpec, WorkerConfig
-from joulepace.worker.links.tcp import WorkerSocket
+from joulepace.worker.config import (
+    GREETING_RETRY_S,
+    MockCoreSpec,
+    RelayConfig,
+    RelayedConfig,
+    WorkerConfig,
+)
+from joulepace.worker.local import serve_channel
 
-GREETING_RETRY_S = 5.0
+
+def serve_for_agent(encoded_config: bytes, socket_fd: int) -> None:
+    """Be what a configuration says. The socket leads to the relay, or from that to the agent."""
+    config = decode(encoded_config, [WorkerConfig, RelayConfig, RelayedConfig])
+    if isinstance(config, RelayedConfig):
+        run_body = _run_on_mock_core(config.mock) if config.mock else None
+        serve_channel(socket_fd, spins=False, is_local=False, run_body=run_body)
+    elif isinstance(config, RelayConfig):
+        # The network code is imported only where it is needed, since it takes memory.
+        from joulepace.worker.relay import serve_as_relay
+
+        serve_as_relay(config, socket_fd)
+    else:
+        assert isinstance(config, WorkerConfig)
+        _serve_over_tcp(config)
 
 
-def serve_remote_pool(encoded_config: bytes) -> None:
-    """Compute chunks for the pool that a `WorkerConfig` names, until it closes."""
-    config = decode(encoded_config, [WorkerConfig])
-    assert isinstance(config, WorkerConfig)
+def _serve_over_tcp(config: WorkerConfig) -> None:
+    from joulepace.worker.links.tcp import WorkerSocket
+
     greeting = dataclasses.replace(config.greeting, chunk_protocol=CHUNK_PROTOCOL)
     run_body = _run_on_mock_core(config.mock) if config.mock else None
     link = WorkerSocket(config.endpoint, config.identity, config.timeouts)

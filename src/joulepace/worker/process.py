@@ -50,7 +50,7 @@ class WorkerProcess:
         user: pwd.struct_passwd | None = None,
         shared_fds: Sequence[int] = (),
     ) -> None:
-        """Start a pool's worker on `channel_fd`, or else an agent's with an encoded `config`.
+        """Start a process with `channel_fd` as its socket. An agent gives an encoded `config`.
 
         Raises `OSError` if the process cannot be started.
         """

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from joulepace.common.errors import WorkerError
 from joulepace.learning.profiles import ProfileStore
-from joulepace.pool.backends.workers import Joined, WorkerSet
+from joulepace.pool.backends.workers import Joined, Participants, WorkerSet
 from joulepace.pool.energy.node_link import NodeLink
 from joulepace.worker.affinity import Affinity
 from joulepace.worker.protocol._packets import NO_PAYLOAD, LoopMessage, Payload, Received
@@ -83,6 +83,8 @@ class Backend(WorkerSet):
         self.shares_machine = shares_machine
         # A back end may bring a place for profiles.
         self.profile_store = profile_store
+        # The id of each node in `nodes()` has those of its workers. It is always the same dict.
+        self.node_members: dict[int, list[int]] = {}
 
     @classmethod
     @abc.abstractmethod
@@ -104,6 +106,16 @@ class Backend(WorkerSet):
         The worker is removed, and a new one takes its slot when that is possible.
         """
 
+    def nodes(self) -> Participants | None:
+        """Return the nodes, if chunks can be sent to them, for their workers to share.
+
+        A node then has an id like a worker's. One with a single worker is that worker.
+        """
+        return None
+
+    def share_out(self, iteration_s: float, min_size: int, max_size: int) -> None:
+        """Prepare the nodes for one call's chunks, and tell them how to cut those."""
+
     def open_node_link(self) -> NodeLink | None:
         """Return a link to the sensors of the workers' nodes, unless those are this machine."""
         return None
@@ -121,7 +133,7 @@ class Backend(WorkerSet):
         """Start a worker for every slot, also for the caller's, if that is possible."""
 
     def flush(self) -> None:
-        """Push out what was sent, because the caller is about to compute."""
+        """Push out what was sent, because the caller is about to compute or to return."""
 
     def no_workers_error(self) -> NoWorkersError:
         """Make the error that says why there is no worker."""

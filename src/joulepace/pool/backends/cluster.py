@@ -1,7 +1,7 @@
 """The back end of `Pool.connect`: workers that a controller lends from its agents.
 
 The controller only passes the pool's offer on to the agents. The workers that they start connect
-straight to this program, so no chunk goes through the controller.
+to this program, so no chunk goes through the controller. Those of one node share a relay.
 """
 
 import hmac
@@ -24,17 +24,26 @@ from joulepace.pool.backends.base import (
     NoWorkersError,
 )
 from joulepace.pool.backends.controller_client import ControllerClient, ControllerProfileStore
-from joulepace.pool.backends.workers import Worker
+from joulepace.pool.backends.node_groups import NodeGroups
+from joulepace.pool.backends.workers import Participants, Worker
 from joulepace.pool.energy.node_link import NodeLink
+from joulepace.wire.codec import MessageError
 from joulepace.wire.keys import load_identity, new_identity
 from joulepace.wire.node_info import WorkerSlot
 from joulepace.wire.pool_messages import CHUNK_PROTOCOL, MAX_TOKENS, Offer
 from joulepace.wire.sockets import Authenticator
 from joulepace.wire.user_key import UserKey
 from joulepace.worker.links.tcp import PoolSocket
-from joulepace.worker.protocol._packets import NO_PAYLOAD, LoopMessage, Payload, Received
+from joulepace.worker.node.batches import RELAY_LANE, Outbox, open_batch
+from joulepace.worker.protocol._packets import (
+    NO_PAYLOAD,
+    Batch,
+    LoopMessage,
+    Payload,
+    Received,
+)
 from joulepace.worker.protocol.frames import Frames
-from joulepace.worker.protocol.messages import Ping, Ready
+from joulepace.worker.protocol.messages import EndCall, Gone, Ping, Ready
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +60,7 @@ class _Connection(NamedTuple):
     """How one worker is reached, and the token by which its agent knows it."""
 
     route: bytes
+    lane: int
     token: str
 
 
@@ -77,9 +87,16 @@ class ClusterBackend(Backend):
         self._active_s = 0.0
         self._pinged_s = 0.0
         self._connections: dict[int, _Connection] = {}
-        self._ids_by_route: dict[bytes, int] = {}
+        # Each worker is known here by its route and its lane.
+        self._ids_by_lane: dict[tuple[bytes, int], int] = {}
+        # Each route to a relay has an outbox, and is in the set while that is not empty.
+        self._outboxes: dict[bytes, Outbox] = {}
+        self._unsent: set[bytes] = set()
+        self._nodes: Participants | None = None
+        self._groups = NodeGroups(self.node_members, self._worker_ids)
         # Workers that have gone stay in here, since their agent may report the cause later.
         self._ids_by_token: dict[str, int | None] = {}
+        self._ids_by_label: dict[WorkerSlot, int] = {}
         # These slots have workers of another release, which an older controller would lend.
         self._incompatible: set[WorkerSlot] = set()
         self._awaits_first_workers = True
@@ -111,36 +128,68 @@ class ClusterBackend(Backend):
         return self._client
 
     def send(self, worker_id: int, message: LoopMessage, payload: Payload = NO_PAYLOAD) -> None:
-        connection = self._connections.get(worker_id)
-        if connection and not self._socket.send(connection.route, message, payload):
-            self._lose(worker_id)
+        """Send as `Backend` says. What goes to a relay waits for the next `poll` or `flush`."""
+        if connection := self._connections.get(worker_id):
+            self._send_on(connection.route, connection.lane, message, payload)
+        elif worker_id in self.node_members:
+            route, lane, opening = self._groups.address(worker_id)
+            if opening:
+                self._send_on(route, lane, opening, NO_PAYLOAD)
+            self._send_on(route, lane, message, payload)
+            # A node must not wait for its chunk until all other nodes have theirs.
+            self.flush()
+
+    def flush(self) -> None:
+        while self._unsent:
+            route = self._unsent.pop()
+            if not self._socket.send(route, *self._outboxes[route].take()):
+                self._lose_route(route)
 
     def poll(self, timeout_s: float) -> list[Event]:
+        self.flush()
         for route, message, frames in self._socket.receive(0.0 if self._events else timeout_s):
-            self._on_message(route, message, frames)
+            if isinstance(message, Batch):
+                self._on_batch(route, message, frames)
+            else:
+                self._on_message(route, RELAY_LANE, message, frames)
         if self._seen_lent is not self._client.lent:
             self._on_new_lent()
         if self._events or not timeout_s:
             self._active_s = time.monotonic()
         else:
             self._ping_if_due()
+        self.flush()
         events = self._events
         self._events = []
         return events
 
     def cancel(self, worker_id: int, expected_s: float = 0.0) -> None:
-        connection = self._connections.pop(worker_id, None)
-        if connection:
-            del self._ids_by_route[connection.route]
+        if connection := self._connections.pop(worker_id, None):
+            del self._ids_by_lane[connection.route, connection.lane]
             self._remove_worker(worker_id)
             self._client.replace_worker(connection.token)
+        elif worker_id in self.node_members:
+            # Its workers end their ranges by themselves, and the relay drops their rows.
+            self.send(worker_id, EndCall())
+            self._groups.abandon(worker_id)
+
+    def nodes(self) -> Participants | None:
+        if self._nodes is None:
+            self._nodes = self._group_by_node()
+        return self._nodes if len(self._nodes.labels) <= len(self.workers) // 2 else None
+
+    def share_out(self, iteration_s: float, min_size: int, max_size: int) -> None:
+        self._groups.begin_call(iteration_s, min_size, max_size)
 
     def reset(self) -> None:
         # Ctrl-C can land between the frames of a message, so the old socket cannot be trusted.
         self._socket.close()
         self._remove_all_workers()
         self._connections.clear()
-        self._ids_by_route.clear()
+        self._ids_by_lane.clear()
+        self._outboxes.clear()
+        self._unsent.clear()
+        self._groups.regroup({}, [])
         self._ids_by_token.clear()
         self._incompatible.clear()
         self._events.clear()
@@ -230,13 +279,56 @@ class ClusterBackend(Backend):
         interval_s = max(MIN_PING_INTERVAL_S, (now_s - self._active_s) / 20)
         if now_s - max(self._active_s, self._pinged_s) > interval_s:
             self._pinged_s = now_s
-            for worker_id in list(self._connections):
-                self.send(worker_id, Ping())
+            for route in {connection.route for connection in self._connections.values()}:
+                self._send_on(route, RELAY_LANE, Ping(), NO_PAYLOAD)
 
-    def _on_message(self, route: bytes, message: LoopMessage, frames: Frames) -> None:
-        worker_id = self._ids_by_route.get(route)
+    def _group_by_node(self) -> Participants:
+        lanes_by_route: dict[bytes, dict[int, int]] = {}
+        names = {}
+        for worker_id in self.participants(with_caller=False).worker_ids:
+            route, lane, _ = self._connections[worker_id]
+            lanes_by_route.setdefault(route, {})[worker_id] = lane
+            names[route] = self.workers[worker_id].label[0]
+        return self._groups.regroup(lanes_by_route, list(names.values()))
+
+    def _on_workers_changed(self) -> None:
+        super()._on_workers_changed()
+        self._nodes = None
+
+    def _send_on(self, route: bytes, lane: int, message: LoopMessage, payload: Payload) -> None:
+        if outbox := self._outboxes.get(route):
+            outbox.add(lane, message, payload)
+            self._unsent.add(route)
+        elif not self._socket.send(route, message, payload):
+            self._lose_route(route)
+
+    def _lose_route(self, route: bytes) -> None:
+        self._outboxes.pop(route, None)
+        self._unsent.discard(route)
+        for worker_id, connection in list(self._connections.items()):
+            if connection.route == route:
+                self._lose(worker_id)
+
+    def _on_batch(self, route: bytes, batch: Batch, frames: Frames) -> None:
+        try:
+            for lane, message, _, own_frames in open_batch(batch, frames):
+                self._on_message(route, lane, message, own_frames)
+        except MessageError as error:
+            self._socket.drop("malformed", error)
+
+    def _on_message(self, route: bytes, lane: int, message: LoopMessage, frames: Frames) -> None:
+        if lane < RELAY_LANE:
+            node_id = self._groups.find(route, lane)
+            if node_id is not None:
+                self._events.append(Received(node_id, message, frames))
+            return
+        worker_id = self._ids_by_lane.get((route, lane))
         if not isinstance(message, Ready):
-            if worker_id is not None:
+            if worker_id is None:
+                return
+            if isinstance(message, Gone):
+                self._lose(worker_id)
+            else:
                 self._events.append(Received(worker_id, message, frames))
         elif not hmac.compare_digest(message.seal, self._offer.for_node(message.node).seal):
             self._socket.drop("unauthorised", f"a worker poses as one of {message.node}")
@@ -244,18 +336,19 @@ class ClusterBackend(Backend):
             self._incompatible.add((message.node, message.slot))
             self._warn_of_problems()
         elif message.token not in self._ids_by_token and worker_id is None:
-            self._accept(route, message)
+            self._accept(route, lane, message)
 
-    def _accept(self, route: bytes, ready: Ready) -> None:
+    def _accept(self, route: bytes, lane: int, ready: Ready) -> None:
         label = ready.node, ready.slot
         self._incompatible.discard(label)
-        for earlier_id, earlier in list(self.workers.items()):
-            if earlier.label == label:
-                self._lose(earlier_id)
+        if self._ids_by_label.get(label) in self.workers:
+            self._lose(self._ids_by_label[label])
         joined = self._add_worker(Worker(label, f"a worker on {ready.node}", ready.python))
-        self._connections[joined.worker_id] = _Connection(route, ready.token)
-        self._ids_by_route[route] = joined.worker_id
-        self._ids_by_token[ready.token] = joined.worker_id
+        self._connections[joined.worker_id] = _Connection(route, lane, ready.token)
+        self._ids_by_lane[route, lane] = joined.worker_id
+        if lane != RELAY_LANE and route not in self._outboxes:
+            self._outboxes[route] = Outbox(peer_keeps_payloads=True)
+        self._ids_by_token[ready.token] = self._ids_by_label[label] = joined.worker_id
         if len(self._ids_by_token) > len(self.workers) + MAX_TOKENS:
             self._forget_oldest_token()
         self._events.append(joined)

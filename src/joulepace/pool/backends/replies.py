@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from joulepace.pool.backends.base import MAX_POLL_S, Backend
-from joulepace.pool.backends.relay import relay
+from joulepace.pool.backends.forwarded import handle_forwarded
 from joulepace.worker.payloads import _fast, pickled, safe
 from joulepace.worker.protocol import messages
 from joulepace.worker.protocol._packets import ChunkResult, Received
@@ -29,7 +29,7 @@ def await_replies(
                 waiting.remove(event.worker)
                 replies[event.worker] = event
             elif isinstance(event.message, messages.Forwarded) and not is_silent:
-                relay(event.frames)
+                handle_forwarded(event.frames)
     return replies
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from joulepace.pool.backends import relay
+from joulepace.pool.backends import forwarded
 from joulepace.pool.backends.base import Backend
 from joulepace.pool.backends.replies import await_replies, unpack_result
 from joulepace.pool.checks.comparison import Comparison, some_rows
@@ -105,7 +105,7 @@ class RowChecker:
 
     def _compute_here(self, sample: Sample, args: tuple[Any, ...], marks: set[object]) -> Any:
         def compute() -> Any:
-            with relay.silence(), contextlib.suppress(Exception):
+            with forwarded.silence(), contextlib.suppress(Exception):
                 return call_body(self._sender.body, sample.start, sample.stop, args)
             return _Raised()
 

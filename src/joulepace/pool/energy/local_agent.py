@@ -44,7 +44,7 @@ def _inspect(root: Path, workers: int) -> _Inspection:
 
 
 class LocalAgent(NodeLink):
-    """Runs `agent/local.py` as a child process, and relays between it and the pool.
+    """Runs `agent/local.py` as a child process, and passes messages between it and the pool.
 
     The agent is a process of its own so that the board is restored however the program ends.
     """
@@ -74,7 +74,7 @@ class LocalAgent(NodeLink):
             return
         self._waker = self._cleanup.enter_context(contextlib.closing(Waker()))
         thread = threading.Thread(
-            target=self._relay,
+            target=self._pass_on,
             args=(connection, self._waker, listener),
             name="joulepace",
             daemon=True,
@@ -106,7 +106,7 @@ class LocalAgent(NodeLink):
         self._cleanup.callback(_stop_process, process, connection)
         return connection
 
-    def _relay(self, connection: socket.socket, waker: Waker, listener: NodeListener) -> None:
+    def _pass_on(self, connection: socket.socket, waker: Waker, listener: NodeListener) -> None:
         report_s = STEERED_REPORT_S if self._steers else LENT_REPORT_S
         with contextlib.suppress(OSError):
             while not waker.stopping:

@@ -72,6 +72,7 @@ cdef class Execution:
     cdef _on_lost(self, event)
     cdef _on_message(self, Received event, double now_s)
     cdef _on_result(self, Received event, Chunk chunk, double now_s)
+    cdef _on_nodes_result(self, Received event, Chunk chunk, double now_s)
     cdef _on_failure(self, Received event, Chunk chunk)
     cdef _end_audit(self)
     cdef _check_rows(self)

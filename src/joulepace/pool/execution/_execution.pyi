@@ -1,6 +1,9 @@
 from joulepace.pool.checks.rows import RowChecker
 from joulepace.pool.checks.writes import WriteChecker
 
+class NeedsOneLevelError(Exception):
+    """A call on nodes has met a loss, a failure or a delay, which only one level can deal with."""
+
 class Budget:
     """Holds one kind of check to a share of the time that passes, after a loop's first calls."""
 

@@ -15,7 +15,7 @@ from joulepace.worker.payloads._fast cimport unpack as unpack_fast
 from joulepace.pool.backends import base as backends
 from joulepace.pool.checks.rows import Sample, Verdict
 from joulepace.pool.execution.dispatch_thread import DispatchThread
-from joulepace.pool.backends.relay import relay
+from joulepace.pool.backends.forwarded import handle_forwarded
 from joulepace.pool.backends.replies import unpack_result
 from joulepace.pool.scheduling import _dispatcher
 from joulepace.worker.payloads import remote_errors
@@ -39,6 +39,11 @@ cdef enum:
     MAX_LISTED_CHUNKS = 5
     THOROUGH_SAMPLES = 8
     MAX_PAUSE_CALLS = 256
+
+
+class NeedsOneLevelError(Exception):
+    """A call on nodes has met a loss, a failure or a delay, which only one level can deal with."""
+
 
 cdef uint64_t random_state = 1
 
@@ -167,6 +172,8 @@ cdef class Execution:
                 self._report(reported)
             if now_s > deadline_s and not dispatcher.done and self._error is None:
                 self._error = self._timeout_error(timeout_s)
+            if self._error is not None and dispatcher._serves_nodes:
+                self._error = NeedsOneLevelError()
             # The back end replaces a local worker itself, or raises if it cannot.
             if self._shares_machine or self._backend.workers:
                 had_workers_s = now_s
@@ -233,7 +240,10 @@ cdef class Execution:
             if type(event) is Received:
                 self._on_message(<Received>event, now_s)
             elif isinstance(event, backends.Joined):
-                self._dispatcher.on_joined(event.worker_id)
+                if not self._dispatcher._serves_nodes:
+                    self._dispatcher.on_joined(event.worker_id)
+            elif self._dispatcher._serves_nodes:
+                self._error = NeedsOneLevelError()
             else:
                 self._on_lost(event)
         if self._error is None:
@@ -253,17 +263,21 @@ cdef class Execution:
         cdef Chunk chunk = self._dispatcher.running_on(event.worker)
         kind = type(event.message)
         if kind is ChunkResult:
-            if chunk is not None:
+            if chunk is not None and event.worker in self._sender._node_members:
+                self._on_nodes_result(event, chunk, now_s)
+            elif chunk is not None:
                 self._on_result(event, chunk, now_s)
         elif kind is messages.Forwarded:
             self._checks.is_noisy = True
-            relay(event.frames)
+            handle_forwarded(event.frames)
         elif chunk is None:
             return
         elif kind is ChunkRequest:
             self._dispatcher.on_request(event.worker)
         elif kind is messages.SharedWrites:
             self._shared_writes = {**(self._shared_writes or {}), event.worker: event.frames}
+        elif kind is messages.Failure and self._dispatcher._serves_nodes:
+            self._error = NeedsOneLevelError()
         elif kind is messages.Failure:
             self._on_failure(event, chunk)
 
@@ -285,6 +299,22 @@ cdef class Execution:
             self._from_workers.append((event.worker, chunk, result.times_s))
         if writes is not None:
             self._shipment.shared_writes.apply(writes)
+
+    cdef _on_nodes_result(self, Received event, Chunk chunk, double now_s):
+        cdef ChunkResult result = <ChunkResult>event.message
+        _, parts = self._results.setdefault(chunk.start, (chunk.stop, []))
+        parts += unpack_result(result, event.frames, self._allows_pickle)
+        if not result.times_s:
+            return
+        self._dispatcher.on_result(event.worker, result.times_s, now_s)
+        if len(parts) > 1:
+            parts[:] = [join_rows(parts)]
+        if parts[0] is None:
+            self._checks.has_effects = True
+        else:
+            # For a check, any of its workers stands for the node.
+            members = self._sender._node_members[event.worker]
+            self._from_workers.append((members[0], chunk, [result.times_s[0] * len(members)]))
 
     cdef _on_failure(self, Received event, Chunk chunk):
         error = remote_errors.unpack(event.frames, self._allows_pickle)

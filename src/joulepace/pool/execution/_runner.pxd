@@ -34,6 +34,7 @@ cdef class CallRunner:
     cdef readonly list observers, warnings
     cdef readonly bint caller_computes, is_serial
     cdef public double started_s
+    cdef object _limits
     # The size and the time of the last call on workers, from which the next one's is predicted.
     cdef double _last_n, _last_s
 

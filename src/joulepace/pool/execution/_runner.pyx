@@ -112,6 +112,7 @@ cdef class CallRunner:
         self.workers = workers
         self.body = body
         self.autotuner = autotuner
+        self._limits = autotuner.limits
         self.observers = [<LoopObserver?>observer for observer in observers]
         self.warnings = []
         self.is_serial = workers.is_serial and autotuner.may_use_caller
@@ -149,7 +150,7 @@ cdef class CallRunner:
         raise NotImplementedError
 
     cpdef tuple run_serially(self, n, tuple args, report, bint has_turn):
-        limits = self.autotuner.limits
+        limits = self._limits
         if report is None and has_turn and limits.max_chunk is None:
             return self.state.call_body(self.body, 0, n, args), 1
         size = n if report is None else max(n // PROGRESS_REPORTS, limits.min_size(n, 1))

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from joulepace.common.errors import JoulepaceError, WorkerError
 from joulepace.pool.backends.base import MAX_POLL_S, WORKER_WAIT_S, Backend, Event, Lost
-from joulepace.pool.backends.relay import relay
+from joulepace.pool.backends.forwarded import handle_forwarded
 from joulepace.pool.backends.replies import unpack_result
 from joulepace.pool.checks.writes import WriteChecker, warn_user
 from joulepace.pool.execution._execution import Budget
@@ -208,7 +208,7 @@ class TaskRunner:
             self._on_lost(event)
         elif isinstance(event, Received):
             if isinstance(event.message, messages.Forwarded):
-                relay(event.frames)
+                handle_forwarded(event.frames)
             elif job := self._queue.running_on(event.worker):
                 self._on_message(job, event)
 

@@ -36,6 +36,13 @@ class Autotuner:
         costlier items than its last, so it is never run serially.
         """
 
+    @property
+    def iteration_s(self) -> float:
+        """The mean time of an iteration in the last call on workers, or 0 before the first."""
+
+    def for_nodes(self) -> Autotuner | None:
+        """Return an autotuner for the same loop on whole nodes, if its schedule allows that."""
+
     def profiles(self) -> list[LoopProfile]:
         """Return what this loop's selectors have learned, without what they were given."""
 

@@ -77,6 +77,7 @@ cdef class Autotuner:
         self.limits = limits
         self.may_use_caller = may_use_caller
         self._may_be_serial = may_use_caller and not is_map
+        self._is_map = is_map
         self._rng = rng
         self._has_deadline = has_deadline
         self._schedule, self._selector = parse_schedule(schedule)
@@ -87,6 +88,17 @@ cdef class Autotuner:
         self._estimate = CostEstimate(patience_s=INFINITY if is_map else 0.0)
         self._labels = ()
         self._techniques = {}
+
+    @property
+    def iteration_s(self):
+        return self._estimate.iteration_s
+
+    def for_nodes(self):
+        min_chunk = self.limits.min_chunk
+        is_flexible = min_chunk == 1 or (min_chunk != "expert" and self.limits.max_chunk is None)
+        if self.schedule_name != "auto" or self._is_map or not is_flexible:
+            return None
+        return Autotuner("auto", type(self.limits)(min_chunk), False, self._rng)
 
     def profiles(self):
         learned = []

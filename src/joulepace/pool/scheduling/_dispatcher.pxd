@@ -40,7 +40,7 @@ cdef class Dispatcher(FinishedChunks):
     cdef readonly Chunker chunker
     cdef readonly long long finished
     cdef readonly bint wants_spare, done
-    cdef bint _forbids_copies, _forbids_losses
+    cdef bint _forbids_copies, _forbids_losses, _serves_nodes
     # Each iteration stands for a block of this many of the user's, who has this many in all.
     cdef object _block_size, _user_n
     cdef CostEstimate _estimate

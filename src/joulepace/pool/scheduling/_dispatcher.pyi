@@ -57,6 +57,9 @@ class Dispatcher(FinishedChunks):
     def forbid_copies(self, even_if_lost: bool) -> None:
         """Copy no overdue chunk. With `even_if_lost`, the loss of a busy worker is an error."""
 
+    def serve_nodes(self) -> None:
+        """Take the workers to be nodes, which ask for their next chunks by themselves."""
+
     def count_in_blocks(self, block_size: int, n: int) -> None:
         """Note that each iteration stands for a block of the user's `n` iterations."""
 

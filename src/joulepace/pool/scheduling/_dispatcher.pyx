@@ -177,6 +177,9 @@ cdef class Dispatcher(FinishedChunks):
         self._forbids_copies = True
         self._forbids_losses = even_if_lost
 
+    def serve_nodes(self):
+        self._serves_nodes = self._forbids_copies = True
+
     def count_in_blocks(self, block_size, n):
         self._block_size = block_size
         self._user_n = n
@@ -323,7 +326,7 @@ cdef class Dispatcher(FinishedChunks):
             chunk = chunks[index]
             queue.is_waiting = False
             # While iterations remain, each worker is prepared for getting its next chunk in time.
-            if self.chunker.remaining:
+            if self.chunker.remaining and not self._serves_nodes:
                 if queue is self._caller:
                     if len(chunk.bounds) == 2 and not self._is_brief(chunk):
                         chunk = self.chunker.in_pieces(chunk.start, chunk.size, CALLER_PIECES)
@@ -348,7 +351,7 @@ cdef class Dispatcher(FinishedChunks):
     cdef bint _is_brief(self, Chunk chunk) noexcept:
         cdef CostEstimate estimate = self._estimate
         cdef double brief_s = BRIEF_ROUND_TRIPS * estimate.round_trip_s
-        if chunk.asks_early or not estimate.iteration_s:
+        if chunk.asks_early or self._serves_nodes or not estimate.iteration_s:
             return False
         if self._caller is not None:
             brief_s = max(brief_s, CALLER_BRIEF_S)

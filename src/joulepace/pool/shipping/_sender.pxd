@@ -29,6 +29,8 @@ cdef class Shipment:
     cdef Payload _arguments, _settings
     cdef bint _is_fast, _has_code
     cdef object _program_key, _needs, _sources, _items
+    # In two levels, these nodes have been sent the arguments.
+    cdef set _nodes
     cdef long long _call_id
 
 
@@ -36,8 +38,8 @@ cdef class Shipment:
 cdef class TaskSender:
     cdef readonly object body, tracker
     cdef readonly bint is_unlocked, allows_pickle
-    cdef object _shipper, _packer, _send, _released_keys, _settings_tracker, _modules
-    cdef dict _workers, _constants
+    cdef object _shipper, _packer, _send, _flush, _released_keys, _settings_tracker, _modules
+    cdef dict _workers, _node_members, _constants
     cdef bint _shares_machine
     cdef FastPacker _fast_packer
     # Each of these is as it was last captured. It is current for as long as its snapshot is.
@@ -55,4 +57,5 @@ cdef class TaskSender:
     cdef _add_mappings(self, Shipment shipment, dict mappings)
     cdef _bring_up_to_date(self, worker_id, worker, Shipment shipment)
     cdef _send_stored(self, worker_id, worker, stored)
+    cdef _send_to_node(self, node_id, Chunk chunk, Shipment shipment)
     cdef _send_items(self, worker_id, worker, Chunk chunk, Shipment shipment)

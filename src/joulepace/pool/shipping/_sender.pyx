@@ -215,7 +215,9 @@ cdef class TaskSender:
         self._shipper = shipper
         self._settings_tracker = settings_tracker
         self._send = backend.send
+        self._flush = backend.flush
         self._workers = backend.workers
+        self._node_members = backend.node_members
         self._shares_machine = backend.shares_machine
         self._modules = shipper.modules
         self._constants = shipper.constants.by_key
@@ -307,7 +309,9 @@ cdef class TaskSender:
         cdef Payload payload = EMPTY
         worker = self._workers.get(worker_id)
         if worker is None:
-            # Its loss is among the next events.
+            # Unless it is a node, its loss is among the next events.
+            if worker_id in self._node_members:
+                self._send_to_node(worker_id, chunk, shipment)
             return
         cdef WorkerCache cache = worker.cache
         if shipment._items is not None:
@@ -324,6 +328,26 @@ cdef class TaskSender:
             ChunkTask, chunk.bounds, chunk.asks_early, shipment._program_key, shipment._is_fast
         )
         self._send(worker_id, task, payload)
+
+    cdef _send_to_node(self, node_id, Chunk chunk, Shipment shipment):
+        cdef Payload payload = EMPTY
+        if shipment._nodes is None:
+            shipment._nodes = set()
+        if node_id not in shipment._nodes:
+            shipment._nodes.add(node_id)
+            payload = shipment._arguments
+            members = self._node_members[node_id]
+            for worker_id in members:
+                worker = self._workers.get(worker_id)
+                if worker is not None:
+                    self._bring_up_to_date(worker_id, worker, shipment)
+            if shipment.is_audited:
+                shipment.audited_workers = (shipment.audited_workers or []) + members[:1]
+                self._send(members[0], messages.BeginAudit(), EMPTY)
+        task = ChunkTask.__new__(
+            ChunkTask, chunk.bounds, False, shipment._program_key, shipment._is_fast
+        )
+        self._send(node_id, task, payload)
 
     def initialize(self, worker_id):
         cdef Shipment shipment = self.prepare(())
@@ -393,7 +417,7 @@ cdef class TaskSender:
             self._packer.end_call(shipment._needs)
         if shipment._arguments.size > MAX_KEPT_BYTES:
             for worker_id, worker in list(self._workers.items()):
-                if (<WorkerCache>worker.cache)._call_id == shipment._call_id:
+                if shipment._nodes or (<WorkerCache>worker.cache)._call_id == shipment._call_id:
                     self._send(worker_id, messages.EndCall(), EMPTY)
         while self._released_keys:
             key = self._released_keys.popleft()
@@ -402,6 +426,8 @@ cdef class TaskSender:
                 if key in cache._stored_keys:
                     cache._stored_keys.remove(key)
                     self._send(worker_id, messages.DropConstant(key), EMPTY)
+        if not self._shares_machine:
+            self._flush()
 
 
 cdef object other_python_error(worker):

@@ -34,6 +34,10 @@ class Channel:
         """Make a new link, and return one end with the socket from which the peer is to `join`."""
 
     @staticmethod
+    def create_on(connection: socket_module.socket, accepted: Collection[type[Message]]) -> Channel:
+        """Make a new link, to the peer at the other end of a socket pair."""
+
+    @staticmethod
     def join(connection: socket_module.socket, accepted: Collection[type[Message]]) -> Channel:
         """Open the other end of a link that `create` made."""
 

@@ -189,14 +189,21 @@ cdef class Channel:
     @staticmethod
     def create(accepted):
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        return Channel.create_on(ours, accepted), theirs
+
+    @staticmethod
+    def create_on(connection, accepted):
         memory = MemoryFile()
         os.ftruncate(memory.descriptor, MEMORY_BYTES)
-        socket.send_fds(ours, [b"m"], [memory.descriptor])
-        return Channel(ours, RingPair(memory.descriptor, True), accepted), theirs
+        socket.send_fds(connection, [b"m"], [memory.descriptor])
+        return Channel(connection, RingPair(memory.descriptor, True), accepted)
 
     @staticmethod
     def join(connection, accepted):
-        descriptor = socket.recv_fds(connection, 1, 1)[1][0]
+        received = socket.recv_fds(connection, 1, 1)[1]
+        if not received:
+            raise EOFError
+        descriptor = received[0]
         try:
             return Channel(connection, RingPair(descriptor, False), accepted)
         finally:

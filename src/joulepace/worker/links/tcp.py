@@ -133,7 +133,7 @@ class PoolSocket(RouterSocket):
 
 
 class WorkerSocket(DealerSocket):
-    """A borrowed worker's connection to its pool."""
+    """The connection of a borrowed worker, or of a node's relay, to its pool."""
 
     def __init__(
         self, endpoint: str, identity: Identity, timeouts: Timeouts = DEFAULT_TIMEOUTS
@@ -143,6 +143,13 @@ class WorkerSocket(DealerSocket):
 
     def send(self, message: LoopMessage, payload: Payload = NO_PAYLOAD) -> None:
         _send(self._socket, self._codec.pack(message, payload), payload)
+
+    def fileno(self) -> int:
+        """Return a descriptor that becomes readable when `is_readable` may have changed."""
+        return int(self._socket.get(zmq.FD))
+
+    def is_readable(self) -> bool:
+        return bool(int(self._socket.get(_EVENTS)) & _READABLE)
 
     def has_message(self, timeout_s: float) -> bool:
         return bool(poll([self._socket], timeout_s))

@@ -46,6 +46,11 @@ cdef class ChunkRequest:
 
 
 @cython.final
+cdef class Batch:
+    cdef readonly list entries, dropped_keys
+
+
+@cython.final
 cdef class Received:
     cdef readonly object worker, message, frames
 
@@ -55,6 +60,7 @@ cdef class Payload:
     cdef readonly list frames, large_frames
     cdef readonly long long size
     cdef object _memory_file, _files
+    cdef object __weakref__
 
 
 @cython.final
@@ -65,4 +71,6 @@ cdef class PacketCodec:
 
     cpdef bytes pack(self, message, Payload payload)
     cpdef tuple unpack(self, packet)
-    cdef object _read_message(self, WordReader reader)
+    cdef _write_message(self, message)
+    cdef object _read_message(self, WordReader reader, bint may_be_batch)
+    cdef Batch _read_batch(self, WordReader reader)

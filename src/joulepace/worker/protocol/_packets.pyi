@@ -26,7 +26,10 @@ class ChunkTask:
     ) -> None: ...
 
 class ChunkResult:
-    """A worker has finished a chunk. The payload holds the rows of each piece."""
+    """A worker has finished a chunk. The payload holds the rows of each piece.
+
+    A relay may send a chunk's rows in several of these, of which only the last has a time.
+    """
 
     kind: ClassVar[str]
     times_s: list[float]
@@ -39,7 +42,20 @@ class ChunkRequest:
 
     kind: ClassVar[str]
 
-LoopMessage: TypeAlias = Message | ChunkTask | ChunkResult | ChunkRequest
+class Batch:
+    """Several messages travel together, between a pool and a relay. The payload has all frames."""
+
+    kind: ClassVar[str]
+    # Each has a lane, a message, the key of its payload or 0, and the number of its frames.
+    entries: list[tuple[int, LoopMessage, int, int]]
+    # After the entries, the relay is to drop the payloads with these keys.
+    dropped_keys: list[int]
+
+    def __init__(
+        self, entries: list[tuple[int, LoopMessage, int, int]], dropped_keys: list[int]
+    ) -> None: ...
+
+LoopMessage: TypeAlias = Message | ChunkTask | ChunkResult | ChunkRequest | Batch
 
 class Received:
     """A message has arrived from the worker with this id."""

@@ -36,7 +36,7 @@ cdef extern from "<sys/syscall.h>":
 
 cdef enum:
     # ENCODED stands for every other message, which follows as a block of msgpack.
-    TASK, RESULT, REQUEST, ENCODED, STORE, DROP
+    TASK, RESULT, REQUEST, ENCODED, STORE, DROP, BATCH
 
 ALIGNMENT = 64
 cdef Py_ssize_t OWN_FRAME_BYTES = frames_module.OWN_FRAME_BYTES
@@ -152,7 +152,18 @@ cdef class ChunkRequest:
     kind = "request"
 
 
-LoopMessage = Message | <object>ChunkTask | <object>ChunkResult | <object>ChunkRequest
+@cython.final
+cdef class Batch:
+    kind = "batch"
+
+    def __cinit__(self, list entries not None, list dropped_keys not None):
+        self.entries = entries
+        self.dropped_keys = dropped_keys
+
+
+LoopMessage = (
+    Message | <object>ChunkTask | <object>ChunkResult | <object>ChunkRequest | <object>Batch
+)
 
 
 @cython.final
@@ -187,7 +198,6 @@ cdef inline bint is_large(Py_ssize_t size, long long size_so_far) noexcept:
 
 @cython.final
 @cython.no_gc
-@cython.freelist(4)
 cdef class Payload:
     def __cinit__(self, frames=(), files=None):
         self._files = files
@@ -224,19 +234,7 @@ cdef class PacketCodec:
         cdef WordWriter writer = self._writer
         cdef long long size = 0
         writer.clear()
-        if type(message) is ChunkTask:
-            write_task(writer, <ChunkTask>message)
-        elif type(message) is ChunkResult:
-            write_result(writer, <ChunkResult>message)
-        elif type(message) is ChunkRequest:
-            writer.write_int(REQUEST)
-        elif type(message) is StoreConstant or type(message) is DropConstant:
-            # These go in every call of a loop whose variables keep changing.
-            writer.write_int(STORE if type(message) is StoreConstant else DROP)
-            writer.write_int(message.key)
-        else:
-            writer.write_int(ENCODED)
-            writer.write_block(encode(message))
+        self._write_message(message)
         for frame in payload.frames:
             size += len(frame)
             if is_large(len(frame), size):
@@ -250,7 +248,7 @@ cdef class PacketCodec:
         cdef list frames = [], large_sizes = []
         cdef int64_t size
         try:
-            message = self._read_message(reader)
+            message = self._read_message(reader, True)
             while not reader.at_end():
                 size = reader.read_int()
                 if size < 0:
@@ -262,8 +260,50 @@ cdef class PacketCodec:
             raise MessageError(f"not a packet ({error})") from None
         return message, frames, large_sizes
 
-    cdef object _read_message(self, WordReader reader):
+    cdef _write_message(self, message):
+        cdef WordWriter writer = self._writer
+        if type(message) is ChunkTask:
+            write_task(writer, <ChunkTask>message)
+        elif type(message) is ChunkResult:
+            write_result(writer, <ChunkResult>message)
+        elif type(message) is ChunkRequest:
+            writer.write_int(REQUEST)
+        elif type(message) is StoreConstant or type(message) is DropConstant:
+            # These go in every call of a loop whose variables keep changing.
+            writer.write_int(STORE if type(message) is StoreConstant else DROP)
+            writer.write_int(message.key)
+        elif type(message) is Batch:
+            writer.write_int(BATCH)
+            writer.write_int(len((<Batch>message).dropped_keys))
+            writer.write_int(len((<Batch>message).entries))
+            for key in (<Batch>message).dropped_keys:
+                writer.write_int(key)
+            for lane, inner, key, frame_count in (<Batch>message).entries:
+                writer.write_int(lane)
+                self._write_message(inner)
+                writer.write_int(key)
+                writer.write_int(frame_count)
+        else:
+            writer.write_int(ENCODED)
+            writer.write_block(encode(message))
+
+    cdef Batch _read_batch(self, WordReader reader):
+        cdef int64_t _, key_count = reader.read_int(), entry_count = reader.read_int()
+        cdef list entries = [], dropped_keys = [reader.read_int() for _ in range(key_count)]
+        for _ in range(entry_count):
+            lane = reader.read_int()
+            message = self._read_message(reader, False)
+            key = reader.read_int()
+            frame_count = reader.read_int()
+            if frame_count < 0:
+                raise ValueError("a count is negative")
+            entries.append((lane, message, key, frame_count))
+        return Batch.__new__(Batch, entries, dropped_keys)
+
+    cdef object _read_message(self, WordReader reader, bint may_be_batch):
         cdef int64_t code = reader.read_int()
+        if code == BATCH and may_be_batch:
+            return self._read_batch(reader)
         if code == ENCODED:
             return decode(reader.read_bytes(reader.read_int()), self._accepted)
         if code == TASK and not self._reads_workers:

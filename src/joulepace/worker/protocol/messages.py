@@ -158,8 +158,28 @@ class EndCall(Message):
     final: bool = False
 
 
+@dataclass(frozen=True)
+class ShareOut(Message):
+    """A relay is to share the chunks that follow on this lane among these of its workers."""
+
+    kind = "share-out"
+    # These are packed, since the pool sends them to every node in every call.
+    lanes: bytes
+    # The expected time of one iteration, and the limits of a worker's range.
+    iteration_s: NonNegative
+    min_size: int
+    max_size: int
+
+
+@dataclass(frozen=True)
+class Gone(Message):
+    """A relay has lost the worker on this lane."""
+
+    kind = "gone"
+
+
 # The messages that each side accepts, beside the compiled ones.
-FROM_WORKER = (Ready, Failure, Initialized, AuditReport, Forwarded, SharedWrites)
+FROM_WORKER = (Ready, Failure, Initialized, AuditReport, Forwarded, SharedWrites, Gone)
 TO_WORKER = (
     StoreConstant,
     DropConstant,
@@ -173,4 +193,5 @@ TO_WORKER = (
     Ping,
     Reset,
     EndCall,
+    ShareOut,
 )

@@ -17,7 +17,7 @@ from joulepace.worker.state.forwarding import describe_handler, handlers_of
 _REGISTRY_OF_OTHER_MODULES: dict[Any, Any] = {}
 
 
-def relay(frames: Frames) -> None:
+def handle_forwarded(frames: Frames) -> None:
     """Act on the payload of a `Forwarded` message."""
     for item in safe.unpack(frames):
         if "record" in item:
