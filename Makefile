@@ -39,7 +39,8 @@ chaos: $(VENV)/installed-dev
 # Needs: apt-get install qemu-user-static gcc-arm-linux-gnueabihf libc6-dev-armhf-cross
 test-arm: $(VENV)/installed-dev $(ARM)/python arm-wheel
 	HOST_PYTHON=$(BIN)/python tests/arm/prepare.sh install $(ARM)
-	$(ARM)/python -P -m pytest -p no:cacheprovider tests/hal tests/agent/test_sampler.py tests/agent/test_rule.py tests/wire/test_codec.py
+	$(ARM)/python -P -m pytest -p no:cacheprovider tests/hal tests/agent/test_sampler.py tests/agent/test_rule.py tests/wire/test_codec.py \
+		tests/pool/threads/test_c_bodies.py
 	JOULEPACE_ARM=$(abspath $(ARM)) $(BIN)/pytest tests/arm $(PYTEST_ARGS)
 
 $(ARM)/python: tests/arm/prepare.sh | $(BIN)/pip
@@ -57,7 +58,7 @@ wheels:
 
 # Run this alone on the machine. Needs: apt-get install openmpi-bin prometheus-node-exporter
 bench: $(VENV)/installed-dev
-	for name in pools programs kernel governing; do $(BIN)/python benchmarks/speed/$$name.py || exit; done
+	for name in pools native programs kernel governing; do $(BIN)/python benchmarks/speed/$$name.py || exit; done
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

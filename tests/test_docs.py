@@ -31,6 +31,7 @@ from joulepace.controller.sources.nginx import NginxSettings
 from joulepace.controller.sources.prometheus import PrometheusSettings
 from joulepace.pool.energy.usage import NodeEnergy
 from joulepace.qtm.case import DEFAULT_CASE, load_case
+from joulepace.qtm.result import Accuracy
 from joulepace.sim.service.scenario import Scenario
 from joulepace.sim.service.simulation import run_policy
 from joulepace.sim.service.workloads import WORKLOADS
@@ -132,7 +133,7 @@ REFERENCE = dict(
     )
 )
 # Programs are handed these, and cannot import them.
-UNEXPORTED = {"NodeEnergy": NodeEnergy, "RailEnergy": RailEnergy}
+UNEXPORTED = {"Accuracy": Accuracy, "NodeEnergy": NodeEnergy, "RailEnergy": RailEnergy}
 # These names may appear in the reference's signatures and types.
 VOCABULARY = {
     **{name: getattr(joulepace, name) for name in joulepace.__all__},

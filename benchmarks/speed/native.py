@@ -1,7 +1,7 @@
 """This benchmark times `Pool.threads` beside Numba's `prange` and OpenMP, on two threads.
 
-It needs gcc, and `pip install tbb`. Our C bodies are compared with OpenMP, and our Numba bodies
-with `prange`, so that both sides of a ratio come from one compiler.
+Our C bodies are compared with OpenMP, and our Numba bodies with `prange`, so that both sides of a
+ratio come from one compiler. `prange` gets the better of its OpenMP and TBB layers.
 """
 
 import contextlib

@@ -1,5 +1,6 @@
 """Tests how the bytes of a user's file become text, and the check for a writable folder."""
 
+import errno
 import random
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 
 from joulepace import InputError
 from joulepace.common import files
+from joulepace.common.files import replace_file
 
 LONG_TRACE = "".join(f"{60 * minute};{minute % 97};\n" for minute in range(1, 300))
 TEMPLATES = {
@@ -116,3 +118,12 @@ def test_a_guessed_encoding_is_named_in_a_warning(tmp_path, caplog, encoding, is
     (tmp_path / "board.toml").write_text('name = "Плата в стойке"', encoding)
     files.read_text(tmp_path / "board.toml", 1000)
     assert ("board.toml is not UTF-8, and was read as windows-1251" in caplog.text) is is_guess
+
+
+def test_a_full_disk_is_reported_with_the_files_name(tmp_path):
+    def write(file):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(OSError, match=r"No space left on device: '.*/final\.npz'"):
+        replace_file(tmp_path / "final.npz", write)
+    assert list(tmp_path.iterdir()) == []

@@ -48,3 +48,8 @@ def test_the_short_examples_print_their_known_answers(name, expected, tolerance)
     command = [sys.executable, "-W", "error::RuntimeWarning", REPOSITORY / f"examples/{name}.py"]
     numbers = re.findall(r"\d+\.\d+", subprocess.check_output(command, text=True))
     assert float(numbers[-1]) == pytest.approx(expected, abs=tolerance)
+
+
+def test_the_springs_swing_back_to_their_amplitude_on_all_ranks():
+    done = mpiexec(3, sys.executable, "-m", "mpi4py", REPOSITORY / "examples/spmd_springs.py")
+    assert (done.stdout, done.stderr) == ("after half a period, the amplitude is 1.0000\n", "")

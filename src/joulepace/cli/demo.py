@@ -72,7 +72,7 @@ def command(out: Path | None, as_json: bool) -> None:
 
 def _run_qtm(workers: int) -> dict[str, Any]:
     """Run the built-in case, and return what `qtm --json` would print."""
-    with Pool(workers) as pool:
+    with Pool.threads(workers) as pool:
         result = qtm.run(
             pool=pool, particles=QTM_PARTICLES, steps=QTM_STEPS, trajectory_every=QTM_STEPS // 50
         )

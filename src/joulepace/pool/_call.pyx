@@ -150,7 +150,6 @@ cdef class StepBlock:
                 self._state.end_step(error_type is None)
 
 
-@cython.final
 cdef class ShippingRunner(CallRunner):
     cdef object _runtime, _name, _timeout_s
     cdef TaskSender _sender

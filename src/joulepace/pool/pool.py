@@ -197,7 +197,7 @@ class Pool:
     @property
     def uses_threads(self) -> bool:
         """Whether this is a pool of threads, whose bodies may be C, and may write to any array."""
-        return isinstance(self._runtime, ThreadRuntime)
+        return self._runtime.uses_threads
 
     @property
     def stats(self) -> PoolStats:

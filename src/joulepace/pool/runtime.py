@@ -43,6 +43,7 @@ class PoolRuntime(abc.ABC):
 
     # Whether results and exceptions may come back from the workers as pickles.
     allows_pickle = True
+    uses_threads = False
 
     def __init__(
         self,
@@ -134,6 +135,7 @@ class PoolRuntime(abc.ABC):
                 rng=Random(),
                 is_map=is_map,
                 has_deadline=self._energy.has_deadline,
+                uses_threads=self.uses_threads,
                 load_profiles=partial(saver.load, name) if saver and name else tuple,
             )
             if saver and name:

@@ -30,6 +30,8 @@ class _ThreadExecutor(concurrent.futures.ThreadPoolExecutor, AbortableExecutor):
 class ThreadRuntime(PoolRuntime):
     """Owns the threads of a pool. Nothing is packed or copied for them."""
 
+    uses_threads = True
+
     def __init__(
         self,
         workers: int,

@@ -133,7 +133,9 @@ cdef api void kick(
     """Fit Q, and apply the forces. In the plane, `q` has rows of (x, y, Q), and `xv` is filled."""
     cdef double fits[BLOCK * MAX_FIT]
     cdef double force[BLOCK * MAX_ROW]
-    cdef Py_ssize_t last, axes = sizes[AXES]
+    cdef Py_ssize_t last, at, axes = sizes[AXES]
+    cdef Step step = [axes, duration, constants[MASS], 0]
+    cdef Particles old, new
     while start < stop:
         last = block_stop(start, stop)
         if axes == 1:
@@ -143,15 +145,11 @@ cdef api void kick(
             if not fill_plane_fits(q, 1, neighbours, sizes[STENCIL], start, last, fits):
                 failures[IS_OUT_OF_MEMORY] = True
             fill_plane_force_rows(last - start, fits, force)
+        at = axes * start
+        old = [NULL, <double *>v + at, NULL, <double *>s + start]
+        new = [NULL, new_v + at, NULL, new_s + start]
         fill_kick(
-            last - start,
-            Step(axes, duration, constants[MASS], 0),
-            Particles(NULL, <double *>v + axes * start, NULL, <double *>s + start),
-            potential + start,
-            slope + axes * start,
-            quantum + 2 * start,
-            force,
-            Particles(NULL, new_v + axes * start, NULL, new_s + start),
+            last - start, step, old, potential + start, slope + at, quantum + 2 * start, force, new
         )
         if axes == 2:
             stack(start, last, x, new_v, 2, 2, xv)
@@ -169,7 +167,7 @@ cdef api void drift(
     cdef double fits[BLOCK * MAX_FIT]
     cdef double flow[BLOCK * MAX_ROW]
     cdef Py_ssize_t last, at, axes = sizes[AXES]
-    cdef Step step = Step(axes, constants[DT], constants[MASS], constants[FILTER_STRENGTH])
+    cdef Step step = [axes, constants[DT], constants[MASS], constants[FILTER_STRENGTH]]
     cdef Particles old, new
     while start < stop:
         last = block_stop(start, stop)
@@ -181,8 +179,8 @@ cdef api void drift(
                 failures[IS_OUT_OF_MEMORY] = True
             fill_plane_flow_rows(last - start, fits, step.dt, flow)
         at = axes * start
-        old = Particles(<double *>x + at, <double *>v + at, <double *>c + start, <double *>s + start)
-        new = Particles(new_x + at, new_v + at, new_c + start, new_s + start)
+        old = [<double *>x + at, <double *>v + at, <double *>c + start, <double *>s + start]
+        new = [new_x + at, new_v + at, new_c + start, new_s + start]
         if fill_drift(last - start, step, old, quantum + 2 * start, flow, new) < last - start:
             failures[IS_INVALID] = True
         if axes == 1 and not stay_in_order(sizes[PARTICLES], x, v, step.dt, start, last):

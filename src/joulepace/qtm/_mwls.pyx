@@ -81,7 +81,7 @@ cdef void fill_line_fits(
     const double *x, const double *f, Py_ssize_t count, Py_ssize_t half_width, int degree,
     Py_ssize_t start, Py_ssize_t stop, const double *wanted, double *out,
 ) noexcept nogil:
-    cdef Line line = Line(x, f, count, half_width, degree)
+    cdef Line line = [x, f, count, half_width, degree]
     chosen.fit_line(&line, start, stop, wanted, out)
 
 
@@ -89,7 +89,7 @@ cdef bint fill_plane_fits(
     const double *points, Py_ssize_t fields, const int32_t *neighbours, Py_ssize_t stencil,
     Py_ssize_t start, Py_ssize_t stop, double *out,
 ) noexcept nogil:
-    cdef Plane plane = Plane(points, neighbours, fields, stencil)
+    cdef Plane plane = [points, neighbours, fields, stencil]
     return chosen.fit_plane(&plane, start, stop, out)
 
 

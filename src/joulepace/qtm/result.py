@@ -40,7 +40,7 @@ class Result:
     """A result holds the final state of a wave packet, and what it cost. `run` returns one.
 
     Physical quantities are in atomic units, and N is the number of particles. The costs, from
-    `seconds` on, cover the stepping of this call alone, not what came before a checkpoint.
+    `seconds` to `loops`, cover the stepping of this call alone, not what came before a checkpoint.
 
     Attributes:
         x: Each particle's position. The shape is (N,), or (N, 2) in 2-D.

@@ -224,6 +224,23 @@ def test_the_gil_stays_as_it_was(tmp_path):
             joulepace.qtm.run(pool=pool, steps=2)
     import joulepace.cli.main, joulepace.pool.backends.cluster, joulepace.sim.loops.cluster
     print(has_gil(), said)
+    if not has_gil():
+        exec(compile("def body(a, b): return [0.123] * (b - a)", "", "exec"))
+        assert sys._is_immortal(joulepace.Pool.threads(2).loop(body)(1)[0])
     """
     is_free_threaded = "t" in sys.abiflags
     assert run_program(tmp_path, main) == f"{not is_free_threaded} []\n"
+
+
+@pytest.mark.slow
+def test_auto_finds_out_soon_that_threads_slow_each_other_down(pool):
+    def body(start, stop):
+        is_alone = stop - start == 300
+        end_s = time.thread_time() + (stop - start) * (1e-5 if is_alone else 1e-4)
+        while time.thread_time() < end_s:
+            pass
+
+    loop = pool.loop(body)
+    for _ in range(100):
+        loop(300)
+    assert loop.stats.techniques["serial"] > 50

@@ -25,7 +25,8 @@ class LocalAudit:
         function = _function_of(body)
         self._own_modules = {"__main__", getattr(function, "__module__", "")}
         self._names: set[str] = set()
-        self._functions: list[FunctionType] = []
+        # These are the body, and the functions of its module that it can call.
+        self.functions: list[FunctionType] = []
         self._follow(function)
         self._body = body.body if type(body) is BlockBody else body
         self._before = self._record()
@@ -41,16 +42,16 @@ class LocalAudit:
         )
 
     def _follow(self, function: object) -> None:
-        if type(function) is not FunctionType or function in self._functions:
+        if type(function) is not FunctionType or function in self.functions:
             return
         if function.__module__ in self._own_modules:
-            self._functions.append(function)
+            self.functions.append(function)
             self._names |= scan(function.__code__).names
             for _, value in _variables_of(function):
                 self._follow(_function_of(value))
 
     def _variables(self) -> dict[str, Any]:
-        return dict(pair for function in self._functions for pair in _variables_of(function))
+        return dict(pair for function in self.functions for pair in _variables_of(function))
 
     def _record(self) -> Record:
         values = {**self._variables(), **self._arguments, "the body": self._body}

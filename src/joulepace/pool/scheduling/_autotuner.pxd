@@ -19,7 +19,7 @@ cdef class Autotuner:
     cdef readonly object limits, schedule_name
     cdef readonly bint may_use_caller, learns
     cdef object _rng, _schedule, _selector, _saved_profiles
-    cdef bint _may_be_serial, _is_map, _has_deadline, _has_run
+    cdef bint _may_be_serial, _is_map, _has_deadline, _uses_threads, _has_run
     cdef dict _learners
     cdef CostEstimate _estimate
     # These hold for as long as the workers stay the same. There may be no cost map.

@@ -28,6 +28,7 @@ class Autotuner:
         *,
         is_map: bool = False,
         has_deadline: bool = False,
+        uses_threads: bool = False,
         load_profiles: Callable[[], Sequence[LoopProfile]] = ...,
     ) -> None:
         """Take `schedule` as `Pool.loop` does. `load_profiles` is called only if it learns.

@@ -72,6 +72,7 @@ cdef class Autotuner:
         *,
         is_map=False,
         has_deadline=False,
+        uses_threads=False,
         load_profiles=tuple,
     ):
         self.limits = limits
@@ -80,6 +81,7 @@ cdef class Autotuner:
         self._is_map = is_map
         self._rng = rng
         self._has_deadline = has_deadline
+        self._uses_threads = uses_threads
         self._schedule, self._selector = parse_schedule(schedule)
         self.schedule_name = self._schedule.name
         self.learns = self._selector is None
@@ -218,7 +220,8 @@ cdef class Autotuner:
 
     cdef _create_learner(self):
         if self.schedule_name == "auto":
-            return Auto(self._may_be_serial, self._costs is not None, self._has_deadline)
+            is_surveyed = self._costs is not None
+            return Auto(self._may_be_serial, is_surveyed, self._has_deadline, self._uses_threads)
         on_policy = self.schedule_name == "sarsa"
         return TdSelector(THESIS_TECHNIQUES, self._rng, on_policy, **self._schedule.parameters)
 

@@ -66,17 +66,18 @@ cdef class Chunker:
                 if self._tiles[index].length > tile.length:
                     tile = &self._tiles[index]
         cdef long long start = tile.start, size = tile.length
+        cdef SizeRequest request = [self.n, self._workers, rank, size, self.issued]
         if self._workers > 1:
-            size = self.sizer.size_for(SizeRequest(self.n, self._workers, rank, size, self.issued))
+            size = self.sizer.size_for(request)
             if size < 0:
-                return Tile(start, 0)
+                return [start, 0]
             size = min(max(size, self._min_size), tile.length)
         size = min(size, self._max_size)
         tile.start += size
         tile.length -= size
         self.remaining -= size
         self.issued += 1
-        return Tile(start, size)
+        return [start, size]
 
     cdef long long piece_count(self, long long size, long long wanted) noexcept nogil:
         # The minimum holds for every call of the body, and so for pieces too.

@@ -37,7 +37,10 @@ class LevelChooser:
     def choose(self, n: int, workers: int, iteration_s: float) -> bool:
         """Tell whether to use two levels, given the time of an iteration on one worker."""
         ideal_s = n * iteration_s / workers
-        if self._one_level_calls_left or workers * DISPATCH_S_PER_WORKER < MIN_DISPATCH_SHARE * ideal_s:
+        if (
+            self._one_level_calls_left
+            or workers * DISPATCH_S_PER_WORKER < MIN_DISPATCH_SHARE * ideal_s
+        ):
             return False
         if not self._trial_calls_left:
             one_s, two_s = (n * min(times_s, default=0.0) for times_s in self._times_s.values())

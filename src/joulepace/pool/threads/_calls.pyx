@@ -205,7 +205,7 @@ cdef class NativeCall(BodyCall):
         cdef char* entry = log.entries + log.size
         cdef bint succeeded = self.enter(start, stop, entry + VALUE_OFFSET)
         if self._has_values or not succeeded:
-            (<ValueHeader*>entry)[0] = ValueHeader(start, stop, not succeeded)
+            (<ValueHeader*>entry)[0] = [start, stop, not succeeded]
             log.size += self._entry_bytes
         return succeeded
 

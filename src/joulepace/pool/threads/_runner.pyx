@@ -9,6 +9,7 @@ from joulepace.pool.threads._calls cimport interpreted_call, native_call
 from joulepace.pool.threads._team cimport BodyCall, Team
 
 from joulepace.pool.checks.reachable import ThreadAudit
+from joulepace.pool.threads.constants import make_immortal
 from joulepace.worker.blas_threads import limit_blas_threads
 
 # A call that takes longer than this to reach the threads has been compiling, which it does once.
@@ -40,6 +41,7 @@ cdef class ThreadRunner(CallRunner):
         audit = None
         if self._call.uses_interpreter and not self._is_audited:
             audit = ThreadAudit(self.body, args)
+            make_immortal(audit.functions)
             self.started_s = monotonic_s()
         limits = self.autotuner.limits
         team.chunker = Chunker.__new__(Chunker, technique, n, len(worker_ids), limits)

@@ -311,7 +311,8 @@ cdef class Team(FinishedChunks):
         cdef Slot* slot = self._slots + index
         cdef long long bounds[MAX_PIECES + 1]
         cdef double times_s[MAX_PIECES]
-        cdef TimedChunk timed = TimedChunk(rank, 1, &bounds[0], &times_s[0], 0)
+        cdef TimedChunk timed = [rank, 1, &bounds[0], &times_s[0], 0]
+        cdef LoggedChunk logged
         cdef double began_s, piece_began_s, free_since_s = slot.started_s
         cdef double cpu_s = thread_cpu_s() if self.counts_cpu_time else 0
         cdef long long piece, wanted_pieces = min(self.chunker.sizer.pieces, MAX_PIECES)
@@ -336,9 +337,8 @@ cdef class Team(FinishedChunks):
                     return
                 now_s = monotonic_s()
                 times_s[piece] = now_s - piece_began_s
-            log_chunk(
-                slot, LoggedChunk(chunk.start, chunk.length, now_s - began_s, timed.overhead_s, now_s)
-            )
+            logged = [chunk.start, chunk.length, now_s - began_s, timed.overhead_s, now_s]
+            log_chunk(slot, logged)
             free_since_s = now_s
             if index == self.size and now_s > self._attend_due_s:
                 self._attend()

@@ -25,6 +25,8 @@ REGRET_SHARE = 0.002
 REGRET_SHARE_AFTER_DRIFT = 0.005
 # A trial is postponed if a lower bound shows the challenger to be slower by this share.
 MAX_BOUND_EXCESS = 0.2
+# Threads may slow each other down, which the bound does not know, so it then postpones far less.
+REGRET_SHARE_OF_THREADS_BOUND = 0.1
 # A challenger must lead by at least this much in log time to become the incumbent.
 MIN_LEAD = 0.005
 # A change of the incumbent's log time must be larger than this to count as a drift.
@@ -94,10 +96,15 @@ class Auto(Learner):
     """
 
     def __init__(
-        self, may_be_serial: bool, is_surveyed: bool = False, has_deadline: bool = False
+        self,
+        may_be_serial: bool,
+        is_surveyed: bool = False,
+        has_deadline: bool = False,
+        uses_threads: bool = False,
     ) -> None:
         """Skip the survey if `is_surveyed`, which says that the loop has a cost map already."""
         self._penalties = DEADLINE_PENALTIES if has_deadline else {}
+        self._uses_threads = uses_threads
         self._incumbent = FIRST_INCUMBENT
         choices = CHOICES if may_be_serial else PARALLEL_CHOICES
         self._challengers = {name: _Challenger() for name in choices if name != self._incumbent}
@@ -239,7 +246,9 @@ class Auto(Learner):
             excess_s = self._lower_bound_s(name, run, incumbent_s) - incumbent_s
             if challenger.was_postponed_by_bound or excess_s < MAX_BOUND_EXCESS * incumbent_s:
                 return name
-            challenger.postpone_by_bound(self._clock_s + excess_s / REGRET_SHARE)
+            is_doubtful = self._uses_threads and name == SERIAL and not challenger.gaps
+            share = REGRET_SHARE_OF_THREADS_BOUND if is_doubtful else REGRET_SHARE
+            challenger.postpone_by_bound(self._clock_s + excess_s / share)
         self._next_trial_due_s = min(challenger.due_s for challenger in candidates.values())
         return None
 

@@ -1,3 +1,5 @@
+cimport cython
+
 # This holds the fields of a `Turn`, as C numbers.
 cdef struct SizeRequest:
     long long n, workers, rank, remaining, issued
@@ -25,6 +27,7 @@ cdef class Sizer:
 cdef Sizer as_sizer(technique)
 
 
+@cython.cdivision(True)
 cdef inline long long ceil_div(long long numerator, long long denominator) noexcept nogil:
     return numerator // denominator + (numerator % denominator != 0)
 

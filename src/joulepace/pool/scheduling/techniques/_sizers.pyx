@@ -4,7 +4,6 @@
 docs/schedules.md has the formulas, and `_sizers.pyi` documents the classes.
 """
 
-cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc, PyMem_Realloc
 from libc.math cimport ceil, floor, log, log2, pow, sqrt
 from libc.string cimport memset
@@ -121,7 +120,6 @@ cdef class Sizer:
         pass
 
 
-@cython.final
 cdef class UserSizer(Sizer):
     """Asks a user's `Technique`, and takes the GIL to do that."""
 
@@ -456,7 +454,7 @@ cdef class AwfInCall(Weighted):
             self._workers[rank].weighted = WeightedSums(0, 0, 0)
 
     cdef int learn_from(self, const TimedChunk* chunk) noexcept nogil:
-        cdef IterationTimes times = IterationTimes(0, 0, 0, 0)
+        cdef IterationTimes times = [0, 0, 0, 0]
         add_pieces(&times, chunk, False)
         if self._counts_overhead:
             times.total_s += chunk.overhead_s
