@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.interpolate
 
 import joulepace
 from joulepace.qtm import accuracy
@@ -111,9 +112,14 @@ def test_a_users_barrier_has_a_transmission_and_a_verdict():
         (lambda x: 0.01 * np.tanh(9 * x), None),
         (lambda x: 0.01 * np.sqrt(x + 1.5), None),
         (lambda x: 0 * x, None),
+        (lambda x: 0.01 * (np.exp(-((x - 4) ** 2) * 9) + np.exp(-((x - 9) ** 2) * 9)), 9),
+        (lambda x: 0.01 * np.exp(-((x + 2) ** 2)), None),
+        (lambda x: -0.01 / (x + 3), None),
+        (lambda x: 0.001 * np.cos(5 * x), None),
+        (scipy.interpolate.interp1d([-3, 0, 3], [0.01, 0, 0.01], "quadratic"), None),
     ],
 )
-def test_the_barrier_is_the_highest_peak_unless_it_is_given(potential, barrier_x):
+def test_the_barrier_is_the_last_peak_ahead_unless_it_is_given(potential, barrier_x):
     case = {**PACKET, "steps": 0}
     found = joulepace.qtm.run(case, potential=potential).barrier_x
     assert found == (None if barrier_x is None else pytest.approx(barrier_x, abs=1e-3))
@@ -142,3 +148,23 @@ def test_a_case_that_the_solver_cannot_afford_is_not_trusted(monkeypatch, caplog
     result = joulepace.qtm.run(THIN, steps=5)
     assert (result.accuracy.error, result.accuracy.trusted) == (None, False)
     assert "cannot follow this case" in caplog.text
+
+
+@pytest.mark.parametrize(("momentum", "sigma"), [(10_000, 1.0), ([200, -200], [1.0, 1.0])])
+def test_a_very_fast_packet_is_checked_too(momentum, sigma):
+    initial = {"kind": "gaussian", "momentum": momentum, "sigma": sigma}
+    result = joulepace.qtm.run({**PACKET, "steps": 100, "initial": initial}, particles=501)
+    assert result.accuracy.trusted
+
+
+@pytest.mark.slow
+def test_a_very_fast_packet_that_a_wall_reflects_is_not_trusted():
+    def wall(x):
+        return 2.0 * np.exp(-(((x - 5) / 0.01) ** 2)), 0 * x
+
+    initial = {"kind": "gaussian", "momentum": 40, "sigma": 1.0}
+    result = joulepace.qtm.run(
+        {**PACKET, "steps": 3000, "initial": initial}, potential=wall, particles=101
+    )
+    assert result.transmission > 0.99
+    assert not result.accuracy.trusted

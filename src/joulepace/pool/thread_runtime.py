@@ -15,7 +15,7 @@ from joulepace.pool.scheduling._autotuner import Autotuner
 from joulepace.pool.scheduling._observer import LoopObserver
 from joulepace.pool.threads._calls import CFunction
 from joulepace.pool.threads._runner import ThreadRunner
-from joulepace.pool.threads.c_signature import read_signature
+from joulepace.pool.threads.c_signature import read_signature, taking_arrays
 from joulepace.pool.threads.workers import ThreadWorkers
 
 
@@ -64,6 +64,11 @@ class ThreadRuntime(PoolRuntime):
             raise InputError(
                 "timeout_s: a thread cannot be ended; use Pool(), whose workers are processes"
             )
+        if isinstance(body, CFunction) and body.has_result:
+            raise InputError(
+                f"the C function {body.__name__} returns a number, so give the loop `reduce`; "
+                "if it returns void, set its restype to None"
+            )
         self.check_usable()
         return ThreadRunner(self.state, self._threads, body, autotuner, observers)
 
@@ -72,4 +77,4 @@ class ThreadRuntime(PoolRuntime):
 
     def as_body(self, body: object) -> Callable[..., Any]:
         signature = read_signature(body)
-        return CFunction(signature) if signature else super().as_body(body)
+        return CFunction(signature) if signature else taking_arrays(super().as_body(body))

@@ -28,8 +28,10 @@ MAX_TRANSMISSION_ERROR = 0.0045
 SNAPSHOTS = 64
 MAX_SNAPSHOT_PARTICLES = 20_000
 # The solver may do this much work, which takes a few seconds, and about as much as the run's.
-MIN_WORK = 3e8
+MIN_WORK = 1.5e8
 WORK_PER_NEIGHBOUR = 0.2
+# A packet is very fast if its phase changes by this much from its centre to its edge.
+MIN_FAST_PHASE = 100
 # Distributions are compared in this many bins.
 BINS = 2048
 
@@ -79,9 +81,11 @@ class AccuracyCheck:
         for centre, half_extent, p in zip(
             x0, np.atleast_1d(packet.half_extent), momentum, strict=True
         ):
-            # A barrier can turn the momentum round, so the wavenumbers are symmetric.
-            size = fast_size(48 + 2.5 * abs(p) * half_extent)
-            axes.append(Axis(centre - 2.5 * half_extent, 5 * half_extent / size, size))
+            # A barrier can turn the momentum round. Only for a very fast packet is that left to
+            # the solver to notice, since its grid would be too large otherwise.
+            carrier = p if abs(p) * half_extent > MIN_FAST_PHASE else 0.0
+            size = fast_size(48 + 2.5 * abs(p - carrier) * half_extent)
+            axes.append(Axis(centre - 2.5 * half_extent, 5 * half_extent / size, size, carrier))
 
         def log_psi(points: Field) -> object:
             log_amplitude = packet.log_amplitude(points[:, 0] if len(axes) == 1 else points)
@@ -129,7 +133,7 @@ def warning_for(accuracy: Accuracy) -> str:
     return (
         "the result cannot be trusted after t = {trusted_until:.4g}: at the end, probabilities are "
         "off by up to {error:.2g}; the method cannot follow thin barriers or interference, so stop "
-        "earlier, or use a solver on a grid"
+        "earlier or use a solver on a grid, unless more particles or a shorter dt help"
     ).format_map(figures)
 
 

@@ -16,6 +16,7 @@ import joulepace
 from joulepace.common.schema import NonNegative, check
 from joulepace.qtm.accuracy import AccuracyCheck, warning_for
 from joulepace.qtm.adaptive import AdaptiveLineSpace
+from joulepace.qtm.barrier import find_barrier
 from joulepace.qtm.case import Case, PlaneCase, load_case
 from joulepace.qtm.checkpoint import DEFAULT_INTERVAL_S, Checkpoint, run_settings
 from joulepace.qtm.history import RunHistory, TrajectoryEvery
@@ -27,7 +28,7 @@ from joulepace.qtm.result import CrossingError, Result, packet_statistics, proba
 from joulepace.qtm.space import ParticleState, Space
 from joulepace.qtm.space_1d import LineSpace
 from joulepace.qtm.space_2d import PlaneSpace
-from joulepace.qtm.user_potential import UserPotential, find_barrier
+from joulepace.qtm.user_potential import UserPotential
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def run(
         checkpoint_interval_s: The seconds between writes of `checkpoint`. With 0, it is written
             after every step.
         barrier_x: The value of x beyond which the packet counts as transmitted. By default it is
-            the centre of a `sech2` potential, or the highest peak of `potential` near the packet.
+            the centre of a `sech2` potential, or the last peak of `potential` ahead of the packet.
 
     Returns:
         The final state, its statistics, and the time and energy that the run took.
@@ -138,7 +139,7 @@ def run(
     if barrier_x is None and barrier:
         barrier_x = barrier.xb
     elif barrier_x is None and potential is not None:
-        barrier_x = find_barrier(potential_at, reached)
+        barrier_x = find_barrier(potential_at, *np.split(reached, 2))
     accuracy = accuracy_check.judge(final, potential_at, barrier_x)
     trajectories, trajectory_times = history.trajectories(settings.dt)
     with np.errstate(all="ignore"):

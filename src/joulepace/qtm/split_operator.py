@@ -4,6 +4,7 @@ It shares nothing with the trajectory method but the packet and the potential. T
 itself: the grid follows the wave, in position and in wavenumber, and the step follows its error.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -47,6 +48,8 @@ class Axis(NamedTuple):
     low: float
     spacing: float
     size: int
+    # The grid holds ψ divided by a plane wave of this wavenumber.
+    carrier: float = 0.0
 
     @property
     def points(self) -> Field:
@@ -54,7 +57,7 @@ class Axis(NamedTuple):
 
     @property
     def wavenumbers(self) -> Any:
-        return 2 * math.pi * np.fft.fftfreq(self.size, self.spacing)
+        return self.carrier + 2 * math.pi * np.fft.fftfreq(self.size, self.spacing)
 
     @property
     def max_wavenumber(self) -> float:
@@ -148,7 +151,7 @@ class SplitOperator:
         """Return a time in which the wave cannot cross an empty zone, and so wrap around."""
         spans = []
         for axis, slopes in zip(self.axes, self._slopes, strict=True):
-            speed = (1 - EMPTY_WAVENUMBERS) * axis.max_wavenumber / self._mass
+            speed = (abs(axis.carrier) + (1 - EMPTY_WAVENUMBERS) * axis.max_wavenumber) / self._mass
             force = float(np.sum(density * slopes))
             spans.append(EMPTY_END * axis.size * axis.spacing / speed)
             spans.append(EMPTY_WAVENUMBERS * axis.max_wavenumber / max(force, 1e-300))
@@ -181,9 +184,9 @@ class SplitOperator:
     def _refine(self, indices: list[int]) -> None:
         axes = list(self.axes)
         for at in set(indices):
-            low, spacing, size = axes[at]
+            low, spacing, size, carrier = axes[at]
             finer_size = fast_size(1.3 * size)
-            axes[at] = Axis(low, spacing * size / finer_size, finer_size)
+            axes[at] = Axis(low, spacing * size / finer_size, finer_size, carrier)
             if self.time:
                 self._psi = _resampled(self._psi, at, finer_size)
         self._regrid(axes)
@@ -192,13 +195,13 @@ class SplitOperator:
         """Move and lengthen the grid if the wave has reached one of its empty ends."""
         axes = list(self.axes)
         for at, (_, probability) in enumerate(self.marginals()):
-            low, spacing, size = axes[at]
+            low, spacing, size, carrier = axes[at]
             first, last = np.searchsorted(np.cumsum(probability), [MAX_TAIL, 1 - MAX_TAIL]).tolist()
             if min(first, size - 1 - last) >= EMPTY_END * size:
                 continue
             new_size = max(fast_size(ROOM * (last - first)), size)
             shift = (first + last - new_size) // 2
-            axes[at] = Axis(low + shift * spacing, spacing, new_size)
+            axes[at] = Axis(low + shift * spacing, spacing, new_size, carrier)
             before, after = max(-shift, 0), max(shift + new_size - size, 0)
             widths = [(before, after) if other == at else (0, 0) for other in range(len(axes))]
             kept = np.arange(new_size) + shift + before
@@ -214,6 +217,9 @@ class SplitOperator:
         self._spend(1)
         if not self.time:
             log_psi = _on_grid(self._log_psi, [axis.points for axis in axes])
+            log_psi = log_psi - 1j * functools.reduce(
+                np.add.outer, [axis.carrier * axis.points for axis in axes]
+            )
             self._psi = np.exp(log_psi - log_psi.real.max())
         self._psi /= math.sqrt(float(np.sum(abs(self._psi) ** 2)))
 
@@ -225,7 +231,9 @@ class SplitOperator:
         if not math.isfinite(level):
             raise TooCostlyError
         limit = (
-            MAX_POTENTIAL_FACTOR * sum(axis.max_wavenumber**2 for axis in self.axes) / self._mass
+            MAX_POTENTIAL_FACTOR
+            * sum((axis.max_wavenumber + abs(axis.carrier)) ** 2 for axis in self.axes)
+            / self._mass
         )
 
         def bounded(found: Field) -> Field:

@@ -1,5 +1,6 @@
 """Wraps a potential that the user gives as a Python function."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -11,9 +12,6 @@ from joulepace.qtm.propagator import format_position
 # The step of a central difference, as a share of the packet's half extent. It is near the cube
 # root of a double's precision, where truncation and round-off are equal.
 DIFFERENCE_STEP = 1e-5
-# A barrier is sought at this many values of x, and of y.
-BARRIER_SAMPLES = 8192
-BARRIER_SAMPLES_ACROSS = 33
 
 
 class UserPotential:
@@ -33,6 +31,7 @@ class UserPotential:
             )
         self._function = function
         self._count = count
+        self._must_clip = False
         self._steps = DIFFERENCE_STEP * np.atleast_1d(half_extent)
 
     def __call__(self, x: Field) -> tuple[Field, Field]:
@@ -46,18 +45,20 @@ class UserPotential:
         """Return V at rows of any positions. It may be NaN or infinite where no particle goes.
 
         `reached` has rows of positions at which the function has worked. It gets arrays of the
-        particles' shape, and where it raises, the value at the edge of that region stands in.
+        particles' shape, and once it has raised, the value at the edge of that region stands in.
         """
-        values = []
-        for start in range(0, len(points), self._count):
-            batch = points[start : start + self._count]
-            padded = np.resize(batch, (self._count, points.shape[1]))
+        if not self._must_clip:
             try:
-                found = self._unchecked_values(padded)
+                return self._in_batches(points)
             except Exception:
-                found = self._unchecked_values(padded.clip(reached.min(0), reached.max(0)))
-            values.append(found[: len(batch)])
-        return np.concatenate(values)
+                self._must_clip = True
+        return self._in_batches(points.clip(reached.min(0), reached.max(0)))
+
+    def _in_batches(self, points: Field) -> Field:
+        batches = np.resize(
+            points, (math.ceil(len(points) / self._count), self._count, points.shape[1])
+        )
+        return np.concatenate([self._unchecked_values(batch) for batch in batches])[: len(points)]
 
     def _unchecked_values(self, points: Field) -> Field:
         with np.errstate(all="ignore"):
@@ -108,33 +109,3 @@ def _checked_array(name: str, returned: object, points: Field) -> Field:
         )
     # This makes a copy, since the function may fill the same array at its next call.
     return values.astype(np.float64)
-
-
-def find_barrier(potential_at: Callable[[Field], Field], reached: Field) -> float | None:
-    """Return the x of the highest peak of V in or near a region, which rows of positions span.
-
-    In the plane, the peak is sought along the floor of the valley: the lowest V over all y.
-    """
-    low, high = reached.min(0), reached.max(0)
-    # Points beyond the particles tell a peak at the region's edge from a slope.
-    margin = high[0] - low[0]
-    left, right = low[0] - margin, high[0] + margin
-    across = [
-        np.linspace(*ends, BARRIER_SAMPLES_ACROSS) for ends in zip(low[1:], high[1:], strict=True)
-    ]
-    for is_first in (True, False):
-        x = np.linspace(left, right, BARRIER_SAMPLES // (4 if across else 1))
-        grid = np.stack(np.meshgrid(x, *across, indexing="ij"), axis=-1)
-        floor = potential_at(grid.reshape(-1, len(low))).reshape(len(x), -1).min(axis=1)
-        floor = np.where(np.isfinite(floor), floor, np.inf)
-        # A peak has lower ground on both sides, which a wall or a step has not.
-        ground = np.maximum(np.minimum.accumulate(floor), np.minimum.accumulate(floor[::-1])[::-1])
-        is_peak = np.isfinite(floor) & (floor > ground + 1e-9 * abs(floor))
-        is_peak[1:-1] &= (floor[1:-1] >= floor[:-2]) & (floor[1:-1] >= floor[2:])
-        if not is_peak.any():
-            return None if is_first else float(left + right) / 2
-        tops = np.flatnonzero(is_peak & (floor == floor[is_peak].max()))
-        # Of equal peaks the first counts, and of a flat top its middle.
-        last = tops[0] + np.count_nonzero(tops - tops[0] == np.arange(len(tops))) - 1
-        left, right = x[tops[0] - 1], x[last + 1]
-    return float(left + right) / 2

@@ -37,6 +37,12 @@ def advance(start, stop, x):
     x[start:stop] += np.arange(start, stop)
 
 
+def read_only_refused(array):
+    """Fail as a Cython function does that only reads, but lacks `const`."""
+    if not array.flags.writeable:
+        raise ValueError("buffer source array is read-only")
+
+
 def fails_late(start, stop):
     if stop > 50:
         raise KeyError(max(start, 50))
@@ -104,6 +110,19 @@ def mistakes(pool):
         pool.loop(advance)(10, np.zeros(10))
     with pytest.warns(RuntimeWarning, match="different values of `x`"):
         pool.loop(forces)(10, np.full(10, float(comm.rank)))
+    with pytest.warns(RuntimeWarning, match="different values of `the map's items`"):
+        pool.map(str.upper, [f"file {comm.rank}"] * 4)
+    pool.loop(lambda a, b, rank: [rank] * (b - a))(4, comm.rank)
+    one = pool.loop(lambda a, b: [1] * (b - a))
+    other = pool.loop(lambda a, b: [2] * (b - a))
+    with pytest.raises(joulepace.InputError, match="another of that name"):
+        (other if comm.rank else one)(4)
+    moved = pool.shared(np.zeros(4))
+    with pytest.raises(ValueError, match="read-only"):
+        pool.loop(lambda a, b, v: advance(a, b, moved) or read_only_refused(v), schedule="static")(
+            4, np.zeros(4)
+        )
+    assert moved.tolist() == [0, 1, 2, 3]
     lost = np.zeros(10)
     with pytest.warns(RuntimeWarning, match="changes `lost`"):
         pool.loop(lambda a, b: lost[a:b].fill(1))(10)

@@ -61,8 +61,8 @@ def test_arrays_stand_for_pointers_and_results_are_reduced(pool):
         body = c_function(lambda *args, f=convert: f(-total(*args)), result, INDEX, INDEX, DOUBLES)
         assert pool.loop(body, reduce=operator.add)(1000, x) == -499500
         assert pool.loop(body, reduce=operator.add)(1000, x.ctypes.data_as(DOUBLES)) == -499500
-    with pytest.raises(joulepace.InputError, match="give the loop `reduce`"):
-        pool.loop(body)(1000, x)
+    with pytest.raises(joulepace.InputError, match=r"give the loop `reduce`; .* restype"):
+        pool.loop(body)
 
 
 @pytest.mark.parametrize(
@@ -102,6 +102,21 @@ def test_a_signature_with_other_types_is_called_through_ctypes(pool):
     body = c_function(lambda *given: seen.append(given), None, INDEX, INDEX, ctypes.c_char_p)
     pool.loop(body, schedule="static")(2, b"text")
     assert sorted(seen) == [(0, 1, b"text"), (1, 2, b"text")]
+    body = c_function(lambda a, b, x: sum(x[a:b]), ctypes.c_float, INDEX, INDEX, DOUBLES)
+    assert pool.loop(body, reduce=operator.add)(9, np.ones(9)) == 9
+
+
+def test_the_values_of_ctypes_are_taken_too(pool):
+    class Settings(ctypes.Structure):
+        _fields_ = (("scale", ctypes.c_int),)
+
+    def total(start, stop, settings, factor):
+        return (stop - start) * settings[0].scale * factor
+
+    body = c_function(
+        total, ctypes.c_double, INDEX, INDEX, ctypes.POINTER(Settings), ctypes.c_double
+    )
+    assert pool.loop(body, reduce=operator.add)(4, Settings(3), ctypes.c_double(0.5)) == 6
 
 
 def test_a_capsule_has_its_types_checked_and_needs_threads(pool):

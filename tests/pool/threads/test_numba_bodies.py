@@ -1,6 +1,7 @@
 """Numba functions as bodies, which threads enter without the interpreter."""
 
 import ctypes
+import functools
 import operator
 import sys
 import threading
@@ -12,6 +13,7 @@ import pytest
 import joulepace
 from joulepace.pool.scheduling.techniques import TECHNIQUES
 
+from support.processes import eventually
 from support.programs import run_program
 
 numba = pytest.importorskip("numba")
@@ -174,3 +176,21 @@ def test_a_body_from_numbas_cache_is_entered_directly_too(tmp_path):
     """
     assert run_program(tmp_path, main, kernels=kernels) == "[2. 2. 2.] 0 False\n"
     assert run_program(tmp_path, main, kernels=kernels) == "[2. 2. 2.] 1 False\n"
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::numba.NumbaPendingDeprecationWarning")
+def test_plain_lists_further_arguments_and_partials_are_entered_directly(pool):
+    @numba.njit
+    def fill(start, stop, out, *terms):
+        for i in range(start, stop):
+            out[i] = i + len(terms)
+
+    for terms in ((), (1, 2), (1, "a", 2.0)):
+        out = [0] * 4
+        pool.loop(fill, schedule="static")(4, out, *terms)
+        assert out == [index + len(terms) for index in range(4)]
+    flags, done = np.zeros(2, np.int64), np.zeros(3, np.uint8)
+    # This could not run while the body held the GIL.
+    threading.Timer(0.05, lambda: eventually(lambda: flags[0]) and flags.fill(1)).start()
+    pool.loop(functools.partial(wait_and_mark, done=done), schedule="static")(3, flags)
+    assert done.all()

@@ -3,9 +3,13 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePath
 from types import FunctionType, MethodType
 from typing import Any
+
+import numpy as np
 
 from joulepace.pool.checks.writes import listed
 from joulepace.pool.shipping.code_names import scan
@@ -13,6 +17,8 @@ from joulepace.worker.bodies.blocks import BlockBody
 from joulepace.worker.bodies.items import apply_to_items
 from joulepace.worker.payloads.pickled import array_fingerprint
 from joulepace.worker.state.audit import GLOBAL_GENERATORS, Record, named_arguments
+
+_PLAIN = (str, bytes, int, float, np.generic, PurePath)
 
 
 class LocalAudit:
@@ -73,8 +79,12 @@ class ThreadAudit(LocalAudit):
         """Return what there is to say after a call of `n` iterations."""
         written, drawn = self.changes()
         shapes = self._before.shapes
-        # An array with a row for each index is output, as is all that a body without rows writes.
-        scratch = [name for name in written if name in shapes and n not in shapes[name]]
+        # An array with about n rows is output, as is all that a body without rows writes.
+        scratch = [
+            name
+            for name in written
+            if name in shapes and not any(n <= size <= 2 * n for size in shapes[name])
+        ]
         found = []
         if scratch and rows is not None:
             found.append(
@@ -103,12 +113,21 @@ class RankAudit(LocalAudit):
         self._values = self._before.values() | {
             f"shared array {key + 1}": array_fingerprint(content) for key, content in shared.items()
         }
+        if body is apply_to_items:
+            # Other objects would show their addresses.
+            plain = [part for item in args[-1].items for part in item if isinstance(part, _PLAIN)]
+            self._values["the map's items"] = zlib.crc32(ascii(plain).encode())
 
-    def findings(self) -> dict[str, Any]:
+    def findings(self, own_ranks: Iterable[int]) -> dict[str, Any]:
         """Return, as plain data, the values before the call, and what the call has changed."""
         written, drawn = self.changes()
         values = {name: repr(value) for name, value in self._values.items()}
-        return {"values": values, "written": written, "drawn": drawn}
+        return {
+            "ranks": list(map(repr, own_ranks)),
+            "values": values,
+            "written": written,
+            "drawn": drawn,
+        }
 
 
 def rank_warnings(findings: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -122,6 +141,12 @@ def rank_warnings(findings: Sequence[Mapping[str, Any]]) -> list[str]:
         for own in findings
         for name, value in own["values"].items()
         if first.get(name, value) != value
+    }
+    # A program that passes each rank its own number knows what it is doing.
+    differing = {
+        name
+        for name in differing
+        if any(own["values"].get(name) not in own["ranks"] for own in findings)
     }
     found = []
     if differing - written:

@@ -34,6 +34,7 @@ class Ranks(WorkerSet):
         )
         self.comm = comm.Dup()
         self.rank: int = comm.rank
+        self.own_numbers = comm.rank, mpi.COMM_WORLD.rank
         self.link = MpiLink(self.comm, TO_WORKER if self.rank else FROM_WORKER)
         self._max = mpi.MAX
         self._in_place = mpi.IN_PLACE
@@ -41,11 +42,11 @@ class Ranks(WorkerSet):
         for rank in range(1, comm.size):
             self._add_worker(Worker(rank, f"rank {rank}"))
 
-    def meet(self, call: str) -> None:
+    def meet(self, call: str, code: bytes) -> None:
         """Wait until all ranks have begun a call, and raise on all unless it is the same one."""
         if self._why_broken:
             raise WorkerError(self._why_broken)
-        request, extremes = self._offer(zlib.crc32(call.encode()))
+        request, extremes = self._offer(zlib.crc32(call.encode() + code))
         self.mark_busy()
         await_request(request)
         highest, negated_lowest = extremes.tolist()
@@ -56,11 +57,12 @@ class Ranks(WorkerSet):
             )
             raise WorkerError(self._why_broken)
         if highest != -negated_lowest:
-            calls = allgather_data(self.comm, call)
+            calls = allgather_data(self.comm, (call, code))
             self.mark_idle()
             other = next(rank for rank, each in enumerate(calls) if each != calls[0])
+            another = calls[other][0] if calls[other][0] != calls[0][0] else "another of that name"
             raise InputError(
-                f"rank 0 calls {calls[0]}, and rank {other} calls {calls[other]}; every rank must "
+                f"rank 0 calls {calls[0][0]}, and rank {other} calls {another}; every rank must "
                 "call the same loops in the same order, with the same n"
             )
 

@@ -21,7 +21,7 @@ from joulepace.pool.spmd.ranks import Ranks
 from joulepace.pool.spmd.shared_arrays import SharedArrays, Writes
 from joulepace.worker.blas_threads import MIN_BLAS_LIMIT_S, limit_blas_threads
 from joulepace.worker.bodies._results import all_read_only, join_rows
-from joulepace.worker.bodies.items import ItemSlice
+from joulepace.worker.bodies.items import ItemSlice, apply_to_items
 from joulepace.worker.links.mpi import allgather_data
 from joulepace.worker.payloads import _fast, remote_errors, safe
 
@@ -41,6 +41,13 @@ class _Share(NamedTuple):
     audit: dict[str, Any]
     # Rank 0 adds the technique, the number of chunks and the imbalance.
     summary: Sequence[Any]
+
+
+def _code_of(body: Any, args: tuple[Any, ...]) -> bytes:
+    """Return what tells two functions of one name apart, and is the same on every rank."""
+    function = args[0] if body is apply_to_items else getattr(body, "body", body)
+    code = getattr(function, "__code__", None)
+    return b"%d %s" % (code.co_firstlineno, code.co_code) if code else b""
 
 
 class SpmdRunner(CallRunner):
@@ -64,6 +71,8 @@ class SpmdRunner(CallRunner):
         self._allows_pickle = allows_pickle
         self._packer = _fast.FastPacker()
         self._is_unlocked = False
+        # Whether any rank has written to a shared array in the last call.
+        self._has_written = False
         self._calls = 0
         self._last_call_s = math.inf
         self._warned: set[str] = set()
@@ -76,7 +85,8 @@ class SpmdRunner(CallRunner):
             return run(n, args if self._is_unlocked else all_read_only(args), layout, report)
         except (TypeError, ValueError) as error:
             body = self.body if layout is None else self.body.body  # type: ignore[attr-defined]
-            if self._is_unlocked or not should_unlock(error, body, args, False):
+            is_repeatable = not (self._is_unlocked or self._has_written)
+            if not (is_repeatable and should_unlock(error, body, args, not has_workers)):
                 raise
         self._is_unlocked = True
         return run(n, args, layout, report)
@@ -85,7 +95,7 @@ class SpmdRunner(CallRunner):
         return CallRunner.run(self, n, args, layout, False, report)
 
     def _run_together(self, n: int, args: tuple[Any, ...], layout: Layout, report: Report) -> Any:
-        self._ranks.meet(f"{self._name}({layout[0] if layout else n})")
+        self._ranks.meet(f"{self._name}({layout[0] if layout else n})", _code_of(self.body, args))
         self.started_s = time.monotonic()
         for observer in self.observers:
             observer.on_call_began(self.started_s)
@@ -105,6 +115,7 @@ class SpmdRunner(CallRunner):
         own = self._pack(rows, layout, snapshot, audit, dispatcher)
         shares = [_Share(*share) for share in allgather_data(self._ranks.comm, own)]
         self._ranks.mark_idle()
+        self._has_written = any(share.writes for share in shares)
         self._shared.apply([writes for share in shares for writes in share.writes])
         result = self._join(shares, rows)
         call = self._record(
@@ -177,7 +188,7 @@ class SpmdRunner(CallRunner):
             dispatcher.imbalance() if dispatcher else 0.0,
         )
         writes = self._shared.writes_since(snapshot)
-        findings = audit.findings() if audit else {}
+        findings = audit.findings(self._ranks.own_numbers) if audit else {}
         return _Share(starts, is_fast, frames, rows.error is not None, writes, findings, summary)
 
     def _join(self, shares: list[_Share], rows: chunks.OwnRows) -> Any:

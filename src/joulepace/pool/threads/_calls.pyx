@@ -49,7 +49,14 @@ cdef extern from *:
 cdef extern from *:
     """
     static void raise_pending_error(void) {}
+    #if PY_VERSION_HEX >= 0x030C0000
+    #define has_pending_error() (PyGILState_GetThisThreadState()->current_exception != NULL)
+    #else
+    #define has_pending_error() (PyGILState_GetThisThreadState()->curexc_type != NULL)
+    #endif
     """
+    # This needs no GIL, since only this thread sets its own exception.
+    bint has_pending_error() nogil
     # Cython itself looks for an exception after each call of this.
     void raise_pending_error() except *
 
@@ -63,6 +70,7 @@ cdef enum:
     VOID, INTEGER, DOUBLE, FLOAT, POINTER
 
 cdef object ndarray = np.ndarray, keywords_type = Keywords, by_start = operator.itemgetter(0)
+cdef object ctypes_scalar = ctypes._SimpleCData
 cdef bint has_errstate_per_thread = np.__version__.startswith("1.")
 
 
@@ -204,10 +212,19 @@ cdef class NativeCall(BodyCall):
             log.capacity = 2 * log.capacity + 8 * self._entry_bytes
         cdef char* entry = log.entries + log.size
         cdef bint succeeded = self.enter(start, stop, entry + VALUE_OFFSET)
+        if not succeeded:
+            self._take_python_error(start, stop)
         if self._has_values or not succeeded:
             (<ValueHeader*>entry)[0] = [start, stop, not succeeded]
             log.size += self._entry_bytes
         return succeeded
+
+    cdef void _take_python_error(self, long long start, long long stop) noexcept with gil:
+        """Keep an exception that Cython, or Numba in object mode, has left in this thread."""
+        try:
+            raise_pending_error()
+        except BaseException as error:
+            self.errors.append(note_range(error, start, stop))
 
     cdef list _take_values(self, ValueHeader** first_failure):
         """Empty the logs. Return the start, the stop and the result of each range, in order."""
@@ -261,6 +278,7 @@ cdef inline bint is_like_last(const CParameter* last, const ArrayFields* array) 
 @cython.final
 cdef class CFunction:
     cdef readonly object __name__
+    cdef readonly bint has_result
     cdef object _signature
     cdef void* _address
     cdef CParameter _parameters[MAX_PARAMETERS]
@@ -275,6 +293,7 @@ cdef class CFunction:
         self.__name__ = signature.name
         self._address = <void*><size_t>signature.address
         self._count = len(signature.parameters)
+        self.has_result = signature.result.kind != VOID
         self._dtypes = [None] * self._count
         self._result_kind, self._result_bytes = signature.result.kind, signature.result.size
         for index, parameter in enumerate(signature.parameters):
@@ -290,6 +309,7 @@ cdef class CFunction:
         cdef long long first = start, last = stop
         with nogil:
             self.enter(frame, first, last, &value)
+        raise_pending_error()
         PyErr_CheckSignals()
         return self.box(&value)
 
@@ -323,6 +343,8 @@ cdef class CFunction:
             (<char**>target)[0] = array.data
             return
         try:
+            if parameter.kind != POINTER and PyObject_TypeCheck(value, <PyTypeObject*>ctypes_scalar):
+                value = value.value
             if parameter.kind == POINTER:
                 (<size_t*>target)[0] = c_signature.address_of(value)
             elif parameter.kind == DOUBLE:
@@ -375,7 +397,7 @@ cdef class CCall(NativeCall):
             args = args[1:]
         self._function.fill(&frame, team.chunker.n if layout is None else layout[0], args)
         self._frame = frame
-        self._prepare(layout, self._function._result_kind != VOID, sizeof(int64_t))
+        self._prepare(layout, self._function.has_result, sizeof(int64_t))
         self._args = args
         try:
             team.run(self)
@@ -388,7 +410,7 @@ cdef class CCall(NativeCall):
 
     cdef bint enter(self, long long start, long long stop, void* value) noexcept nogil:
         self._function.enter(self._frame, start, stop, value)
-        return True
+        return not has_pending_error()
 
     cdef box(self, void* value):
         return self._function.box(value)
@@ -403,7 +425,10 @@ ctypedef object (*Boxer)(void* value)
 cdef class NumbaCall(NativeCall):
     """Has Numba unpack the arguments, and runs the team from within that, in `on_unpacked`."""
 
-    cdef object _body, _driver, _address, _binder
+    cdef object _body, _driver, _address
+    # This is the compiled driver for calls with so many arguments, and no keywords or defaults.
+    cdef object _plain_driver
+    cdef Py_ssize_t _plain_count
     cdef BodyCall _fallback
     cdef Entry _entry
     cdef Boxer _boxer
@@ -421,16 +446,12 @@ cdef class NumbaCall(NativeCall):
     cdef execute(self, Team team, tuple args, layout):
         if self._driver is None:
             body = self._body if layout is None else self._body.body
-            self._driver = numba_entry.driver_for(body, <size_t>on_unpacked)
-            self._binder = numba_entry.Binder(body)
+            self._driver = numba_entry.Driver(body, <size_t>on_unpacked)
         if self._fallback is not None:
             return self._fallback.execute(team, args, layout)
-        positional = args if layout is None else args[1:]
         self._team, self._layout = team, layout
         try:
-            if len(positional) != self._binder.count or (args and type(args[-1]) is keywords_type):
-                positional = self._binder.bind(positional)
-            self._driver(self._address, *positional)
+            self._drive(args if layout is None else args[1:])
         except Exception as error:
             if self._note is not None:
                 error.add_note(self._note)
@@ -442,6 +463,7 @@ cdef class NumbaCall(NativeCall):
             fallback = interpreted_call(self._body, self._slots)
             rows = fallback.execute(team, args, layout)
             self._fallback = fallback
+            self.why_interpreted = str(error).partition("\n")[0]
             return rows
         finally:
             values, interruption = self._values, self._error
@@ -449,6 +471,17 @@ cdef class NumbaCall(NativeCall):
         if interruption is not None:
             raise interruption
         return self._joined(values, team.chunker.n)
+
+    cdef _drive(self, tuple args):
+        keywords = {}
+        if args and type(args[-1]) is keywords_type:
+            args, keywords = args[:-1], args[-1]
+        elif len(args) == self._plain_count and self._plain_driver is not None:
+            return self._plain_driver(self._address, *args)
+        driver, further = self._driver.plan(len(args), keywords)
+        if not further:
+            self._plain_driver, self._plain_count = driver, len(args)
+        driver(self._address, *args, *[keywords.get(name, default) for name, default in further])
 
     cdef void* run_team(
         self, Entry entry, Boxer boxer, void* unpacked, size_t value_bytes
@@ -475,17 +508,7 @@ cdef class NumbaCall(NativeCall):
             return NULL
 
     cdef bint enter(self, long long start, long long stop, void* value) noexcept nogil:
-        if self._entry(self._unpacked, start, stop, value):
-            return True
-        self._take_python_error(start, stop)
-        return False
-
-    cdef void _take_python_error(self, long long start, long long stop) noexcept with gil:
-        """Keep an exception that a block in object mode has left in this thread."""
-        try:
-            raise_pending_error()
-        except BaseException as error:
-            self.errors.append(note_range(error, start, stop))
+        return self._entry(self._unpacked, start, stop, value)
 
     cdef box(self, void* value):
         return self._boxer(value)

@@ -64,6 +64,12 @@ cdef class ThreadRunner(CallRunner):
         if team.started_s - self.started_s > MAX_ENTRY_S:
             self.started_s = team.started_s
         call = self.record(team, n, monotonic_s(), team.away_s)
+        if self._call.why_interpreted is not None:
+            self.warnings.append(
+                f"threads cannot enter this Numba function directly ({self._call.why_interpreted}), "
+                "so it runs in parallel only if it has nogil=True"
+            )
+            self._call.why_interpreted = None
         if audit is not None:
             self._is_audited = True
             user_n = n if layout is None else layout[0]

@@ -51,6 +51,8 @@ cdef class BodyCall:
     # Each of these has the start of a range, and the exception that it has raised.
     cdef list errors
     cdef bint uses_interpreter, may_be_abandoned
+    # This is set once, if compiled code has turned out to need the interpreter.
+    cdef object why_interpreted
 
     cdef execute(self, Team team, tuple args, layout)
     cdef bint run(self, Py_ssize_t slot, long long start, long long stop) noexcept nogil

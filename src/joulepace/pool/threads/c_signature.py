@@ -145,15 +145,36 @@ def read_signature(body: Any) -> CSignature | None:
         return None
 
 
+def taking_arrays(body: Any) -> Any:
+    """Let a function that ctypes has to call take arrays for pointers. Leave any other alone."""
+    if not hasattr(type(body), "_flags_") or not getattr(body, "argtypes", None):
+        return body
+
+    def converted(argument: Any, ctype: Any) -> Any:
+        if not (isinstance(argument, np.ndarray) and issubclass(ctype, ctypes._Pointer)):
+            return argument
+        if argument.dtype != np.dtype(ctype._type_) or not argument.flags.c_contiguous:
+            raise InputError(f"the C function takes a contiguous array of {np.dtype(ctype._type_)}")
+        return argument.ctypes.data_as(ctype)
+
+    def call(*args: Any) -> Any:
+        return body(*map(converted, args, body.argtypes), *args[len(body.argtypes) :])
+
+    call.__name__ = getattr(body, "__name__", "loop")
+    return call
+
+
 def is_capsule(body: object) -> bool:
     """Tell whether a body is a bare pointer to a function, which Python cannot call."""
     return type(body).__name__ in ("PyCapsule", "LowLevelCallable")
 
 
 def address_of(pointer: Any) -> int:
-    """Return the address in a pointer, an array or a reference of ctypes. None is NULL."""
+    """Return the address in a pointer of ctypes, or that of an array or a structure."""
     if isinstance(pointer, int | str | bytes):
         raise TypeError
+    if isinstance(pointer, ctypes.Structure):
+        return ctypes.addressof(pointer)
     return ctypes.cast(pointer, ctypes.c_void_p).value or 0
 
 

@@ -11,15 +11,22 @@ Numba is imported only once a program has given us one of its functions.
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 from joulepace.common.errors import InputError
-from joulepace.worker.payloads._fast import Keywords
+
+
+def without_keywords(body: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the function inside a `partial` that fixes only keywords, and those keywords."""
+    if type(body) is functools.partial and not body.args:
+        return body.func, body.keywords
+    return body, {}
 
 
 def is_nopython(body: Any) -> bool:
     """Tell whether a body is compiled by Numba, and needs no interpreter."""
+    body, _ = without_keywords(body)
     if type(body).__name__ != "CPUDispatcher":
         return False
     if body.targetoptions.get("parallel"):
@@ -30,32 +37,42 @@ def is_nopython(body: Any) -> bool:
     return bool(body.targetoptions.get("nopython", True)) and not body.targetoptions.get("forceobj")
 
 
-class Binder:
-    """Puts a call's keywords and a body's defaults in their places, for a driver takes neither."""
+class Driver:
+    """Hands a call's arguments to the callback, `on_unpacked`, as Numba has unpacked them."""
 
-    def __init__(self, body: Any) -> None:
-        self._signature = inspect.signature(body.py_func)
-        # So many arguments follow start and stop.
-        self.count = len(self._signature.parameters) - 2
-        # For each way to call, this has the name of each further argument, and its default.
-        self._orders: dict[tuple[Any, ...], list[tuple[str, Any]]] = {}
+    def __init__(self, body: Any, callback_address: int) -> None:
+        self._body, self._keywords = without_keywords(body)
+        self._callback_address = callback_address
+        self._signature = inspect.signature(self._body.py_func)
+        self._plans: dict[tuple[Any, ...], tuple[Any, list[tuple[str, Any]]]] = {}
 
-    def bind(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Return all arguments in order, or raise `TypeError` as a call of the body would."""
-        keywords: Any = {}
-        if args and type(args[-1]) is Keywords:
-            args, keywords = args[:-1], args[-1]
-        key = (len(args), *keywords)
-        if key not in self._orders:
-            self._signature.bind(0, 0, *args, **keywords)
-            further = list(self._signature.parameters.values())[2 + len(args) :]
-            self._orders[key] = [(parameter.name, parameter.default) for parameter in further]
-        return (*args, *(keywords.get(name, default) for name, default in self._orders[key]))
+    def plan(self, count: int, keywords: Iterable[str]) -> tuple[Any, list[tuple[str, Any]]]:
+        """Return `driver(call, *args)` for a way to call, which takes no keywords or defaults.
+
+        With it come the name and the default of each argument after the first `count`. Raises
+        `TypeError` if a call of the body would.
+        """
+        key = (count, *keywords)
+        if key not in self._plans:
+            self._signature.bind(*range(2 + count), **dict.fromkeys([*keywords, *self._keywords]))
+            named = [
+                each
+                for each in self._signature.parameters.values()
+                if each.kind != each.VAR_POSITIONAL
+            ]
+            further = [
+                (each.name, self._keywords.get(each.name, each.default))
+                for each in named[2 + count :]
+            ]
+            self._plans[key] = (
+                _compile(self._body, self._callback_address, count + len(further)),
+                further,
+            )
+        return self._plans[key]
 
 
 @functools.lru_cache(256)
-def driver_for(body: Any, callback_address: int) -> Callable[..., None]:
-    """Return `driver(call, *args)`. The callback is `on_unpacked`, which gets `call` first."""
+def _compile(body: Any, callback_address: int, count: int) -> Any:
     import numba
     from numba.extending import intrinsic
 
@@ -70,13 +87,13 @@ def driver_for(body: Any, callback_address: int) -> Callable[..., None]:
 
         return numba.none(call, args), generate
 
-    hand_over: Any = intrinsic(type_hand_over)
-
-    def driver(call: int, *args: Any) -> None:
-        hand_over(call, args)
-
-    compiled_driver: Callable[..., None] = numba.njit(driver, no_cfunc_wrapper=True)
-    return compiled_driver
+    # Each argument has a name, since Numba would not copy a list's changes back out of `*args`.
+    names = "".join(f"argument_{index}, " for index in range(count))
+    driver = eval(
+        f"lambda call, {names}: hand_over(call, ({names}))",
+        {"hand_over": intrinsic(type_hand_over)},
+    )
+    return numba.njit(driver, no_cfunc_wrapper=True)
 
 
 class _HandOver:
@@ -134,6 +151,11 @@ class _HandOver:
         given = [start, stop, *cgutils.unpack_tuple(builder, args, len(self._args_type))]
         given_types = types.int64, types.int64, *self._args_type
         wanted_types = compiled.signature.args
+        if isinstance(wanted_types[-1], types.StarArgTuple | types.StarArgUniTuple):
+            named = len(wanted_types) - 1
+            rest_type = types.Tuple(given_types[named:])
+            given[named:] = [context.make_tuple(builder, rest_type, given[named:])]
+            given_types = (*given_types[:named], rest_type)
         casts = zip(given, given_types, wanted_types, strict=True)
         # The body is called by its address, since linking it in would compile it once more.
         body = self._function_at(

@@ -73,13 +73,13 @@ class Record:
         }
 
     def values(self) -> dict[str, object]:
-        """Return each array's fingerprint and each float, which other processes can compare."""
-        floats = {
+        """Return each array's fingerprint, number and text, which other processes can compare."""
+        scalars = {
             name.removesuffix(" ="): mark
             for name, mark in self._marks.items()
-            if type(mark) is float
+            if name.endswith(" =") and type(mark) in (int, float, str)
         }
-        return floats | {name: self._marks[name] for name in self.shapes}
+        return scalars | {name: self._marks[name] for name in self.shapes}
 
     def _add_variable(self, name: str, value: Any, depth: int) -> None:
         """Record which object a name stands for, and that object."""
