@@ -240,7 +240,7 @@ def qtm() -> None:
             pools = {"serial": None, "2 threads": threads, "2 processes": processes}
             samplers = {name: partial(qtm_step_s, pool, *size) for name, pool in pools.items()}
             samplers["a flawless split"] = flawless_split(processes, samplers["serial"])
-            show(f"A QTM step, {title}", interleaved(samplers, 9), "2 threads")
+            show(f"A QTM step, {title}", interleaved(samplers), "2 threads")
 
 
 PARTS = (

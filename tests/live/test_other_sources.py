@@ -29,10 +29,10 @@ def answers(call):
         return call()
 
 
-def service(source):
+def service(source, target_ms=500):
     """Return a service whose policy goes by latency alone, as the mock's load is this machine's."""
-    keys = 'name = "blog"\ntarget_ms = 500\ninterval_s = 0.5\nnodes = ["a"]\npolicy = "pegasus"'
-    return f"[[service]]\n{keys}\n{source}"
+    keys = 'name = "blog"\ninterval_s = 0.5\nnodes = ["a"]\npolicy = "pegasus"'
+    return f"[[service]]\n{keys}\ntarget_ms = {target_ms}\n{source}"
 
 
 @pytest.fixture
@@ -153,7 +153,8 @@ def test_prometheus(launcher, site):
             source(**changes).poll()
 
     queries = f"url = '{url}'\nlatency_s = '{LATENCY}'\nrequests_per_s = '{RATE}'\nlag_s = 0.3"
-    launcher.controller(service(f"[service.prometheus]\n{queries}"))
+    # The latency is the highest so far, which one stall of this machine raises for good.
+    launcher.controller(service(f"[service.prometheus]\n{queries}", target_ms=20_000))
     launcher.agent("a")
     launcher.service(lambda blog: blog.requests and (blog.freq_khz or 2e6) < 2e6)
     process.kill()

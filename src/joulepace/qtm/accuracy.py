@@ -50,7 +50,7 @@ class AccuracyCheck:
 
     def keep(self, state: ParticleState) -> None:
         """Keep the positions after a step."""
-        self._snapshots[state.steps] = np.ascontiguousarray(state.x[:: self._stride])
+        self._snapshots[state.steps] = state.x[:: self._stride].copy()
 
     def judge(
         self, final: ParticleState, potential_at: PointFunction, barrier_x: float | None

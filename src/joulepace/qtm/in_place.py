@@ -3,6 +3,7 @@
 They do the same arithmetic as the loops that return rows, and so give the same bits.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +44,10 @@ class _InPlaceSpace(Space):
         self._failures = np.zeros(2, np.int32)
         self._quantum = np.empty((shape[0], 2))
         self._v, self._s = np.empty(shape), np.empty(shape[0])
+        # A run keeps two states while it makes the next. Arrays that stay in one place also stay in
+        # the caches of the cores that work on them.
+        shapes = shape, shape, shape[0], shape[0], shape[0], shape
+        self._outputs = itertools.cycle([tuple(map(np.empty, shapes)) for _ in range(3)])
 
     def _make_loops(
         self, pool: joulepace.Pool, schedule: str, bodies: dict[str, Any]
@@ -78,10 +83,9 @@ class _InPlaceSpace(Space):
         return self._v, self._s, self._quantum
 
     def drift(self, state: ParticleState, v: Field, s: Field, quantum: Field) -> Drifted:
-        x, empty = state.x, np.empty
-        count, shape = len(x), x.shape
-        new_x, new_v, new_c, new_s = empty(shape), empty(shape), empty(count), empty(count)
-        potential, slope = empty(count), empty(shape)
+        """Do as `Space.drift` does. The third call from now overwrites what it returns."""
+        x, count = state.x, len(s)
+        new_x, new_v, new_c, new_s, potential, slope = next(self._outputs)
         # fmt: off
         self.loops[2](
             count, self._sizes, self._constants, self._table, self._share, self._xv, x, v, state.c,

@@ -20,7 +20,7 @@ FILTER_STRENGTH = 50.0
 class ParticleState(NamedTuple):
     """This is the state of all particles after a number of steps.
 
-    Each step makes a new one, so whatever interrupts a run finds a consistent state.
+    A step leaves the last two unchanged, so whatever interrupts a run finds a consistent state.
     """
 
     steps: int

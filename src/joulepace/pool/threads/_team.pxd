@@ -27,8 +27,9 @@ cdef struct Slot:
     # The caller writes these to start the thread, which looks at nothing else while it waits.
     uint32_t state, sleeps
     Tile first_chunk
-    long long rank
+    int rank, pieces
     double started_s
+    void* call
     char before_log[LINE_PAIR_BYTES]
     # The thread writes these.
     long long logged, iterations

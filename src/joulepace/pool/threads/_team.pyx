@@ -45,6 +45,7 @@ cdef extern from "<semaphore.h>" nogil:
 
 cdef extern from "Python.h":
     int PyThreadState_SetAsyncExc(unsigned long, PyObject*)
+    void __builtin_prefetch(const void*) nogil
 
 cdef enum:
     IDLE, POSTED, RUNNING
@@ -77,6 +78,12 @@ cdef inline void acquire(pthread_mutex_t* lock) noexcept nogil:
             return
         relax()
     pthread_mutex_lock(lock)
+
+
+cdef inline void prefetch(const void* start, size_t size) noexcept nogil:
+    cdef size_t line
+    for line in range(size // 64):
+        __builtin_prefetch(<const char*>start + 64 * line)
 
 
 cdef inline void wake(Slot* slot) noexcept nogil:
@@ -282,6 +289,8 @@ cdef class Team(FinishedChunks):
         for rank in range(self._rank_count):
             slot = self._slots + self._slot_of_rank[rank]
             slot.rank = rank
+            slot.pieces = min(self.chunker.sizer.pieces, MAX_PIECES)
+            slot.call = <void*>self._call
             if self.chunker.remaining:
                 slot.first_chunk = self.chunker.take(rank)
                 if not slot.first_chunk.length:
@@ -315,14 +324,15 @@ cdef class Team(FinishedChunks):
         cdef LoggedChunk logged
         cdef double began_s, piece_began_s, free_since_s = slot.started_s
         cdef double cpu_s = thread_cpu_s() if self.counts_cpu_time else 0
-        cdef long long piece, wanted_pieces = min(self.chunker.sizer.pieces, MAX_PIECES)
+        cdef long long piece
         if index == self.size:
             free_since_s = self.started_s
         else:
             clear_log(slot)
         while chunk.length:
             began_s = now_s
-            timed.pieces = self.chunker.piece_count(chunk.length, wanted_pieces)
+            if slot.pieces > 1:
+                timed.pieces = self.chunker.piece_count(chunk.length, slot.pieces)
             timed.overhead_s = began_s - free_since_s
             bounds[0] = chunk.start
             for piece in range(timed.pieces):
@@ -395,6 +405,9 @@ cdef class Team(FinishedChunks):
         """Wait for a first chunk and claim it, or return False when the team is closed."""
         while not self.is_closed:
             if spin_until(&slot.state, POSTED, self._spin_s):
+                # The caller has just written to these. Fetched together, they cost one delay.
+                prefetch(<void*>self, sizeof(Shared) + 2 * LINE_PAIR_BYTES)
+                prefetch(slot.call, 4 * LINE_PAIR_BYTES)
                 if compare_and_swap(&slot.state, POSTED, RUNNING):
                     return True
                 continue
