@@ -14,6 +14,7 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -202,8 +203,24 @@ def simulate(
     return statistics.mean(seconds[LEARNING_CALLS:])
 
 
+def relay_or_not() -> None:
+    """Compare the workers of one agent, which share a relay, with as many agents of one worker."""
+    print("\n| Workers | Argument, kB | A call through a relay, over one without |\n|---|---|---|")
+    for width in (2, 8):
+        with lent_pool(1, width) as (relayed, _), lent_pool(width, 1) as (direct, _):
+            for argument in (ARGUMENT, np.zeros(50_000)):
+                calls = [
+                    partial(pool.loop(empty, schedule="static"), 1000, argument)
+                    for pool in (relayed, direct)
+                ]
+                rounds = [[timeit.timeit(call, number=50) for call in calls] for _ in range(11)]
+                ratio = statistics.median(through / without for through, without in rounds)
+                print(f"| {width} | {argument.nbytes // 1000} | {ratio:.2f} |", flush=True)
+
+
 def main() -> None:
-    print("| Chunks a second | Served on two cores | The dispatcher's own limit |\n|---|---|---|")
+    relay_or_not()
+    print("\n| Chunks a second | On two cores | The dispatcher's own limit |\n|---|---|---|")
     with joulepace.Pool(2, isolate=True) as pool:
         measure_one_level("`Pool`", pool, [])
     with lent_pool(4, 1) as (pool, agents):

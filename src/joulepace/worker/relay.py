@@ -174,7 +174,8 @@ def serve_as_relay(config: RelayConfig, agent_fd: int) -> None:
     """Relay for the pool that the configuration names."""
     # Each worker, and each large payload that is kept, takes a descriptor.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     link = WorkerSocket(config.endpoint, config.identity, config.timeouts)
     with contextlib.closing(link):
         Relay(link, socket.socket(fileno=agent_fd)).run()
