@@ -63,12 +63,15 @@ class ParkingExecutor:
         self._parker = Parker(self._settings, config.nodes, config.interval_s, self._stored_phases)
         self._nodes = {*config.nodes, *self._stored_phases}
         timeout_s = dead_after_s(config.interval_s)
-        self._servers = Servers(config.haproxy.socket, config.haproxy.backend, timeout_s)
+        self._backend = config.haproxy.backend
+        self._servers = Servers(config.haproxy.socket, self._backend, timeout_s)
         self._problems: dict[str, str | None] = {}
         # The power commands that are still running.
         self._programs: list[tuple[Command, subprocess.Popen[bytes]]] = []
         self._commands: deque[Command] = deque()
         self._states: dict[str, ServerState] | None = None
+        # The nodes that have been out of service since our first look, with no record of why.
+        self._unexplained: set[str] | None = None
         # The nodes whose drain was not sent, and which the parker must therefore forget.
         self._cancelled_drains: deque[str] = deque()
         # Whether HAProxy may yet carry out a command that it has not answered.
@@ -81,6 +84,22 @@ class ParkingExecutor:
         # The copy is needed because the other thread may add to the dictionary.
         problems = list(self._problems.values())
         return next((problem for problem in problems if problem), None)
+
+    @property
+    def unexplained_problem(self) -> str | None:
+        """Return a warning of the nodes that a run whose state file is lost may have parked.
+
+        They are not put back, since the operator may as well have taken them out.
+        """
+        if not self._unexplained:
+            return None
+        nodes = sorted(self._unexplained)
+        command = f"set server {self._backend}/{self._server_of(nodes[0])} state ready"
+        return (
+            f"out of service since before this start, and not on record as parked: "
+            f"{', '.join(nodes)}; unless you took such a node out, switch it on and tell HAProxy "
+            f"`{command}`"
+        )
 
     @property
     def phases(self) -> Mapping[str, Phase]:
@@ -116,6 +135,7 @@ class ParkingExecutor:
         if self._states is None:
             return
         self._forget_cancelled_drains()
+        self._track_unexplained(self._states)
         commands = self._parker.on_sample(policy, self._states, powers_w, now_s)
         if not self._save(self.phases):
             # Without a record of it, a crash would leave the node out for good.
@@ -140,6 +160,11 @@ class ParkingExecutor:
     def _forget_cancelled_drains(self) -> None:
         while self._cancelled_drains:
             self._parker.forget(self._cancelled_drains.pop())
+
+    def _track_unexplained(self, states: Mapping[str, ServerState]) -> None:
+        if self._unexplained is None:
+            self._unexplained = self._nodes - set(self.phases) if self._settings.enabled else set()
+        self._unexplained &= {node for node, state in states.items() if state.admin != "ready"}
 
     def _put_back(self) -> None:
         if wait_s := min(self._parker.shutdown_left_s(time.monotonic()), MAX_SHUTDOWN_WAIT_S):

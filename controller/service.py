@@ -172,6 +172,7 @@ class Service:
             powers_w = {node.name: node.report.power_w for node in self.nodes if node.report}
             self._parking.on_sample(trusted, powers_w, now_s)
             self._problems.set("parking", self._parking.problem)
+            self._problems.set("the balancer", self._parking.unexplained_problem)
 
     def request_for(self, node: Node) -> NodeRequest:
         """Return what the service asks of one of its nodes."""
@@ -341,8 +342,9 @@ class Service:
             self._history.record(interval, self._supervisor.assignment, cycle.policy, unix_s, basis)
             self._problems.clear("the store")
         except StoreError as error:
-            # A full disk is no reason to stop governing. What was learned is saved next time.
-            self._problems.set("the store", f"intervals are not being saved: {error}")
+            # A full disk is no reason to stop governing. All this is saved with a later interval.
+            fate = "the oldest are lost" if self._store.is_losing_intervals else "wait in memory"
+            self._problems.set("the store", f"intervals are not being saved, and {fate}: {error}")
 
     def _why_released(self) -> str:
         arm, block = self._supervisor.assignment

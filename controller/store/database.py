@@ -1,8 +1,11 @@
 """Reads and writes the running controller's records in its state file."""
 
 import contextlib
+import itertools
 import json
+import logging
 import sqlite3
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,8 +28,14 @@ from joulepace.controller.store.records import (
 from joulepace.controller.store.schema import LOOP_SETTING
 from joulepace.learning.profiles import LoopProfile
 
+log = logging.getLogger(__name__)
+
 # At most this many intervals are deleted at a time, which takes milliseconds.
 PRUNE_BATCH_ROWS = 5000
+# While the file cannot be written, the newest intervals wait in memory, in about 12 MB at most.
+MAX_WAITING_INTERVALS = 20_000
+# So many of them are written at a time, so that neither a try nor the catching up stalls a lease.
+WRITE_BATCH_ROWS = 1000
 
 _PRUNE = """
 DELETE FROM intervals WHERE id IN (
@@ -55,6 +64,11 @@ _REPLACE_Q_ROW = """
 REPLACE INTO q_rows (owner, setting, state, q, epsilon, visits, origin, probes)
 VALUES (?, ?, ?, ?, ?, ?, ?, ?)
 """
+# Unlike LIKE, a range up to the last character of Unicode can use the primary key.
+_SELECT_RUNS = """
+SELECT node, run, basis, energy_j FROM energy
+WHERE node = :node AND run BETWEEN :prefix AND :prefix || char(0x10FFFF)
+"""
 _SELECT_MODEL = "SELECT memory FROM models WHERE owner = ? AND setting = ?"
 _REPLACE_MODEL = "REPLACE INTO models (owner, setting, memory) VALUES (?, ?, ?)"
 
@@ -71,6 +85,12 @@ class Store:
         self._database = database
         # Services are pruned in the order of their names, and this is the last one done.
         self._last_pruned_service = ""
+        self._waiting_intervals: deque[IntervalRecord] = deque(maxlen=MAX_WAITING_INTERVALS)
+
+    @property
+    def is_losing_intervals(self) -> bool:
+        """Return whether so many intervals wait in memory that each new one displaces another."""
+        return len(self._waiting_intervals) == self._waiting_intervals.maxlen
 
     def load_q_rows(self, key: LearningKey) -> list[QRowRecord]:
         """Return the rows of the Q-table that is stored under `key`."""
@@ -94,14 +114,26 @@ class Store:
         q_rows: Sequence[QRowRecord],
         model: Mapping[str, Any] | None,
     ) -> None:
-        """Store an interval together with the Q-rows and the model that it has changed."""
-        with self._transaction():
-            self._database.execute(_INSERT_INTERVAL, interval)
+        """Store an interval together with the Q-rows and the model that it has changed.
+
+        If the disk is full or the file is locked, the interval waits, and goes in with a later one.
+        """
+        self._waiting_intervals.append(interval)
+        with self._writing_intervals():
             for state, q, epsilon, visits, origin, probes in q_rows:
                 values = state, json.dumps(q), epsilon, visits, origin, json.dumps(probes)
                 self._database.execute(_REPLACE_Q_ROW, (*key, *values))
             if model:
                 self._database.execute(_REPLACE_MODEL, (*key, json.dumps(model)))
+
+    def save_waiting_intervals(self) -> None:
+        """Store all intervals that are still waiting, and log how many are lost if that fails."""
+        try:
+            while self._waiting_intervals:
+                with self._writing_intervals():
+                    pass
+        except StoreError as error:
+            log.warning("%d intervals are lost: %s", len(self._waiting_intervals), error)
 
     def count_intervals(
         self, service: str, policy: str, target_ms: float, arm: Arm
@@ -175,7 +207,8 @@ class Store:
         """Return the energy of every run of every agent, in the order in which it was saved."""
         with self._transaction():
             sql = "SELECT node, run, basis, energy_j FROM energy ORDER BY rowid"
-            return EnergyLedger(LedgerEntry(*row) for row in self._database.execute(sql))
+            entries = map(LedgerEntry._make, self._database.execute(sql))
+            return EnergyLedger(entries, self._find_runs)
 
     def save_ledger(self, ledger: EnergyLedger) -> None:
         """Store the ledger's entries that have changed, and mark them as saved."""
@@ -186,6 +219,27 @@ class Store:
             sql = "REPLACE INTO energy (node, run, basis, energy_j) VALUES (?, ?, ?, ?)"
             self._database.executemany(sql, entries)
         ledger.mark_saved()
+
+    def _find_runs(self, node: str, prefix: str) -> list[LedgerEntry]:
+        with self._transaction():
+            rows = self._database.execute(_SELECT_RUNS, {"node": node, "prefix": prefix})
+            return [LedgerEntry(*row) for row in rows]
+
+    @contextlib.contextmanager
+    def _writing_intervals(self) -> Iterator[None]:
+        """Open a transaction that begins with the oldest batch of waiting intervals."""
+        batch = list(itertools.islice(self._waiting_intervals, WRITE_BATCH_ROWS))
+        with self._transaction():
+            for index, interval in enumerate(batch):
+                try:
+                    self._database.execute(_INSERT_INTERVAL, interval)
+                except (sqlite3.IntegrityError, ValueError):
+                    # No later try would store this one, and it would hold up all the others.
+                    del self._waiting_intervals[index]
+                    raise
+            yield
+        for _ in batch:
+            self._waiting_intervals.popleft()
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -217,4 +271,8 @@ def open_store(path: Path, state_format: StateFormat | None = None) -> Iterator[
     lock_path = path.with_name(f"{path.name}.lock")
     when_taken = f"another controller is using {path}; stop it, or change `state`"
     with exclusive_lock(lock_path, when_taken), write_state(path, state_format) as database:
-        yield Store(database, path)
+        store = Store(database, path)
+        try:
+            yield store
+        finally:
+            store.save_waiting_intervals()

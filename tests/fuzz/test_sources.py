@@ -100,7 +100,10 @@ def test_damaged_statistics_are_refused_or_give_no_negative_count(data):
     assert now is None or min(value for value in vars(now).values() if type(value) is int) >= 0
 
 
-STATES = b"1\n# srv_name srv_op_state srv_admin_state srv_uweight srv_check_state\nn1 2 8 1 6\n\n"
+STATES = (
+    b"1\n# be_id srv_name srv_op_state srv_admin_state srv_uweight srv_check_state\n"
+    b"3 n1 2 8 1 6\n\n"
+)
 COUNTS = b"# pxname,svname,qcur,scur,\nnodes,n1,1,2,\n\n"
 
 

@@ -74,6 +74,49 @@ def test_idled_nodes_come_back_at_exit_and_after_a_kill_and_the_operators_stay_o
     eventually(lambda: states(site) == {**parked, "b": "ready"})
 
 
+def test_a_node_that_was_parked_under_a_lost_state_file_is_pointed_out(start, launcher):
+    site, controller = start("min_nodes = 2")
+    first = controller()
+    eventually(lambda: states(site)["c"] == "drain")
+    first.kill()
+    first.wait()
+    for path in launcher.folder.glob("*.db*"):
+        path.unlink()
+    controller()
+
+    def warnings(service):
+        return [text for text in service.problems if "not on record as parked" in text]
+
+    [warning] = warnings(launcher.service(warnings))
+    assert "parked: c;" in warning
+    # A drain that the controller sees happen is the operator's.
+    site.ask("set server blog/a state drain")
+    site.ask(warning.split("`")[1])
+    launcher.service(lambda service: not warnings(service))
+    assert states(site) == {"a": "drain", "b": "ready", "c": "ready"}
+
+
+def test_a_frontend_may_have_the_name_of_its_backend(start, launcher):
+    site, controller = start("min_nodes = 2", frontend="{}")
+    controller()
+    launcher.service(lambda service: service.parked == {"c": "idle"} and service.requests)
+    assert states(site) == {"a": "ready", "b": "ready", "c": "drain"}
+
+
+def test_a_new_host_name_is_not_taken_for_maintenance(open_site, launcher):
+    site = open_site(servers=NODES)
+    path = launcher.folder / "haproxy.cfg"
+    text = path.read_text().replace("server b 127.0.0.1", "server b localhost")
+    text = text.replace("check inter", "resolvers dns resolve-prefer ipv4 check inter")
+    # Nothing answers on this port, and HAProxy keeps the address that it has meanwhile.
+    path.write_text(f"{text}resolvers dns\n nameserver silent 127.0.0.1:{site.log_port}\n")
+    site.reload()
+    assert "changed" in site.ask("set server blog/b fqdn other.invalid")
+    assert states(site)["b"] == "ready"
+    Servers(str(site.socket), "blog", 2).set("b", "drain")
+    assert states(site)["b"] == "drain"
+
+
 def test_parked_nodes_come_back_while_the_governor_has_the_service(start, launcher):
     site, controller = start("")
     process = controller()

@@ -45,9 +45,18 @@ class _Server(http.server.ThreadingHTTPServer):
 class Site:
     """Runs HAProxy and its origin server, makes requests, and writes the matching service."""
 
-    def __init__(self, launcher, names=("blog",), logs=True, servers=("one",), level="admin"):
+    def __init__(
+        self,
+        launcher,
+        names=("blog",),
+        logs=True,
+        servers=("one",),
+        level="admin",
+        frontend="{}-in",
+    ):
         self._program = program_or_skip("haproxy")
         self._launcher = launcher
+        self._frontend = frontend
         self.socket = launcher.folder / "s"
         self.log_port = free_port(socket.SOCK_DGRAM)
         self.ports = {name: free_port() for name in names}
@@ -63,7 +72,8 @@ class Site:
         )
         text += " log global\n option httplog\n" if logs else ""
         for name, port in self.ports.items():
-            text += f"frontend {name}-in\n bind 127.0.0.1:{port}\n default_backend {name}\n"
+            text += f"frontend {frontend.format(name)}\n bind 127.0.0.1:{port}\n"
+            text += f" default_backend {name}\n"
             text += f"backend {name}\n"
             text += f" http-response set-log-level silent if {{ status {UNLOGGED_STATUS} }}\n"
             for server in servers:
@@ -132,7 +142,7 @@ nodes = {list(nodes)}
 {keys}
 [service.haproxy]
 socket = "{self.socket.name}"
-frontend = "{name}-in"
+frontend = "{self._frontend.format(name)}"
 backend = "{name}"
 log = "udp://127.0.0.1:{self.log_port}"
 """

@@ -10,7 +10,8 @@ from joulepace.controller.sources.haproxy import stats_socket
 
 # Bits and values of `show servers state`, from HAProxy's management guide.
 _DRAIN_BITS = 0x08 | 0x10
-_MAINT_BITS = 0x01 | 0x02 | 0x20 | 0x40
+# Bit 0x40 only records that the server's host name was set through the socket.
+_MAINT_BITS = 0x01 | 0x02 | 0x20
 _RUNNING = 2
 _CHECK_CONFIGURED = 0x02
 
@@ -35,8 +36,11 @@ class Servers:
         """Return each server's state by its name. Raises `SourceError`."""
         # The states come first: a server that was drained then has no more requests than are read.
         states = self._table(f"show servers state {self._backend}", " ")
-        counts = self._table(f"show stat {self._backend} 4 -1", ",")
+        if not states:
+            return {}
         try:
+            # By its name, HAProxy would take a frontend of the same name for the backend.
+            counts = self._table(f"show stat {_count(states[0], 'be_id')} 4 -1", ",")
             requests = {row["svname"]: _count(row, "scur") + _count(row, "qcur") for row in counts}
             return {row["srv_name"]: _state(row, requests[row["srv_name"]]) for row in states}
         except (KeyError, TypeError, ValueError) as error:

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import math
+import resource
 import sqlite3
 from collections import Counter
 from random import Random
@@ -14,8 +16,10 @@ from joulepace.controller.fleet import Fleet, RefusalError
 from joulepace.controller.governor.traffic import Sample, Traffic
 from joulepace.controller.service import Service
 from joulepace.controller.sources.haproxy.source import HaproxySettings
+from joulepace.controller.store import database as database_module
 from joulepace.controller.store.database import open_store
 from joulepace.controller.store.energy_ledger import EnergyLedger
+from joulepace.controller.store.records import IntervalRecord, LearningKey
 from joulepace.wire.agent_messages import ClusterInfo, Hello, Orders, Report
 
 CLUSTERS = (
@@ -29,6 +33,8 @@ CONFIG = ServiceConfig(
     nodes=("n",),
     haproxy=HaproxySettings("s", "f", "b"),
 )
+# A `Bench` ends its intervals at these times.
+ENDS_S = [(20.0 * number,) for number in range(1, 8)]
 
 
 def hello(seat="seat", run="run", basis="measured"):
@@ -136,6 +142,45 @@ def test_a_failing_store_does_not_stop_the_governing(path):
         bench.run(1)
         assert bench.service.status().problems == ()
         assert Bench(store).service.status().learned[0].visits == 3
+    assert query(path, "SELECT ended_unix_s - 1e9 FROM intervals ORDER BY id") == ENDS_S[:3]
+
+
+@contextlib.contextmanager
+def full_disk():
+    """Refuse every write to a file, as a full disk does. Python ignores the signal for it."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_intervals_wait_for_a_full_disk_and_only_the_oldest_are_lost(path, monkeypatch):
+    monkeypatch.setattr(database_module, "MAX_WAITING_INTERVALS", 5)
+    monkeypatch.setattr(database_module, "WRITE_BATCH_ROWS", 2)
+    with open_store(path) as store:
+        bench = Bench(store)
+        with full_disk():
+            bench.run(4)
+            waiting = bench.service.status().problems
+            bench.run(3)
+            losing = bench.service.status().problems
+    assert "wait in memory" in waiting[0]
+    assert "the oldest are lost" in losing[0]
+    assert query(path, "SELECT ended_unix_s - 1e9 FROM intervals ORDER BY id") == ENDS_S[2:7]
+
+
+def test_an_interval_that_can_never_be_stored_holds_up_no_other(path):
+    with open_store(path) as store:
+        bench = Bench(store)
+        bench.run(1)
+        [row] = query(path, f"SELECT {', '.join(IntervalRecord._fields)} FROM intervals")
+        unfit = IntervalRecord(*row)._replace(load=math.nan)
+        with pytest.raises(JoulepaceError, match="NOT NULL"):
+            store.save_interval(unfit, LearningKey("", ""), [], None)
+        bench.run(1)
+        assert query(path, "SELECT ended_unix_s - 1e9 FROM intervals ORDER BY id") == ENDS_S[:2]
 
 
 def test_a_model_is_stored_and_outlives_a_change_of_target(path):
