@@ -168,6 +168,11 @@ def load_config(path: Path) -> Config:
     )
 
 
+def state_path_of(source: Path) -> Path:
+    """Return the state file that a .toml configuration names. Any other `source` is that file."""
+    return Path(load_config(source).state) if source.suffix.lower() == ".toml" else source
+
+
 def needs_restart(old: Config, new: Config) -> list[str]:
     """Return the keys that differ and that a reload cannot change."""
     keys = [key for key in _changed_keys(old, new) if key not in ("service", "history_intervals")]

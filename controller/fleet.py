@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, median_high
 
 from joulepace.common.rate_limit import TokenBuckets
+from joulepace.common.schema import suggest
 from joulepace.controller.governor.interval import NodeView
 from joulepace.controller.store.energy_ledger import EnergyLedger, LedgerEntry
 from joulepace.wire.agent_messages import (
@@ -39,7 +40,7 @@ THROTTLED_AFTER_S = 1.5
 
 
 class RefusalError(Exception):
-    """An agent may not join. The error's message is sent to it."""
+    """An agent may not join, or a node may not be forgotten. The peer is sent the message."""
 
 
 @dataclass
@@ -273,6 +274,14 @@ class Fleet:
         if node.route:
             del self._by_route[node.route]
         node.leave()
+
+    def forget(self, name: str) -> None:
+        """Drop a node that is offline, or raise `RefusalError`. Its energy stays in the ledger."""
+        if name not in self.nodes:
+            raise RefusalError(f"it lists no node named {name}{suggest(name, self.nodes)}")
+        if self.nodes[name].route:
+            raise RefusalError(f"{name} is online; stop its agent first")
+        del self.nodes[name]
 
     def expire(self, now_s: float) -> list[Node]:
         """Take the nodes that have fallen silent offline, and return them."""

@@ -13,11 +13,11 @@ from joulepace.wire.agent_messages import Goodbye, Hello, Refused, Rejoin, Repor
 from joulepace.wire.job_messages import Collect, Discard, JobRequest, Submit
 from joulepace.wire.pool_messages import Borrow, Profiles
 from joulepace.wire.sockets import Envelope, Listener
-from joulepace.wire.status import StatusQuery
+from joulepace.wire.status import Forget, StatusQuery
 
 log = logging.getLogger(__name__)
 
-ACCEPTED = (Report, Hello, Goodbye, StatusQuery, Borrow, Profiles, Submit, Collect, Discard)
+ACCEPTED = (Report, Hello, Goodbye, StatusQuery, Forget, Borrow, Profiles, Submit, Collect, Discard)
 # A `Hello` from a server with 1,024 cpufreq policies takes about 400 kB.
 MAX_MESSAGE_BYTES = 1 << 20
 
@@ -56,6 +56,8 @@ class Router:
             self._refuse(route, "unauthorised", reason)
         elif isinstance(message, StatusQuery):
             self._listener.send(route, self._reporter.status())
+        elif isinstance(message, Forget):
+            self._on_forget(route, message.node, now_s)
         elif isinstance(message, Borrow):
             if self._pool_service.on_borrow(route, message, now_s):
                 self.send_orders(self._fleet.online(), now_s)
@@ -115,6 +117,22 @@ class Router:
             self.send_orders(self._fleet.online(), now_s)
         self.send_orders([node], now_s)
 
+    def _on_forget(self, route: bytes, name: str, now_s: float) -> None:
+        if service := self._service_by_node.get(name):
+            advice = "take it out of that service's `nodes`, and restart the controller"
+            self._listener.send(route, Refused(f"{name} belongs to {service.name}; {advice}"))
+            return
+        # A node that has only just left may still be on loan, and a loan needs its node.
+        if self._pool_service.refresh():
+            self.send_orders(self._fleet.online(), now_s)
+        try:
+            self._fleet.forget(name)
+        except RefusalError as refusal:
+            self._listener.send(route, Refused(str(refusal)))
+            return
+        log.info("%s is forgotten", name)
+        self._listener.send(route, self._reporter.status())
+
     def _on_report(self, node: Node, report: Report, now_s: float) -> None:
         if not len(report.freqs_khz) == len(report.utilisation) == len(node.clusters):
             self._listener.drop("malformed", f"{node.name} did not report once for each cluster")
@@ -140,9 +158,10 @@ def _why_forbidden(envelope: Envelope) -> str | None:
     if isinstance(message, StatusQuery):
         if peer.role == "agent":
             return f"{peer.name} is an agent's key, and status takes a viewer's or a client's"
-    elif isinstance(message, Borrow | Profiles | JobRequest):
+    elif isinstance(message, Borrow | Profiles | JobRequest | Forget):
         if peer.role not in ("client", "controller"):
-            return f"{peer.name} has the role {peer.role}, and running loops takes a client's key"
+            action = "forgetting a node" if isinstance(message, Forget) else "running loops"
+            return f"{peer.name} has the role {peer.role}, and {action} takes a client's key"
     elif peer.role != "agent":
         return f"{peer.name} is a {peer.role}'s key, and only an agent's may join"
     elif isinstance(message, Hello) and message.name != peer.name:

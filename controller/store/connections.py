@@ -27,14 +27,14 @@ def write_state(
     state_format = state_format or migrations.CURRENT_FORMAT
     with contextlib.ExitStack() as stack:
         with explain_errors(path):
-            version = _inspect(path, state_format)
+            version = inspect(path, state_format)
             database = sqlite3.connect(path, timeout=WRITE_LOCK_TIMEOUT_S)
             stack.callback(database.close)
             database.executescript(
                 f"PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = {MAX_LOG_BYTES};"
             )
             if version is not None and version < state_format.version:
-                with contextlib.closing(_connect_read_only(path)) as reader:
+                with contextlib.closing(connect_read_only(path)) as reader:
                     migrations.upgrade_in_place(database, reader, path, state_format)
             # A commit then survives SIGKILL without waiting for the disk. A power cut may lose the
             # last few, but leaves the file whole.
@@ -60,12 +60,11 @@ class StateReader:
     def connect(self) -> Iterator[sqlite3.Connection]:
         """Yield a connection to tables of the present format. Damage is reported as it is met."""
         path = self._path
-        if not path.is_file():
-            raise InputError(f"{path}: no such file; give the controller's `state` file")
+        require_file(path)
         with explain_errors(path):
             if self._upgraded is None:
-                with contextlib.closing(_connect_read_only(path)) as database:
-                    if _checked_version(database, path, self._format) == self._format.version:
+                with contextlib.closing(connect_read_only(path)) as database:
+                    if checked_version(database, path, self._format) == self._format.version:
                         yield database
                         return
                     self._upgraded = migrations.upgraded_copy(database, path, self._format)
@@ -86,12 +85,20 @@ def read_state(path: Path, state_format: StateFormat | None = None) -> Iterator[
         yield database
 
 
-def _log_path(path: Path) -> Path:
+def require_file(path: Path) -> None:
+    """Raise `InputError` unless there is a file where the user says that the state file is."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file; give the controller's `state` file")
+
+
+def log_path_of(path: Path) -> Path:
+    """Return where a state file's write-ahead log is, while it is in use or after a crash."""
     return Path(f"{path.resolve()}-wal")
 
 
-def _connect_read_only(path: Path) -> sqlite3.Connection:
-    log_path = _log_path(path)
+def connect_read_only(path: Path) -> sqlite3.Connection:
+    """Connect to a file as it is, without a check or an upgrade."""
+    log_path = log_path_of(path)
     if not path.stat().st_size and log_path.exists() and log_path.stat().st_size:
         # SQLite would delete the log, which is all that is left.
         raise unusable_file(path, "is damaged: it is empty, and its log is not")
@@ -100,18 +107,18 @@ def _connect_read_only(path: Path) -> sqlite3.Connection:
     return sqlite3.connect(f"{path.resolve().as_uri()}?{options}", uri=True)
 
 
-def _inspect(path: Path, state_format: StateFormat) -> int | None:
+def inspect(path: Path, state_format: StateFormat) -> int | None:
     """Check a whole file and return its version, or None if nothing was ever stored in it.
 
     It connects read-only, because merely closing a writer would move the log into the file.
     """
     if not path.exists():
         return None
-    with contextlib.closing(_connect_read_only(path)) as database:
-        version = None if _is_blank(database) else _checked_version(database, path, state_format)
+    with contextlib.closing(connect_read_only(path)) as database:
+        version = None if _is_blank(database) else checked_version(database, path, state_format)
         # SQLite reads the missing end of a page as zeros.
         page_bytes = schema.read_pragma(database, "page_size")
-        if path.stat().st_size % page_bytes and not _log_path(path).exists():
+        if path.stat().st_size % page_bytes and not log_path_of(path).exists():
             raise unusable_file(path, "is damaged or not a state file (it ends within a page)")
         if version is not None and schema.read_pragma(database, "integrity_check(1)") != "ok":
             raise unusable_file(path, "is damaged")
@@ -128,7 +135,7 @@ def _is_blank(database: sqlite3.Connection) -> bool:
     )
 
 
-def _checked_version(database: sqlite3.Connection, path: Path, state_format: StateFormat) -> int:
+def checked_version(database: sqlite3.Connection, path: Path, state_format: StateFormat) -> int:
     """Return the file's version, or raise unless it is a state file fit to use or upgrade."""
     if schema.read_pragma(database, "application_id") != schema.APPLICATION_ID:
         raise unusable_file(path, "is another program's database")

@@ -15,13 +15,12 @@ import itertools
 import logging
 import os
 import sqlite3
-import stat
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from joulepace.common.schema import as_text
-from joulepace.controller.store import schema
+from joulepace.controller.store import copies, schema
 from joulepace.controller.store.errors import StoreError
 from joulepace.controller.store.first_format import FIRST_TABLES
 
@@ -164,28 +163,12 @@ def _save_copy(reader: sqlite3.Connection, path: Path, version: int) -> Path:
     partial = path.with_name(f"{path.name}.v{version}.partial")
     partial.unlink(missing_ok=True)
     try:
-        _write_copy(reader, partial, path.stat())
+        copies.write_copy(reader, partial, path.stat())
         copy_path = _name_copy(partial, f"{path.name}.v{version}")
     finally:
         partial.unlink(missing_ok=True)
-    _sync(path.parent)
+    copies.sync(path.parent)
     return copy_path
-
-
-def _write_copy(reader: sqlite3.Connection, destination: Path, original: os.stat_result) -> None:
-    destination.touch(mode=0o600, exist_ok=False)
-    with contextlib.closing(sqlite3.connect(destination)) as copy:
-        # An unfinished copy is thrown away, so it needs no journal.
-        copy.execute("PRAGMA journal_mode = OFF")
-        # Unlike a copy of the file's bytes, this includes what is still in the write-ahead log.
-        reader.backup(copy)
-    # Only root may give a file away, and some file systems have neither owners nor modes.
-    with contextlib.suppress(PermissionError):
-        os.chown(destination, -1, original.st_gid)
-        os.chown(destination, original.st_uid, -1)
-    with contextlib.suppress(PermissionError):
-        destination.chmod(stat.S_IMODE(original.st_mode))
-    _sync(destination)
 
 
 def _name_copy(partial: Path, stem: str) -> Path:
@@ -207,12 +190,3 @@ def _is_same_copy(earlier: Path, new: Path) -> bool:
         return not earlier.is_symlink() and filecmp.cmp(earlier, new, shallow=False)
     except OSError:
         return False
-
-
-def _sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

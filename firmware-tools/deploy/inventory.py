@@ -22,7 +22,9 @@ def _is_plain_absolute(text: str) -> bool:
 
 
 def _is_worker_count(value: object) -> bool:
-    return value == "all" or (type(value) is int and 0 <= value <= 1024)
+    if isinstance(value, str):
+        return value.lower() == "all"
+    return type(value) is int and 0 <= value <= 1024
 
 
 HostPath = Annotated[
@@ -119,6 +121,8 @@ def load_inventory(path: Path) -> Inventory:
         defaults = vars(inventory.defaults)
         inherited = {key: value for key, value in defaults.items() if getattr(host, key) is None}
         host = dataclasses.replace(host, **inherited)
+        if isinstance(host.workers, str):
+            host = dataclasses.replace(host, workers=host.workers.lower())
         if host.board_file:
             host = dataclasses.replace(host, board=resolve(str(host.board_file)))
         try:

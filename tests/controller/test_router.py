@@ -12,7 +12,7 @@ from joulepace.wire.agent_messages import Goodbye, Orders, Refused, Rejoin
 from joulepace.wire.job_messages import Collect, Discard, JobSpec, Submit
 from joulepace.wire.keys import Peer
 from joulepace.wire.pool_messages import Borrow, Death, Lent, LoanReport, Profiles
-from joulepace.wire.status import StatusQuery
+from joulepace.wire.status import Forget, StatusQuery
 from joulepace.wire.timeouts import Timeouts
 
 from support.controller import MemoryController, borrow, hello, report
@@ -53,6 +53,31 @@ def test_an_agent_joins_reports_and_leaves(start):
     assert nodes_of(controller)["a"].power_w == 2
     assert controller.send("a", Goodbye()) == []
     assert not nodes_of(controller)["a"].online
+
+
+def test_only_a_node_that_has_left_and_serves_nothing_is_forgotten(start):
+    controller = start(services=[BLOG])
+    controller.send("b", hello("board-b"))
+    refusals = {"a": "belongs to blog", "board-b": "is online", "Board-b": 'mean "board-b"'}
+    for name, why in refusals.items():
+        assert why in controller.send("client", Forget(name))[0].reason
+    controller.send("b", Goodbye())
+    [status] = controller.send("client", Forget("board-b"))
+    assert [node.name for node in status.nodes] == ["a"]
+    assert not status.dropped_messages
+    controller.send("b", hello("board-b"))
+    assert nodes_of(controller)["board-b"].online
+
+
+def test_a_node_may_be_forgotten_just_after_it_left_a_program(start):
+    controller = start()
+    controller.send("a", hello("a", workers=2))
+    controller.send("program", borrow("p"))
+    controller.send("a", Goodbye())
+    controller.send("client", Forget("a"))
+    answers = controller.send("program", borrow("p"))
+    assert [answer.workers for answer in answers if isinstance(answer, Lent)][-1] == 0
+    assert nodes_of(controller) == {}
 
 
 def test_a_second_agent_of_one_name_and_a_report_that_does_not_fit_are_dropped(start):
@@ -146,6 +171,7 @@ def test_a_job_is_held_until_it_is_discarded(start, tmp_path):
         (report(), {"agent"}),
         (Goodbye(), {"agent"}),
         (StatusQuery(), {"viewer", "client", "controller"}),
+        (Forget("gone"), {"client", "controller"}),
         (Borrow(None), {"client", "controller"}),
         (Profiles("loop"), {"client", "controller"}),
         (SUBMIT, {"client", "controller"}),

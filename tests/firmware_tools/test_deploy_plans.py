@@ -263,6 +263,12 @@ def test_a_wrong_inventory(tmp_path, text, message):
         load_inventory(tmp_path / "fleet.toml")
 
 
+def test_all_workers_may_be_asked_for_in_any_case(tmp_path):
+    (tmp_path / "fleet.toml").write_text(f'{HEAD}[[host]]\nname = "a"\nworkers = "ALL"')
+    [host] = load_inventory(tmp_path / "fleet.toml").host
+    assert host.workers == "all"
+
+
 @pytest.mark.slow
 def test_no_host_is_touched_without_a_controller(tmp_path, launcher, monkeypatch):
     monkeypatch.setattr(deploy, "ask_status", functools.partial(ask_status, timeout_s=0.1))

@@ -36,6 +36,28 @@ def test_an_agent_imports_nothing_heavy(launcher):
     assert [name for name in modules if name.startswith(heavy + ours)] == []
 
 
+def test_a_node_that_has_left_is_forgotten_and_keeps_its_energy(launcher):
+    launcher.controller()
+    agent = launcher.agent("a")
+    energy_j = launcher.node("a").energy_j
+    forget = ["forget", "a", "--controller", launcher.address]
+    assert "a is online" in run(*forget, status=1).stderr
+    agent.terminate()
+    launcher.node("a", lambda node: not node.online)
+    assert "forgotten a" in run(*forget).stdout
+    assert launcher.status().nodes == ()
+    launcher.agent("a")
+    assert launcher.node("a", lambda node: node.online).energy_j >= energy_j
+
+
+def test_of_two_controllers_the_last_is_asked_with_a_warning(launcher):
+    launcher.controller()
+    last = ["--controller", launcher.address]
+    done = run("status", "--controller", "no address", *last)
+    assert f"only the last counts: {launcher.address}" in done.stderr
+    assert run("status", *last, *last).stderr == ""
+
+
 def test_a_second_agent_of_one_name_is_refused_and_a_restart_is_not(launcher):
     launcher.controller()
     first = launcher.agent("a")

@@ -73,12 +73,7 @@ def _print_controller_unit(context: click.Context, _: click.Parameter, path: Pat
     metavar="SECONDS",
     help="How long an agent may take to join. With 0, no controller is asked.",
 )
-@click.option(
-    "--controller",
-    "address",
-    metavar="ADDR",
-    help="Where this machine reaches the controller, if not where the hosts do.",
-)
+@options.controller_option("Where this machine reaches the controller, if not where the hosts do.")
 @click.option(
     "--controller-unit",
     type=_EXISTING_FILE,

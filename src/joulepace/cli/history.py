@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from joulepace.common.errors import InputError
-from joulepace.controller.config import load_config
+from joulepace.controller.config import state_path_of
 from joulepace.controller.store.csv_export import write_csv
 
 
@@ -24,7 +24,7 @@ def command(source: Path, service: str | None, since: str | None) -> None:
 
     SOURCE is the controller's state file, or its .toml configuration.
     """
-    path = Path(load_config(source).state) if source.suffix.lower() == ".toml" else source
+    path = state_path_of(source)
     write_csv(path, sys.stdout, service, None if since is None else _unix_s(since))
 
 

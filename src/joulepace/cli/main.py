@@ -21,6 +21,8 @@ COMMANDS = (
     "status",
     "history",
     "savings",
+    "backup",
+    "forget",
     "keys",
     "simulate",
     "testbed",

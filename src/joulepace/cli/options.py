@@ -2,26 +2,53 @@
 
 import dataclasses
 import json
+import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from joulepace.common.schema import FieldError, check
 
+log = logging.getLogger(__name__)
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 CONTROLLER = "tcp://127.0.0.1:5570"
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
+
+def controller_option(help: str, default: str | None = None) -> Callable[[_Function], _Function]:
+    """Return the option `--controller`, which warns if it is given several addresses."""
+    return click.option(
+        "--controller",
+        "address",
+        metavar="ADDR",
+        multiple=True,
+        callback=_last_address,
+        default=[default] if default else [],
+        show_default=bool(default),
+        help=help,
+    )
+
+
+def _last_address(
+    ctx: click.Context, param: click.Parameter, addresses: tuple[str, ...]
+) -> str | None:
+    # This is no error, since a script may override an address that its wrapper gives.
+    if len(set(addresses)) > 1:
+        log.warning(
+            "--controller is given %d times, and only the last counts: %s. There is no failover",
+            len(addresses),
+            addresses[-1],
+        )
+    return addresses[-1] if addresses else None
+
+
+controller = controller_option("The controller's address.", CONTROLLER)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-controller = click.option(
-    "--controller",
-    "address",
-    metavar="ADDR",
-    default=CONTROLLER,
-    show_default=True,
-    help="The controller's address.",
-)
 keys = click.option("--keys", type=FOLDER, metavar="DIR", help="A folder from `joulepace keys`.")
 insecure = click.option("--insecure", is_flag=True, help="Do without keys off loopback.")
 

@@ -1,4 +1,4 @@
-"""Asks a running controller for its status, and submits and collects jobs."""
+"""Asks a running controller for its status or to forget a node, and submits and collects jobs."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from joulepace.wire.job_messages import (
 )
 from joulepace.wire.keys import Identity
 from joulepace.wire.sockets import Connection
-from joulepace.wire.status import Status, StatusQuery
+from joulepace.wire.status import Forget, Status, StatusQuery
 from joulepace.wire.user_key import UserKey
 
 ANSWER_TIMEOUT_S = 15.0
@@ -33,6 +33,12 @@ def ask_status(endpoint: str, identity: Identity | None = None, timeout_s: float
         answer = link.ask(StatusQuery(), timeout_s)
     assert isinstance(answer, Status)
     return answer
+
+
+def forget_node(endpoint: str, identity: Identity | None, node: str) -> None:
+    """Have a controller drop a node. Raises `JoulepaceError` if it refuses or does not answer."""
+    with contextlib.closing(Connection(endpoint, (Status, Refused), identity)) as link:
+        link.ask(Forget(node), ANSWER_TIMEOUT_S)
 
 
 class JobClient:

@@ -1,4 +1,4 @@
-"""The status of a controller, and the message that asks for it."""
+"""The status of a controller, and the messages that ask for it and take a node off it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,6 +15,14 @@ class StatusQuery(Message):
     """Asks the controller for its `Status`."""
 
     kind = "status-query"
+
+
+@dataclass(frozen=True)
+class Forget(Message):
+    """Asks the controller to drop a node that has left. It answers with its new `Status`."""
+
+    kind = "forget"
+    node: Name
 
 
 @dataclass(frozen=True)

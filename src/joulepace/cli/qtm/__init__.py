@@ -93,7 +93,7 @@ _MODES = {
     help="How often --checkpoint is written.",
 )
 @click.option("--mpi", is_flag=True, help="Use the ranks that mpiexec or srun has started.")
-@click.option("--controller", "address", metavar="ADDR", help="Use this controller's agents.")
+@options.controller_option("Use this controller's agents.")
 @click.option("--submit", is_flag=True, help="Leave the run with the controller, and return.")
 @click.option(
     "--collect",
