@@ -41,6 +41,8 @@ def _check_destination(path: Path, destination: Path) -> None:
         why = "is the state file itself, or belongs to it"
     elif connections.log_path_of(destination).exists():
         why = "is open in another program, or was when that crashed"
+    elif Path(f"{destination}.lock").exists():
+        why = "is a controller's own state file"
     elif destination.exists() and not _is_replaceable(destination):
         why = "exists, and is not an earlier backup"
     else:

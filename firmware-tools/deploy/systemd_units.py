@@ -1,7 +1,7 @@
 """Writes the systemd units of the agent and of the controller."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from joulepace.firmware_tools.deploy import access, paths
 from joulepace.firmware_tools.deploy.paths import HostLayout
@@ -48,6 +48,12 @@ WantedBy=multi-user.target
 
 # The agent needs these to start workers as another user, pin them to cores, and end them.
 _WORKER_CAPABILITIES = "CAP_SETUID CAP_SETGID CAP_SYS_NICE CAP_KILL"
+# These send Wake-on-LAN as a raw Ethernet frame. systemd adds the family to those of the sandbox.
+_RAW_PACKET_PROGRAMS = {"etherwake", "ether-wake"}
+_RAW_PACKETS = """\
+CapabilityBoundingSet=CAP_NET_RAW
+AmbientCapabilities=CAP_NET_RAW
+RestrictAddressFamilies=AF_PACKET"""
 
 
 def _quote(text: str) -> str:
@@ -130,17 +136,30 @@ ExecStart={_grant_command(layout)}
 
 
 def controller_unit(
-    command: Sequence[str], user: str, groups: Sequence[str], writable: Sequence[str]
+    command: Sequence[str],
+    user: str,
+    groups: Sequence[str],
+    writable: Sequence[str],
+    power_programs: Collection[str] = (),
 ) -> str:
-    """Return the unit that runs the controller, which may write only to the `writable` folders."""
+    """Return the unit that runs the controller, which may write only to the `writable` folders.
+
+    `power_programs` has the file names of the programs with which it switches nodes off and on.
+    """
+    if power_programs:
+        devices = "# The power commands may open the devices that this user may, such as a relay."
+    else:
+        devices = "PrivateDevices=yes\nProtectClock=yes"
+    capabilities = "CapabilityBoundingSet="
+    if _RAW_PACKET_PROGRAMS.intersection(power_programs):
+        capabilities = _RAW_PACKETS
     service = f"""\
 User={user}
 SupplementaryGroups={" ".join(groups)}
-CapabilityBoundingSet=
+{capabilities}
 ReadWritePaths={" ".join(map(_quote, writable))}
 ProtectHome=read-only
-PrivateDevices=yes
-ProtectClock=yes
+{devices}
 ExecStart={command_line(command)}
 ExecReload=/bin/sh -c 'kill -HUP "$$MAINPID"'
 # A mistake in the configuration is not mended by trying again.

@@ -230,6 +230,28 @@ def test_the_controllers_unit_verifies(tmp_path):
     verify(tmp_path, {"joulepace-controller.service": text})
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("program", [None, "gpioset", "/usr/sbin/etherwake", "sudo"])
+def test_the_controllers_unit_allows_what_its_power_commands_need_and_no_more(tmp_path, program):
+    commands = f'power_off = ["ssh", "{{node}}"]\nwake = ["{program}"]' if program else ""
+    (tmp_path / "blog.toml").write_text(f"""
+[[service]]
+name = "blog"
+target_ms = 80
+nodes = ["a", "b"]
+haproxy = {{ socket = "s", frontend = "in", backend = "nodes" }}
+[service.parking]
+{commands}""")
+    done = run("deploy", "--controller-unit", "blog.toml", cwd=tmp_path)
+    lines = done.stdout.splitlines()
+    for line in ("PrivateDevices=yes", "ProtectClock=yes"):
+        assert (line in lines) == (program is None)
+    for line in ("AmbientCapabilities=CAP_NET_RAW", "RestrictAddressFamilies=AF_PACKET"):
+        assert (line in lines) == (program == "/usr/sbin/etherwake")
+    assert ("cannot work under this unit" in done.stderr) == (program == "sudo")
+    verify(tmp_path, {"joulepace-controller.service": done.stdout})
+
+
 def test_words_reach_a_unit_as_plain_text():
     command = ["/bin/a", "$HOME", "%n", ";", 'a "b" \\', ""]
     assert systemd_units.command_line(command) == r'/bin/a "$$HOME" "%%n" ";" "a \"b\" \\" ""'

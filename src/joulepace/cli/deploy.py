@@ -1,6 +1,7 @@
 """Defines `joulepace deploy`, which installs the agent on many hosts over SSH."""
 
 import grp
+import logging
 import pwd
 import shutil
 import sys
@@ -21,6 +22,8 @@ from joulepace.firmware_tools.deploy.rollout import HostResult, RolloutSettings,
 from joulepace.wire.client import ask_status
 from joulepace.wire.keys import Identity, load_identity
 
+log = logging.getLogger(__name__)
+
 _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -38,7 +41,19 @@ def _print_controller_unit(context: click.Context, _: click.Parameter, path: Pat
     groups = sorted(grp.getgrgid(group_id).gr_name for group_id in group_ids)
     arguments = [sys.executable, "-P", "-m", "joulepace", "controller", str(path.absolute())]
     writable = [str(Path(config.state).parent)]
-    click.echo(systemd_units.controller_unit(arguments, user.pw_name, groups, writable), nl=False)
+    parkings = [service.parking for service in config.service if service.parking]
+    commands = [words for parking in parkings for words in (parking.power_off, parking.wake)]
+    programs = {Path(words[0]).name for words in commands if words}
+    for program in sorted(programs & {"sudo", "doas", "pkexec"}):
+        log.warning(
+            "%s: a power command starts with %s, which cannot work under this unit, so nodes "
+            "would stay off; leave it out, and let %s use the device",
+            path,
+            program,
+            user.pw_name,
+        )
+    unit = systemd_units.controller_unit(arguments, user.pw_name, groups, writable, programs)
+    click.echo(unit, nl=False)
     context.exit()
 
 

@@ -69,12 +69,15 @@ def test_an_old_file_is_copied_in_its_own_version_and_with_its_mode(state, tmp_p
         ("state.db-wal", "belongs to it"),
         ("notes.txt", "not an earlier backup"),
         ("other.db", "open in another program"),
+        ("stopped.db", "a controller's own state file"),
         ("missing/backup.db", "not a folder"),
     ],
 )
 def test_a_backup_replaces_nothing_else(state, tmp_path, name, why):
     (tmp_path / "link.db").symlink_to(state)
     (tmp_path / "notes.txt").write_text("mine")
+    with open_store(tmp_path / "stopped.db"):
+        pass
     with open_store(tmp_path / "other.db"):
         before = files_in(tmp_path)
         with pytest.raises(InputError, match=why):
