@@ -14,18 +14,18 @@ from joulepace.controller.store.backup import save_backup
 @click.argument("source", type=click.Path(path_type=Path))
 @click.option(
     "-o",
-    "--output",
+    "--out",
     type=click.Path(dir_okay=False, path_type=Path),
     required=True,
     metavar="FILE",
     help="Where to save it. An earlier backup there is replaced.",
 )
-def command(source: Path, output: Path) -> None:
+def command(source: Path, out: Path) -> None:
     """Save a complete copy of the state file. The controller may be running.
 
     SOURCE is the controller's state file, or its .toml configuration.
     """
     path = state_path_of(source)
-    check_writable_folder(output.parent, "--output")
-    save_backup(path, output)
-    say(f"Saved a backup of {path} as {output}.")
+    check_writable_folder(out.parent, "--out")
+    save_backup(path, out)
+    say(f"Saved a backup of {path} as {out}.")
