@@ -17,6 +17,8 @@ packages=(
     python3
     python3-{click,msgpack,numpy,serial,xxhash,zmq}
     python3-{hypothesis,pytest,pytest-timeout}
+    # A program with a pool needs this, and a board that only lends workers does not.
+    python3-threadpoolctl
 )
 
 fail() {
