@@ -70,7 +70,8 @@ class ParkingExecutor:
         self._programs: list[tuple[Command, subprocess.Popen[bytes]]] = []
         self._commands: deque[Command] = deque()
         self._states: dict[str, ServerState] | None = None
-        # The nodes that have been out of service since our first look, with no record of why.
+        # These nodes have been out of service since the start, and are not stored as parked.
+        # It is None until the servers' states have been read once.
         self._unexplained: set[str] | None = None
         # The nodes whose drain was not sent, and which the parker must therefore forget.
         self._cancelled_drains: deque[str] = deque()

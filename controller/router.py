@@ -113,8 +113,8 @@ class Router:
             log.info("%s joined: %s", node.name, hello.board)
         if service := self._service_by_node.get(node.name):
             service.on_joined(node)
-        if hello.workers and self._pool_service.refresh():
-            self.send_orders(self._fleet.online(), now_s)
+        if hello.workers:
+            self._refresh_loans(now_s)
         self.send_orders([node], now_s)
 
     def _on_forget(self, route: bytes, name: str, now_s: float) -> None:
@@ -123,8 +123,7 @@ class Router:
             self._listener.send(route, Refused(f"{name} belongs to {service.name}; {advice}"))
             return
         # A node that has only just left may still be on loan, and a loan needs its node.
-        if self._pool_service.refresh():
-            self.send_orders(self._fleet.online(), now_s)
+        self._refresh_loans(now_s)
         try:
             self._fleet.forget(name)
         except RefusalError as refusal:
@@ -141,9 +140,14 @@ class Router:
         span_s = now_s - node.last_seen_s
         self._fleet.record(node, report, now_s)
         self._pool_service.on_report(node, span_s)
-        if report.loans != loans_before and self._pool_service.refresh():
-            self.send_orders(self._fleet.online(), now_s)
+        if report.loans != loans_before:
+            self._refresh_loans(now_s)
         self.send_orders([node], now_s)
+
+    def _refresh_loans(self, now_s: float) -> None:
+        """Share the workers anew, and send the orders that this changes."""
+        if self._pool_service.refresh():
+            self.send_orders(self._fleet.online(), now_s)
 
     def _refuse(self, route: bytes, counted_as: str, reason: str) -> None:
         self._listener.drop(counted_as, reason)

@@ -6,6 +6,7 @@ import sqlite3
 from pathlib import Path
 
 from joulepace.common.errors import InputError
+from joulepace.common.files import sync_to_disk
 from joulepace.controller.store import connections, copies, schema
 from joulepace.controller.store.errors import StoreError, explain_errors
 from joulepace.controller.store.migrations import CURRENT_FORMAT
@@ -25,7 +26,7 @@ def save_backup(path: Path, destination: Path) -> None:
         try:
             copies.write_copy(reader, partial, path.stat())
             partial.replace(destination)
-            copies.sync(destination.parent)
+            sync_to_disk(destination.parent)
         except (OSError, sqlite3.OperationalError) as error:
             raise StoreError(
                 f"{destination} was not written ({error}); check its folder and its disk"

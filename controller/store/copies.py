@@ -6,6 +6,8 @@ import sqlite3
 import stat
 from pathlib import Path
 
+from joulepace.common.files import sync_to_disk
+
 
 def write_copy(reader: sqlite3.Connection, destination: Path, original: os.stat_result) -> None:
     """Copy a database into a new file, which gets the owner and the mode of `original`."""
@@ -21,13 +23,4 @@ def write_copy(reader: sqlite3.Connection, destination: Path, original: os.stat_
         os.chown(destination, original.st_uid, -1)
     with contextlib.suppress(PermissionError):
         destination.chmod(stat.S_IMODE(original.st_mode))
-    sync(destination)
-
-
-def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync_to_disk(destination)

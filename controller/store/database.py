@@ -32,9 +32,9 @@ log = logging.getLogger(__name__)
 
 # At most this many intervals are deleted at a time, which takes milliseconds.
 PRUNE_BATCH_ROWS = 5000
-# While the file cannot be written, the newest intervals wait in memory, in about 12 MB at most.
+# While the file cannot be written, the newest intervals wait in memory, up to this many.
 MAX_WAITING_INTERVALS = 20_000
-# So many of them are written at a time, so that neither a try nor the catching up stalls a lease.
+# They are written in batches of this size, because a long write would delay the nodes' orders.
 WRITE_BATCH_ROWS = 1000
 
 _PRUNE = """

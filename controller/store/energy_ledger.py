@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args
 from joulepace.controller.store.errors import StoreError
 from joulepace.wire.node_info import Basis
 
-# So many of a node's runs stay in memory. An agent that keeps crashing makes thousands a day.
+# Only this many of a node's runs stay in memory, since an agent that crashes makes thousands a day.
 RUNS_IN_MEMORY = 8
 _BASES: tuple[Basis, ...] = get_args(Basis)
 

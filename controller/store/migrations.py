@@ -19,6 +19,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from joulepace.common.files import sync_to_disk
 from joulepace.common.schema import as_text
 from joulepace.controller.store import copies, schema
 from joulepace.controller.store.errors import StoreError
@@ -167,7 +168,7 @@ def _save_copy(reader: sqlite3.Connection, path: Path, version: int) -> Path:
         copy_path = _name_copy(partial, f"{path.name}.v{version}")
     finally:
         partial.unlink(missing_ok=True)
-    copies.sync(path.parent)
+    sync_to_disk(path.parent)
     return copy_path
 
 

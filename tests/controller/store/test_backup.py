@@ -101,7 +101,7 @@ def test_a_copy_that_fails_leaves_the_last_backup(state, tmp_path, monkeypatch):
 
     save(state, tmp_path / "backup.db")
     before = files_in(tmp_path)
-    monkeypatch.setattr(copies, "sync", fail)
+    monkeypatch.setattr(copies, "sync_to_disk", fail)
     with pytest.raises(JoulepaceError, match=r"backup\.db was not written .No space"):
         save(state, tmp_path / "backup.db")
     assert files_in(tmp_path) == before
