@@ -4,15 +4,28 @@ An agent sends `Hello` until it gets `Orders`, then `Report`s, and `Goodbye` whe
 controller sends `Orders`, `Rejoin` or `Refused`. Field names are the keys on the wire.
 """
 
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
-from joulepace.common.schema import FieldError, Name, NonNegative, Share, Text, between, whole
+from joulepace.common.schema import FieldError, Name, NonNegative, Rule, Share, Text, between, whole
 from joulepace.wire.codec import Message
 from joulepace.wire.node_info import Amount, Basis, Freqs, Hardware, Khz, Reading
 from joulepace.wire.pool_messages import Loan, LoanReport
+from joulepace.wire.power_limit import LimitReport, PowerLimit
 from joulepace.wire.speed_rule import RunQueue, SpeedRule
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
+
+# This says how a node runs the workers of loops: like any process, only on CPUs that would
+# otherwise idle, or not at all for now.
+BatchMode = Literal["normal", "idle", "paused"]
+
+
+def _is_cgroup(path: str) -> bool:
+    parts = path.strip("/").split("/")
+    return len(path) <= 512 and path.isprintable() and {"", ".", ".."}.isdisjoint(parts)
+
+
+Cgroup = Annotated[str, Rule('a cgroup\'s path, such as "system.slice/nginx.service"', _is_cgroup)]
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,10 @@ class Hello(Message):
     chunk_protocol: int = 1
     # Whether it can count its runnable tasks, and so follow a `SpeedRule`.
     follows_rules: bool = False
+    # Whether it can keep to a `PowerLimit`.
+    keeps_limits: bool = False
+    # What the board draws beside its own readings, according to its board file.
+    unmetered_w: Amount = 0.0
 
     def __post_init__(self) -> None:
         kinds = self.hardware.kinds if self.hardware else ()
@@ -111,6 +128,14 @@ class Report(Message):
     mean_khz: Khz | None = None
     # Heat or a limit holds a steered cluster to this, if that is below the rule's ceiling.
     cap_khz: Khz | None = None
+    # The mean number of cores that each of the ordered cgroups has kept busy, if it exists.
+    cgroup_cores: dict[Cgroup, Amount] = field(default_factory=dict)
+    # The same for the workers of loops. At idle priority they are part of `niced` too.
+    batch_cores: Amount = 0.0
+    # So many workers are still alive, including any that are ending their last chunk.
+    workers_alive: Annotated[int, whole(0, 8192)] = 0
+    # This is None unless it keeps to a limit.
+    limit: LimitReport | None = None
 
     def reading(self, node: str, span_s: float) -> Reading:
         """Return the part of this report that a pool needs. It covers the last `span_s` seconds."""
@@ -144,6 +169,14 @@ class Orders(Message):
     rule: SpeedRule | None = None
     # The rule's result is rounded up to one of these, or with None to any of a cluster's own.
     rule_freqs_khz: Freqs | None = None
+    # The cgroups whose CPU time it is to report.
+    cgroups: tuple[Cgroup, ...] = ()
+    batch: BatchMode = "normal"
+    # None leaves any limit as it is, so that only `lifts_limit` or the operator can end one.
+    limit: PowerLimit | None = None
+    lifts_limit: bool = False
+    # Some nodes that the controller has switched off, which the agent names if the controller dies.
+    off_nodes: tuple[Name, ...] = ()
 
     @property
     def report_period_s(self) -> float:
