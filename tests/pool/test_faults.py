@@ -18,7 +18,7 @@ import joulepace
 from joulepace.pool.backends import processes
 from joulepace.worker.process import THREAD_VARIABLES
 
-from support.processes import children_of, eventually, is_alive
+from support.processes import children_of, command_lines, eventually, is_alive
 
 pytestmark = pytest.mark.slow
 
@@ -221,7 +221,8 @@ def test_quick_interrupts_leave_no_process_behind():
                 timer.join()
     finally:
         signal.signal(signal.SIGUSR1, usual)
-    eventually(lambda: not any(map(is_alive, set(children_of(os.getpid())) - before)), 5)
+    left = set(children_of(os.getpid())) - before
+    eventually(lambda: not command_lines(left), 5, what=f"the end of {command_lines(left)}")
 
 
 def test_under_a_quota_no_worker_is_added_and_none_spins(monkeypatch):

@@ -1,5 +1,6 @@
 """Real joulepace processes, started as a user would and always cleaned up."""
 
+import contextlib
 import functools
 import inspect
 import json
@@ -137,6 +138,15 @@ def children_of(pid):
             continue
         if parent == pid:
             found.append(int(folder.name))
+    return found
+
+
+def command_lines(pids):
+    """Return the command line of each process that still exists. That of a zombie is empty."""
+    found = {}
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            found[pid] = Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ").strip()
     return found
 
 

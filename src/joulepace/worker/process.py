@@ -6,6 +6,7 @@ import pwd
 import re
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,9 @@ from joulepace.worker.blas_threads import THREAD_VARIABLES
 
 # The wait after SIGKILL is bounded, because a process that waits on a dead network disk lives on.
 KILL_WAIT_S = 2.0
+# The wait for a process to end looks at intervals that double, within these bounds.
+MIN_PAUSE_S = 0.001
+MAX_PAUSE_S = 0.05
 
 # By these a process joins an MPI job. A worker that had them would try to take its parent's rank.
 _MPI_VARIABLE = re.compile("(PMIX?|HYDRA|ORTE|PRTE)_|OMPI_(?!ALLOW_RUN_AS_ROOT)")
@@ -40,6 +44,9 @@ class WorkerProcess:
 
     The parent holds one end of a pipe, the lifeline. The kernel kills the worker when that end
     closes, so no worker outlives its parent, even one that was killed.
+
+    An interrupt during the start loses the process, so a parent that can get one must start it
+    in an `uninterrupted` function. Every process needs a `kill`, even after its end, to be reaped.
     """
 
     def __init__(
@@ -97,12 +104,14 @@ class WorkerProcess:
 
     def exit_reason(self, timeout_s: float = 0.0) -> str | None:
         """Say how the process has ended, or return None if it still runs after `timeout_s`."""
-        import subprocess
-
-        try:
-            return describe_exit(self._process.wait(timeout_s))
-        except subprocess.TimeoutExpired:
-            return None
+        deadline_s, pause_s = time.monotonic() + timeout_s, MIN_PAUSE_S
+        while (status := self._exit_status()) is None:
+            left_s = deadline_s - time.monotonic()
+            if left_s <= 0:
+                return None
+            time.sleep(min(pause_s, left_s))
+            pause_s = min(2 * pause_s, MAX_PAUSE_S)
+        return describe_exit(status)
 
     def is_stopped(self) -> bool:
         """Tell whether a signal such as SIGSTOP has suspended the process."""
@@ -116,7 +125,21 @@ class WorkerProcess:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
             self.exit_reason(KILL_WAIT_S)
+        self._process.poll()
         descriptor, self._lifeline_fd = self._lifeline_fd, -1
         if descriptor in _LIFELINE_FDS:
             _LIFELINE_FDS.remove(descriptor)
             os.close(descriptor)
+
+    def _exit_status(self) -> int | None:
+        # This changes nothing, whereas an interrupt in `Popen.poll` can leave its lock held.
+        if self._process.returncode is not None:
+            return self._process.returncode
+        try:
+            ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            # The program reaps its children itself, or ignores SIGCHLD.
+            return self._process.poll()
+        if ended is None:
+            return None
+        return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from joulepace.agent.machine import NODE_NAME
 from joulepace.common.cpu_quota import usable_cpus
 from joulepace.common.errors import WorkerError
+from joulepace.common.interrupts import uninterrupted
 from joulepace.pool.backends.base import (
     MAX_POLL_S,
     MAX_WORKERS_WITH_CALLER,
@@ -74,7 +75,7 @@ class ProcessBackend(Backend):
         self._slots_by_fd: dict[int, _Slot] = {}
         self._slots_by_worker: dict[int, _Slot] = {}
         self._slots: list[_Slot] = []
-        # A process stays in here until it has ended, whatever a Ctrl-C has done to its slot.
+        # A process stays in here until it has ended, even if an error has left it without a slot.
         self._processes: set[WorkerProcess] = set()
         # Until a process is ready and has an id, the poller knows it by a negative number.
         self._starting: dict[int, _Slot] = {}
@@ -114,6 +115,7 @@ class ProcessBackend(Backend):
         if worker_id in self._slots_by_worker:
             self._kill(self._slots_by_worker[worker_id])
 
+    @uninterrupted
     def reset(self) -> None:
         slots = list(self._slots_by_fd.values())
         self._slots_by_fd = {}
@@ -127,12 +129,14 @@ class ProcessBackend(Backend):
             slot.channel.close()
 
     def close(self) -> None:
-        for worker_id in self.workers:
-            self.send(worker_id, EndCall(final=True))
-        deadline_s = time.monotonic() + EXIT_TIMEOUT_S
-        for slot in self._slots_by_worker.values():
-            slot.process.exit_reason(max(0.0, deadline_s - time.monotonic()))
-        self.reset()
+        try:
+            for worker_id in self.workers:
+                self.send(worker_id, EndCall(final=True))
+            deadline_s = time.monotonic() + EXIT_TIMEOUT_S
+            for slot in self._slots_by_worker.values():
+                slot.process.exit_reason(max(0.0, deadline_s - time.monotonic()))
+        finally:
+            self.reset()
 
     def start_spare(self) -> None:
         if self._process_count < self._slot_count:
@@ -226,6 +230,7 @@ class ProcessBackend(Backend):
             for index in set(range(self._process_count)) - {slot.index for slot in self._slots}:
                 self._start(index)
 
+    @uninterrupted
     def _start(self, index: int, failed_starts: int = 0) -> None:
         try:
             channel, workers_socket = Channel.create(FROM_WORKER)
@@ -241,6 +246,7 @@ class ProcessBackend(Backend):
         self._socket_poll.register(channel.socket, select.POLLIN)
         self._on_slots_changed()
 
+    @uninterrupted
     def _kill(self, slot: _Slot) -> None:
         del self._slots_by_fd[slot.channel.socket.fileno()]
         self._socket_poll.unregister(slot.channel.socket)

@@ -1,6 +1,7 @@
 """Computes rows with the caller's state, where the caller itself must not run the body."""
 
 import contextlib
+import itertools
 import os
 import pickle
 import select
@@ -11,6 +12,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from joulepace.common.interrupts import uninterrupted
 from joulepace.worker.payloads import pickled
 
 _forking = threading.local()
@@ -26,29 +28,37 @@ def run_in_fork(compute: Callable[[], object], timeout_s: float) -> tuple[Any, i
 
     Returns None if the copy crashes or takes too long, as it may if other threads held locks.
     """
+    pids: list[int] = []
     reader, writer = os.pipe()
     with os.fdopen(reader, "rb", buffering=0) as pipe:
-        _forking.is_active = True
         try:
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                pid = os.fork()
-        except OSError:
-            os.close(writer)
-            return None
-        finally:
-            _forking.is_active = False
-        if pid == 0:
-            _answer(compute, writer, timeout_s)
-        try:
-            os.close(writer)
+            try:
+                _forking.is_active = True
+                with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                    # The copy needs this very thread, so `uninterrupted` cannot fork it. No Ctrl-C
+                    # can come between the fork and its record, since C code does both.
+                    pids.extend(itertools.starmap(os.fork, [()]))
+            except OSError:
+                return None
+            finally:
+                _forking.is_active = False
+                if pids == [0]:
+                    _answer(compute, writer, timeout_s)
+                os.close(writer)
             answer = _read_all(pipe, time.monotonic() + timeout_s)
         finally:
-            with contextlib.suppress(ProcessLookupError, ChildProcessError):
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
+            if pids and pids[0]:
+                _end(pids[0])
     with contextlib.suppress(Exception):
-        return pickled.unpack_in_caller(pickle.loads(answer)), pid
+        return pickled.unpack_in_caller(pickle.loads(answer)), pids[0]
     return None
+
+
+@uninterrupted
+def _end(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, ChildProcessError):
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 def _answer(compute: Callable[[], object], writer: int, timeout_s: float) -> NoReturn:

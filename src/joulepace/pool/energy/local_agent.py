@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from joulepace.agent.machine import NODE_NAME, PACKET_BYTES, inspect_machine
+from joulepace.common.interrupts import uninterrupted
 from joulepace.common.process import Waker
 from joulepace.pool.energy.node_link import NodeLink, NodeListener
 from joulepace.wire.agent_messages import Orders
@@ -89,6 +90,7 @@ class LocalAgent(NodeLink):
     def close(self) -> None:
         self._cleanup.close()
 
+    @uninterrupted
     def _start_process(self) -> socket.socket:
         connection, agents_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._cleanup.enter_context(connection)
