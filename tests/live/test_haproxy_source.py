@@ -72,11 +72,12 @@ def test_statistics_recover_a_step_that_rtime_hides(site, open_source):
 
 
 @pytest.mark.parametrize("use_log", [True, False])
-def test_every_kind_of_failure_counts(site, open_source, use_log):
+def test_every_kind_of_failure_counts(open_site, open_source, use_log):
+    site = open_site(server_timeout_ms=1500)
     source = open_source(site, use_log)
     assert [site.get(200), site.get(404)] == [200, 404]
     assert collect(source, 2).failed == 0
-    assert [site.get(500), site.get(200, 1700)] == [500, 504]
+    assert [site.get(500), site.get(200, 30_000)] == [500, 504]
     assert collect(source, 2).failed == 2
     with pytest.raises(TimeoutError):
         site.get(200, 1000, timeout_s=0.2)

@@ -53,6 +53,8 @@ class Site:
         servers=("one",),
         level="admin",
         frontend="{}-in",
+        # The origin server shares this process, which a busy machine may hold up for seconds.
+        server_timeout_ms=60_000,
     ):
         self._program = program_or_skip("haproxy")
         self._launcher = launcher
@@ -68,7 +70,7 @@ class Site:
         text = (
             f"global\n stats socket unix@s level {level}\n log 127.0.0.1:{self.log_port} local0\n"
             "defaults\n mode http\n option abortonclose\n"
-            " timeout connect 2s\n timeout client 30s\n timeout server 1500ms\n"
+            f" timeout connect 2s\n timeout client 30s\n timeout server {server_timeout_ms}ms\n"
         )
         text += " log global\n option httplog\n" if logs else ""
         for name, port in self.ports.items():
@@ -99,7 +101,7 @@ class Site:
         except SourceError:
             return ""
 
-    def get(self, status=200, delay_ms=0, name="blog", timeout_s=5):
+    def get(self, status=200, delay_ms=0, name="blog", timeout_s=60):
         link = http.client.HTTPConnection("127.0.0.1", self.ports[name], timeout=timeout_s)
         with contextlib.closing(link):
             link.request("GET", f"/{status}/{delay_ms}")
