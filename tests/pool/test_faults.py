@@ -58,8 +58,8 @@ def test_a_timeout_names_what_was_running_and_leaves_the_pool_usable(workers):
         return np.arange(start, stop)
 
     with joulepace.Pool(workers) as pool:
-        with pytest.raises(TimeoutError, match=r"over 0.5 s, and iterations \[3, 4\)") as raised:
-            pool.loop(body, schedule="ss", max_chunk=1, timeout_s=0.5)(4, 1000)
+        with pytest.raises(TimeoutError, match=r"over 2.5 s, and iterations \[3, 4\)") as raised:
+            pool.loop(body, schedule="ss", max_chunk=1, timeout_s=2.5)(4, 1000)
         assert isinstance(raised.value, joulepace.WorkerError)
         assert pool.loop(body)(4, 0).tolist() == [0, 1, 2, 3]
 

@@ -11,6 +11,8 @@ import pytest
 
 import joulepace
 
+from support.processes import eventually, is_alive
+
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
@@ -105,7 +107,9 @@ def test_a_slow_chunk_gets_no_copy_and_a_lost_one_is_an_error():
         with pytest.raises(joulepace.WorkerError, match=r"lost on iterations \[0, 1\), which cann"):
             loop(10, x, lambda: os._exit(1))
         assert x[0] == 2
-        os.kill(pool.map(lambda _: os.getpid(), [0])[0], 9)
+        os.kill(worker := pool.map(lambda _: os.getpid(), [0])[0], 9)
+        eventually(lambda: not is_alive(worker))
+        # A worker that dies just before a call is taken to have died in it.
         time.sleep(0.1)
         loop(10, x, int)
         assert x[0] == 3

@@ -76,7 +76,9 @@ def test_a_worker_that_has_lost_such_state_is_noticed(folder):
         pool.loop(lambda a, b: [lib.set_scale(3)], schedule="static")(2)
         loop = pool.loop(scales, schedule="static")
         assert (loop(4), said) == ([3] * 4, [])
-        os.kill(pool.loop(lambda a, b: [os.getpid()], schedule="static")(2)[0], 9)
+        os.kill(worker := pool.loop(lambda a, b: [os.getpid()], schedule="static")(2)[0], 9)
+        os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+        # Calls look for workers that have gone only every quarter of a second.
         time.sleep(0.3)
         assert loop(4) == [3] * 4 and len(said) == 1
     """

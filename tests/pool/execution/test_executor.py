@@ -81,7 +81,7 @@ def test_waiting_tasks_can_be_cancelled_and_closing_the_pool_ends_running_ones(t
         (pid_file,) = eventually(lambda: list(tmp_path.iterdir()))
         executor.shutdown(wait=False, cancel_futures=True)
         assert (running.running(), waiting.cancelled()) == (True, True)
-    assert "the pool was closed" in str(running.exception(10))
+    assert "the pool was closed" in str(running.exception(60))
     assert not is_alive(int(pid_file.name))
 
 

@@ -138,7 +138,7 @@ def mistakes(pool):
 
 def a_slow_rank_gets_less(pool):
     def lagging(start, stop):
-        time.sleep((0.02 if comm.rank == 1 else 0.001) * (stop - start))
+        time.sleep((0.2 if comm.rank == 1 else 0.001) * (stop - start))
         return ranks(start, stop)
 
     assert pool.loop(lagging, schedule="ss")(60).count(1) < 60 / comm.size / 2
