@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Annotated
 from joulepace.common.address import address_rule, host_port
 from joulepace.common.files import TOML_FORMAT, FilePath, TomlFormat, load_toml
 from joulepace.common.schema import FieldError, Name, OneOf, Rule, Share, between, whole
+from joulepace.controller.budgets.settings import BudgetSettings
 from joulepace.controller.governor.interval import LoadSignal
 from joulepace.controller.governor.parking import ParkingSettings
 from joulepace.controller.governor.policies import POLICIES, parking_policies
@@ -17,13 +19,17 @@ from joulepace.controller.governor.policies.parameters import LearningSettings
 from joulepace.controller.governor.supervisor import DEFAULT_POLICY, Mode
 from joulepace.controller.governor.traffic import LatencyTarget, Statistic
 from joulepace.controller.governor.trial import MIN_BLOCK_INTERVALS, TrialSettings
+from joulepace.controller.node_patterns import NodeMatcher, NodePatterns, named
+from joulepace.controller.power.settings import NodeSettings, check_nodes
 from joulepace.controller.sources.base import Exclusive
 from joulepace.controller.sources.registry import SourceTables, parking_sources
+from joulepace.wire.agent_messages import Cgroup
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
 # SIGHUP can change these keys of a service. The first kind starts a new policy.
 POLICY_KEYS = ("target_ms", "failure_budget", "policy", "guard", "load", "freqs_mhz", "learning")
-RELOADABLE = (*POLICY_KEYS, "mode", "trial")
+RELOADABLE = (*POLICY_KEYS, "mode", "trial", "nodes", "cgroup", "parking")
+_RELOADABLE_AT_TOP = ("service", "budget", "node", "history_intervals")
 
 Mhz = Annotated[
     float, Rule("a frequency in MHz, from 50 to 10000", lambda value: 50 <= value <= 10_000)
@@ -53,7 +59,8 @@ class _GoverningKeys:
     guard: bool = False
     interval_s: IntervalS = 20.0
     load: LoadSignal | None = None
-    nodes: Annotated[tuple[Name, ...], Rule('a list of agent names, such as ["xu4-1"]', len)]
+    nodes: NodePatterns
+    cgroup: Cgroup | None = None
     freqs_mhz: (
         Annotated[
             tuple[Mhz, ...],
@@ -73,6 +80,9 @@ class ServiceConfig(SourceTables, _GoverningKeys):
 
     def __post_init__(self) -> None:
         self.source.check(self.signal, self.statistic)
+        for node, count in Counter(self.nodes).items():
+            if count > 1:
+                raise FieldError(f"{node} appears twice; list it once", "nodes")
         if self.parking:
             self._check_parking(self.parking)
         if self.learning.s_min > self.learning.s_dst:
@@ -105,7 +115,8 @@ class ServiceConfig(SourceTables, _GoverningKeys):
             tables = " or ".join(f"[service.{name}]" for name in parking_sources())
             policies = " or ".join(f'"{name}"' for name in parking_policies())
             raise FieldError(f"it needs {tables} and the policy {policies}", "parking")
-        if unknown := set(parking.servers) - set(self.nodes):
+        matcher = NodeMatcher(self.nodes)
+        if unknown := [node for node in parking.servers if not matcher.matches(node)]:
             problem = f"not one of this service's nodes, which are {', '.join(self.nodes)}"
             raise FieldError(problem, "parking", "servers", min(unknown))
 
@@ -124,6 +135,8 @@ class Config:
     history_intervals: Annotated[int, whole(100, 2_000_000)] = 150_000
     timeouts: Timeouts = DEFAULT_TIMEOUTS
     service: tuple[ServiceConfig, ...] = ()
+    budget: tuple[BudgetSettings, ...] = ()
+    node: tuple[NodeSettings, ...] = ()
 
     def __post_init__(self) -> None:
         if self.http_hosts and not self.http:
@@ -133,15 +146,45 @@ class Config:
         services = self.service
         remedy = "give each service its own name"
         _check_unique((service, Exclusive("name", service.name, remedy)) for service in services)
-        remedy = "a node has one frequency, so list it once, under one service"
-        _check_unique(
-            (service, Exclusive("nodes", node, remedy))
-            for service in services
-            for node in service.nodes
-        )
         _check_unique(
             (service, value) for service in services for value in service.source.exclusive_values()
         )
+        _check_unique((service, value) for service in services for value in _own_values(service))
+        for name, count in Counter(budget.name for budget in self.budget).items():
+            if count > 1:
+                problem = f"{name} appears twice; give each budget its own name"
+                raise FieldError(problem, f"budget[{name}]", "name")
+        check_nodes(self.node)
+        for service in services:
+            self._check_waking(service)
+
+    @property
+    def named_nodes(self) -> list[str]:
+        """Return the nodes that it names in full, and that are therefore expected to join."""
+        lists = [service.nodes for service in self.service] + [each.nodes for each in self.budget]
+        names = [name for patterns in lists for name in named(patterns)]
+        return list(dict.fromkeys(names + [node.name for node in self.node]))
+
+    def _check_waking(self, service: ServiceConfig) -> None:
+        if not (service.parking and service.parking.power_off) or service.parking.wake:
+            return
+        matcher = NodeMatcher(service.nodes)
+        if not any(node.can_wake and matcher.matches(node.name) for node in self.node):
+            raise FieldError(
+                "missing; power_off and wake go together, unless the nodes have a plug or "
+                "Wake-on-LAN in their [[node]] tables",
+                f"service[{service.name}]",
+                "parking",
+                "wake",
+            )
+
+
+def _own_values(service: ServiceConfig) -> list[Exclusive]:
+    """Return the values that would set two services against each other if both had them."""
+    if not (service.haproxy and service.parking and service.parking.enabled):
+        return []
+    value = f"{service.haproxy.backend} on {service.haproxy.socket}"
+    return [Exclusive("haproxy.backend", value, "only one service may park a backend's servers")]
 
 
 def _check_unique(values: Iterable[tuple[ServiceConfig, Exclusive]]) -> None:
@@ -165,6 +208,8 @@ def load_config(path: Path) -> Config:
         state=str(folder / config.state),
         keys=str(folder / config.keys) if config.keys else None,
         service=tuple(services),
+        budget=tuple(budget.with_paths_from(folder) for budget in config.budget),
+        node=tuple(node.with_paths_from(folder) for node in config.node),
     )
 
 
@@ -175,12 +220,11 @@ def state_path_of(source: Path) -> Path:
 
 def needs_restart(old: Config, new: Config) -> list[str]:
     """Return the keys that differ and that a reload cannot change."""
-    keys = [key for key in _changed_keys(old, new) if key not in ("service", "history_intervals")]
-    if [service.name for service in old.service] != [service.name for service in new.service]:
-        return [*keys, "the list of services"]
-    for before, after in zip(old.service, new.service, strict=True):
-        changed = _changed_keys(before, after)
-        keys += [f"service[{before.name}].{key}" for key in changed if key not in RELOADABLE]
+    keys = [key for key in _changed_keys(old, new) if key not in _RELOADABLE_AT_TOP]
+    old_services = {service.name: service for service in old.service}
+    for service in new.service:
+        changed = _changed_keys(old_services.get(service.name, service), service)
+        keys += [f"service[{service.name}].{key}" for key in changed if key not in RELOADABLE]
     return keys
 
 

@@ -5,31 +5,34 @@ import logging
 import resource
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 from types import FrameType
 
 from joulepace.common.address import HostPort, host_port
-from joulepace.common.errors import InputError
+from joulepace.common.errors import InputError, JoulepaceError
 from joulepace.common.process import Waker
 from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.config import Config, needs_restart
 from joulepace.controller.fleet import MAX_NODES, Fleet
-from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL, dead_after_s
+from joulepace.controller.fleet_memory import FleetMemory
 from joulepace.controller.jobs import JobQueue
 from joulepace.controller.maintenance import StateMaintenance
 from joulepace.controller.pool_service import PoolService
+from joulepace.controller.power.switches import PowerSwitches
+from joulepace.controller.power_monitor import PowerMonitor
 from joulepace.controller.problems import Problems
 from joulepace.controller.router import ACCEPTED, MAX_MESSAGE_BYTES, Router
-from joulepace.controller.service import Service
-from joulepace.controller.sources.base import SourceContext
+from joulepace.controller.service import Service, ServiceContext
+from joulepace.controller.service_pollers import ServicePollers
+from joulepace.controller.service_set import ServiceSet
 from joulepace.controller.sources.log_listener import LogListeners
 from joulepace.controller.sources.poller import Poller
 from joulepace.controller.sources.registry import parse_log_line
 from joulepace.controller.status import StatusReporter
-from joulepace.controller.store.database import Store, open_store
+from joulepace.controller.store.database import open_store
 from joulepace.controller.web.snapshot import Snapshot, SnapshotRequests
 from joulepace.controller.worker_allocator import WorkerAllocator
 from joulepace.wire.agent_messages import Report
@@ -48,6 +51,8 @@ MAX_GATHER_HEARTBEATS = 0.05
 # The same holds for log lines, but with Linux's defaults their buffer holds only a few hundred.
 LOG_GATHER_S = 0.001
 FEW_LOG_LINES = 200
+# When the controller stops, it waits this long for the boards' wake-ups to be sent.
+WAKE_TIMEOUT_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,7 @@ class Controller:
     - Each service has a `Poller` thread. It queries the latency source, sends the parking commands,
       and leaves its samples in a queue.
     - The web server has threads of its own, which see only the snapshots that the loop gives them.
+    - Plugs, power commands and the files of budgets are served by threads too.
     - Each submitted job runs in a child process.
 
     `run_controller` builds the parts, and closes them again.
@@ -104,7 +110,10 @@ class Controller:
     listener: Listener
     logs: LogListeners
     fleet: Fleet
-    pollers: Mapping[Service, Poller]
+    services: ServiceSet
+    pollers: ServicePollers
+    power: PowerMonitor
+    memory: FleetMemory
     router: Router
     reporter: StatusReporter
     snapshots: SnapshotRequests
@@ -114,7 +123,7 @@ class Controller:
     def run(self) -> None:
         """Run until a stop signal arrives."""
         heartbeat_s = self.config.timeouts.heartbeat_s
-        wake_fds = [self.waker.fileno(), *self.logs.filenos()]
+        wake_fds = self._wake_fds()
         gather_until_s = tick_due_s = heartbeat_due_s = 0.0
         while not self.waker.stopping:
             now_s = time.monotonic()
@@ -130,15 +139,20 @@ class Controller:
                 time.sleep(LOG_GATHER_S)
             if self.reload_signal.take():
                 self._reload()
+                wake_fds = self._wake_fds()
             now_s = time.monotonic()
             is_tick = now_s >= tick_due_s
             if is_tick:
                 tick_due_s = now_s + min(TICK_S, heartbeat_s)
             self._govern_all(is_tick)
+            self.router.send_orders(self.power.on_time(now_s), now_s)
             if now_s >= heartbeat_due_s:
                 heartbeat_due_s = now_s + heartbeat_s
                 self._on_heartbeat(now_s)
             self.snapshots.poll(self._take_snapshot)
+
+    def _wake_fds(self) -> list[int]:
+        return [self.waker.fileno(), *self.logs.filenos()]
 
     def _handle_messages(self, timeout_s: float, wake_fds: Sequence[int]) -> bool:
         """Wait for messages and route them. Return whether the next ones may be left to gather.
@@ -154,7 +168,7 @@ class Controller:
         return len(envelopes) < BATCH and kinds == {Report}
 
     def _govern_all(self, is_tick: bool) -> None:
-        for service, poller in self.pollers.items():
+        for service, poller in self.pollers.running.items():
             try:
                 # Governing visits every node, which would cost too much after each message.
                 if is_tick or poller.has_samples:
@@ -179,26 +193,28 @@ class Controller:
         if keyring := self.options.keyring:
             keyring.refresh()
         self.maintenance.on_time(now_s)
+        self.memory.on_time(now_s)
+        self.pollers.drop_finished()
 
     def _reload(self) -> None:
         try:
             config = self.options.read_config()
             if keys := needs_restart(self.config, config):
                 raise InputError(f"a change of {', '.join(keys)} takes a restart")
-        except InputError as error:
+            self.pollers.apply(config)
+        except JoulepaceError as error:
             self.problems.set("reload", f"the configuration was not reloaded: {error}")
             return
         self.problems.clear("reload")
         self.config = config
         self.maintenance.set_history_intervals(config.history_intervals)
-        for service, service_config in zip(self.pollers, config.service, strict=True):
-            service.reconfigure(service_config)
-            self.router.send_orders(service.nodes, time.monotonic())
+        self.power.configure(config)
+        self.router.send_orders(self.fleet.online(), time.monotonic())
         log.info("reloaded the configuration")
 
     def _take_snapshot(self) -> Snapshot:
         self.maintenance.save_before_showing()
-        return self.reporter.snapshot(time.time())
+        return self.reporter.snapshot(time.monotonic(), time.time())
 
 
 def run_controller(config: Config, options: ControllerOptions) -> None:
@@ -227,33 +243,38 @@ def _build(config: Config, options: ControllerOptions, stack: contextlib.ExitSta
         stack.enter_context(_serve_site(config, snapshots))
 
     ledger = store.load_ledger()
-    governed = [name for service in config.service for name in service.nodes]
-    fleet = Fleet(governed, ledger, config.timeouts)
-    logs = stack.enter_context(contextlib.closing(LogListeners(parse_log_line)))
-    pollers = _open_services(config, options.watch_only, fleet, store, logs, waker)
-    service_by_node = {node.name: service for service in pollers for node in service.nodes}
-
+    fleet = Fleet((), ledger, config.timeouts)
     address = host_port(options.endpoint, "tcp")
     assert address
+    allocator = WorkerAllocator(address.host, config.timeouts)
+    arbiter = Arbiter(allocator, config.timeouts, options.watch_only, time.monotonic())
+    switches = PowerSwitches()
+    stack.callback(switches.close, WAKE_TIMEOUT_S)
+    services = ServiceSet(
+        ServiceContext(fleet, arbiter, store, switches, options.watch_only), Random()
+    )
+    logs = stack.enter_context(contextlib.closing(LogListeners(parse_log_line)))
+    pollers = ServicePollers(services, logs, waker.wake)
+    power = stack.enter_context(
+        contextlib.closing(PowerMonitor(fleet, arbiter, services, switches, problems))
+    )
+    memory = FleetMemory(store, arbiter, services, problems)
+
     listener = stack.enter_context(contextlib.closing(_open_listener(options)))
     jobs = stack.enter_context(contextlib.closing(_open_jobs(config, options, address, fleet)))
-    allocator = WorkerAllocator(address.host, config.timeouts)
-    arbiter = Arbiter(
-        service_by_node, allocator, config.timeouts, options.watch_only, time.monotonic()
-    )
     pool_service = PoolService(listener, fleet, store, allocator, arbiter)
-    reporter = StatusReporter(fleet, ledger, list(pollers), jobs, problems, listener.dropped)
-    router = Router(listener, fleet, service_by_node, arbiter, pool_service, jobs, reporter)
+    reporter = StatusReporter(fleet, arbiter, services, power, jobs, problems, listener.dropped)
+    router = Router(listener, fleet, services, arbiter, pool_service, jobs, reporter)
     maintenance = StateMaintenance(store, ledger, problems, config.history_intervals)
-    _report_stranded_nodes(config, options.watch_only, store, problems)
 
     stack.callback(maintenance.save_energy)
-    for service in pollers:
-        stack.callback(service.close)
+    stack.callback(lambda: memory.save(time.monotonic()))
+    stack.callback(services.close)
     stack.callback(router.release_all)
-    for poller in pollers.values():
-        poller.start()
-        stack.callback(poller.stop)
+    stack.callback(pollers.stop)
+    pollers.apply(config)
+    memory.restore(time.monotonic())
+    power.configure(config)
     return Controller(
         config,
         options,
@@ -262,7 +283,10 @@ def _build(config: Config, options: ControllerOptions, stack: contextlib.ExitSta
         listener,
         logs,
         fleet,
+        services,
         pollers,
+        power,
+        memory,
         router,
         reporter,
         snapshots,
@@ -290,21 +314,6 @@ def _serve_site(
     return serve_site(settings, snapshots)
 
 
-def _open_services(
-    config: Config, watch_only: bool, fleet: Fleet, store: Store, logs: LogListeners, waker: Waker
-) -> dict[Service, Poller]:
-    """Return each service with the poller of its source, which is not yet started."""
-    pollers = {}
-    for settings in config.service:
-        nodes = [fleet.nodes[name] for name in settings.nodes]
-        service = Service(settings, nodes, store, Random(), watch_only)
-        timeout_s = dead_after_s(settings.interval_s)
-        context = SourceContext(settings.name, settings.statistic, timeout_s, logs)
-        period_s = settings.interval_s / SAMPLES_PER_INTERVAL
-        pollers[service] = Poller(settings.source.open(context), period_s, service.work, waker.wake)
-    return pollers
-
-
 def _open_listener(options: ControllerOptions) -> Listener:
     keyring = options.keyring
     authenticator = Authenticator(keyring.identity, keyring.find) if keyring else None
@@ -318,19 +327,6 @@ def _open_jobs(
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
     endpoint = f"tcp://{HostPort(host, address.port)}"
     return JobQueue(Path(f"{config.state}.runs"), options.job_command, endpoint, config.keys, fleet)
-
-
-def _report_stranded_nodes(
-    config: Config, watch_only: bool, store: Store, problems: Problems
-) -> None:
-    """Report the nodes that an earlier run has parked, and that no service will bring back."""
-    can_unpark = {
-        service.name for service in config.service if service.source.can_park and not watch_only
-    }
-    for parked in store.load_parked():
-        if parked.service not in can_unpark:
-            problem = f"{parked.node} is still parked, until {parked.service} is governed again"
-            problems.set(f"parked {parked.node}", problem)
 
 
 def _raise_descriptor_limit(count: int) -> None:

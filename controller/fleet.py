@@ -1,13 +1,16 @@
 """Tracks which nodes are online, and what each has reported. It does no I/O."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median_high
+from typing import NamedTuple
 
 from joulepace.common.rate_limit import TokenBuckets
 from joulepace.common.schema import suggest
 from joulepace.controller.governor.interval import NodeView
+from joulepace.controller.node_sharing import Split
+from joulepace.controller.power.wall_meter import PlugReading
 from joulepace.controller.store.energy_ledger import EnergyLedger, LedgerEntry
 from joulepace.wire.agent_messages import (
     ClusterInfo,
@@ -17,7 +20,7 @@ from joulepace.wire.agent_messages import (
     RailReport,
     Report,
 )
-from joulepace.wire.node_info import settling_s
+from joulepace.wire.node_info import Basis, settling_s
 from joulepace.wire.pool_messages import CHUNK_PROTOCOL
 from joulepace.wire.speed_rule import RunQueue
 from joulepace.wire.status import NodeStatus
@@ -43,6 +46,14 @@ class RefusalError(Exception):
     """An agent may not join, or a node may not be forgotten. The peer is sent the message."""
 
 
+class _Kept(NamedTuple):
+    """This is a report that some service may not have read yet."""
+
+    number: int
+    report: Report
+    split: Split | None = None
+
+
 @dataclass
 class Node:
     """This is what the controller knows of one node. The `Fleet` passes events on to it."""
@@ -54,8 +65,17 @@ class Node:
     last_seen_s: float = 0.0
     freq_changed_s: float = -math.inf
     report: Report | None = None
-    # The reports since the last `take_view`, or since the frequency changed if that is later.
-    unread_reports: list[Report] = field(default_factory=list)
+    # How the latest report is shared among its users, if it has several.
+    split: Split | None = None
+    # The latest reports since the frequency changed, and the last that each service has read.
+    recent: list[_Kept] = field(default_factory=list)
+    report_count: int = 0
+    read_counts: dict[str, int] = field(default_factory=dict)
+    # A meter elsewhere shows this, even while the node is offline. Its plug's counts as its own.
+    meter_w: float | None = None
+    has_plug: bool = False
+    # It shares this name with the nodes that are like it.
+    make: str = ""
     # The orders that were last sent, and when.
     orders: Orders | None = None
     ordered_s: float = 0.0
@@ -67,6 +87,24 @@ class Node:
     @property
     def clusters(self) -> tuple[ClusterInfo, ...]:
         return self.hello.clusters if self.hello else ()
+
+    @property
+    def basis(self) -> Basis | None:
+        """Return whether its readings are measured or modelled, if it has any."""
+        return "measured" if self.has_plug else self.hello.basis if self.hello else None
+
+    @property
+    def is_metered_elsewhere(self) -> bool:
+        return self.has_plug or bool(self.hello and self.hello.metered_by)
+
+    @property
+    def busy_cores(self) -> float:
+        """Return how many cores the latest report shows busy with anything but loops."""
+        if self.report is None:
+            return 0.0
+        pairs = zip(self.report.utilisation, self.clusters, strict=False)
+        cores = sum((share or 0.0) * len(cluster.cpus) for share, cluster in pairs)
+        return max(cores - self.report.batch_cores, 0.0)
 
     @property
     def release_problem(self) -> str | None:
@@ -85,6 +123,10 @@ class Node:
         if hello != self.hello:
             self.unmetered_s = 0.0
         self.hello = hello
+        steered = [cluster for cluster in hello.clusters if cluster.actions_khz]
+        cores = sum(len(cluster.cpus) for cluster in steered)
+        top_khz = max((cluster.freqs_khz[-1] for cluster in steered), default=0)
+        self.make = f"{hello.board[:200]}, {cores} x {top_khz // 1000} MHz"
         self.route = route
         self.last_seen_s = now_s
 
@@ -92,21 +134,35 @@ class Node:
         """Go offline. The last readings go too, since they are not current."""
         self.route = None
         self.report = None
+        self.split = None
         self.orders = None
-        self.unread_reports = []
+        self.recent = []
 
     def record_report(self, report: Report, now_s: float) -> None:
         """Make a report the latest, and keep it for `take_view` if it shows one frequency."""
+        self.report_count += 1
         # An agent reports as soon as it has set a frequency, so that report covers the time before.
         if report.leased and _freq_may_have_changed(self.report, report):
-            self.unread_reports = []
+            self.recent = []
             self.freq_changed_s = now_s
         else:
             usable = report if self.is_settled(report, now_s) else replace(report, power_w=None)
-            self.unread_reports = [*self.unread_reports[-MAX_UNREAD_REPORTS:], usable]
+            self.recent = [*self.recent[-MAX_UNREAD_REPORTS:], _Kept(self.report_count, usable)]
         self.report = report
+        self.split = None
         self.last_seen_s = now_s
         self.slow_since_s = min(self.slow_since_s, now_s) if self.is_slow(report) else math.inf
+
+    def record_split(self, split: Split) -> None:
+        """Note how the latest report is shared among the node's users."""
+        self.split = split
+        if self.recent:
+            self.recent[-1] = self.recent[-1]._replace(split=split)
+
+    def record_meter(self, meter_w: float | None, has_plug: bool) -> None:
+        """Note what a meter elsewhere shows for it, and whether that is its plug."""
+        self.meter_w = meter_w
+        self.has_plug = has_plug
 
     def record_orders(self, orders: Orders, now_s: float) -> None:
         """Remember the orders that have just been sent."""
@@ -135,13 +191,16 @@ class Node:
             if ran_khz
         )
 
-    def take_view(self, serving: bool) -> NodeView | None:
-        """Average the reports since the last call. Return None until the node has reported."""
+    def take_view(self, serving: bool, service: str = "") -> NodeView | None:
+        """Average the reports since a service's last call. Return None until the node reports."""
         latest = self.report
         if latest is None or self.hello is None:
             return None
-        reports = self.unread_reports or [latest]
-        self.unread_reports = []
+        read_count = self.read_counts.get(service, 0)
+        self.read_counts[service] = self.report_count
+        unread = [kept for kept in self.recent if kept.number > read_count]
+        unread = unread or [_Kept(self.report_count, latest, self.split)]
+        reports = [kept.report for kept in unread]
         steered = [index for index, cluster in enumerate(self.clusters) if cluster.actions_khz]
         freqs_khz = [khz for index in steered if (khz := latest.freqs_khz[index])]
         utilisations = [
@@ -154,7 +213,7 @@ class Node:
         if means_khz := [report.mean_khz for report in reports if report.mean_khz]:
             freqs_khz = [round(fmean(means_khz))]
         powers_w = [report.power_w for report in reports if report.power_w is not None]
-        return NodeView(
+        view = NodeView(
             self.name,
             median_high(freqs_khz) if freqs_khz else None,
             latest.leased,
@@ -174,13 +233,36 @@ class Node:
                 for share, cluster in zip(latest.niced, self.clusters, strict=False)
             ),
             latest.cap_khz,
+            top_khz=max((self.clusters[index].freqs_khz[-1] for index in steered), default=0),
+            lowest_khz=min((self.clusters[index].freqs_khz[0] for index in steered), default=0),
+            unmetered_w=0.0 if self.is_metered_elsewhere else self.hello.unmetered_w,
+            make=self.make,
+        )
+        if not any(kept.split for kept in unread):
+            return view
+        return self.as_shared(view, service, [(kept.report.power_w, kept.split) for kept in unread])
+
+    def as_shared(
+        self, view: NodeView, service: str, splits: Sequence[tuple[float | None, Split | None]]
+    ) -> NodeView:
+        """Add a service's part to a view, from some reports' watts and how each was split."""
+        cpu_shares = [split.cpu.get(service, 0.0) if split else 1.0 for _, split in splits]
+        power_shares = [split.power.get(service, 0.0) if split else 1.0 for _, split in splits]
+        floor_khz = None
+        if any(split and len(split.cpu) > 1 for _, split in splits):
+            floor_khz = self.orders.rule.floor_khz if self.orders and self.orders.rule else 0
+        return replace(
+            view,
+            cpu_share=fmean(cpu_shares),
+            power_share=fmean(power_shares, [power_w or 1e-9 for power_w, _ in splits]),
+            shared_floor_khz=floor_khz,
         )
 
-    def status(self, service: str | None, ledger: EnergyLedger) -> NodeStatus:
-        """Describe the node for `joulepace status`. `service` is the name of its service."""
+    def status(self, services: Sequence[str], ledger: EnergyLedger) -> NodeStatus:
+        """Describe the node for `joulepace status`. `services` names those that it belongs to."""
         hello, orders = self.hello, self.orders
         report = self.report
-        basis = hello.basis if hello else ledger.last_basis(self.name)
+        basis = self.basis if hello or self.has_plug else ledger.last_basis(self.name)
         loans = orders.loans if orders else None
         problems = report.problems if report else ()
         if release_problem := self.release_problem:
@@ -188,10 +270,10 @@ class Node:
         return NodeStatus(
             name=self.name,
             online=self.route is not None,
-            service=service,
+            service=services[0] if services else None,
             board=hello.board if hello else None,
             basis=basis,
-            power_w=report.power_w if report else None,
+            power_w=report.power_w if report else self.meter_w,
             energy_j=ledger.saved_j(self.name, basis),
             gap_s=report.gap_s if report else None,
             rails=report.rails if report else (),
@@ -206,6 +288,8 @@ class Node:
             clusters=tuple(cluster.name for cluster in self.clusters),
             throttled=self._is_throttled(),
             follows_rule=bool(orders and orders.rule and hello and hello.follows_rules),
+            services=tuple(services),
+            limit_w=report.limit.max_w if report and report.limit else None,
         )
 
     def _is_throttled(self) -> bool | None:
@@ -226,7 +310,14 @@ class Fleet:
         self.ledger = ledger
         self._timeouts = timeouts
         self._by_route: dict[bytes, Node] = {}
+        self._plugs: Mapping[str, PlugReading | None] = {}
+        self._metered_off: list[str] = []
         self._starts = TokenBuckets(STARTS_PER_S, STARTS_BURST)
+
+    def expect(self, names: Iterable[str]) -> None:
+        """List these nodes too, as offline until they join."""
+        for name in names:
+            self.nodes.setdefault(name, Node(name))
 
     def greet(self, route: bytes, hello: Hello, now_s: float) -> Node:
         """Put the node that sent `hello` online, or raise `RefusalError`."""
@@ -261,13 +352,40 @@ class Fleet:
     def record(self, node: Node, report: Report, now_s: float) -> None:
         """Make a report the node's latest, and add its energy to the ledger."""
         hello = node.hello
-        if hello and hello.metered_by:
+        if node.has_plug:
+            report = self._with_plug(node, report, now_s)
+        elif hello and hello.metered_by:
             report = self._with_remote_meter(node, hello.metered_by, report, now_s)
         if report.metered:
             report = self._book_meter_channels(node, report)
         node.record_report(report, now_s)
         if hello and hello.basis and report.energy_j is not None:
             self.ledger.book(LedgerEntry(node.name, hello.run, hello.basis, report.energy_j))
+
+    def record_plugs(self, readings: Mapping[str, PlugReading | None], run: str) -> None:
+        """Take the readings of all metering plugs. Their energy counts from the start of `run`."""
+        for name in self._plugs.keys() - readings.keys():
+            if node := self.nodes.get(name):
+                node.record_meter(None, has_plug=False)
+        self._plugs = readings
+        for name, reading in readings.items():
+            self.nodes[name].record_meter(reading.power_w if reading else None, has_plug=True)
+            if reading and reading.energy_j:
+                self.ledger.book(LedgerEntry(name, run, "measured", reading.energy_j))
+
+    def record_meters_of_off_nodes(self, names: Iterable[str]) -> None:
+        """Take from other nodes' reports what their meters show for these, which are switched off."""
+        channels_w: dict[str, float | None] = dict.fromkeys(self._metered_off)
+        for name in names:
+            hello = self.nodes[name].hello
+            host = self.nodes.get(hello.metered_by or "") if hello else None
+            for channel in host.report.metered if host and host.report else ():
+                if channel.node == name:
+                    channels_w[name] = channel.power_w
+        self._metered_off = [name for name, power_w in channels_w.items() if power_w is not None]
+        for name, power_w in channels_w.items():
+            if name in self.nodes and not self.nodes[name].has_plug:
+                self.nodes[name].record_meter(power_w, has_plug=False)
 
     def set_offline(self, node: Node) -> None:
         """Take a node offline, and forget its connection."""
@@ -290,6 +408,23 @@ class Fleet:
         for node in silent:
             self.set_offline(node)
         return silent
+
+    def _with_plug(self, node: Node, report: Report, now_s: float) -> Report:
+        """Return the node's report with the power that its plug sees in place of its own."""
+        reading = self._plugs.get(node.name)
+        if reading is None:
+            node.record_meter_gap(now_s)
+        power_w = reading.power_w if reading else None
+        inner = (replace(rail, counted=False) for rail in report.rails)
+        return replace(
+            report,
+            power_w=power_w,
+            # The plug's counter is booked instead.
+            energy_j=None,
+            gap_s=node.unmetered_s,
+            rails=(*inner, RailReport("plug", power_w, None)),
+            refresh_s=reading.refresh_s if reading else 0.0,
+        )
 
     def _with_remote_meter(
         self, node: Node, host_name: str, report: Report, now_s: float
@@ -339,7 +474,7 @@ class Fleet:
             if metered.hello.metered_by != host.name:
                 advice = f"start the agent on {metered.name} with --metered-by {host.name}"
                 problems += (f"its meter's channel for {metered.name} is not used; {advice}",)
-            elif channel.energy_j is not None:
+            elif channel.energy_j is not None and not metered.has_plug:
                 run_pair = f"{metered.hello.run}+{host.hello.run}"
                 self.ledger.book_remote_meter(metered.name, run_pair, channel.energy_j)
         return replace(report, problems=problems)

@@ -1,16 +1,19 @@
 """Answers the programs that run loops on the agents' workers."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from joulepace.common.schema import as_text
 from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.fleet import Fleet, Node
+from joulepace.controller.node_sharing import LOOPS
 from joulepace.controller.store.database import Store
 from joulepace.controller.store.errors import StoreError
 from joulepace.controller.worker_allocator import WorkerAllocator
 from joulepace.learning.profiles import merge
 from joulepace.wire.agent_messages import Refused
 from joulepace.wire.codec import Message
+from joulepace.wire.node_info import Reading
 from joulepace.wire.pool_messages import Borrow, Lent, LentNodes, Profiles, Readings
 from joulepace.wire.sockets import Listener
 
@@ -47,7 +50,7 @@ class PoolService:
         """Answer a program's request for workers."""
         has_changed = self._allocator.on_borrow(route, request, now_s)
         if has_changed:
-            self._allocator.share(self._fleet.online())
+            self._share()
             self._send_changed_nodes()
         self._send_lent(route, self._lent(route))
         return has_changed
@@ -63,7 +66,7 @@ class PoolService:
 
     def refresh(self) -> bool:
         """Update the programs after nodes have come or gone, or have reported on their workers."""
-        has_changed = self._allocator.share(self._fleet.online())
+        has_changed = self._share()
         for route in self._allocator.routes:
             lent = self._lent(route)
             if lent != self._sent_lent.get(route):
@@ -89,6 +92,20 @@ class PoolService:
         if not message.is_quiet:
             self._listener.send(route, answer)
 
+    def _share(self) -> bool:
+        return self._allocator.share(list(filter(self._arbiter.lends, self._fleet.online())))
+
+    def _reading(self, node: Node, span_s: float) -> Reading:
+        """Return a node's latest reading, with only the loops' part if it has services too."""
+        assert node.report
+        reading = node.report.reading(node.name, span_s)
+        # An agent of the first release cannot tell its workers' time from the rest.
+        has_parts = self._arbiter.services_on(node.name) and node.report.workers_alive
+        if not has_parts or reading.power_w is None:
+            return reading
+        share = node.split.power.get(LOOPS, 0.0) if node.split else 0.0
+        return dataclasses.replace(reading, power_w=share * reading.power_w)
+
     def _lent(self, route: bytes) -> Lent:
         return self._allocator.answer(route, self._fleet.nodes)
 
@@ -110,5 +127,5 @@ class PoolService:
                 self._send_readings(route, nodes, 0.0)
 
     def _send_readings(self, route: bytes, nodes: Sequence[Node], span_s: float) -> None:
-        readings = [node.report.reading(node.name, span_s) for node in nodes if node.report]
+        readings = [self._reading(node, span_s) for node in nodes if node.report]
         self._listener.send(route, Readings(tuple(readings)))

@@ -1,13 +1,13 @@
 """Checks who may send each control message, and passes it to its handler."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.fleet import Fleet, Node, RefusalError
 from joulepace.controller.jobs import JobQueue
 from joulepace.controller.pool_service import PoolService
-from joulepace.controller.service import Service
+from joulepace.controller.service_set import ServiceSet
 from joulepace.controller.status import StatusReporter
 from joulepace.wire.agent_messages import Goodbye, Hello, Refused, Rejoin, Report
 from joulepace.wire.job_messages import Collect, Discard, JobRequest, Submit
@@ -34,7 +34,7 @@ class Router:
         self,
         listener: Listener,
         fleet: Fleet,
-        service_by_node: Mapping[str, Service],
+        services: ServiceSet,
         arbiter: Arbiter,
         pool_service: PoolService,
         jobs: JobQueue,
@@ -42,7 +42,7 @@ class Router:
     ) -> None:
         self._listener = listener
         self._fleet = fleet
-        self._service_by_node = service_by_node
+        self._services = services
         self._arbiter = arbiter
         self._pool_service = pool_service
         self._jobs = jobs
@@ -55,7 +55,7 @@ class Router:
         if reason := _why_forbidden(envelope):
             self._refuse(route, "unauthorised", reason)
         elif isinstance(message, StatusQuery):
-            self._listener.send(route, self._reporter.status())
+            self._listener.send(route, self._reporter.status(now_s))
         elif isinstance(message, Forget):
             self._on_forget(route, message.node, now_s)
         elif isinstance(message, Borrow):
@@ -74,11 +74,13 @@ class Router:
         else:
             log.info("%s left", node.name)
             self._fleet.set_offline(node)
+            self._services.on_left(node)
 
     def on_heartbeat(self, now_s: float) -> None:
         """Drop the agents and programs that have fallen silent, and look after the jobs."""
         for node in self._fleet.expire(now_s):
             log.warning("%s has fallen silent", node.name)
+            self._services.on_left(node)
         self._jobs.poll()
         if self._pool_service.on_time(now_s):
             self.send_orders(self._fleet.online(), now_s)
@@ -98,7 +100,7 @@ class Router:
         """Give every node back to its own governor."""
         for node in self._fleet.online():
             if node.route:
-                self._listener.send(node.route, self._arbiter.release_orders())
+                self._listener.send(node.route, self._arbiter.release_orders(node))
 
     def _on_hello(self, route: bytes, hello: Hello, now_s: float) -> None:
         # An agent that started before the controller has several of these queued.
@@ -111,26 +113,21 @@ class Router:
             return
         if not is_repeat:
             log.info("%s joined: %s", node.name, hello.board)
-        if service := self._service_by_node.get(node.name):
-            service.on_joined(node)
+        self._services.on_joined(node)
         if hello.workers:
             self._refresh_loans(now_s)
         self.send_orders([node], now_s)
 
     def _on_forget(self, route: bytes, name: str, now_s: float) -> None:
-        if service := self._service_by_node.get(name):
-            advice = "take it out of that service's `nodes`, and restart the controller"
-            self._listener.send(route, Refused(f"{name} belongs to {service.name}; {advice}"))
-            return
         # A node that has only just left may still be on loan, and a loan needs its node.
         self._refresh_loans(now_s)
         try:
-            self._fleet.forget(name)
+            self._services.forget(name)
         except RefusalError as refusal:
             self._listener.send(route, Refused(str(refusal)))
             return
         log.info("%s is forgotten", name)
-        self._listener.send(route, self._reporter.status())
+        self._listener.send(route, self._reporter.status(now_s))
 
     def _on_report(self, node: Node, report: Report, now_s: float) -> None:
         if not len(report.freqs_khz) == len(report.utilisation) == len(node.clusters):
@@ -139,6 +136,8 @@ class Router:
         loans_before = node.report.loans if node.report else ()
         span_s = now_s - node.last_seen_s
         self._fleet.record(node, report, now_s)
+        if split := self._arbiter.split(node):
+            node.record_split(split)
         self._pool_service.on_report(node, span_s)
         if report.loans != loans_before:
             self._refresh_loans(now_s)

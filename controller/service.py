@@ -1,21 +1,29 @@
-"""Connects a service's control cycle to its nodes, its parking and the store."""
+"""Connects a service's governor to its nodes, the arbiter, its parking and the store."""
 
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from random import Random
 
-from joulepace.controller.arbiter import NodeRequest
+from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.config import POLICY_KEYS, ServiceConfig
-from joulepace.controller.fleet import Node
-from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL, ControlCycle, Interval
+from joulepace.controller.fleet import Fleet, Node
+from joulepace.controller.governor.cycle import ControlCycle, Interval
+from joulepace.controller.governor.interval import NodeView
+from joulepace.controller.governor.parking import Parker
 from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policies.base import PolicyConfig
 from joulepace.controller.governor.safety_net import HandBack, SafetyNet
 from joulepace.controller.governor.supervisor import DEFAULT_POLICY, Mode, Supervisor
 from joulepace.controller.governor.traffic import Sample
+from joulepace.controller.node_patterns import NodeMatcher
 from joulepace.controller.parking_executor import ParkingExecutor
+from joulepace.controller.power.settings import NodeSettings
+from joulepace.controller.power.switches import PowerSwitches
 from joulepace.controller.problems import Problems
+from joulepace.controller.service_governor import Circumstances, ServiceGovernor
 from joulepace.controller.store.database import Store
 from joulepace.controller.store.errors import StoreError
 from joulepace.controller.store.service_history import ServiceHistory
@@ -25,7 +33,6 @@ from joulepace.wire.status import ServiceStatus
 
 log = logging.getLogger(__name__)
 
-MIN_REPORT_S = 0.02
 # This many misses at full speed, with no success in between, mean that the target is out of reach.
 UNREACHABLE_AFTER_MISSES = 3
 
@@ -36,48 +43,58 @@ _PROBLEM_BY_VERDICT = {
 }
 
 
+@dataclass(frozen=True)
+class ServiceContext:
+    """These are the parts of the controller that all services use."""
+
+    fleet: Fleet
+    arbiter: Arbiter
+    store: Store
+    switches: PowerSwitches
+    watch_only: bool = False
+
+
 class Service:
     """This is one `[[service]]` of the configuration, while the controller runs.
 
-    The control cycle and its policy only decide, and do no I/O, so that the simulator can run them
-    too. This class is what they need around them in a real controller. It feeds them the source's
-    samples and the nodes' reports, stores what they learn, and turns their choice into a request
-    to the arbiter.
+    Its `ServiceGovernor` only decides, and does no I/O, so that the simulator can run it too. This
+    class is what that needs around it in a real controller. It feeds it the source's samples and
+    the nodes' reports, stores what it learns, and carries out the parking that the arbiter grants.
 
     `work` runs on the service's poller thread. Everything else belongs to the main thread.
     """
 
-    def __init__(
-        self,
-        config: ServiceConfig,
-        nodes: Sequence[Node],
-        store: Store,
-        rng: Random,
-        watch_only: bool,
-    ) -> None:
+    def __init__(self, config: ServiceConfig, context: ServiceContext, rng: Random) -> None:
+        """Open what the store has of the service. It has no nodes until `reconfigure`."""
         self.config = config
-        self.nodes = nodes
-        self._store = store
+        self.nodes: list[Node] = []
+        self._context = context
         self._rng = rng
-        self._watch_only = watch_only
         self._problems = Problems(config.name)
-        # This is None until the frequencies are known, which may take a node's `Hello`.
-        self._cycle: ControlCycle | None = None
+        self._matcher = NodeMatcher(config.nodes)
         self._history = self._open_history(config)
+        store, arbiter = context.store, context.arbiter
         safety_net = _safety_net(config, self._history)
-        self._supervisor = Supervisor(
-            config.interval_s, rng, safety_net, store.last_block(config.name)
-        )
-        self._supervisor.set_mode(self._mode_of(config), config.trial)
+        supervisor = Supervisor(config.interval_s, rng, safety_net, store.last_block(config.name))
+        supervisor.set_mode(self._mode_of(config), config.trial)
         self._parking: ParkingExecutor | None = None
-        if config.source.can_park and not watch_only:
-            self._parking = ParkingExecutor(config, store)
+        parker = Parker(config.interval_s, arbiter.planner.records)
+        if config.source.can_park and not context.watch_only:
+            self._parking = ParkingExecutor(
+                config, store, arbiter.planner.records, context.switches, arbiter.keeper.covers
+            )
+            parker = self._parking.parker
+        self.governor = ServiceGovernor(
+            config.name, config.latency_target, config.interval_s, supervisor, parker
+        )
+        self._supervisor = supervisor
+        self._switches: Mapping[str, NodeSettings] = {}
+        self._switchable: set[str] = set()
+        self._has_new_nodes = False
         self._misses_at_top = 0
         self._totals = ServiceTotals()
         # The frequencies that each node lets a policy choose from, once it has joined.
         self._actions_khz: dict[str, frozenset[int]] = {}
-        self._read_frequencies(nodes)
-        self._start_policy(self._choices_khz())
 
     @property
     def name(self) -> str:
@@ -86,7 +103,7 @@ class Service:
     @property
     def freq_khz(self) -> int | None:
         """Return the frequency that the policy has chosen, or None while the nodes are released."""
-        return self._cycle.freq_khz if self._cycle else None
+        return self.governor.freq_khz
 
     @property
     def rules(self) -> Mapping[str, SpeedRule]:
@@ -95,7 +112,16 @@ class Service:
 
     @property
     def has_parking(self) -> bool:
-        return self.config.parking is not None
+        """Return whether it parks nodes, or still has something to put back."""
+        return bool(self._parking and self._parking.is_active)
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return self._problems.listed()
+
+    @property
+    def _cycle(self) -> ControlCycle | None:
+        return self.governor.cycle
 
     def work(self) -> None:
         """Do the I/O that may block. The poller's thread calls this before each sample."""
@@ -103,37 +129,55 @@ class Service:
             self._parking.work()
 
     def close(self) -> None:
-        """Put the parked nodes back in service."""
+        """Put the parked nodes back in service, as far as budgets allow."""
         if self._parking:
-            self._parking.close()
+            self._parking.close(self._context.arbiter.keeper.must_stay_off)
 
-    def reconfigure(self, config: ServiceConfig) -> None:
-        """Take on reloaded settings. A change of mode alone leaves the policy as it is."""
-        if config == self.config:
-            return
-        try:
-            history = self._open_history(config)
-            safety_net = _safety_net(config, history)
-        except StoreError as error:
-            self._problems.set("reload", f"not reloaded: {error}")
-            return
-        self._problems.clear("reload")
+    def retire(self) -> None:
+        """Give up all nodes, since the service has been removed. Parked ones are still put back."""
+        self.governor.stop()
+        self.nodes = []
+        parking = self.config.parking and dataclasses.replace(self.config.parking, enabled=False)
+        self.config = dataclasses.replace(self.config, parking=parking)
+        self._apply_nodes()
+
+    def abandon(self) -> None:
+        """Stop putting nodes back, since a new service of the same name takes that over."""
+        if self._parking:
+            self._parking.abandon()
+
+    def reconfigure(self, config: ServiceConfig, switches: Sequence[NodeSettings] = ()) -> None:
+        """Take on settings, and find its nodes. A change of mode alone leaves the policy as it is."""
+        names = NodeMatcher(config.nodes).select(self._context.fleet.nodes)
+        self._switches = {node.name: node for node in switches}
         is_new_policy = any(
             getattr(config, key) != getattr(self.config, key) for key in POLICY_KEYS
         )
-        self.config = config
-        self._history = history
-        self._supervisor.set_mode(self._mode_of(config), config.trial)
-        if is_new_policy:
-            self._supervisor.replace_safety_net(safety_net)
-        if is_new_policy or self._cycle is None:
-            self._read_frequencies(self.nodes)
+        if config != self.config and not self._adopt(config, is_new_policy):
+            return
+        self.nodes = [self._context.fleet.nodes[name] for name in names]
+        self._apply_nodes()
+        for name in self._actions_khz.keys() - names:
+            del self._actions_khz[name]
+            self._problems.clear(f"node {name}")
+        self._read_frequencies(self.nodes)
+        if is_new_policy or self._cycle is None or self._has_other_choices():
             self._start_policy(self._choices_khz())
         self._follow_supervisor()
 
+    def wants(self, name: str) -> bool:
+        """Return whether a node's name fits its `nodes`."""
+        return self._matcher.matches(name)
+
+    def add_node(self, node: Node) -> None:
+        """Take on a node that has joined for the first time, and fits one of its patterns."""
+        self.nodes.append(node)
+        # After a restart a whole fleet joins at once, so the rest waits for the next tick.
+        self._has_new_nodes = True
+
     def give_up(self, why: str) -> None:
         """Leave the nodes to their own governor, until one joins or the settings change."""
-        self._cycle = None
+        self.governor.stop()
         self._problems.set("the policy", why)
 
     def set_source_problem(self, problem: str | None) -> None:
@@ -144,52 +188,42 @@ class Service:
         """Learn a node's frequencies, and start a new policy if that changes the choices."""
         # The other nodes are not read again, since after a restart a whole fleet joins at once.
         self._read_frequencies([node])
-        choices_khz = self._choices_khz()
-        if not (self._cycle and self._cycle.policy.config.freqs_khz == choices_khz):
-            self._start_policy(choices_khz)
+        if self._cycle is None or self._has_other_choices():
+            self._start_policy(self._choices_khz())
 
     def on_sample(self, sample: Sample, now_s: float, unix_s: float) -> None:
-        """Pass a sample to the control cycle, and store the interval if that has ended."""
+        """Pass a sample to the governor, and store the interval if that has ended."""
         if self._cycle is None:
             return
-        parked = self._parking_phases()
-        views = [view for node in self.nodes if (view := node.take_view(node.name not in parked))]
-        off = {node for node in self.config.nodes if parked.get(node) == "off"}
-        known_share = len(off.union(view.name for view in views)) / len(self.config.nodes)
-        if interval := self._cycle.on_sample(sample, views, now_s, known_share):
+        parked, name = self.governor.parker.phases, self.name
+        taken = (node.take_view(node.name not in parked, name) for node in self.nodes)
+        views = list(filter(None, taken))
+        self._context.arbiter.planner.makes.observe(views)
+        circumstances = self._circumstances(views)
+        if interval := self.governor.on_sample(sample, views, circumstances, now_s, unix_s):
             self._record(self._cycle, interval, unix_s)
-            self._supervise(interval, now_s)
+            self._supervise(interval, circumstances, now_s, unix_s)
+        if not self.has_parking and self.governor.needs_planning:
+            self._ask_for_nodes(now_s)
+        budget = self.governor.given_up_for
+        self._problems.set(
+            "the budget", budget and f"its target is given up for the budget {budget}"
+        )
 
     def on_time(self, now_s: float) -> None:
         """Release the nodes if the source has fallen silent, and let parking take its next step."""
+        if self._has_new_nodes:
+            self._apply_nodes()
         was_governing = self.freq_khz is not None
         if self._cycle:
             self._cycle.on_time(now_s)
         if was_governing and self.freq_khz is None:
             log.warning("%s: no latency data; its nodes return to their governor", self.name)
         if self._parking:
-            trusted = self._cycle.policy if self._cycle and self._cycle.is_calm else None
-            powers_w = {node.name: node.report.power_w for node in self.nodes if node.report}
-            self._parking.on_sample(trusted, powers_w, now_s)
+            if self._parking.states is not None:
+                self._ask_for_nodes(now_s)
             self._problems.set("parking", self._parking.problem)
             self._problems.set("the balancer", self._parking.unexplained_problem)
-
-    def request_for(self, node: Node) -> NodeRequest:
-        """Return what the service asks of one of its nodes."""
-        # With two reports in each sample, one is sure to show the frequency that ran in it.
-        report_s = max(self.config.interval_s / SAMPLES_PER_INTERVAL / 2, MIN_REPORT_S)
-        freq_khz = self.freq_khz
-        if freq_khz is None or not node.clusters:
-            return NodeRequest(None, report_s)
-        if self._parking and self._parking.is_parked(node.name):
-            return NodeRequest(tuple(cluster.freqs_khz[0] for cluster in node.clusters), report_s)
-        # A cluster that offers the policy no choice is held at its top frequency.
-        freqs_khz = (
-            freq_khz if cluster.actions_khz else cluster.freqs_khz[-1] for cluster in node.clusters
-        )
-        rule = self.rules.get(node.name)
-        allowed_khz = tuple(self._configured_khz()) if rule else ()
-        return NodeRequest(tuple(freqs_khz), report_s, rule, allowed_khz or None)
 
     def status(self) -> ServiceStatus:
         """Describe the service for `joulepace status`."""
@@ -209,8 +243,9 @@ class Service:
             intervals=self._history.intervals,
             qsr=self._history.qsr,
             learned=tuple(self._cycle.policy.learned()) if self._cycle else (),
-            parked=dict(self._parking_phases()),
+            parked=dict(self.governor.parker.phases),
             problems=self._problems.listed(),
+            weights=self._parking.weights if self._parking else {},
         )
 
     def detail(self) -> ServiceDetail:
@@ -227,19 +262,85 @@ class Service:
         )
 
     def _mode_of(self, config: ServiceConfig) -> Mode:
-        return "watch" if self._watch_only else config.mode
+        return "watch" if self._context.watch_only else config.mode
 
     def _open_history(self, config: ServiceConfig) -> ServiceHistory:
         is_watched = self._mode_of(config) == "watch"
-        return ServiceHistory(config, self._store, "baseline" if is_watched else "policy")
+        names = NodeMatcher(config.nodes).select(self._context.fleet.nodes)
+        return ServiceHistory(
+            config, self._context.store, "baseline" if is_watched else "policy", names
+        )
 
-    def _supervise(self, interval: Interval, now_s: float) -> None:
-        """Let the supervisor decide who runs the next interval, and log a return of the policy."""
+    def _adopt(self, config: ServiceConfig, is_new_policy: bool) -> bool:
+        """Switch to reloaded settings, and return whether that has worked."""
+        try:
+            history = self._open_history(config)
+            safety_net = _safety_net(config, history)
+        except StoreError as error:
+            self._problems.set("reload", f"not reloaded: {error}")
+            return False
+        self._problems.clear("reload")
+        self.config = config
+        self._matcher = NodeMatcher(config.nodes)
+        self._history = history
+        self._supervisor.set_mode(self._mode_of(config), config.trial)
+        if is_new_policy:
+            self._supervisor.replace_safety_net(safety_net)
+        return True
+
+    def _apply_nodes(self) -> None:
+        """Tell its parts which nodes it has now."""
+        self._has_new_nodes = False
+        names = [node.name for node in self.nodes]
+        parking = self.config.parking
+        self.governor.configure(names, parking if self._parking else None, self.config.cgroup)
+        self._history.set_nodes(names)
+        if self._parking:
+            self._parking.configure(parking, names)
+        self._switchable = {name for name in names if self._can_switch(name)}
+        unswitchable = [name for name in names if name not in self._switchable]
+        problem = None
+        if parking and parking.enabled and parking.power_off and unswitchable:
+            problem = f"only idled, as nothing can wake them: {', '.join(unswitchable)}"
+        self._problems.set("the switches", problem)
+
+    def _can_switch(self, name: str) -> bool:
+        parking, switch = self.config.parking, self._switches.get(name) or NodeSettings(name)
+        if parking is None:
+            return False
+        return bool(parking.power_off or switch.can_cut_power) and bool(
+            parking.wake or switch.can_wake
+        )
+
+    def _ask_for_nodes(self, now_s: float) -> None:
+        """Tell the arbiter what the service needs, and carry out any parking that it grants."""
+        nodes = self._context.fleet.nodes
+        known = (*self.governor.nodes, *self.governor.parker.phases)
+        online = {name for name in known if name in nodes and nodes[name].report}
+        states = self._parking.states if self._parking else None
+        request = self.governor.capacity_request(states, online, self._switchable, now_s)
+        grant = self._context.arbiter.grant_parking(request, nodes, now_s)
+        if self._parking and states is not None:
+            self._parking.carry_out(grant, online, now_s)
+
+    def _circumstances(self, views: Sequence[NodeView]) -> Circumstances:
+        arbiter, phases = self._context.arbiter, self.governor.parker.phases
+        off = [node for node in self.nodes if phases.get(node.name) == "off" and not node.report]
+        return Circumstances(
+            known_share=(len(off) + len(views)) / max(len(self.nodes), 1),
+            off_w=sum((node.meter_w or 0.0) / len(arbiter.services_on(node.name)) for node in off),
+            is_throttled=any(node.slow_since_s < math.inf for node in self.nodes if node.report),
+            budget=arbiter.keeper.holding_back(self.name, self.governor.nodes),
+        )
+
+    def _supervise(
+        self, interval: Interval, circumstances: Circumstances, now_s: float, unix_s: float
+    ) -> None:
+        """Let the supervisor decide who runs the next interval, and say what has come of this one."""
         hand_back = self._supervisor.hand_back
-        # A board that throttles at full speed may run cooler, and so faster, under its governor.
-        is_throttled = any(node.report and node.is_slow(node.report) for node in self.nodes)
-        is_restricted = bool(self.config.freqs_mhz or self._parking_phases() or is_throttled)
-        self._supervisor.on_interval(interval, now_s, is_restricted)
+        self.governor.end_interval(interval, circumstances, now_s, unix_s)
+        self._check_target_is_reachable(interval)
+        self._check_nodes()
         if hand_back and not self._supervisor.hand_back:
             is_over = now_s >= hand_back.until_s
             why = "the wait is over" if is_over else "the boards' own governor does no better"
@@ -247,8 +348,7 @@ class Service:
         self._follow_supervisor()
 
     def _follow_supervisor(self) -> None:
-        if self._cycle:
-            self._cycle.set_watching(self._supervisor.is_watching)
+        self.governor.follow_supervisor()
         hand_back = self._supervisor.hand_back
         problem = f"handed back: {_describe(hand_back)}" if hand_back else None
         self._problems.set("the safety net", problem)
@@ -273,8 +373,25 @@ class Service:
             return "governing", f"{decision.reason} (block {block} of the trial)"
         return "governing", decision.reason
 
-    def _parking_phases(self) -> Mapping[str, str]:
-        return self._parking.phases if self._parking else {}
+    def _check_nodes(self) -> None:
+        """Report the patterns that fit no node, and the nodes that another service has released."""
+        unmatched = self._matcher.unmatched(self.governor.nodes)
+        problem = f"no node has joined that fits {', '.join(unmatched)}; check `nodes`"
+        self._problems.set("the nodes", problem if unmatched else None)
+        others = {
+            other.name
+            for node in self.nodes
+            if self.freq_khz and node.orders and node.clusters and node.orders.freqs_khz is None
+            for other in self._context.arbiter.services_on(node.name)
+            if other.request_for(node).freqs_khz is None
+        }
+        problem = f"nodes that it shares run their own governor, for the sake of {', '.join(sorted(others))}"
+        self._problems.set("the shared nodes", problem if others else None)
+
+    def _has_other_choices(self) -> bool:
+        return (
+            self._cycle is not None and self._cycle.policy.config.freqs_khz != self._choices_khz()
+        )
 
     def _configured_khz(self) -> list[int]:
         return sorted({round(mhz * 1000) for mhz in self.config.freqs_mhz or ()})
@@ -305,9 +422,8 @@ class Service:
     def _start_policy(self, freqs_khz: list[int]) -> None:
         """Make a policy with what the store knows for it, and put it in the running cycle."""
         config = self.config
-        cycle = self._cycle
-        self._cycle = None
         if not freqs_khz:
+            self.governor.stop()
             return
         policy_config = PolicyConfig(
             config.latency_target,
@@ -324,8 +440,7 @@ class Service:
             self.give_up(f"not governed, as its Q-table cannot be read: {error}")
             return
         self._problems.clear("the policy")
-        self._cycle = cycle or ControlCycle(policy, config.interval_s, self._supervisor.is_watching)
-        self._cycle.replace_policy(policy)
+        self.governor.start_policy(policy, self._configured_khz())
 
     def _record(self, cycle: ControlCycle, interval: Interval, unix_s: float) -> None:
         self._totals = self._totals.including(interval)
@@ -333,8 +448,7 @@ class Service:
         if interval.verdict == "stuck" and self._supervisor.is_watching:
             problem = "requests stay open and none ends"
         self._problems.set("the traffic", problem)
-        self._check_target_is_reachable(interval)
-        bases = {node.hello.basis for node in self.nodes if node.route and node.hello}
+        bases = {node.basis for node in self.nodes if node.route}
         basis = "modelled" if "modelled" in bases else "measured"
         if interval.asked_khz is None:
             interval = dataclasses.replace(interval, reason=self._why_released())
@@ -343,7 +457,11 @@ class Service:
             self._problems.clear("the store")
         except StoreError as error:
             # A full disk is no reason to stop governing. All this is saved with a later interval.
-            fate = "the oldest are lost" if self._store.is_losing_intervals else "wait in memory"
+            fate = (
+                "the oldest are lost"
+                if self._context.store.is_losing_intervals
+                else "wait in memory"
+            )
             self._problems.set("the store", f"intervals are not being saved, and {fate}: {error}")
 
     def _why_released(self) -> str:
@@ -352,7 +470,8 @@ class Service:
         return f"the boards' own governor's choice, {why}"
 
     def _check_target_is_reachable(self, interval: Interval) -> None:
-        if interval.latency_ms is None or interval.latency_ms <= interval.target_ms:
+        is_met = interval.latency_ms is None or interval.latency_ms <= interval.target_ms
+        if is_met or self.governor.given_up_for:
             self._misses_at_top = 0
         elif interval.verdict == "valid" and interval.at_full_speed:
             self._misses_at_top += 1

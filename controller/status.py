@@ -1,53 +1,67 @@
 """Gathers the controller's state for `joulepace status`, the page and the metrics."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Mapping
 
-from joulepace.controller.fleet import Fleet
+from joulepace.common.schema import as_text
+from joulepace.controller.arbiter import Arbiter
+from joulepace.controller.fleet import Fleet, Node
 from joulepace.controller.jobs import JobQueue
+from joulepace.controller.node_sharing import LOOPS
+from joulepace.controller.power_monitor import PowerMonitor
 from joulepace.controller.problems import Problems
-from joulepace.controller.service import Service
-from joulepace.controller.store.energy_ledger import EnergyLedger
+from joulepace.controller.service_set import ServiceSet
 from joulepace.controller.web.snapshot import Snapshot
-from joulepace.wire.status import Status
+from joulepace.wire.status import NodeStatus, Status
 
 
+@dataclasses.dataclass(frozen=True)
 class StatusReporter:
     """This object describes the controller at the present moment. Only the main thread uses it."""
 
-    def __init__(
-        self,
-        fleet: Fleet,
-        ledger: EnergyLedger,
-        services: Sequence[Service],
-        jobs: JobQueue,
-        problems: Problems,
-        dropped_messages: Mapping[str, int],
-    ) -> None:
-        """Take the parts to describe. `dropped_messages` is the listener's count, by reason."""
-        self._fleet = fleet
-        self._ledger = ledger
-        self._services = services
-        self._jobs = jobs
-        self._problems = problems
-        self._dropped_messages = dropped_messages
-        self._service_name_by_node = {
-            node.name: service.name for service in services for node in service.nodes
-        }
+    fleet: Fleet
+    arbiter: Arbiter
+    services: ServiceSet
+    power: PowerMonitor
+    jobs: JobQueue
+    problems: Problems
+    # This is the listener's count, by reason.
+    dropped_messages: Mapping[str, int]
 
-    def status(self) -> Status:
+    def status(self, now_s: float) -> Status:
         """Return the answer to a `StatusQuery`."""
+        retired = (
+            as_text(f"{name} was removed, and is still putting its nodes back: {problem}")
+            for name, service in self.services.retired.items()
+            for problem in service.problems
+        )
         return Status(
-            nodes=tuple(
-                node.status(self._service_name_by_node.get(name), self._ledger)
-                for name, node in sorted(self._fleet.nodes.items())
-            ),
-            services=tuple(service.status() for service in self._services),
-            dropped_messages=dict(self._dropped_messages),
-            problems=self._problems.listed(),
-            runs=self._jobs.statuses(),
+            nodes=tuple(self._node(node, now_s) for _, node in sorted(self.fleet.nodes.items())),
+            services=tuple(service.status() for service in self.services.active.values()),
+            dropped_messages=dict(self.dropped_messages),
+            problems=(*self.problems.listed(), *self.services.problems.listed(), *retired),
+            runs=self.jobs.statuses(),
+            budgets=self.power.statuses(),
         )
 
-    def snapshot(self, unix_s: float) -> Snapshot:
+    def snapshot(self, now_s: float, unix_s: float) -> Snapshot:
         """Return the status, with the details that only the page and the metrics show."""
-        details = {service.name: service.detail() for service in self._services}
-        return Snapshot(unix_s, self.status(), details, self._ledger.saved_totals_j())
+        details = {name: service.detail() for name, service in self.services.active.items()}
+        return Snapshot(unix_s, self.status(now_s), details, self.fleet.ledger.saved_totals_j())
+
+    def _node(self, node: Node, now_s: float) -> NodeStatus:
+        names = [service.name for service in self.arbiter.services_on(node.name)]
+        status = node.status(names, self.fleet.ledger)
+        users = names or ([LOOPS] if status.workers_lent else [])
+        shares = node.split.power if node.split else {user: 1 / len(users) for user in users}
+        power_w, records = status.power_w, self.arbiter.planner.records
+        return dataclasses.replace(
+            status,
+            reason=self.arbiter.reason_for(node, now_s),
+            power_by_user_w={}
+            if power_w is None
+            else {user: share * power_w for user, share in shares.items()},
+            boot_s=records.boot_s(node.name),
+            off_w=records.off_w(node.name),
+            cycles_in_last_day=records.cycles(node.name, now_s),
+        )

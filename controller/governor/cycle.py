@@ -179,11 +179,17 @@ class ControlCycle:
             self._pending_failure = None
 
     def on_sample(
-        self, sample: Sample, nodes: Sequence[NodeView], now_s: float, known_share: float = 1.0
+        self,
+        sample: Sample,
+        nodes: Sequence[NodeView],
+        now_s: float,
+        known_share: float = 1.0,
+        off_w: float = 0.0,
     ) -> Interval | None:
         """Take in a sample, update the decision, and return the interval that it ends, if any.
 
-        `known_share` is the share of the service's nodes that are in `nodes` or known to be off.
+        `known_share` is the share of the service's nodes that are in `nodes` or known to be off,
+        and `off_w` is what those that are off are measured to draw.
         """
         self.on_time(now_s)
         current = self._current
@@ -196,10 +202,10 @@ class ControlCycle:
             return None
         # A lagging sample counts towards the interval, but shows the previous frequency.
         lagging = now_s - self._freq_changed_s <= sample.lag_s
-        current.add(sample, nodes, now_s, lagging)
+        current.add(sample, nodes, now_s, lagging, off_w)
         self._coverage.add(nodes, known_share, span_s)
-        floors_khz = {previous_khz, *(rule.floor_khz for rule in self.rules.values())}
-        if floors_khz != {self.policy.config.freqs_khz[-1]}:
+        has_slower_rule = any(rule.floor_khz < rule.ceiling_khz for rule in self.rules.values())
+        if has_slower_rule or previous_khz != self.policy.config.freqs_khz[-1]:
             self._stayed_at_top = False
         serving = [node for node in nodes if node.serving]
         observation = Observation(

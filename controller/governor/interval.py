@@ -37,6 +37,25 @@ class NodeView:
     niced_cores: float = 0.0
     # Under a rule, the kernel has said that heat or a limit holds it to this frequency.
     cap_khz: int | None = None
+    # Its governed clusters have this range of frequencies. With 0, the service's range is taken.
+    top_khz: int = 0
+    lowest_khz: int = 0
+    # At full speed, a request takes this many times as long here as on the service's fastest make.
+    slowness: float = 1.0
+    # These are the service's parts of its busy time and of its power, if it has other users.
+    cpu_share: float = 1.0
+    power_share: float = 1.0
+    # This is None unless other services run there. It is the floor that they have got together.
+    shared_floor_khz: int | None = None
+    # Its readings leave out this much of the board's power.
+    unmetered_w: float = 0.0
+    # It shares this name with the nodes that are like it.
+    make: str = ""
+
+    @property
+    def speed(self) -> float:
+        """Return its frequency as a share of its top, which is 1 if either is unknown."""
+        return min(self.freq_khz / self.top_khz, 1.0) if self.freq_khz and self.top_khz else 1.0
 
 
 class IntervalAccumulator:
@@ -61,8 +80,18 @@ class IntervalAccumulator:
         self._powers_w: list[float] = []
         self._leased_sets: set[frozenset[str]] = set()
 
-    def add(self, sample: Sample, nodes: Sequence[NodeView], now_s: float, lagging: bool) -> None:
-        """Add a sample. It is `lagging` if it still shows the frequency before the last change."""
+    def add(
+        self,
+        sample: Sample,
+        nodes: Sequence[NodeView],
+        now_s: float,
+        lagging: bool,
+        off_w: float = 0.0,
+    ) -> None:
+        """Add a sample. It is `lagging` if it still shows the frequency before the last change.
+
+        `off_w` is the service's part of what meters show for its nodes that are switched off.
+        """
         if lagging:
             self.after_lag = Traffic()
         elif self.after_lag:
@@ -79,7 +108,7 @@ class IntervalAccumulator:
             by_connections = self._signal == "connections"
             self._loads.append(sample.connections if by_connections else sample.arrivals / span_s)
             self._spans_s.append(span_s)
-        self._add_nodes(nodes)
+        self._add_nodes(nodes, off_w)
 
     @property
     def duration_s(self) -> float:
@@ -100,7 +129,7 @@ class IntervalAccumulator:
 
     @property
     def power_w(self) -> float | None:
-        """Return the nodes' mean total power, over the samples in which every node had one."""
+        """Return the service's mean power, over the samples in which every node had a reading."""
         return fmean(self._powers_w) if self._powers_w else None
 
     @property
@@ -113,12 +142,12 @@ class IntervalAccumulator:
         limits_khz = [min(cap_khz or top_khz, top_khz) for cap_khz in self._caps_khz]
         return fmean(limits_khz, list(self._caps_khz.values())) if limits_khz else top_khz
 
-    def _add_nodes(self, nodes: Sequence[NodeView]) -> None:
+    def _add_nodes(self, nodes: Sequence[NodeView], off_w: float) -> None:
         leased = [node for node in nodes if node.leased and node.serving]
         self._freqs_khz.update(node.freq_khz for node in leased or nodes if node.freq_khz)
-        self._caps_khz.update(node.cap_khz for node in leased)
+        self._caps_khz.update(node.cap_khz or node.top_khz or None for node in leased)
         self._has_rules = self._has_rules or any(node.run_queue for node in leased)
         self._leased_sets.add(frozenset(node.name for node in leased))
-        powers_w = [node.power_w for node in nodes if node.power_w is not None]
+        powers_w = [node.power_w * node.power_share for node in nodes if node.power_w is not None]
         if nodes and len(powers_w) == len(nodes):
-            self._powers_w.append(sum(powers_w))
+            self._powers_w.append(sum(powers_w) + off_w)

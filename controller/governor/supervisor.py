@@ -60,16 +60,19 @@ class Supervisor:
         """Judge the policy afresh, since it or its target has changed."""
         self._safety_net = safety_net
 
-    def on_interval(self, interval: Interval, now_s: float, is_restricted: bool = True) -> None:
+    def on_interval(
+        self, interval: Interval, now_s: float, is_restricted: bool = True, is_excused: bool = False
+    ) -> None:
         """Take in the interval that has just ended, and decide who runs the next.
 
         The policy `is_restricted` if it had fewer nodes or frequencies than the governor would.
         Otherwise a miss at full speed is not held against it, since no governor is any faster.
+        Nor is one that `is_excused` by a budget, which binds the governor too.
         """
         self._last_block = self.assignment.block or self._last_block
         if self._safety_net:
             could_be_faster = is_restricted or not interval.at_full_speed
-            if could_be_faster or self.is_watching or not _missed(interval):
+            if not is_excused and (could_be_faster or self.is_watching or not _missed(interval)):
                 self._judge(self._safety_net, interval, now_s)
             self._safety_net.on_time(now_s)
         self._was_watching = interval.asked_khz is None

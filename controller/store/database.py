@@ -24,6 +24,7 @@ from joulepace.controller.store.records import (
     LearningKey,
     Parked,
     QRowRecord,
+    Reweighted,
 )
 from joulepace.controller.store.schema import LOOP_SETTING
 from joulepace.learning.profiles import LoopProfile
@@ -77,7 +78,7 @@ class Store:
     """The store keeps what must outlast the controller's process.
 
     That is what policies and loops have learned, the history of intervals, each node's energy, and
-    the nodes that are parked. Each method is all or nothing, and raises `StoreError` if it fails.
+    what it has changed in the balancer. Each method is all or nothing, and raises `StoreError` if it fails.
     """
 
     def __init__(self, database: sqlite3.Connection, path: Path) -> None:
@@ -106,6 +107,12 @@ class Store:
         """Return the JSON of the model that is stored under `key`, in a list of at most one."""
         with self._transaction():
             return [json.loads(text) for (text,) in self._database.execute(_SELECT_MODEL, key)]
+
+    def save_models(self, models: Mapping[LearningKey, object]) -> None:
+        """Store the JSON of each model under its key."""
+        with self._transaction():
+            rows = ((*key, json.dumps(model)) for key, model in models.items())
+            self._database.executemany(_REPLACE_MODEL, rows)
 
     def save_interval(
         self,
@@ -194,14 +201,17 @@ class Store:
 
     def save_parked(self, service: str, nodes: Sequence[Parked]) -> None:
         """Replace the list of a service's parked nodes, and wait until it is on the disk."""
+        self._replace_rows("parked", Parked._fields, service, nodes)
+
+    def load_weights(self) -> list[Reweighted]:
+        """Return the servers of all services whose weights the controller has changed."""
         with self._transaction():
-            # This record is all that would bring a node back, so it must outlast a power cut.
-            self._database.execute("PRAGMA synchronous = FULL")
-            self._database.execute("DELETE FROM parked WHERE service = ?", (service,))
-            sql = "INSERT INTO parked (service, node, phase, server) VALUES (?, ?, ?, ?)"
-            self._database.executemany(sql, nodes)
-        with self._transaction():
-            self._database.execute("PRAGMA synchronous = NORMAL")
+            sql = f"SELECT {', '.join(Reweighted._fields)} FROM weights"
+            return [Reweighted(*row) for row in self._database.execute(sql)]
+
+    def save_weights(self, service: str, servers: Sequence[Reweighted]) -> None:
+        """Replace the list of a service's changed weights, and wait until it is on the disk."""
+        self._replace_rows("weights", Reweighted._fields, service, servers)
 
     def load_ledger(self) -> EnergyLedger:
         """Return the energy of every run of every agent, in the order in which it was saved."""
@@ -219,6 +229,20 @@ class Store:
             sql = "REPLACE INTO energy (node, run, basis, energy_j) VALUES (?, ?, ?, ?)"
             self._database.executemany(sql, entries)
         ledger.mark_saved()
+
+    def _replace_rows(
+        self, table: str, columns: Sequence[str], service: str, rows: Sequence[Sequence[object]]
+    ) -> None:
+        with self._transaction():
+            # This record is all that would undo a change in the balancer, so it must outlast a
+            # power cut.
+            self._database.execute("PRAGMA synchronous = FULL")
+            self._database.execute(f"DELETE FROM {table} WHERE service = ?", (service,))
+            marks = ", ".join("?" for _ in columns)
+            sql = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})"
+            self._database.executemany(sql, rows)
+        with self._transaction():
+            self._database.execute("PRAGMA synchronous = NORMAL")
 
     def _find_runs(self, node: str, prefix: str) -> list[LedgerEntry]:
         with self._transaction():

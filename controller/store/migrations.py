@@ -44,9 +44,18 @@ def _add_arms(database: sqlite3.Connection) -> None:
     database.execute("UPDATE intervals SET arm = 'baseline' WHERE asked_khz IS NULL")
 
 
+def _add_weights(database: sqlite3.Connection) -> None:
+    """Make room for the operator's own weights in the balancer, while ours replace them."""
+    database.execute(
+        "CREATE TABLE weights (service TEXT NOT NULL, node TEXT NOT NULL, server TEXT NOT NULL,"
+        " original INTEGER NOT NULL, ours INTEGER NOT NULL, previous INTEGER NOT NULL,"
+        " PRIMARY KEY (service, node))"
+    )
+
+
 FIRST_VERSION = 1
 # The first step leads from version 1 to 2, the second from 2 to 3, and so on.
-STEPS: tuple[MigrationStep, ...] = (_add_arms,)
+STEPS: tuple[MigrationStep, ...] = (_add_arms, _add_weights)
 
 
 @dataclass(frozen=True)

@@ -71,3 +71,15 @@ class Parked(NamedTuple):
     phase: Phase
     # This is the node's name in HAProxy.
     server: str
+
+
+class Reweighted(NamedTuple):
+    """This is a server whose weight the controller has changed, and must put back."""
+
+    service: str
+    node: str
+    server: str
+    # `weights.Override` explains these three.
+    original: int
+    ours: int
+    previous: int

@@ -67,6 +67,15 @@ CREATE TABLE energy (
     energy_j REAL NOT NULL,
     PRIMARY KEY (node, run)
 );
+CREATE TABLE weights (
+    service TEXT NOT NULL,
+    node TEXT NOT NULL,
+    server TEXT NOT NULL,
+    original INTEGER NOT NULL,
+    ours INTEGER NOT NULL,
+    previous INTEGER NOT NULL,
+    PRIMARY KEY (service, node)
+);
 """
 
 _BAD_ENERGY = """

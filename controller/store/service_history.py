@@ -30,9 +30,6 @@ class ServiceSettings(Protocol):
     @property
     def statistic(self) -> str: ...
 
-    @property
-    def nodes(self) -> Sequence[str]: ...
-
 
 class ServiceHistory:
     """A history saves and restores what one service has done and learned.
@@ -41,22 +38,33 @@ class ServiceHistory:
     over all runs of the controller. Its constructor and methods raise `StoreError`.
     """
 
-    def __init__(self, config: ServiceSettings, store: Store, counted_arm: Arm) -> None:
+    def __init__(
+        self, config: ServiceSettings, store: Store, counted_arm: Arm, nodes: Sequence[str]
+    ) -> None:
         counts = store.count_intervals(config.name, config.policy, config.target_ms, counted_arm)
         self.last: Interval | None = None
         self.intervals = counts.total
         self._with_latency = counts.with_latency
         self._met_target = counts.met_target
         self._counted_arm = counted_arm
-        setup = json.dumps([config.statistic, sorted(config.nodes)])
-        self._setup = hashlib.sha256(setup.encode()).hexdigest()[:8]
         self._config = config
         self._store = store
+        self._nodes = nodes
 
     @property
     def qsr(self) -> float | None:
         """Return the share of the intervals with a latency that met the target, if any had one."""
         return self._met_target / self._with_latency if self._with_latency else None
+
+    @property
+    def _setup(self) -> str:
+        """Return a digest of what must be the same for two intervals to be compared."""
+        setup = json.dumps([self._config.statistic, sorted(self._nodes)])
+        return hashlib.sha256(setup.encode()).hexdigest()[:8]
+
+    def set_nodes(self, nodes: Sequence[str]) -> None:
+        """File the intervals to come under these nodes."""
+        self._nodes = nodes
 
     def baseline_misses(self) -> list[bool]:
         """Return whether each of the governor's latest intervals missed, oldest first."""

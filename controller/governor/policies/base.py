@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from joulepace.controller.governor.interval import LoadSignal, NodeView
 from joulepace.controller.governor.policies.heat_map import HeatMap
@@ -78,6 +78,16 @@ class IntervalOutcome:
     next_load: float
 
 
+class Unqueued(NamedTuple):
+    """These describe a request's time at full speed on the fastest make, with no queue."""
+
+    mean_ms: float
+    # This is the target's statistic.
+    statistic_ms: float
+    # This is the square of the times' coefficient of variation.
+    variability: float
+
+
 class Policy(ABC):
     """A policy chooses the frequency at which a service's nodes run.
 
@@ -89,12 +99,12 @@ class Policy(ABC):
         best_known             at the start, and after an interval that is not fit to learn from
         choose_idle            after an interval without traffic
 
-    The other methods show what it has learned, save and restore that, and advise the parker.
+    The other methods show what it has learned, save and restore that, and advise the fleet's planner.
     """
 
     # A fast policy decides at every sample, so an interval need not end for it to react.
     is_fast: ClassVar[bool] = False
-    # A policy that can park nodes implements `cluster_power_w` and `idle_power_w`.
+    # A policy that can park nodes implements `unqueued`.
     can_park: ClassVar[bool] = False
 
     def __init__(self, config: PolicyConfig, rng: Random | None = None) -> None:
@@ -153,13 +163,6 @@ class Policy(ABC):
     def load_model(self, model: dict[str, Any]) -> None:  # noqa: B027
         """Restore what `export_model` returned. Raise `ValueError` if it does not fit."""
 
-    def cluster_power_w(self, nodes: int, headroom: float) -> float | None:
-        """Return the power that so many nodes would draw at the present load.
-
-        Return None if they could not carry `headroom` times that load, or if it cannot tell.
-        """
+    def unqueued(self) -> Unqueued | None:
+        """Return how long requests would take if nothing slowed them, or None if it cannot tell."""
         return None
-
-    def idle_power_w(self) -> float:
-        """Return the power that one node draws with no requests, at the lowest frequency."""
-        return 0.0

@@ -1,6 +1,7 @@
 """Reads and sets the state of a backend's servers, for parking."""
 
 import csv
+from collections.abc import Sequence
 from typing import Literal
 
 from joulepace.common.schema import Name, check
@@ -41,22 +42,30 @@ class Servers:
         try:
             # By its name, HAProxy would take a frontend of the same name for the backend.
             counts = self._table(f"show stat {_count(states[0], 'be_id')} 4 -1", ",")
-            requests = {row["svname"]: _count(row, "scur") + _count(row, "qcur") for row in counts}
-            return {row["srv_name"]: _state(row, requests[row["srv_name"]]) for row in states}
+            by_server = {row["svname"]: row for row in counts}
+            return {row["srv_name"]: _state(row, by_server[row["srv_name"]]) for row in states}
         except (KeyError, TypeError, ValueError) as error:
             raise SourceError(f"HAProxy's list of servers cannot be read ({error!r:.80})") from None
 
     def set(self, server: str, verb: str) -> None:
         """Apply one of the parker's commands to a server. Raises `SourceError`."""
-        check("server", Name, server)
-        command = ";".join(
-            f"set server {self._backend}/{server} {setting}" for setting in _SETTINGS_BY_VERB[verb]
+        self._set(
+            server, _SETTINGS_BY_VERB[verb], "parking needs `level admin` on its stats socket"
         )
+
+    def set_weight(self, server: str, weight: int) -> None:
+        """Set a server's weight. Raises `SourceError`."""
+        advice = (
+            "weights need `level admin` on its stats socket and a dynamic `balance`, such as "
+            "leastconn or roundrobin; or set `weights = false` in [service.parking]"
+        )
+        self._set(server, [f"weight {weight:d}"], advice)
+
+    def _set(self, server: str, settings: Sequence[str], advice: str) -> None:
+        check("server", Name, server)
+        command = ";".join(f"set server {self._backend}/{server} {each}" for each in settings)
         if answer := self._ask(command).strip():
-            raise SourceError(
-                f"HAProxy answered {answer[:80]!r} to `{command}`; "
-                "parking needs `level admin` on its stats socket"
-            )
+            raise SourceError(f"HAProxy answered {answer[:80]!r} to `{command}`; {advice}")
 
     def _ask(self, command: str) -> str:
         try:
@@ -83,7 +92,7 @@ def _count(row: dict[str, str], column: str) -> int:
     return count
 
 
-def _state(row: dict[str, str], requests: int) -> ServerState:
+def _state(row: dict[str, str], counts: dict[str, str]) -> ServerState:
     bits = int(row["srv_admin_state"])
     admin: Literal["ready", "drain", "maint"] = "ready"
     if bits & _MAINT_BITS:
@@ -94,6 +103,9 @@ def _state(row: dict[str, str], requests: int) -> ServerState:
         admin,
         # With a weight of zero, it serves as little as if it were down.
         int(row["srv_op_state"]) == _RUNNING and int(row["srv_uweight"]) > 0,
-        requests,
+        _count(counts, "scur") + _count(counts, "qcur"),
         bool(int(row["srv_check_state"]) & _CHECK_CONFIGURED),
+        _count(counts, "stot"),
+        _count(row, "srv_uweight"),
+        _count(row, "srv_iweight"),
     )

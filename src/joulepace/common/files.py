@@ -42,10 +42,14 @@ def read_text(path: Path, max_bytes: int) -> str:
     UTF-8, and UTF-16 with a byte-order mark, are read exactly. Any other encoding is guessed, which
     can go wrong when there are only a few letters to judge by, so a warning names the guess.
     """
+    return decode_text(read_bytes(path, max_bytes), path)
+
+
+def decode_text(data: bytes, path: Path) -> str:
+    """Do as `read_text` does, with bytes that have been read from `path`."""
     # This takes 4 MB, which an agent without a board file of the user's own does not need.
     from bs4.dammit import UnicodeDammit
 
-    data = _read_bytes(path, max_bytes)
     if b"\0" in data and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise InputError(f"{path}: not a text file; save it as UTF-8 text")
     if not data:
@@ -63,7 +67,8 @@ def read_text(path: Path, max_bytes: int) -> str:
     return re.sub(r"\r\n?", "\n", decoded.unicode_markup or "")
 
 
-def _read_bytes(path: Path, max_bytes: int) -> bytes:
+def read_bytes(path: Path, max_bytes: int) -> bytes:
+    """Return a file's contents, or raise an `InputError` that names it."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
@@ -141,7 +146,7 @@ def _quoted_line(text: str, error: Exception) -> str:
 
 def load_record(path: Path, cls: type[T], version: int, max_bytes: int = MAX_SETTINGS_BYTES) -> T:
     """Read what `save_record` wrote. A damaged or newer file is refused and left as it is."""
-    content = _read_bytes(path, max_bytes)
+    content = read_bytes(path, max_bytes)
     try:
         data = json.loads(content)
         found = check("format", _Version, data.pop("format"))

@@ -72,9 +72,29 @@ def bursty(steps: int, rng: Random) -> list[float]:
     return shape[:steps]
 
 
+def crowds(steps: int, rng: Random) -> list[float]:
+    """Return a light daily wave, with a flash crowd every one to three hours.
+
+    A crowd multiplies the load by three to six within one to three minutes, stays for five to
+    fifteen, and halves every five minutes after that.
+    """
+    minute = 3 * STEPS_PER_INTERVAL
+    wave = _waves(steps, 24 * 60 * minute)
+    factors = [1.0] * steps
+    start = round(rng.uniform(20, 50) * minute)
+    while start < steps:
+        excess, rise, stay = rng.uniform(2, 5), rng.uniform(1, 3), rng.uniform(5, 15)
+        for step in range(start, min(start + 60 * minute, steps)):
+            age = (step - start) / minute
+            factors[step] += excess * min(age / rise, 1.0, 0.5 ** ((age - rise - stay) / 5))
+        start += round(rng.uniform(60, 180) * minute)
+    return [level * factor for level, factor in zip(wave, factors, strict=True)]
+
+
 SHAPES: dict[str, Callable[[int, Random], list[float]]] = {
     "gradual": gradual,
     "sudden": sudden,
     "daily": daily,
     "bursty": bursty,
+    "crowds": crowds,
 }

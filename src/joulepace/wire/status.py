@@ -1,6 +1,6 @@
 """The status of a controller, and the messages that ask for it and take a node off it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from joulepace.common.schema import Name, Text
@@ -31,6 +31,7 @@ class NodeStatus:
 
     name: Name
     online: bool
+    # The first of `services`.
     service: Name | None = None
     board: Text | None = None
     basis: Basis | None = None
@@ -53,6 +54,17 @@ class NodeStatus:
     throttled: bool | None = None
     # Whether it sets its own frequency by a rule, in place of `asked_khz`.
     follows_rule: bool = False
+    services: tuple[Name, ...] = ()
+    # Why the arbiter gives it the orders that it has.
+    reason: Text = ""
+    # Each service's part of `power_w`, and under "(loops)" that of loops. They add up to it.
+    power_by_user_w: dict[Text, float] = field(default_factory=dict)
+    # The share of a budget that it keeps to.
+    limit_w: float | None = None
+    # What has been measured of switching it: the time until it serves again, and its power when off.
+    boot_s: float | None = None
+    off_w: float | None = None
+    cycles_in_last_day: int = 0
 
 
 @dataclass(frozen=True)
@@ -88,6 +100,25 @@ class ServiceStatus:
     # The phase of each node that the controller has taken out of service.
     parked: dict[Name, Text]
     problems: tuple[Text, ...]
+    # The weights that the controller has set in the balancer, in place of the operator's.
+    weights: dict[Name, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BudgetStatus:
+    """A power budget, and what is being given up to keep it."""
+
+    name: Name
+    # The limit in force, which `max_w_file` may have lowered.
+    max_w: float
+    # The sum of its nodes' readings.
+    power_w: float
+    nodes: tuple[Name, ...]
+    # The last of "nothing", "batch", "frequency" and "nodes" that it is shedding.
+    shed: Text
+    # The services that miss their targets for its sake.
+    given_up: tuple[Name, ...]
+    problems: tuple[Text, ...]
 
 
 @dataclass(frozen=True)
@@ -100,3 +131,4 @@ class Status(Message):
     dropped_messages: dict[Name, int]
     problems: tuple[Text, ...]
     runs: tuple[JobStatus, ...] = ()
+    budgets: tuple[BudgetStatus, ...] = ()

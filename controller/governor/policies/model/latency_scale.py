@@ -35,6 +35,7 @@ CAUTIOUS_TAIL_INDEX = 5.0
 ASSUMED_MEDIAN_RATIO = 1.2
 
 _BINS = round(2 * MAX_LOG_RATIO / BIN_WIDTH)
+_RATIOS = np.exp(np.arange(_BINS) * BIN_WIDTH - MAX_LOG_RATIO)
 
 
 class LatencyScale:
@@ -92,6 +93,13 @@ class LatencyScale:
         bins_above = int(np.searchsorted(above, seen_share * total))
         ratio = math.exp(MAX_LOG_RATIO - bins_above * BIN_WIDTH)
         return float(ratio * (seen_share / share) ** (1 / index))
+
+    def variability(self) -> float:
+        """Return the square of the times' coefficient of variation, or 1 while that is unknown."""
+        if self._counts.sum() < 2 * MIN_TAIL_REQUESTS:
+            return 1.0
+        mean = np.average(_RATIOS, weights=self._counts)
+        return float(np.average(_RATIOS**2, weights=self._counts) / mean**2 - 1)
 
     def export(self) -> dict[str, Any] | None:
         """Return what it has learned, in a form that JSON can hold."""

@@ -10,12 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from joulepace.controller.governor.policies.base import Decision, Observation, Policy, PolicyConfig
+from joulepace.controller.governor.interval import NodeView
+from joulepace.controller.governor.policies.base import (
+    Decision,
+    Observation,
+    Policy,
+    PolicyConfig,
+    Unqueued,
+)
 from joulepace.controller.governor.policies.heat_map import HeatMap, HeatMapColumn
 from joulepace.controller.governor.policies.model.estimate import Estimate
 from joulepace.controller.governor.policies.model.pin_planner import (
     UNKNOWN_REASON,
-    Z_SCORE_LAST_SAMPLE,
     Z_SCORE_SLOW_DOWN,
     PinPlanner,
     slowest_safe,
@@ -47,7 +53,7 @@ class ModelPolicy(Policy):
 
     It decides again at every sample, against what is left of the interval's latency budget. Its
     `RulePlanner` makes the rules, and its `PinPlanner` a frequency for nodes that cannot follow
-    one. Its `Estimate` predicts the power and capacity of any number of nodes, so it can also park.
+    one. Its `Estimate` predicts the power and the latency at each frequency.
     """
 
     is_fast = True
@@ -68,7 +74,7 @@ class ModelPolicy(Policy):
         is_idle = not (sample.arrivals or sample.in_flight or sample.traffic.requests)
         self._idle_samples = self._idle_samples + 1 if is_idle else 0
         self._last = observation
-        self._estimate.observe(observation, self.config.freqs_khz[self._action])
+        self._estimate.observe(self._on_one_scale(observation), self.config.freqs_khz[self._action])
         self._rules.observe(observation)
 
     def adjust(self, observation: Observation, decision: Decision) -> Decision:
@@ -131,21 +137,16 @@ class ModelPolicy(Policy):
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"the model lacks a part ({error})") from None
 
-    def cluster_power_w(self, nodes: int, headroom: float) -> float | None:
-        estimate = self._estimate
-        if not estimate.knows_capacity:
-            return None
-        target_ms = self.config.target.target_ms
-        share = nodes / estimate.node_count
-        cores = estimate.cores * share
-        peak_rps = headroom * estimate.planned_rps(target_ms, Z_SCORE_LAST_SAMPLE)
-        if not self._safe_actions(peak_rps / cores)[-1]:
-            return None
-        slowest = slowest_safe(self._safe_actions(estimate.planned_rps(target_ms, 0) / cores))
-        return share * float(estimate.power_w(estimate.rate_rps / cores)[slowest:].min())
+    def unqueued(self) -> Unqueued | None:
+        return self._rules.unqueued()
 
-    def idle_power_w(self) -> float:
-        return float(self._estimate.power_w(0.0)[0]) / max(self._estimate.node_count, 1)
+    def _on_one_scale(self, observation: Observation) -> Observation:
+        """Show each node that follows a rule as if its top were the service's."""
+        top_khz = self.config.freqs_khz[-1]
+        if not any(node.run_queue and 0 < node.top_khz < top_khz for node in observation.nodes):
+            return observation
+        nodes = [_scaled(node, top_khz) for node in observation.nodes]
+        return dataclasses.replace(observation, nodes=nodes)
 
     def _adopt(self, plan: _Plan) -> Decision:
         self._action = plan.decision.action
@@ -164,14 +165,15 @@ class ModelPolicy(Policy):
         slowdown = self._rules.plan(so_far, left_s)
         # Without traffic, idle nodes run slowest, however fast a request would have to.
         if self._idle_samples:
-            slowdown = max(slowdown, 1.0)
+            slowdown = max(slowdown, *(node.slowness for node in last.nodes), 1.0)
         min_floor_khz = self._cheapest_floor_khz(slowdown)
         rules = {
             node.name: self._rules.rule_for(node, slowdown, min_floor_khz) for node in followers
         }
         if followers and len(followers) == len(last.nodes):
             rule = rules[followers[0].name]
-            action = bisect.bisect_left(self.config.freqs_khz, rule.floor_khz)
+            floor_khz = rule.floor_khz * self.config.freqs_khz[-1] // rule.ceiling_khz
+            action = bisect.bisect_left(self.config.freqs_khz, floor_khz)
             decision = Decision(action, _describe(rule))
         elif self._idle_samples >= IDLE_SAMPLES:
             decision = Decision(0, "the slowest, as there is no traffic")
@@ -209,6 +211,16 @@ class ModelPolicy(Policy):
             is_present=bool(low_rps <= estimate.rate_rps < high_rps),
             marked=np.flatnonzero(is_uncertain).tolist(),
         )
+
+
+def _scaled(node: NodeView, top_khz: int) -> NodeView:
+    if not (node.run_queue and 0 < node.top_khz < top_khz):
+        return node
+    freq_khz, clock_khz, cap_khz = (
+        khz and khz * top_khz // node.top_khz
+        for khz in (node.freq_khz, node.clock_khz, node.cap_khz)
+    )
+    return dataclasses.replace(node, freq_khz=freq_khz, clock_khz=clock_khz, cap_khz=cap_khz)
 
 
 def _describe(rule: SpeedRule) -> str:

@@ -8,16 +8,20 @@ that of Rubik (Kasture, Bartolini, Beckmann and Sanchez, 2015).
 
 The two factors need not be exact. Their error shows in the latencies, from which the slowdown is
 set at each sample. Neither power nor measured clocks enter into that.
+
+A node's make is a third factor. The slowdown is counted from the fastest make at its top, so a
+slower make has less of it left, and runs nearer to its own top.
 """
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from joulepace.controller.governor.interval import NodeView
 from joulepace.controller.governor.policies import latency_budget
-from joulepace.controller.governor.policies.base import Observation, PolicyConfig
+from joulepace.controller.governor.policies.base import Observation, PolicyConfig, Unqueued
 from joulepace.controller.governor.policies.model.latency_scale import LatencyScale
 from joulepace.controller.governor.policies.model.outliers import Outliers
 from joulepace.controller.governor.policies.model.run_queues import NodeQueue, RunQueues
@@ -88,6 +92,8 @@ class RulePlanner:
         # This is the slowdown that the source's latencies reflect, which may lag.
         self._seen_slowdown = self.min_slowdown
         self._rates_rps = deque([0.0], maxlen=RATE_SAMPLES)
+        # At this slowdown, the fastest serving make runs at its top.
+        self.top_slowdown = 1.0
 
     @property
     def is_ready(self) -> bool:
@@ -99,10 +105,12 @@ class RulePlanner:
         sample = observation.sample
         self._rates_rps.append(sample.arrivals / observation.span_s)
         self._queues.observe(observation)
+        self.top_slowdown = min((node.slowness for node in observation.nodes), default=1.0)
         leased = [node for node in observation.nodes if node.leased and node.cores]
         if not (leased and sample.traffic.answered) or self._target.over_budget(sample.traffic):
             return
-        slowdown = fmean(self._slowdown_on(node) for node in leased)
+        slowdowns = [node.slowness * self._slowdown_on(node) for node in leased]
+        slowdown = fmean(slowdowns, _shares_of_requests(leased))
         weight = observation.span_s / (observation.span_s + sample.lag_s / 2)
         self._seen_slowdown += weight * (slowdown - self._seen_slowdown)
         usual = self._outliers.set_aside(sample.traffic, self._seen_slowdown)
@@ -115,11 +123,11 @@ class RulePlanner:
         most = RATE_SHARE * self._rates_rps[-1] * left_s
         remaining = min(min(self._rates_rps) * left_s, most), most
         slowdown = self._allowed_mean_ms(so_far, remaining, 1.0) / self._scale.mean_ms(Z_SCORE)
-        if slowdown < 1:
+        if slowdown < self.top_slowdown:
             # An idle node at full speed costs much and gains little, so that takes a higher risk.
             allowed_ms = self._allowed_mean_ms(so_far, remaining, IDLE_RISK_FACTOR)
-            slowdown = min(allowed_ms / self._scale.mean_ms(), 1.0)
-        reachable = MAX_GROWTH * max(self.slowdown, self._seen_slowdown, 1.0)
+            slowdown = min(allowed_ms / self._scale.mean_ms(), self.top_slowdown)
+        reachable = MAX_GROWTH * max(self.slowdown, self._seen_slowdown, self.top_slowdown)
         return max(min(slowdown, reachable), self.min_slowdown)
 
     def adopt(self, slowdown: float, min_floor_khz: int) -> None:
@@ -132,7 +140,8 @@ class RulePlanner:
         return min(max(round(self._khz_for(slowdown)), min_floor_khz), self._top_khz)
 
     def rule_for(self, node: NodeView, slowdown: float, min_floor_khz: int) -> SpeedRule:
-        """Return the rule that holds the slowdown on one node."""
+        """Return the rule that holds the slowdown on one node, in the node's own frequencies."""
+        slowdown = max(slowdown / node.slowness, self.min_slowdown)
         queue = self._queues.by_node.get(node.name) or NodeQueue()
         cores = queue.usable_cores(node)
         floor_khz = self.floor_khz(slowdown, min_floor_khz)
@@ -144,19 +153,31 @@ class RulePlanner:
             knee_tasks, top_tasks = (share * queue.max_tasks for share in WORKER_SHARES)
             rise_share = fall_share = WORKER_SMOOTHING
         urgency = min(max((1 - slowdown) / (1 - self.min_slowdown), 0.0), 1.0)
-        idle_khz = round(self._lowest_khz + urgency * (floor_khz - self._lowest_khz))
+        top_khz = self._top_of(node)
+        floor_khz = max(round(floor_khz * top_khz / self._top_khz), 1)
+        lowest_khz = min(self._lowest_khz, floor_khz)
+        idle_khz = round(lowest_khz + urgency * (floor_khz - lowest_khz))
         return SpeedRule(
             floor_khz=floor_khz,
-            ceiling_khz=self._top_khz,
+            ceiling_khz=top_khz,
             # Other tasks may end at any time, and a request would then pass for one of them.
             idle_khz=floor_khz if queue.background_tasks else idle_khz,
             knee_tasks=knee_tasks,
-            khz_per_task=(self._top_khz - floor_khz) / max(top_tasks - knee_tasks, 0.1),
+            khz_per_task=(top_khz - floor_khz) / max(top_tasks - knee_tasks, 0.1),
             period_s=self._period_s,
             background_tasks=queue.background_tasks,
             rise_share=rise_share,
             fall_share=fall_share,
         )
+
+    def unqueued(self) -> Unqueued | None:
+        """Return how long requests would take with a slowdown of 1, once it has seen any."""
+        if not self.is_ready:
+            return None
+        mean_ms = statistic_ms = self._scale.mean_ms()
+        if self._target.statistic != "mean":
+            statistic_ms *= self._scale.ratio_exceeded_by(1 - self._target.percent / 100)
+        return Unqueued(mean_ms, statistic_ms, self._scale.variability())
 
     def export(self) -> dict[str, Any] | None:
         """Return what it has learned, in a form that JSON can hold."""
@@ -189,16 +210,23 @@ class RulePlanner:
         return min(*limits_ms, MAX_MEAN_SHARE * target.target_ms)
 
     def _slowdown_on(self, node: NodeView) -> float:
-        """Return the slowdown on a node, which its rule holds only between floor and ceiling."""
+        """Return the slowdown on a node against its own top, which a rule holds only in a range."""
+        scale = self._top_khz / self._top_of(node)
+        asked = self.slowdown / node.slowness
         if node.run_queue is None:
-            return self._slowdown_at(node.freq_khz) if node.freq_khz else self.slowdown
+            return self._slowdown_at(node.freq_khz * scale) if node.freq_khz else asked
         queue = self._queues.by_node[node.name]
         queued = queue.tasks_met / queue.usable_cores(node) - self._knee
         by_queue = 1 + self._queue_weight * max(queued, 0.0)
         least = by_queue if queued > 0 else self.min_slowdown
-        return min(max(self.slowdown, least), by_queue * self._slowdown_at(self._min_floor_khz))
+        # Another service may have got a higher floor than this one has asked for.
+        floor_khz = max(self._min_floor_khz, (node.shared_floor_khz or 0) * scale)
+        return min(max(asked, least), by_queue * self._slowdown_at(floor_khz))
 
-    def _slowdown_at(self, freq_khz: int) -> float:
+    def _top_of(self, node: NodeView) -> int:
+        return min(node.top_khz or self._top_khz, self._top_khz)
+
+    def _slowdown_at(self, freq_khz: float) -> float:
         return float((self._top_khz / min(freq_khz, self._top_khz)) ** CLOCK_EXPONENT)
 
     def _khz_for(self, slowdown: float) -> float:
@@ -210,3 +238,14 @@ class RulePlanner:
 
     def _smoothing(self, time_constant_s: float) -> float:
         return max(-math.expm1(-self._period_s / time_constant_s), 0.001)
+
+
+def _shares_of_requests(nodes: Sequence[NodeView]) -> list[float] | None:
+    """Return weights for how many requests each node serves, or None if the nodes are alike."""
+    if all(node.slowness == nodes[0].slowness for node in nodes):
+        return None
+    busy_cores = [(node.utilisation or 0.0) * node.cores * node.cpu_share for node in nodes]
+    return [
+        max(cores, 1e-3) * node.speed**CLOCK_EXPONENT / node.slowness ** (1 / CLOCK_EXPONENT)
+        for node, cores in zip(nodes, busy_cores, strict=True)
+    ]

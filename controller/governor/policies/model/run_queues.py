@@ -58,6 +58,9 @@ class NodeQueue:
         self._least.append(counts.least)
         # A request is at most one task, so whatever goes beyond them is other work.
         others = max(counts.mean - requests, node.niced_cores)
+        if node.shared_floor_khz is not None:
+            # The requests of other services are a real queue, which the rule must answer.
+            others = node.niced_cores
         background = self.background_tasks = round(min(*self._least, others))
         mean = counts.mean - background
         variance = max(counts.mean_square - counts.mean**2, 0.0)

@@ -4,7 +4,7 @@ from libc.math cimport log
 from libc.stdint cimport int64_t, uint64_t
 
 from joulepace.hal._governors cimport (
-    CpuSignals, cpu_util, pelt_kept, sampled_load, track_busy, track_idle
+    CpuSignals, FreqTable, cpu_util, pelt_kept, sampled_load, track_busy, track_idle
 )
 from joulepace.wire._speed_rule cimport RuleValues
 
@@ -15,6 +15,8 @@ cdef enum:
     # Longer times are counted as this.
     MAX_MS = 60000
     NO_USER = -1
+    MAX_FREQS = 64
+    SERVICE_SLOTS = 4
 
 # This says what sets a node's frequency.
 cdef enum Control:
@@ -23,7 +25,7 @@ cdef enum Control:
 cdef struct Request:
     double sent_s
     float size
-    int user
+    int user, service
 
 cdef struct Core:
     bint busy
@@ -36,8 +38,24 @@ cdef struct Core:
     int last_load
     int idle_periods
 
+# This is what one service has on one node.
+cdef struct Server:
+    # With a weight of 0, the balancer sends it nothing.
+    int weight
+    int open_requests, served
+    # Round robin sends to the server with the most credit.
+    int credit
+    double busy_core_s
+
 cdef struct Node:
-    bint serving
+    Server servers[SERVICE_SLOTS]
+    # At each of its frequencies it draws `idle_w`, and `core_w` more for each busy core.
+    int freq_count
+    int64_t khz[MAX_FREQS]
+    double idle_w[MAX_FREQS]
+    double core_w[MAX_FREQS]
+    # Batch work takes this share of the cores that no request needs.
+    double batch_share, batch_core_s
     Control control
     # These are indices into the frequency table. What was asked runs, but for the cap above it,
     # and for a floor under a governor.
@@ -52,6 +70,8 @@ cdef struct Node:
     double now_s, request_s, next_end_s
     int busy, first_waiting, waiting, switches
     double busy_core_s, energy_j, khz_core_s
+    # These two are taken with the energy, which may be more often than the rest.
+    double step_core_s, step_khz_s
     # These sum the counts that a rule has seen.
     int looks, min_tasks, max_tasks
     double tasks_sum, tasks_squares
@@ -68,10 +88,19 @@ cdef struct Pause:
     double until_s
     int user
 
-cdef struct World:
-    double now_s, rate_rps, next_arrival_s
+cdef struct Stream:
+    double rate_rps, next_arrival_s
     uint64_t random
-    int wanted_users, present_users, pauses, turn, arrivals, refused
+    int turn, arrivals, refused
+
+cdef struct World:
+    double now_s
+    Stream streams[SERVICE_SLOTS]
+    int wanted_users, present_users, pauses
+
+
+cdef inline FreqTable table_of(Node *node) noexcept nogil:
+    return FreqTable(node.khz, node.freq_count)
 
 
 cdef inline uint64_t draw(uint64_t *state) noexcept nogil:
