@@ -2,7 +2,7 @@
 
 import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import zmq
 
@@ -21,8 +21,10 @@ class ConnectionMonitor:
     that ends without having delivered any.
     """
 
-    def __init__(self, watched: zmq.Socket[bytes]) -> None:
+    def __init__(self, watched: zmq.Socket[bytes], on_ended: Callable[[int], None]) -> None:
+        """Watch a socket. `on_ended` is given the descriptor of each connection that ends."""
         self._watched = watched
+        self._on_ended = on_ended
         watched.monitor(_ADDRESS, _ENDED | _FAILED)
         self.socket = watched.context.socket(zmq.PAIR)
         # A full queue would block the thread that serves every connection.
@@ -40,6 +42,11 @@ class ConnectionMonitor:
             self._routes[descriptor] = route
             self._delivering[descriptor] += 1
 
+    def on_cut(self, descriptor: int) -> None:
+        """Note that we have cut a connection and counted it, so that it is not counted again."""
+        if descriptor not in self._routes:
+            self.on_message(descriptor, b"")
+
     def read_events(self, max_events: int) -> int:
         """Take in the socket's events, and return how many handshakes failed over keys.
 
@@ -49,6 +56,7 @@ class ConnectionMonitor:
         for event, value in self._events(max_events):
             if event == _ENDED:
                 self._ended[value] += 1
+                self._on_ended(value)
             else:
                 self._failed_handshakes += 1
                 if event == _MISMATCHED:

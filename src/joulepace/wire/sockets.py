@@ -17,6 +17,7 @@ from joulepace.wire.agent_messages import Refused
 from joulepace.wire.codec import Message, MessageError, VersionError, decode, encode
 from joulepace.wire.connection_monitor import ConnectionMonitor
 from joulepace.wire.keys import Identity, Peer
+from joulepace.wire.memory_guard import MemoryGuard
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,10 @@ log = logging.getLogger(__name__)
 LINGER_MS = 200
 # On the control channel, ZeroMQ cuts a connection rather than buffer a frame larger than this.
 MAX_FRAME_BYTES = 64 << 20
+# When memory grows, a connection is cut if it holds more than this many of the largest messages.
+MAX_UNREAD_MESSAGES = 2
+# ZeroMQ still reads what the kernel holds for a connection that was cut, so that is kept small.
+RECEIVE_BUFFER_BYTES = 1 << 18
 # At most this many messages are taken in one go, so that a flood cannot starve the caller's timers.
 BATCH = 200
 # A batch ends after this many from one connection, since each may take long to answer.
@@ -170,15 +175,21 @@ class Listener(RouterSocket):
         authenticator: Authenticator | None,
         max_bytes: int,
     ) -> None:
-        options = {zmq.MAXMSGSIZE: MAX_FRAME_BYTES, zmq.RCVHWM: 16}
+        options = {
+            zmq.MAXMSGSIZE: MAX_FRAME_BYTES,
+            zmq.RCVHWM: 16,
+            zmq.RCVBUF: RECEIVE_BUFFER_BYTES,
+        }
         super().__init__(endpoint, authenticator, options, bind=False)
         self._accepted = accepted
         self._max_bytes = max_bytes
         self._traffic = TokenBuckets(BYTES_PER_S, BURST_S * BYTES_PER_S)
         self._flood_warnings = TokenBuckets(per_s=1, capacity=1)
+        self._guard = MemoryGuard(MAX_UNREAD_MESSAGES * max_bytes, is_encrypted=bool(authenticator))
         # The monitor comes before the binding, since it must see the very first connection.
-        self._monitor = ConnectionMonitor(self._socket)
+        self._monitor = ConnectionMonitor(self._socket, self._guard.on_ended)
         self._bind(endpoint)
+        self._guard.start(self._socket.get_string(zmq.LAST_ENDPOINT))
 
     def receive(self, timeout_s: float, wake_fds: Sequence[int] = ()) -> Iterator[Envelope]:
         """Wait for messages, the timeout or a readable descriptor, and yield some that have come.
@@ -189,6 +200,9 @@ class Listener(RouterSocket):
         if monitor.socket in self._poll(timeout_s, [monitor.socket, *wake_fds]):
             for _ in range(monitor.read_events(BATCH)):
                 self.drop("unauthorised", "a peer differs from us in its use of --keys")
+        for descriptor in self._guard.take_cut():
+            monitor.on_cut(descriptor)
+            self.drop("cut", "its connection held too much memory")
         counts: dict[bytes, int] = {}
         decoded_bytes = 0
         for _ in range(BATCH):
@@ -230,17 +244,21 @@ class Listener(RouterSocket):
         return True
 
     def close(self) -> None:
+        self._guard.close()
         self._monitor.close()
         super().close()
 
     def _read_next(self, connection: bytes) -> tuple[bytes, bytes, Peer | None] | None:
         """Read a message's frames, and return its route, bytes and sender unless it is dropped."""
         first = last = self._socket.recv(copy=False)
+        descriptor = int(first.get(_DESCRIPTOR))
         size = len(first)
+        self._guard.on_frame(descriptor, size)
         while last.more:
             last = self._socket.recv(copy=False)
             size += len(last)
-        self._monitor.on_message(int(first.get(_DESCRIPTOR)), connection)
+            self._guard.on_frame(descriptor, len(last))
+        self._monitor.on_message(descriptor, connection)
         public = str(first.get("User-Id")) if self._authenticator else ""
         # The key is looked up for every message, so that a revoked one loses its connection too.
         peer = self._authenticator.find(public) if self._authenticator else None
