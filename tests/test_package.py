@@ -51,6 +51,7 @@ MAY_IMPORT_IN_OWN_PART = {
     "worker.node": {f"worker.{name}" for name in ("protocol", "payloads", "bodies")},
     "worker.links": {"worker.protocol"},
     "controller.governor": set(),
+    "controller.power": set(),
     "controller.sources": {"controller.governor"},
     "controller.store": {"controller.governor"},
     "controller.savings": {"controller.store"},

@@ -1,0 +1,44 @@
+"""Runs one of the operator's power commands."""
+
+import subprocess
+from collections.abc import Sequence
+
+from joulepace.common.process import describe_exit
+
+
+class PowerCommand:
+    """This is one run of `power_off` or `wake`. It waits until `advance` starts it."""
+
+    def __init__(self, key: str, words: Sequence[str], node: str, timeout_s: float) -> None:
+        self._key = key
+        self._words = [word.replace("{node}", node) for word in words]
+        self._timeout_s = timeout_s
+        self._process: subprocess.Popen[bytes] | None = None
+        self._deadline_s = 0.0
+        self.failure: str | None = None
+
+    @property
+    def has_started(self) -> bool:
+        """Return whether the program has been started."""
+        return self._process is not None
+
+    def advance(self, now_s: float) -> bool:
+        """Start the program or check on it, and return whether it has ended."""
+        if self._process is None:
+            try:
+                # The program's output goes to standard error, where the controller's log is.
+                self._process = subprocess.Popen(self._words, stdin=subprocess.DEVNULL, stdout=2)
+            except OSError as error:
+                self._fail(f"cannot start {self._words[0]}: {error.strerror}")
+                return True
+            self._deadline_s = now_s + self._timeout_s
+        status = self._process.poll()
+        if status is None and now_s > self._deadline_s:
+            self._fail(f"did not end within {self._timeout_s:g} s")
+            self._process.kill()
+        elif status and not self.failure:
+            self._fail(f"ended {describe_exit(status)}")
+        return status is not None
+
+    def _fail(self, reason: str) -> None:
+        self.failure = f"`{self._key}` {reason}; try it by hand, as the controller's user"
