@@ -21,8 +21,8 @@ import joulepace
 from joulepace.controller.governor.policies.model.policy import ModelPolicy
 from joulepace.controller.governor.traffic import LatencyTarget
 from joulepace.hal.governors import GOVERNORS
+from joulepace.sim.service.boards import DEFAULT_BOARD
 from joulepace.sim.service.drivers import Driver
-from joulepace.sim.service.plant import ACTIONS_KHZ, FREQS_KHZ
 from joulepace.sim.service.scenario import Scenario
 from joulepace.sim.service.simulation import run_policy
 from joulepace.sim.service.workloads import WORKLOADS
@@ -185,14 +185,14 @@ def over_best_floor(seed, case):
     misses = sum(result.latency_ms is not None and not result.met for result in ours)
     energies_j = []
     for governor, floor_khz in itertools.product(
-        ("schedutil", "ondemand"), (FREQS_KHZ[0], *ACTIONS_KHZ)
+        ("schedutil", "ondemand"), (DEFAULT_BOARD.freqs_khz[0], *DEFAULT_BOARD.actions_khz)
     ):
         plant = case.plant(seed, governor)
         plant.raise_governor_floor(floor_khz)
         driver = Driver(plant, case.target)
         totals = [driver.run_interval() for _ in ours]
         late = [(case.target.latency_ms(t.traffic) or 0) > case.target.target_ms for t in totals]
-        if sum(late) <= misses or floor_khz == ACTIONS_KHZ[-1]:
+        if sum(late) <= misses or floor_khz == DEFAULT_BOARD.actions_khz[-1]:
             energies_j.append(sum(total.rail_energy_j for total in totals))
     return sum(result.rail_energy_j for result in ours) / min(energies_j)
 

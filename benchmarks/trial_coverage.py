@@ -19,7 +19,8 @@ from joulepace.controller.governor.traffic import LatencyTarget
 from joulepace.controller.governor.trial import TrialSettings
 from joulepace.controller.savings.calculation import LEARNING_ALLOWANCE, calculate_saving
 from joulepace.controller.store.service_history import interval_record
-from joulepace.sim.service.drivers import Driver, PolicyDriver
+from joulepace.sim.service.drivers import Driver
+from joulepace.sim.service.policy_driver import PolicyDriver
 from joulepace.sim.service.scenario import INTERVAL_S, Scenario
 from joulepace.sim.service.workloads import WORKLOADS
 

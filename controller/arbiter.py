@@ -1,18 +1,20 @@
 """Decides who controls each node, and makes the node's orders. It does no I/O."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from joulepace.common.schema import as_text
 from joulepace.controller.budget_keeper import BudgetKeeper
 from joulepace.controller.fleet import Node
-from joulepace.controller.governor.parking import ParkingGrant
+from joulepace.controller.governor.parking import ParkingGrant, Phase
 from joulepace.controller.governor.power_records import PowerRecords
 from joulepace.controller.node_requests import NodeRequest, merge
 from joulepace.controller.node_sharing import ServiceUse, Split, split_node
 from joulepace.controller.planning.makes import Makes
 from joulepace.controller.planning.planner import FleetPlanner
 from joulepace.controller.planning.requests import CapacityRequest
+from joulepace.controller.service_governor import Circumstances
 from joulepace.controller.worker_allocator import WorkerAllocator
 from joulepace.wire.agent_messages import BatchMode, Orders
 from joulepace.wire.node_info import Hardware, LentNode
@@ -102,7 +104,7 @@ class Arbiter:
         is_limited = bool(node.report and node.report.limit) and not self._watch_only
         return Orders(
             request.freqs_khz,
-            # An agent of the first release ignores `timeouts`, so only this makes it report in time.
+            # An agent of the first release ignores `timeouts`, and would report too late.
             min(request.report_s, self._timeouts.heartbeat_s),
             self._loans(node, now_s),
             self._timeouts,
@@ -143,6 +145,18 @@ class Arbiter:
         return grant._replace(
             spare={*grant.spare, *unfunded},
             releasable=[node for node in grant.releasable if not _has_workers(nodes[node])],
+        )
+
+    def circumstances(
+        self, service: str, nodes: Sequence[Node], phases: Mapping[str, Phase], reporting: int
+    ) -> Circumstances:
+        """Tell a service what bears on a sample, in which so many of its nodes have reported."""
+        off = [node for node in nodes if node.route is None and phases.get(node.name) == "off"]
+        return Circumstances(
+            known_share=min((len(off) + reporting) / max(len(nodes), 1), 1.0),
+            off_w=sum((node.meter_w or 0.0) / len(self.services_on(node.name)) for node in off),
+            is_throttled=any(node.slow_since_s < math.inf for node in nodes if node.report),
+            budget=self.keeper.holding_back(service, [node.name for node in nodes]),
         )
 
     def lends(self, node: Node) -> bool:

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from joulepace.common.node_patterns import NodeMatcher
 from joulepace.controller.budgets.budget import Budget, NodeUse, Presence
 from joulepace.controller.budgets.settings import BudgetSettings
 from joulepace.controller.fleet import Node
-from joulepace.controller.node_patterns import NodeMatcher
 from joulepace.controller.planning.planner import FleetPlanner
 from joulepace.controller.planning.requests import Allowance
 from joulepace.wire.power_limit import PowerLimit
@@ -56,7 +56,7 @@ class BudgetKeeper:
         return all(budget.may_wake(node) for budget in self.budgets_of(node))
 
     def must_stay_off(self, node: str) -> bool:
-        """Return whether waking a node with no controller to share out watts could break a budget."""
+        """Return whether waking a node could break a budget once the controller has gone."""
         records, makes = self._planner.records, self._planner.makes
         for budget in self.budgets_of(node):
             powers = (makes[records.make(name)] for name in budget.uses)
@@ -65,7 +65,7 @@ class BudgetKeeper:
         return False
 
     def holding_back(self, service: str, nodes: Collection[str]) -> str | None:
-        """Return the name of a budget that slows a service's nodes or keeps some off, if any does."""
+        """Return the name of any budget that slows a service's nodes, or keeps some off."""
         is_short = self._planner.is_held_back(service)
         for budget in self.budgets.values():
             for use in filter(None, map(budget.uses.get, nodes)):

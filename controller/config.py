@@ -10,6 +10,7 @@ from typing import Annotated
 
 from joulepace.common.address import address_rule, host_port
 from joulepace.common.files import TOML_FORMAT, FilePath, TomlFormat, load_toml
+from joulepace.common.node_patterns import NodeMatcher, NodePatterns, named
 from joulepace.common.schema import FieldError, Name, OneOf, Rule, Share, between, whole
 from joulepace.controller.budgets.settings import BudgetSettings
 from joulepace.controller.governor.interval import LoadSignal
@@ -19,7 +20,6 @@ from joulepace.controller.governor.policies.parameters import LearningSettings
 from joulepace.controller.governor.supervisor import DEFAULT_POLICY, Mode
 from joulepace.controller.governor.traffic import LatencyTarget, Statistic
 from joulepace.controller.governor.trial import MIN_BLOCK_INTERVALS, TrialSettings
-from joulepace.controller.node_patterns import NodeMatcher, NodePatterns, named
 from joulepace.controller.power.settings import NodeSettings, check_nodes
 from joulepace.controller.sources.base import Exclusive
 from joulepace.controller.sources.registry import SourceTables, parking_sources

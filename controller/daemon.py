@@ -307,7 +307,6 @@ def _serve_site(
         address,
         config.http_hosts,
         Path(config.state),
-        {service.name: service.interval_s for service in config.service},
         # A control loop that has not turned for this long is halfway to losing its leases.
         stalled_after_s=config.timeouts.silence_s / 2,
     )

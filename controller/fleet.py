@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from joulepace.common.rate_limit import TokenBuckets
 from joulepace.common.schema import suggest
-from joulepace.controller.governor.interval import NodeView
+from joulepace.controller.governor.interval import NodeView, make_of
 from joulepace.controller.node_sharing import Split
 from joulepace.controller.power.wall_meter import PlugReading
 from joulepace.controller.store.energy_ledger import EnergyLedger, LedgerEntry
@@ -126,7 +126,7 @@ class Node:
         steered = [cluster for cluster in hello.clusters if cluster.actions_khz]
         cores = sum(len(cluster.cpus) for cluster in steered)
         top_khz = max((cluster.freqs_khz[-1] for cluster in steered), default=0)
-        self.make = f"{hello.board[:200]}, {cores} x {top_khz // 1000} MHz"
+        self.make = make_of(hello.board, cores, top_khz)
         self.route = route
         self.last_seen_s = now_s
 
@@ -374,7 +374,7 @@ class Fleet:
                 self.ledger.book(LedgerEntry(name, run, "measured", reading.energy_j))
 
     def record_meters_of_off_nodes(self, names: Iterable[str]) -> None:
-        """Take from other nodes' reports what their meters show for these, which are switched off."""
+        """Take from other nodes' reports what their meters show for these, which are off."""
         channels_w: dict[str, float | None] = dict.fromkeys(self._metered_off)
         for name in names:
             hello = self.nodes[name].hello

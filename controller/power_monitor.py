@@ -4,12 +4,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from joulepace.common.node_patterns import NodeMatcher
 from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.budgets.budget import PERIOD_S, Budget
 from joulepace.controller.budgets.limit_file import LimitFile
 from joulepace.controller.config import Config
 from joulepace.controller.fleet import Fleet, Node
-from joulepace.controller.node_patterns import NodeMatcher
 from joulepace.controller.power.switches import PowerSwitches
 from joulepace.controller.problems import Problems
 from joulepace.controller.service_set import ServiceSet

@@ -2,23 +2,21 @@
 
 import dataclasses
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 
+from joulepace.common.node_patterns import NodeMatcher
 from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.config import POLICY_KEYS, ServiceConfig
 from joulepace.controller.fleet import Fleet, Node
 from joulepace.controller.governor.cycle import ControlCycle, Interval
-from joulepace.controller.governor.interval import NodeView
 from joulepace.controller.governor.parking import Parker
 from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policies.base import PolicyConfig
 from joulepace.controller.governor.safety_net import HandBack, SafetyNet
 from joulepace.controller.governor.supervisor import DEFAULT_POLICY, Mode, Supervisor
 from joulepace.controller.governor.traffic import Sample
-from joulepace.controller.node_patterns import NodeMatcher
 from joulepace.controller.parking_executor import ParkingExecutor
 from joulepace.controller.power.settings import NodeSettings
 from joulepace.controller.power.switches import PowerSwitches
@@ -147,7 +145,7 @@ class Service:
             self._parking.abandon()
 
     def reconfigure(self, config: ServiceConfig, switches: Sequence[NodeSettings] = ()) -> None:
-        """Take on settings, and find its nodes. A change of mode alone leaves the policy as it is."""
+        """Take on settings, and find its nodes. A change of mode alone keeps the policy."""
         names = NodeMatcher(config.nodes).select(self._context.fleet.nodes)
         self._switches = {node.name: node for node in switches}
         is_new_policy = any(
@@ -198,8 +196,9 @@ class Service:
         parked, name = self.governor.parker.phases, self.name
         taken = (node.take_view(node.name not in parked, name) for node in self.nodes)
         views = list(filter(None, taken))
-        self._context.arbiter.planner.makes.observe(views)
-        circumstances = self._circumstances(views)
+        arbiter = self._context.arbiter
+        arbiter.planner.makes.observe(views)
+        circumstances = arbiter.circumstances(name, self.nodes, parked, len(views))
         if interval := self.governor.on_sample(sample, views, circumstances, now_s, unix_s):
             self._record(self._cycle, interval, unix_s)
             self._supervise(interval, circumstances, now_s, unix_s)
@@ -323,20 +322,10 @@ class Service:
         if self._parking and states is not None:
             self._parking.carry_out(grant, online, now_s)
 
-    def _circumstances(self, views: Sequence[NodeView]) -> Circumstances:
-        arbiter, phases = self._context.arbiter, self.governor.parker.phases
-        off = [node for node in self.nodes if phases.get(node.name) == "off" and not node.report]
-        return Circumstances(
-            known_share=(len(off) + len(views)) / max(len(self.nodes), 1),
-            off_w=sum((node.meter_w or 0.0) / len(arbiter.services_on(node.name)) for node in off),
-            is_throttled=any(node.slow_since_s < math.inf for node in self.nodes if node.report),
-            budget=arbiter.keeper.holding_back(self.name, self.governor.nodes),
-        )
-
     def _supervise(
         self, interval: Interval, circumstances: Circumstances, now_s: float, unix_s: float
     ) -> None:
-        """Let the supervisor decide who runs the next interval, and say what has come of this one."""
+        """Let the supervisor decide who runs the next interval, and report on this one."""
         hand_back = self._supervisor.hand_back
         self.governor.end_interval(interval, circumstances, now_s, unix_s)
         self._check_target_is_reachable(interval)
@@ -385,7 +374,8 @@ class Service:
             for other in self._context.arbiter.services_on(node.name)
             if other.request_for(node).freqs_khz is None
         }
-        problem = f"nodes that it shares run their own governor, for the sake of {', '.join(sorted(others))}"
+        names = ", ".join(sorted(others))
+        problem = f"nodes that it shares run their own governor, which {names} has left them to"
         self._problems.set("the shared nodes", problem if others else None)
 
     def _has_other_choices(self) -> bool:

@@ -22,7 +22,7 @@ class ServicePollers:
         self._wake = wake
 
     def apply(self, config: Config) -> None:
-        """Run the services of a configuration. If this raises `JoulepaceError`, none has changed."""
+        """Run a configuration's services. If this raises `JoulepaceError`, none has changed."""
         new = [each for each in config.service if each.name not in self._services.active]
         sources = [self._open_source(settings) for settings in new]
         self._services.apply(config)

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Iterable, Sequence
 from random import Random
 
+from joulepace.common.node_patterns import is_pattern
 from joulepace.controller.config import Config
 from joulepace.controller.fleet import Node, RefusalError
-from joulepace.controller.node_patterns import is_pattern
 from joulepace.controller.problems import Problems
 from joulepace.controller.service import Service, ServiceContext
 from joulepace.controller.store.records import Parked, Reweighted

@@ -52,6 +52,8 @@ MAY_IMPORT_IN_OWN_PART = {
     "worker.links": {"worker.protocol"},
     "controller.governor": set(),
     "controller.power": set(),
+    "controller.planning": {"controller.governor"},
+    "controller.budgets": {"controller.planning"},
     "controller.sources": {"controller.governor"},
     "controller.store": {"controller.governor"},
     "controller.savings": {"controller.store"},
@@ -142,7 +144,9 @@ def test_no_packages_import_each_other():
 
 def test_no_decision_can_see_the_simulator_or_open_a_socket():
     for path, module in source_files().items():
-        if module.startswith(("controller.governor.", "pool.scheduling.", "learning.")):
+        if module.startswith(
+            ("controller.governor.", "controller.planning.", "pool.scheduling.", "learning.")
+        ):
             found = re.findall(
                 r"^\s*(?:import|from) (os|socket|sqlite3|subprocess|time|zmq)\b",
                 path.read_text(),

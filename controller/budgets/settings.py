@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Annotated, Self
 
 from joulepace.common.files import FilePath
+from joulepace.common.node_patterns import NodePatterns
 from joulepace.common.schema import Name, Rule
-from joulepace.controller.node_patterns import NodePatterns
 
 MAX_W = 1e9
 

@@ -13,6 +13,11 @@ from joulepace.wire.speed_rule import RunQueue
 LoadSignal = Literal["connections", "requests"]
 
 
+def make_of(board: str, cores: int, top_khz: int) -> str:
+    """Return the name that nodes share if they have this board, and these governed cores."""
+    return f"{board[:200]}, {cores} x {top_khz // 1000} MHz"
+
+
 @dataclass(frozen=True)
 class NodeView:
     """This is what the control cycle knows of one online node."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from statistics import median
 
 from joulepace.controller.governor.interval import NodeView
 from joulepace.controller.governor.policies.base import Unqueued
@@ -10,8 +11,8 @@ from joulepace.controller.planning.costs import RequestCosts
 from joulepace.controller.planning.forecast import LoadForecast
 from joulepace.controller.planning.queueing import max_utilisation
 
-# This is the weight of one interval in the times of unqueued requests.
-UNQUEUED_SMOOTHING = 0.2
+# The times of unqueued requests are a median over so many intervals, since an overload skews them.
+UNQUEUED_INTERVALS = 45
 # The queueing formula is corrected by a factor, within these bounds.
 MIN_CORRECTION = 0.02
 MAX_CORRECTION = 1.15
@@ -43,6 +44,7 @@ class ServiceDemand:
         self.open_requests = 0.0
         self._target = target
         self._unqueued: Unqueued | None = None
+        self._recent_unqueued: deque[Unqueued] = deque(maxlen=UNQUEUED_INTERVALS)
         self._correction = 1.0
         self._cores: dict[str, int] = {}
         self._capacities_rps: dict[tuple[str, int], float] = {}
@@ -85,7 +87,7 @@ class ServiceDemand:
             slowness = self.costs.slowness(make)
             unqueued = Unqueued(mean_ms * slowness, statistic_ms * slowness, variability)
             cores = self._cores.get(make, 1)
-            # Other work may have inflated the cost, but a request holds no core longer than it lasts.
+            # Other work may inflate the cost, but no request holds a core longer than it lasts.
             cost_s = min(self._cost_s(make), unqueued.mean_ms / 1000)
             limit = max_utilisation(self._target, unqueued, cost_s, cores, nodes)
             self._capacities_rps[key] = self._correction * limit / self.work_share(make)
@@ -116,9 +118,9 @@ class ServiceDemand:
         """Learn from an interval. `missed` is None unless the plan had a part in its outcome."""
         self.forecast.end_interval(self._ahead_s, unix_s, lacked_nodes=bool(missed))
         self._correct(missed)
-        if unqueued and self._unqueued:
-            pairs = zip(self._unqueued, unqueued, strict=True)
-            unqueued = Unqueued(*(old + UNQUEUED_SMOOTHING * (new - old) for old, new in pairs))
+        if unqueued:
+            self._recent_unqueued.append(unqueued)
+            unqueued = Unqueued(*map(median, zip(*self._recent_unqueued, strict=True)))
         self._unqueued = unqueued
         self._capacities_rps = {}
         self._peak_pressure = 0.0

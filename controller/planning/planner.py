@@ -137,7 +137,7 @@ class FleetPlanner:
     def _sort_into_kinds(
         self, group: _Group, allowances: Sequence[Allowance]
     ) -> dict[_KindKey, list[str]]:
-        """Sort the usable nodes into kinds. A node that any service cannot park stops being spare."""
+        """Sort the usable nodes into kinds. One that a service cannot park stops being spare."""
         requests = {
             name: self._requests[name][0] for name in group.services if name in self._requests
         }

@@ -164,7 +164,7 @@ class Selection:
         return {index: demand.capacity_rps(self._kinds[index].make, nodes) for index in own}
 
     def _speeds(self, counts: Counts) -> tuple[list[float], float]:
-        """Return the share of its top that each kind can hold when busy, and any excess in watts."""
+        """Return the share of its top that each kind can hold when busy, and any excess watts."""
         speeds, excess_w = [1.0] * len(counts), 0.0
         for budget, max_w in self._budgets_w.items():
             under = [index for index, kind in enumerate(self._kinds) if budget in kind.budgets]

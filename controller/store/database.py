@@ -78,7 +78,8 @@ class Store:
     """The store keeps what must outlast the controller's process.
 
     That is what policies and loops have learned, the history of intervals, each node's energy, and
-    what it has changed in the balancer. Each method is all or nothing, and raises `StoreError` if it fails.
+    what it has changed in the balancer. Each method is all or nothing, and raises `StoreError` if
+    it fails.
     """
 
     def __init__(self, database: sqlite3.Connection, path: Path) -> None:

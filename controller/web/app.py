@@ -9,7 +9,7 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from importlib import resources
@@ -59,7 +59,6 @@ class SiteSettings:
     # The names that it is served under, beside IP addresses, localhost and the host in `address`.
     host_names: Sequence[str]
     state: Path
-    interval_s_by_service: Mapping[str, float]
     # A control loop that has not turned for this long has stalled.
     stalled_after_s: float
 
@@ -204,8 +203,8 @@ class Application:
         )
 
     def _history(self, span_s: int) -> _Response:
-        settings = self._settings
-        return _json(read_series(settings.state, settings.interval_s_by_service, span_s))
+        intervals_s = {name: each.interval_s for name, each in self._snapshot().details.items()}
+        return _json(read_series(self._settings.state, intervals_s, span_s))
 
 
 def _load_assets() -> dict[str, _Response]:

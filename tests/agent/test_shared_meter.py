@@ -33,7 +33,7 @@ class MeteredFleet:
 
     def status(self, name):
         self.fleet.ledger.mark_saved()
-        return self.fleet.nodes[name].status(None, self.fleet.ledger)
+        return self.fleet.nodes[name].status((), self.fleet.ledger)
 
 
 @pytest.fixture

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from joulepace.controller.arbiter import Arbiter, NodeRequest
+from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.fleet import Node
+from joulepace.controller.node_requests import NodeRequest
 from joulepace.controller.worker_allocator import WorkerAllocator
 from joulepace.wire.agent_messages import Orders
 from joulepace.wire.node_info import Hardware
@@ -19,7 +20,12 @@ FAST = (2_000_000,)
 
 
 def service_asking_for(freqs_khz, report_s=0.5):
-    return SimpleNamespace(name="blog", request_for=lambda node: NodeRequest(freqs_khz, report_s))
+    return SimpleNamespace(
+        name="blog",
+        nodes=["n"],
+        cgroup=None,
+        request_for=lambda node: NodeRequest(freqs_khz, report_s),
+    )
 
 
 def arbitrate(
@@ -31,7 +37,9 @@ def arbitrate(
     for request in requests:
         allocator.on_borrow(request.offer.id.encode(), request, 0.0)
     allocator.share([node])
-    return Arbiter({"n": service} if service else {}, allocator, timeouts, watch, 0.0), node
+    arbiter = Arbiter(allocator, timeouts, watch, 0.0)
+    arbiter.set_services([service] if service else [])
+    return arbiter, node
 
 
 def test_a_node_that_nobody_wants_runs_its_own_governor():
@@ -100,7 +108,7 @@ def test_every_node_reports_within_the_heartbeat_even_if_it_ignores_the_timeouts
         arbitrate(borrow("p", n=SLOW), timeouts=timeouts),
         arbitrate(service=service_asking_for(FAST, report_s=4000), timeouts=timeouts),
     ):
-        for orders in (arbiter.orders_for(node, 0), arbiter.release_orders()):
+        for orders in (arbiter.orders_for(node, 0), arbiter.release_orders(node)):
             assert 0.01 <= orders.report_s <= timeouts.heartbeat_s
             assert orders.timeouts == timeouts
 
@@ -110,5 +118,5 @@ def test_many_lent_nodes_each_report_less_often():
     allocator = WorkerAllocator("127.0.0.1")
     allocator.on_borrow(b"p", borrow("p"), 0.0)
     allocator.share(nodes)
-    arbiter = Arbiter({}, allocator, DEFAULT_TIMEOUTS, False, 0.0)
+    arbiter = Arbiter(allocator, DEFAULT_TIMEOUTS, False, 0.0)
     assert arbiter.orders_for(nodes[0], 0).report_s == 0.5

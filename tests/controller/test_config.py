@@ -154,11 +154,8 @@ def test_files_saved_on_windows_and_any_letter_case(path, encoding):
         ),
         ("listen", "format = 2\nlisten", "format: 2 is not valid"),
         (SECOND, SECOND + SECOND, "service[blog].name: blog appears twice"),
-        (
-            SECOND,
-            SECOND + SECOND.replace("blog", "shop"),
-            "service[shop].nodes: xu4-1 appears twice",
-        ),
+        ('"xu4-1"', '"xu4-1", "xu4-1"', "service[blog].nodes: xu4-1 appears twice"),
+        ('"xu4-1"', '"xu4-[1"', "or a pattern of such names"),
         (
             SECOND,
             SECOND.replace("mean", "p99").replace("log =", "#"),

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 from collections import Counter
-from random import Random
 
 import pytest
 
@@ -11,7 +10,6 @@ from joulepace.controller.config import ServiceConfig
 from joulepace.controller.fleet import Fleet
 from joulepace.controller.governor.traffic import Sample, Traffic
 from joulepace.controller.governor.trial import TrialSettings
-from joulepace.controller.service import Service
 from joulepace.controller.sources.haproxy.source import HaproxySettings
 from joulepace.controller.store.database import open_store
 from joulepace.controller.store.energy_ledger import EnergyLedger
@@ -21,7 +19,7 @@ from joulepace.controller.web.snapshot import Snapshot
 from joulepace.wire.agent_messages import Orders, Report
 from joulepace.wire.status import Status
 
-from support.controller import hello
+from support.controller import hello, lone_service
 from support.web import samples
 
 CONFIG = ServiceConfig(
@@ -42,14 +40,13 @@ class Bench:
         greeting = dataclasses.replace(hello("n"), follows_rules=follows_rules)
         self._node = self._fleet.greet(b"route", greeting, 0)
         self._store = store
-        nodes = list(self._fleet.nodes.values())
-        self.service = Service(config, nodes, store, Random(0), watch_only)
+        self.service = lone_service(config, self._fleet, store, watch_only)
         self._now_s = -4
         self.run(0.2)
 
     @property
     def asked_khz(self):
-        return self.service.request_for(self._node).freqs_khz
+        return self.service.governor.request_for(self._node).freqs_khz
 
     def run(self, intervals, policy_ms=30, governor_ms=30, power_w=2.0):
         """Run some intervals, and return the service's status."""
@@ -69,9 +66,9 @@ class Bench:
         return self.service.status()
 
     def metrics(self):
-        request = self.service.request_for(self._node)
+        request = self.service.governor.request_for(self._node)
         self._node.record_orders(Orders(request.freqs_khz, 1.0, rule=request.rule), self._now_s)
-        node = self._node.status("blog", self._fleet.ledger)
+        node = self._node.status(["blog"], self._fleet.ledger)
         status = Status((node,), (self.service.status(),), {}, ())
         return samples(render(Snapshot(0.0, status, {"blog": self.service.detail()}, {})).decode())
 

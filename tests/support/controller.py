@@ -4,12 +4,16 @@ from collections import Counter, defaultdict
 from random import Random
 
 from joulepace.controller.arbiter import Arbiter
+from joulepace.controller.config import Config
 from joulepace.controller.fleet import Fleet
 from joulepace.controller.jobs import JobQueue
 from joulepace.controller.pool_service import PoolService
+from joulepace.controller.power.switches import PowerSwitches
+from joulepace.controller.power_monitor import PowerMonitor
 from joulepace.controller.problems import Problems
 from joulepace.controller.router import Router
-from joulepace.controller.service import Service
+from joulepace.controller.service import Service, ServiceContext
+from joulepace.controller.service_set import ServiceSet
 from joulepace.controller.status import StatusReporter
 from joulepace.controller.store.energy_ledger import EnergyLedger
 from joulepace.controller.worker_allocator import WorkerAllocator
@@ -50,6 +54,16 @@ def borrow(program, most=None, chunk_protocol=CHUNK_PROTOCOL, **freqs_khz):
     return Borrow(Offer(program, None, 1, "k" * 40), most, (), freqs_khz, chunk_protocol)
 
 
+def lone_service(config, fleet, store, watch_only=False):
+    """Return a running service that has a fleet's nodes to itself."""
+    arbiter = Arbiter(WorkerAllocator("127.0.0.1"), DEFAULT_TIMEOUTS, watch_only, 0.0)
+    context = ServiceContext(fleet, arbiter, store, PowerSwitches(), watch_only)
+    service = Service(config, context, Random(0))
+    service.reconfigure(config)
+    arbiter.set_services([service.governor])
+    return service
+
+
 class FakeListener:
     """Keeps what is sent on each route, after a trip through the codec."""
 
@@ -71,25 +85,35 @@ class FakeListener:
 class MemoryController:
     """A router with everything behind it. A peer's route is its name."""
 
-    def __init__(self, store, folder, services=(), timeouts=DEFAULT_TIMEOUTS, keys=None):
+    def __init__(
+        self, store, folder, services=(), timeouts=DEFAULT_TIMEOUTS, keys=None, budgets=()
+    ):
         self.listener = FakeListener()
-        ledger = EnergyLedger()
-        fleet = Fleet([name for config in services for name in config.nodes], ledger, timeouts)
-        self.services = [
-            Service(config, [fleet.nodes[name] for name in config.nodes], store, Random(0), False)
-            for config in services
-        ]
-        by_node = {node.name: service for service in self.services for node in service.nodes}
+        fleet = Fleet((), EnergyLedger(), timeouts)
         allocator = WorkerAllocator("127.0.0.1", timeouts)
-        arbiter = Arbiter(by_node, allocator, timeouts, watch_only=False, now_s=0.0)
+        self.arbiter = arbiter = Arbiter(allocator, timeouts, watch_only=False, now_s=0.0)
+        switches, problems = PowerSwitches(), Problems("controller")
+        self.service_set = ServiceSet(ServiceContext(fleet, arbiter, store, switches), Random(0))
+        self.power = PowerMonitor(fleet, arbiter, self.service_set, switches, problems)
+        self.reload(services, budgets)
         pool_service = PoolService(self.listener, fleet, store, allocator, arbiter)
         # No such program exists, so a job stays queued.
         jobs = JobQueue(folder / "runs", [str(folder / "runner")], "tcp://127.0.0.1:1", keys, fleet)
-        problems = Problems("controller")
-        reporter = StatusReporter(
-            fleet, ledger, self.services, jobs, problems, self.listener.dropped
+        self.reporter = StatusReporter(
+            fleet, arbiter, self.service_set, self.power, jobs, problems, self.listener.dropped
         )
-        self.router = Router(self.listener, fleet, by_node, arbiter, pool_service, jobs, reporter)
+        self.router = Router(
+            self.listener, fleet, self.service_set, arbiter, pool_service, jobs, self.reporter
+        )
+
+    @property
+    def services(self):
+        return list(self.service_set.active.values())
+
+    def reload(self, services=(), budgets=()):
+        config = Config(service=tuple(services), budget=tuple(budgets))
+        self.service_set.apply(config)
+        self.power.configure(config)
 
     def send(self, sender, message, now_s=0.0, peer=None):
         """Deliver a message, and return what its sender gets in response."""

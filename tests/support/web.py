@@ -15,7 +15,6 @@ from joulepace.common.address import HostPort
 from joulepace.controller.config import ServiceConfig
 from joulepace.controller.fleet import Fleet
 from joulepace.controller.governor.traffic import Sample, Traffic
-from joulepace.controller.service import Service
 from joulepace.controller.sources.haproxy.source import HaproxySettings
 from joulepace.controller.web.app import SiteSettings, serve_site
 from joulepace.controller.web.snapshot import Snapshot, SnapshotRequests
@@ -24,6 +23,7 @@ from joulepace.wire.agent_messages import ClusterInfo, Hello, Orders, Report
 from joulepace.wire.pool_messages import CHUNK_PROTOCOL
 from joulepace.wire.status import Status
 
+from support.controller import lone_service
 from support.processes import program_or_skip
 
 FREQS_KHZ = tuple(range(600_000, 2_000_001, 200_000))
@@ -99,7 +99,7 @@ class Scene:
         names = tuple(node.name for node in nodes)
         source = HaproxySettings("s", "f", "b")
         config = ServiceConfig(name=name, target_ms=80, policy=policy, nodes=names, haproxy=source)
-        service = Service(config, nodes, self._store, Random(0), watch_only=False)
+        service = lone_service(config, self.fleet, self._store)
         self.services.append(service)
         # The first sample only starts an interval, and each interval then takes ten.
         counts = users[:1] + [count for count in users for _ in range(10)]
@@ -109,7 +109,7 @@ class Scene:
             busy = min(count * work_ms / 1200, 0.95)
             latency_ms = work_ms * (1 + busy**2 / (1 - busy) / 2) * self._rng.gauss(1, 0.04)
             for node in nodes:
-                orders = Orders(service.request_for(node).freqs_khz, report_s=1.0)
+                orders = Orders(service.governor.request_for(node).freqs_khz, report_s=1.0)
                 node.record_orders(orders, self.now_s)
                 self.report(node, freq_khz, busy)
                 self.now_s += 1 / len(nodes)
@@ -125,9 +125,9 @@ class Scene:
     def snapshot(self, runs=()):
         ledger = self.fleet.ledger
         self._store.save_ledger(ledger)
-        owner = {node.name: service.name for service in self.services for node in service.nodes}
+        owner = {node.name: [service.name] for service in self.services for node in service.nodes}
         nodes = tuple(
-            node.status(owner.get(name), ledger) for name, node in self.fleet.nodes.items()
+            node.status(owner.get(name, ()), ledger) for name, node in self.fleet.nodes.items()
         )
         status = Status(nodes, tuple(service.status() for service in self.services), {}, (), runs)
         details = {service.name: service.detail() for service in self.services}
@@ -137,7 +137,7 @@ class Scene:
 class SiteUnderTest:
     """Serves `snapshot`, from a thread that stands in for the control loop."""
 
-    def __init__(self, state, snapshot, services=(), http_hosts=()):
+    def __init__(self, state, snapshot, http_hosts=()):
         self.port = free_port()
         self._snapshot = snapshot
         self.snapshots_taken = 0
@@ -147,9 +147,8 @@ class SiteUnderTest:
         self._wake = threading.Event()
         self._stop = threading.Event()
         self._requests = SnapshotRequests(self._wake.set, lambda: self._clock_s)
-        intervals_s = {service.name: service.config.interval_s for service in services}
         address = HostPort("127.0.0.1", self.port)
-        settings = SiteSettings(address, http_hosts, state, intervals_s, STALLED_AFTER_S)
+        settings = SiteSettings(address, http_hosts, state, STALLED_AFTER_S)
         self._site = serve_site(settings, self._requests)
         self._stack = contextlib.ExitStack()
         self.close = self._stack.close

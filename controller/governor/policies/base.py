@@ -99,7 +99,7 @@ class Policy(ABC):
         best_known             at the start, and after an interval that is not fit to learn from
         choose_idle            after an interval without traffic
 
-    The other methods show what it has learned, save and restore that, and advise the fleet's planner.
+    The other methods show what it has learned, save and restore that, and advise the planner.
     """
 
     # A fast policy decides at every sample, so an interval need not end for it to react.

@@ -61,7 +61,7 @@ class NodeStatus:
     power_by_user_w: dict[Text, float] = field(default_factory=dict)
     # The share of a budget that it keeps to.
     limit_w: float | None = None
-    # What has been measured of switching it: the time until it serves again, and its power when off.
+    # These are measured: the time from a wake-up until it serves, and its power when off.
     boot_s: float | None = None
     off_w: float | None = None
     cycles_in_last_day: int = 0

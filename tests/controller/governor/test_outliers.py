@@ -8,7 +8,8 @@ import pytest
 from joulepace.controller.governor.policies.model.outliers import Outliers
 from joulepace.controller.governor.policies.model.policy import ModelPolicy
 from joulepace.controller.governor.traffic import LatencyTarget, Traffic
-from joulepace.sim.service.drivers import Driver, PolicyDriver
+from joulepace.sim.service.drivers import Driver
+from joulepace.sim.service.policy_driver import PolicyDriver
 from joulepace.sim.service.scenario import Scenario
 from joulepace.sim.service.workloads import WORKLOADS
 

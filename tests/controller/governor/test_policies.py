@@ -36,11 +36,9 @@ def test_a_policy_that_knows_nothing_holds_full_speed(name):
     assert POLICIES[name](CONFIG, Random(0)).best_known(10).action == CONFIG.top
 
 
-def test_the_policies_that_can_park_are_those_that_predict_power():
+def test_the_policies_that_can_park_are_those_that_predict_latency():
     predicting = [
-        name
-        for name, policy in POLICIES.items()
-        if policy.cluster_power_w is not Policy.cluster_power_w
+        name for name, policy in POLICIES.items() if policy.unqueued is not Policy.unqueued
     ]
     assert parking_policies() == predicting == ["model"]
 

@@ -20,7 +20,7 @@ from joulepace.controller.governor.policies.model.run_queues import (
     RunQueues,
 )
 from joulepace.controller.governor.traffic import LatencyTarget, Sample, Traffic
-from joulepace.sim.service.drivers import PolicyDriver
+from joulepace.sim.service.policy_driver import PolicyDriver
 from joulepace.sim.service.scenario import Scenario
 from joulepace.sim.service.simulation import run_policy, run_seed
 from joulepace.sim.service.workloads import WORKLOADS

@@ -6,7 +6,6 @@ import math
 import resource
 import sqlite3
 from collections import Counter
-from random import Random
 
 import pytest
 
@@ -14,13 +13,14 @@ from joulepace import JoulepaceError
 from joulepace.controller.config import ServiceConfig
 from joulepace.controller.fleet import Fleet, RefusalError
 from joulepace.controller.governor.traffic import Sample, Traffic
-from joulepace.controller.service import Service
 from joulepace.controller.sources.haproxy.source import HaproxySettings
 from joulepace.controller.store import database as database_module
 from joulepace.controller.store.database import open_store
 from joulepace.controller.store.energy_ledger import EnergyLedger
 from joulepace.controller.store.records import IntervalRecord, LearningKey
 from joulepace.wire.agent_messages import ClusterInfo, Hello, Orders, Report
+
+from support.controller import lone_service
 
 CLUSTERS = (
     ClusterInfo("a7", (0,), (200_000, 1_400_000), None),
@@ -60,7 +60,7 @@ class Bench:
         self.fleet = Fleet(["n"], EnergyLedger())
         self.node = self.fleet.greet(b"route", hello(), 0)
         config = dataclasses.replace(CONFIG, **changes)
-        self.service = Service(config, [self.node], store, Random(0), watch_only=False)
+        self.service = lone_service(config, self.fleet, store)
         self._now_s = -4
         self.run(0.2)
 
@@ -89,7 +89,7 @@ def test_the_choice_of_frequencies_follows_the_nodes_that_join(path):
 
     with open_store(path) as store:
         config, times_s = dataclasses.replace(CONFIG, nodes=("n", "m")), iter(range(9))
-        service = Service(config, list(fleet.nodes.values()), store, Random(0), watch_only=False)
+        service = lone_service(config, fleet, store)
         assert top_khz_after_joining("n", 600_000, 1_000_000) == 1_000_000
         assert top_khz_after_joining("m", 600_000, 2_000_000) == 2_000_000
         assert top_khz_after_joining("m", 600_000, 800_000) == 1_000_000
@@ -99,7 +99,7 @@ def test_the_big_cluster_is_steered_and_the_little_one_held_at_its_top(path):
     with open_store(path) as store:
         bench = Bench(store)
         bench.run(1)
-        assert bench.service.request_for(bench.node).freqs_khz == (1_400_000, 600_000)
+        assert bench.service.governor.request_for(bench.node).freqs_khz == (1_400_000, 600_000)
 
 
 def test_a_restart_resumes_in_the_middle_of_probing(path):
@@ -236,10 +236,10 @@ def test_energy_never_falls_and_never_counts_twice(path):
         store.save_ledger(fleet.ledger)
         assert book(Fleet([], store.load_ledger()), "second", 5) == 21
         away = Fleet(["n"], store.load_ledger())
-        assert away.nodes["n"].status(None, away.ledger).energy_j == 19
+        assert away.nodes["n"].status((), away.ledger).energy_j == 19
         # What a full disk has not taken would be lost in a crash, so it is not shown.
         assert book(away, "second", 5) == 21
-        assert away.nodes["n"].status(None, away.ledger).energy_j == 19
+        assert away.nodes["n"].status((), away.ledger).energy_j == 19
 
 
 def test_a_damaged_row_leaves_the_boards_alone(path):
@@ -278,7 +278,7 @@ def test_a_name_is_free_again_for_its_own_restart_or_after_silence():
     fleet.record(node, report(), 2)
     assert (fleet.find(b"one"), fleet.expire(7), fleet.expire(9)) == (None, [], [node])
     fleet.ledger.mark_saved()
-    status = node.status(None, fleet.ledger)
+    status = node.status((), fleet.ledger)
     assert (status.online, status.power_w, status.energy_j) == (False, None, 1)
     assert fleet.greet(b"clone", hello(seat="other"), 10) is node
 
@@ -300,7 +300,7 @@ def test_a_node_is_throttled_once_it_has_stayed_below_its_orders():
     def throttled(now_s, ran_khz, asked_khz):
         node.record_orders(Orders(asked_khz and (1_400_000, asked_khz), 1.0), 0)
         fleet.record(node, report(freq_khz=ran_khz), now_s)
-        return node.status(None, fleet.ledger).throttled
+        return node.status((), fleet.ledger).throttled
 
     assert [throttled(now_s, 600_000, 2_000_000) for now_s in (1, 2, 3)] == [False, False, True]
     # A board that tops out below its service's choice, and a measured frequency's jitter.

@@ -13,8 +13,8 @@ from joulepace.controller.governor.policies.performance import Performance
 from joulepace.controller.governor.traffic import LatencyTarget, Traffic
 from joulepace.sim.load import STEPS_PER_INTERVAL, Load, bursty
 from joulepace.sim.service._engine import governor_choices
-from joulepace.sim.service.drivers import PolicyDriver
 from joulepace.sim.service.plant import Plant
+from joulepace.sim.service.policy_driver import PolicyDriver
 from joulepace.sim.service.scenario import INTERVAL_S, Scenario
 from joulepace.sim.service.simulation import PolicyResult, run_policy, run_seed, score, summarise
 from joulepace.sim.service.workloads import WORKLOADS, Workload
@@ -172,7 +172,7 @@ def test_nodes_that_a_policy_releases_run_the_baseline(baseline, monkeypatch):
     case = dataclasses.replace(BLOG, intervals=2, baseline=baseline)
     expected = run_policy(case, baseline, 0)
     full_speed = run_policy(case, "performance", 0)
-    monkeypatch.setattr(PolicyDriver, "_setting", lambda self, node: None)
+    monkeypatch.setattr(PolicyDriver, "_settings", lambda self: [None] * case.nodes)
     assert run_policy(case, "pid", 0) == expected
     assert run_policy(case, "performance", 0) == full_speed
 

@@ -9,7 +9,7 @@ from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policies.base import Decision
 from joulepace.controller.governor.traffic import LatencyTarget
 from joulepace.controller.governor.trial import TrialSettings
-from joulepace.sim.service.drivers import PolicyDriver
+from joulepace.sim.service.policy_driver import PolicyDriver
 from joulepace.sim.service.scenario import Scenario
 from joulepace.sim.service.workloads import WORKLOADS
 

@@ -100,7 +100,7 @@ cdef struct World:
 
 
 cdef inline FreqTable table_of(Node *node) noexcept nogil:
-    return FreqTable(node.khz, node.freq_count)
+    return FreqTable(<const int64_t *> &node.khz[0], node.freq_count)
 
 
 cdef inline uint64_t draw(uint64_t *state) noexcept nogil:

@@ -417,7 +417,8 @@ cdef class Engine:
     cdef void plan(self, Node *node) noexcept nogil:
         """Fill the free cores, and work out when the next request ends."""
         cdef Core *core = &node.cores[0]
-        cdef double slowdown = <double> node.khz[node.freq_count - 1] / node.khz[min(node.asked, node.cap)]
+        cdef int ran = min(node.asked, node.cap)
+        cdef double slowdown = <double> node.khz[node.freq_count - 1] / node.khz[ran]
         cdef double neighbours
         while node.waiting and node.busy < NODE_CORES:
             while core.busy:

@@ -1,5 +1,6 @@
-"""Simulates a cluster of XU3s: the engine's requests, with heat, sensors and power."""
+"""Simulates a cluster of boards: the engine's requests, with heat, sensors and power."""
 
+import bisect
 import copy
 import math
 from collections import Counter
@@ -8,107 +9,65 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any, NamedTuple
 
-from joulepace import board_configs
-from joulepace.controller.governor.interval import NodeView
+from joulepace.controller.governor.interval import NodeView, make_of
 from joulepace.controller.governor.traffic import Sample, Traffic
-from joulepace.hal.mock import HEATING_C_PER_W, IDLE_C, THERMAL_LAG_S
-from joulepace.hal.power_model import cluster_power_w
 from joulepace.sim.load import Load
 from joulepace.sim.score import Energy
 from joulepace.sim.service._engine import CORES, Engine
+from joulepace.sim.service.boards import BACKGROUND_UTILISATION, DEFAULT_BOARD, SimBoard
+from joulepace.sim.service.node import SimNode
 from joulepace.sim.service.workloads import Workload
+from joulepace.wire.power_limiter import NodeState
 from joulepace.wire.speed_rule import RunQueue, SpeedRule
 
-SPEC = board_configs.load("odroid-xu3")
-LITTLE, BIG = SPEC.cluster
-FREQS_KHZ = [mhz * 1000 for mhz in BIG.freqs_mhz]
-ACTIONS_KHZ = [mhz * 1000 for mhz in BIG.actions_mhz or ()]
-TOP_INDEX = len(FREQS_KHZ) - 1
-
-# The mainline device tree's first trip point takes two steps down at 70 C, until it is 10 C cooler.
-TRIP_C = 70.0
-RELEASE_C = 60.0
-THROTTLED_INDEX = TOP_INDEX - 2
-# The rest are assumptions. A board in a rack runs this much warmer than one in the open.
-RACK_RISE_C = 3.0
-OFF_W = 0.3
-BOOT_S = 30.0
-# Leakage adds this for each degree above idle.
-LEAKAGE_W_PER_C = 0.004
-BACKGROUND_UTILISATION = 0.01
+# These are assumptions.
 SENSOR_RELATIVE_STDDEV = 0.02
 # The logarithm of the cost of requests drifts, with this standard deviation and time constant.
 COST_DRIFT_STDDEV = 0.02
 COST_DRIFT_S = 60.0
-
-# The little cores serve nothing. A rule or a governor leaves them at their lowest frequency, and
-# pinning the big ones holds them at their top.
-_CONSTANT_RAILS_W = sum(SPEC.constant_rails_w.values())
-_SLOW_LITTLE_W = cluster_power_w(LITTLE, LITTLE.freqs_mhz[0] * 1000, 0)
-_FAST_LITTLE_W = cluster_power_w(LITTLE, LITTLE.freqs_mhz[-1] * 1000, 0)
 
 # A node has a rule, a frequency in kHz, or None for the kernel's governor, or else the top.
 NodeSetting = SpeedRule | int | None
 
 
 @dataclass
-class SimNode:
-    """This is the state of one simulated board, apart from the requests that the engine holds."""
+class Usage:
+    """This is what one node has used over some time."""
 
-    name: str
-    # This multiplies the workload's costs.
-    slowness: float = 1.0
-    # This says whether the balancer sends it requests.
-    serving: bool = True
-    # It is off while this is infinite, and otherwise boots until then.
-    up_at_s: float = 0.0
-    temperature_c: float = IDLE_C + RACK_RISE_C
-    throttled: bool = False
-    # A lost node is off for good.
-    lost: bool = False
-    in_flight: int = 0
+    span_s: float = 0.0
+    boards_j: float = 0.0
+    rails_j: float = 0.0
+    busy_core_s: float = 0.0
+    batch_core_s: float = 0.0
 
-    def set_serving(self, serving: bool) -> None:
-        """Tell the balancer whether to send it requests."""
-        self.serving = serving
-
-    def set_in_flight(self, requests: int) -> None:
-        """Note how many requests it is running or has queued."""
-        self.in_flight = requests
-
-    def power_off(self, for_good: bool = False) -> None:
-        """Switch it off."""
-        self.up_at_s = math.inf
-        self.lost = self.lost or for_good
-
-    def wake(self, now_s: float) -> None:
-        """Start booting, unless it is lost, up or booting already."""
-        if not self.lost:
-            self.up_at_s = min(self.up_at_s, now_s + BOOT_S)
-
-    def slow_down(self, factor: float) -> None:
-        """Multiply the cost of its requests."""
-        self.slowness *= factor
-
-    def heat(self, rails_w: float, span_s: float) -> None:
-        """Move its temperature towards that at which this power settles, and throttle if hot."""
-        settled_c = IDLE_C + RACK_RISE_C + HEATING_C_PER_W * rails_w
-        share = -math.expm1(-span_s / THERMAL_LAG_S)
-        self.temperature_c += (settled_c - self.temperature_c) * share
-        self.throttled = self.temperature_c >= (RELEASE_C if self.throttled else TRIP_C)
+    def add(self, other: "Usage") -> None:
+        self.span_s += other.span_s
+        self.boards_j += other.boards_j
+        self.rails_j += other.rails_j
+        self.busy_core_s += other.busy_core_s
+        self.batch_core_s += other.batch_core_s
 
 
 class PlantReading(NamedTuple):
-    """A reading describes one run of the plant.
+    """A reading describes the plant since the reading before.
 
-    A policy gets only `sample` and `nodes`, as it would from HAProxy and the agents.
+    A policy gets only a sample and `nodes`, as it would from HAProxy and the agents.
     """
 
-    sample: Sample
+    # There is one for each service.
+    samples: list[Sample]
     nodes: list[NodeView]
     energy: Energy
     # This is the mean number of changes of frequency for each node.
     switches: float
+    # Requests left the first idle on the nodes that were up, and batch work took the second.
+    idle_core_s: float
+    batch_core_s: float
+
+    @property
+    def sample(self) -> Sample:
+        """Return the first service's sample."""
+        return self.samples[0]
 
 
 class PlantSnapshot(NamedTuple):
@@ -118,7 +77,7 @@ class PlantSnapshot(NamedTuple):
     now_s: float
     nodes: list[SimNode]
     rng_state: tuple[Any, ...]
-    next_load_step: int
+    next_load_steps: tuple[int, ...]
     cost_drift: float
 
 
@@ -133,81 +92,100 @@ class Plant:
         slowness: Sequence[float],
         seed: int,
         governor: str | None = None,
+        boards: Sequence[SimBoard] = (),
+        others: Sequence[tuple[Workload, Load]] = (),
+        round_robin: bool = False,
     ) -> None:
-        """Make one node for each factor in `slowness`. `governor` names one of the kernel's."""
+        """Make one node for each factor in `slowness`. `governor` names one of the kernel's.
+
+        The nodes are XU3s unless `boards` says otherwise. The `others` are further services on all
+        of them, with open arrivals. The balancer picks the least busy node, or goes `round_robin`.
+        """
         self.now_s = 0.0
+        workloads = [workload, *(other for other, _ in others)]
+        self._loads = [load, *(other for _, other in others)]
+        pairs = zip(boards or [DEFAULT_BOARD] * len(slowness), slowness, strict=True)
         self.nodes = [
-            SimNode(f"node-{number}", factor) for number, factor in enumerate(slowness, 1)
+            SimNode(f"node-{number}", board, factor * board.slowness, (1,) * len(workloads))
+            for number, (board, factor) in enumerate(pairs, 1)
         ]
-        self._load = load
         self._governor = governor
         self._governor_floor_khz = 0
-        self._held_index = TOP_INDEX
+        self._held_khz = math.inf
         self._niced_tasks = 0
         self._open_loop = open_loop
         self._rng = Random(f"plant {seed}")
-        self._next_load_step = 0
+        # The limiters' readings have noise of their own, so that a budget changes no other.
+        self._limiter_rng = Random(f"limiter {seed}")
+        self._next_load_steps = [0] * len(workloads)
         self._cost_drift = 0.0
-        idle_w = [cluster_power_w(BIG, khz, BACKGROUND_UTILISATION) for khz in FREQS_KHZ]
-        core_w = [
-            cluster_power_w(BIG, khz, 1 / CORES) - cluster_power_w(BIG, khz, 0) for khz in FREQS_KHZ
-        ]
+        self._settings: Sequence[NodeSetting] = ()
+        self._usages = [Usage() for _ in self.nodes]
+        first_sizes = workload.sizes(self._rng)
         self._engine = Engine(
-            workload,
-            workload.sizes(self._rng),
-            FREQS_KHZ,
-            idle_w,
-            core_w,
-            len(self.nodes),
+            workloads,
+            [first_sizes, *(other.sizes(Random(f"sizes {seed}")) for other in workloads[1:])],
+            [(node.board.freqs_khz, node.board.idle_w, node.board.core_w) for node in self.nodes],
             0 if open_loop else load.users_for(max(load.rates_rps)),
             governor,
             self._rng.getrandbits(64),
+            round_robin,
         )
 
     def run(self, until_s: float, settings: Sequence[NodeSetting]) -> PlantReading:
-        """Run each node under its setting."""
+        """Run each node under its setting, and read the plant."""
+        self.advance(until_s, settings)
+        return self.read()
+
+    def advance(self, until_s: float, settings: Sequence[NodeSetting]) -> list[Usage]:
+        """Run each node under its setting, step any limiters, and return what each has used."""
         span_s = until_s - self.now_s
         decay = math.exp(-span_s / COST_DRIFT_S)
         innovation = self._rng.gauss(0, COST_DRIFT_STDDEV * math.sqrt(1 - decay**2))
         self._cost_drift = decay * self._cost_drift + innovation
+        self._settings = settings
         for index, (node, setting) in enumerate(zip(self.nodes, settings, strict=True)):
-            self._engine.set_node(
-                index,
-                min(THROTTLED_INDEX if node.throttled else TOP_INDEX, self._held_index),
-                node.slowness * math.exp(self._cost_drift),
-                node.serving and self.is_up(node),
-            )
-            if isinstance(setting, SpeedRule):
-                self._engine.follow_rule(index, setting)
-            elif setting is None and self._governor:
-                self._engine.release(index, self._governor_floor_khz)
-            else:
-                self._engine.pin(index, setting or FREQS_KHZ[-1])
-        self._apply_load(until_s)
+            self._set_node(index, node, setting)
+        self._apply_loads(until_s)
         self._engine.run(until_s)
-        reading = self._read(span_s, settings)
+        usages = [self._use(index, node, span_s) for index, node in enumerate(self.nodes)]
+        for total, usage in zip(self._usages, usages, strict=True):
+            total.add(usage)
         self.now_s = until_s
-        return reading
+        return usages
+
+    def read(self) -> PlantReading:
+        """Return what has happened since the last reading."""
+        usages, self._usages = self._usages, [Usage() for _ in self.nodes]
+        views = []
+        switches = idle_core_s = 0.0
+        services = range(len(self._loads))
+        in_flight = [0] * len(services)
+        for index, (node, usage) in enumerate(zip(self.nodes, usages, strict=True)):
+            view, switched = self._view(index, node, usage)
+            open_requests = [self._engine.server(index, service)[0] for service in services]
+            in_flight = [total + more for total, more in zip(in_flight, open_requests, strict=True)]
+            node.set_in_flight(sum(open_requests))
+            if view:
+                views.append(view)
+                switches += switched / len(self.nodes)
+                idle_core_s += CORES * usage.span_s - usage.busy_core_s
+        return PlantReading(
+            [self._sample(service, in_flight[service]) for service in services],
+            views,
+            Energy(sum(each.boards_j for each in usages), sum(each.rails_j for each in usages)),
+            switches,
+            idle_core_s,
+            sum(usage.batch_core_s for usage in usages),
+        )
+
+    def server(self, index: int, service: int) -> tuple[int, int, float]:
+        """Return a service's open requests on a node, and its requests and core seconds so far."""
+        return self._engine.server(index, service)
 
     def is_up(self, node: SimNode) -> bool:
         """Return whether a node is powered and has booted."""
         return node.up_at_s <= self.now_s
-
-    def set_serving(self, name: str, serving: bool) -> None:
-        """Tell the balancer whether to send requests to a node."""
-        self._node(name).set_serving(serving)
-
-    def power_off(self, name: str) -> None:
-        """Switch a node off."""
-        self._node(name).power_off()
-
-    def wake(self, name: str) -> None:
-        """Start booting a node, unless it is lost, up or booting already."""
-        self._node(name).wake(self.now_s)
-
-    def lose(self, name: str) -> None:
-        """Switch a node off for good."""
-        self._node(name).power_off(for_good=True)
 
     def slow_down(self, factor: float) -> None:
         """Multiply the cost of requests on every node."""
@@ -216,7 +194,7 @@ class Plant:
 
     def limit_clock(self, freq_khz: int) -> None:
         """Let no node hold more than this frequency, as under a limit on turbo."""
-        self._held_index = FREQS_KHZ.index(freq_khz)
+        self._held_khz = freq_khz
 
     def raise_governor_floor(self, freq_khz: int) -> None:
         """Keep the kernel's governor at or above this frequency, as `scaling_min_freq` does."""
@@ -237,7 +215,7 @@ class Plant:
             self.now_s,
             [copy.copy(node) for node in self.nodes],
             self._rng.getstate(),
-            self._next_load_step,
+            tuple(self._next_load_steps),
             self._cost_drift,
         )
 
@@ -247,77 +225,108 @@ class Plant:
         self.now_s = snapshot.now_s
         self.nodes = [copy.copy(node) for node in snapshot.nodes]
         self._rng.setstate(snapshot.rng_state)
-        self._next_load_step = snapshot.next_load_step
+        self._next_load_steps = list(snapshot.next_load_steps)
         self._cost_drift = snapshot.cost_drift
 
-    def _node(self, name: str) -> SimNode:
-        return next(node for node in self.nodes if node.name == name)
+    def _set_node(self, index: int, node: SimNode, setting: NodeSetting) -> None:
+        freqs_khz, is_up = node.board.freqs_khz, self.is_up(node)
+        held_index = max(bisect.bisect_right(freqs_khz, self._held_khz) - 1, 0)
+        batch_share = node.batch_share if is_up else 0.0
+        self._engine.set_node(
+            index,
+            min(node.cap_index, held_index),
+            node.slowness * math.exp(self._cost_drift),
+            batch_share,
+            node.weights if is_up else (0,) * len(node.weights),
+        )
+        if is_up and isinstance(setting, SpeedRule):
+            self._engine.follow_rule(index, setting)
+        elif is_up and setting is None and self._governor:
+            # To the kernel, batch work is load like any other.
+            self._engine.release(index, freqs_khz[-1] if batch_share else self._governor_floor_khz)
+        else:
+            self._engine.pin(index, setting if isinstance(setting, int) else freqs_khz[-1])
 
-    def _apply_load(self, until_s: float) -> None:
+    def _apply_loads(self, until_s: float) -> None:
         """Run the engine up to each change of load before `until_s`, and make that change."""
-        load = self._load
-        while self._next_load_step < len(load.rates_rps):
-            change_s = self._next_load_step * load.step_s
+        steps = self._next_load_steps
+        while True:
+            changes = [
+                (step * load.step_s, service)
+                for service, (step, load) in enumerate(zip(steps, self._loads, strict=True))
+                if step < len(load.rates_rps)
+            ]
+            change_s, service = min(changes, default=(math.inf, 0))
             if change_s >= until_s:
                 return
             self._engine.run(max(self.now_s, change_s))
-            rate_rps = load.rates_rps[self._next_load_step]
-            if self._open_loop:
-                self._engine.set_rate(rate_rps)
+            rate_rps = self._loads[service].rates_rps[steps[service]]
+            if self._open_loop or service > 0:
+                self._engine.set_rate(rate_rps, service)
             else:
-                self._engine.set_users(load.users_for(rate_rps))
-            self._next_load_step += 1
+                self._engine.set_users(self._loads[service].users_for(rate_rps))
+            steps[service] += 1
 
-    def _read(self, span_s: float, settings: Sequence[NodeSetting]) -> PlantReading:
-        views = []
-        boards_j = rails_j = switches = 0.0
-        for index, node in enumerate(self.nodes):
-            busy_core_s, big_j, switched, clock_khz, mean_khz, in_flight = self._engine.take_node(
-                index
-            )
-            counts = self._engine.take_run_queue(index)
-            node.set_in_flight(in_flight)
-            # Noise is drawn for every node, so that parking one does not change that of the others.
-            power_noise = self._rng.gauss(1, SENSOR_RELATIVE_STDDEV)
-            busy_noise = self._rng.gauss(1, SENSOR_RELATIVE_STDDEV)
-            if node.up_at_s == math.inf:
-                boards_j += OFF_W * span_s
-                node.heat(0.0, span_s)
-                continue
-            leakage_w = LEAKAGE_W_PER_C * (node.temperature_c - IDLE_C)
-            setting = settings[index]
-            is_pinned = isinstance(setting, int) or not (setting or self._governor)
-            little_w = _FAST_LITTLE_W if is_pinned else _SLOW_LITTLE_W
-            rails_w = big_j / span_s + little_w + _CONSTANT_RAILS_W + leakage_w
+    def _use(self, index: int, node: SimNode, span_s: float) -> Usage:
+        """Work out a node's energy in the step that has just run, and let its limiter see that."""
+        big_j, busy_core_s, batch_core_s, khz_s = self._engine.take_energy(index)
+        board, setting = node.board, self._settings[index]
+        if not self.is_up(node):
+            power_w = node.down_w(self.now_s)
+            rails_w = max(power_w - board.base_w, 0.0)
             node.heat(rails_w, span_s)
-            rails_j += rails_w * span_s
-            boards_j += (rails_w + SPEC.base_w) * span_s
-            switches += switched / len(self.nodes)
-            if self.is_up(node):
-                busy = min(1.0, busy_noise * busy_core_s / span_s / CORES + BACKGROUND_UTILISATION)
-                power_w = rails_w * power_noise + SPEC.base_w
-                leased = settings[index] is not None
-                # The kernel shows a cap by heat to the agent, but not a limit on turbo.
-                cap_khz = FREQS_KHZ[THROTTLED_INDEX] if node.throttled and counts else None
-                view = NodeView(
-                    node.name,
-                    min(mean_khz, cap_khz or mean_khz) if counts else clock_khz,
-                    leased,
-                    power_w,
-                    busy,
-                    CORES,
-                    SPEC.name,
-                    follows_rules=True,
-                    run_queue=RunQueue(*counts) if counts else None,
-                    clock_khz=clock_khz,
-                    niced_cores=self._niced_tasks,
-                    cap_khz=cap_khz,
-                )
-                views.append(view)
-        users, arrivals, refused, answered_ms = self._engine.take_traffic()
-        in_flight = sum(node.in_flight for node in self.nodes)
+            return Usage(span_s, power_w * span_s, rails_w * span_s)
+        # The other cores serve nothing. A rule or a governor leaves them at their lowest frequency,
+        # and pinning holds them at their top, except on a node that is parked.
+        is_pinned = isinstance(setting, int) or not (setting or self._governor)
+        is_fast = is_pinned and any(node.weights)
+        rails_w = big_j / span_s + (board.fast_rails_w if is_fast else board.slow_rails_w)
+        rails_w += node.leakage_w
+        node.heat(rails_w, span_s)
+        if node.limiter:
+            power_w = rails_w * self._limiter_rng.gauss(1, SENSOR_RELATIVE_STDDEV) + board.base_w
+            busy_share = (busy_core_s + batch_core_s) / span_s / CORES
+            speed = khz_s / span_s / board.freqs_khz[-1]
+            node.limiter.step(NodeState(power_w, busy_share, speed, node.has_batch, span_s))
+        return Usage(
+            span_s, (rails_w + board.base_w) * span_s, rails_w * span_s, busy_core_s, batch_core_s
+        )
+
+    def _view(self, index: int, node: SimNode, usage: Usage) -> tuple[NodeView | None, int]:
+        """Return what a node's agent would show, if it runs, and its changes of frequency."""
+        busy_core_s, switched, clock_khz, mean_khz = self._engine.take_node(index)
+        counts = self._engine.take_run_queue(index)
+        # Noise is drawn for every node, so that parking one does not change that of the others.
+        power_noise = self._rng.gauss(1, SENSOR_RELATIVE_STDDEV)
+        busy_noise = self._rng.gauss(1, SENSOR_RELATIVE_STDDEV)
+        if node.up_at_s > self.now_s - usage.span_s:
+            return None, 0
+        board, span_s = node.board, usage.span_s
+        # The kernel shows a cap by heat or by a budget to the agent, but not a limit on turbo.
+        is_capped = counts and node.cap_index < len(board.freqs_khz) - 1
+        cap_khz = board.freqs_khz[node.cap_index] if is_capped else None
+        view = NodeView(
+            node.name,
+            min(mean_khz, cap_khz or mean_khz) if counts else clock_khz,
+            self._settings[index] is not None,
+            usage.rails_j / span_s * power_noise + board.base_w,
+            min(1.0, busy_noise * busy_core_s / span_s / CORES + BACKGROUND_UTILISATION),
+            CORES,
+            board.name,
+            follows_rules=True,
+            run_queue=RunQueue(*counts) if counts else None,
+            clock_khz=clock_khz,
+            niced_cores=self._niced_tasks + usage.batch_core_s / span_s,
+            cap_khz=cap_khz,
+            top_khz=board.freqs_khz[-1],
+            lowest_khz=board.freqs_khz[0],
+            make=make_of(board.name, CORES, board.freqs_khz[-1]),
+        )
+        return view, switched
+
+    def _sample(self, service: int, in_flight: int) -> Sample:
+        users, arrivals, refused, answered_ms = self._engine.take_traffic(service)
         traffic = Traffic(Counter(answered_ms), Counter({0: refused} if refused else {}))
         # Open arrivals bring a connection each.
-        connections = in_flight if self._open_loop else users
-        sample = Sample(connections, in_flight, arrivals, traffic)
-        return PlantReading(sample, views, Energy(boards_j, rails_j), switches)
+        connections = in_flight if self._open_loop or service > 0 else users
+        return Sample(connections, in_flight, arrivals, traffic)

@@ -11,8 +11,9 @@ from joulepace.controller.governor.policies import POLICIES
 from joulepace.controller.governor.policies.reward import reward
 from joulepace.hal.governors import GOVERNORS
 from joulepace.sim.series import Moment, Series, mean_of_known, rounded, series_of
-from joulepace.sim.service.drivers import Driver, OracleDriver, PolicyDriver, PolicyFactory
+from joulepace.sim.service.drivers import Driver, OracleDriver
 from joulepace.sim.service.plant import Plant
+from joulepace.sim.service.policy_driver import PolicyDriver, PolicyFactory
 from joulepace.sim.service.scenario import INTERVAL_S, Event, Scenario
 
 SIMULATED_POLICIES = (*POLICIES, *GOVERNORS, "oracle")
@@ -82,7 +83,7 @@ def _apply_event(event: Event, plant: Plant, driver: Driver) -> None:
     if event == "deploy":
         plant.slow_down(1 + EVENT_SHARE)
     elif event == "node-loss":
-        plant.lose(plant.nodes[0].name)
+        plant.nodes[0].power_off(plant.now_s, for_good=True)
     else:
         target_ms = driver.target.target_ms * (1 - EVENT_SHARE)
         driver.set_target(dataclasses.replace(driver.target, target_ms=target_ms))
