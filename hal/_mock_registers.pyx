@@ -51,6 +51,10 @@ cdef class Registers:
         return self.state.cap_khz
 
     @property
+    def ceiling_khz(self):
+        return self.state.ceiling_khz
+
+    @property
     def tasks(self):
         """The sum of the lanes' runnable tasks, or None if no lane has ever been set."""
         return self.state.tasks if self.state.is_fed else None
@@ -73,6 +77,11 @@ cdef class Registers:
     def cap(self, long long khz):
         enter(self.state, self.clock())
         self.state.cap_khz = khz
+        leave(self.state)
+
+    def set_ceiling(self, long long khz):
+        enter(self.state, self.clock())
+        self.state.ceiling_khz = khz
         leave(self.state)
 
     def set_governor(self, int kind, double period_s, int up_percent, int down_factor):

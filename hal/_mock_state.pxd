@@ -39,8 +39,8 @@ cdef struct MockState:
     int freq_count, core_count
     int64_t khz[MAX_FREQS]
     double now_s
-    # These are zero if nothing is requested, and if there is no cap.
-    int64_t request_khz, cap_khz
+    # These are zero if nothing is requested, without a thermal cap, and without a ceiling.
+    int64_t request_khz, cap_khz, ceiling_khz
     # A period of zero stands for `performance`. `picked` is an index into `khz`.
     int kind, up_percent, down_factor, picked
     double period_s, period_started_s, next_look_s
@@ -83,6 +83,8 @@ cdef inline int64_t running_khz(MockState *state) noexcept nogil:
     cdef int64_t khz = state.request_khz
     if not khz:
         khz = state.khz[state.picked if state.period_s else state.freq_count - 1]
+    if state.ceiling_khz:
+        khz = min(khz, state.ceiling_khz)
     return min(khz, state.cap_khz) if state.cap_khz else khz
 
 

@@ -75,10 +75,26 @@ class Cluster(Protocol):
     def restore(self, saved: Mapping[str, str]) -> None:
         """Put back what was saved. It tries every setting before it raises."""
 
+    def own_limits(self) -> dict[str, str]:
+        """Return the user's own limits, as they would be without a ceiling or a lease of ours."""
+
+    def set_ceiling(self, ceiling_khz: int | None, own_limits: Mapping[str, str]) -> None:
+        """Keep under a frequency and within `own_limits`, or with None go back to those alone.
+
+        The ceiling holds under any governor, and `restore` leaves it in force. While a frequency is
+        set, `set_khz` or `hand_over` must follow.
+        """
+
 
 def round_up(freqs_khz: Sequence[int], freq_khz: int) -> int:
     """Return the lowest of the ascending `freqs_khz` that is at least `freq_khz`, or the top."""
     return next((khz for khz in freqs_khz if khz >= freq_khz), freqs_khz[-1])
+
+
+def ceiling_at(freqs_khz: Sequence[int], speed_share: float) -> int:
+    """Return the highest frequency that is at most that share of the way from lowest to top."""
+    most_khz = round(freqs_khz[0] + speed_share * (freqs_khz[-1] - freqs_khz[0]))
+    return max(khz for khz in freqs_khz if khz <= most_khz)
 
 
 class CpuTime(NamedTuple):

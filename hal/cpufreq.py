@@ -14,6 +14,7 @@ from typing import Literal
 from joulepace.hal import sysfs, thermal
 from joulepace.hal.board import Handover, Residency, SaveMore, round_up
 from joulepace.hal.cap_watch import CapWatch
+from joulepace.hal.cpufreq_ceiling import CpufreqCeiling
 from joulepace.hal.cpufreq_limits import MAX, MIN, CpufreqLimits
 from joulepace.hal.sysfs import HardwareError, Problem
 
@@ -40,6 +41,7 @@ class CpufreqCluster:
         self.driver = sysfs.read_text(folder / "scaling_driver")
         self._root = root
         self._limits = CpufreqLimits(folder, max(self.freqs_khz, default=0))
+        self._ceiling: CpufreqCeiling | None = None
         self._clock_files = ["scaling_cur_freq", "cpuinfo_cur_freq"]
         # cpuinfo_cur_freq asks the hardware, but only root may read it.
         if firmware_clock or self.driver in _FIRMWARE_DRIVERS:
@@ -128,7 +130,7 @@ class CpufreqCluster:
             raise HardwareError(f"cannot read {self.folder / GOVERNOR}; are its CPUs offline?")
         self._is_governor_saved = self.method() == "userspace"
         if not self._is_governor_saved:
-            return self._limits.save_if_uncapped()
+            return self.own_limits() if self._ceiling else self._limits.save_if_uncapped()
         saved = {GOVERNOR: governor}
         if governor == "userspace" and (speed_khz := self._user_speed_khz()):
             saved[SET_SPEED] = str(speed_khz)
@@ -139,17 +141,16 @@ class CpufreqCluster:
         return saved
 
     def set_khz(self, freq_khz: int, save_more: SaveMore) -> None:
-        freq_khz = round_up(self.freqs_khz, freq_khz)
+        freq_khz = self._under_ceiling(round_up(self.freqs_khz, freq_khz))
         # The cap is read at a renewal only, since a limit that was just written may not show yet.
         is_renewal = freq_khz == self._set_khz and not self._counted
         self._cap_khz = sysfs.read_int(self.folder / MAX) if is_renewal else None
         self._counted = None
         is_first = self._set_khz is None and self._user_limits_khz is None
         if is_first and not (self._is_governor_saved and self._switch_to_userspace()):
-            is_throttled = thermal.is_throttling(self._root, self.cpus)
-            self._user_limits_khz = self._limits.save_user_limits(is_throttled, save_more)
+            self._user_limits_khz = self._save_user_limits(save_more)
         if self._user_limits_khz:
-            low_khz, high_khz = self._user_limits_khz
+            low_khz, high_khz = map(self._under_ceiling, self._user_limits_khz)
             # The limits are written at every renewal, in case another program has moved them.
             self._limits.pin(min(max(freq_khz, low_khz), high_khz))
         else:
@@ -170,14 +171,18 @@ class CpufreqCluster:
             sysfs.read_positive(self.folder / MAX) or MAX_KHZ,
         )
         if self._user_limits_khz:
-            limits_khz = low_khz, high_khz = self._user_limits_khz
+            low_khz, high_khz = map(self._under_ceiling, self._user_limits_khz)
+            limits_khz = low_khz, high_khz
             paths: tuple[Path, ...] = (self.folder / MIN, self.folder / MAX)
             freq_khz = min(max(freq_khz, low_khz), high_khz)
             cap_khz = self._cap_watch.observe(freq_khz, shown_khz[1])
             if self._counted and shown_khz != (freq_khz, freq_khz):
                 self._limits.pin(freq_khz)
         else:
-            limits_khz = 0, MAX_KHZ
+            limits_khz = 0, self._under_ceiling(MAX_KHZ)
+            freq_khz = self._under_ceiling(freq_khz)
+            if self._ceiling and self._ceiling.is_settling:
+                shown_khz = self._ceiling.limits_khz
             low_khz, high_khz = shown_khz
             paths = (self.folder / SET_SPEED,)
             if (governor := self.governor()) != "userspace":
@@ -191,7 +196,7 @@ class CpufreqCluster:
             cap_khz = self._cap_watch.observe(running_khz, clock_khz or running_khz)
         self._cap_khz = min(high_khz, cap_khz or high_khz)
         self._bounds_khz = low_khz, self._cap_khz
-        self._set_khz = ceiling_khz
+        self._set_khz = self._under_ceiling(ceiling_khz)
         self._counted = counted
         return Handover(freq_khz, ceiling_khz, limits_khz, self._bounds_khz, paths)
 
@@ -216,7 +221,10 @@ class CpufreqCluster:
             if MAX in saved:
                 # Until this succeeds, the files hold our limits and must not be saved again.
                 self._user_limits_khz = int(saved[MIN]), int(saved[MAX])
-                self._limits.restore(*self._user_limits_khz)
+                if self._ceiling:
+                    self._ceiling.write()
+                else:
+                    self._limits.restore(*self._user_limits_khz)
                 self._user_limits_khz = None
         except HardwareError as error:
             failures.append(str(error))
@@ -231,6 +239,48 @@ class CpufreqCluster:
                 failures.append(str(error))
         if failures:
             raise HardwareError("; ".join(failures))
+
+    def own_limits(self) -> dict[str, str]:
+        if self._user_limits_khz:
+            low_khz, high_khz = self._user_limits_khz
+        elif self._ceiling:
+            low_khz, high_khz = self._ceiling.find_own_khz(self._is_throttled)
+        else:
+            low_khz, high_khz = self._limits.read()
+            if high_khz < self.freqs_khz[-1] and self._is_throttled():
+                high_khz = sysfs.read_int(self.folder / "cpuinfo_max_freq") or self.freqs_khz[-1]
+        return {MIN: str(low_khz), MAX: str(high_khz)}
+
+    def set_ceiling(self, ceiling_khz: int | None, own_limits: Mapping[str, str]) -> None:
+        own_khz = int(own_limits[MIN]), int(own_limits[MAX])
+        if ceiling_khz is None:
+            self._ceiling = None
+        else:
+            # The top stands for no ceiling, since boost frequencies may lie above those listed.
+            khz = MAX_KHZ if ceiling_khz >= self.freqs_khz[-1] else ceiling_khz
+            if self._ceiling and self._ceiling.is_in_force(own_khz, khz):
+                return
+            self._ceiling = CpufreqCeiling(self._limits, own_khz, khz)
+        # Where the two limits hold a frequency, the next write of that keeps to the ceiling.
+        if self._user_limits_khz:
+            return
+        if self._ceiling:
+            self._ceiling.write()
+        else:
+            self._limits.restore(*own_khz)
+
+    def _under_ceiling(self, freq_khz: int) -> int:
+        return min(freq_khz, self._ceiling.khz) if self._ceiling else freq_khz
+
+    def _is_throttled(self) -> bool:
+        return thermal.is_throttling(self._root, self.cpus)
+
+    def _save_user_limits(self, save_more: SaveMore) -> tuple[int, int]:
+        if not self._ceiling:
+            return self._limits.save_user_limits(self._is_throttled(), save_more)
+        own = self.own_limits()
+        save_more(own)
+        return int(own[MIN]), int(own[MAX])
 
     def _switch_to_userspace(self) -> bool:
         """Try to set the `userspace` governor, and return whether it is in force."""
@@ -251,7 +301,7 @@ class CpufreqCluster:
         """
         speed_khz = sysfs.read_int(self.folder / SET_SPEED) or self.current_khz()
         at_cap = speed_khz == sysfs.read_int(self.folder / MAX)
-        if at_cap and thermal.is_throttling(self._root, self.cpus):
+        if at_cap and self._is_throttled():
             return self.freqs_khz[-1]
         return speed_khz
 

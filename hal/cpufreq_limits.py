@@ -64,20 +64,20 @@ class CpufreqLimits:
     def pin(self, freq_khz: int) -> None:
         """Set both limits to one frequency."""
         try:
-            self._write(freq_khz, freq_khz)
+            self.write(freq_khz, freq_khz)
         except HardwareError:
             # Older kernels refuse a minimum above a thermal cap.
             if (cap_khz := self.read()[1]) >= freq_khz:
                 raise
-            self._write(cap_khz, freq_khz)
+            self.write(cap_khz, freq_khz)
 
     def restore(self, low_khz: int, high_khz: int) -> None:
         """Write the limits back, and wait briefly until they show."""
-        self._write(low_khz, high_khz)
+        self.write(low_khz, high_khz)
         # Without the wait, the next lease could save our last frequency as the user's.
         self._wait_until(lambda: self.read() == (low_khz, high_khz))
 
-    def _write(self, low_khz: int, high_khz: int) -> None:
+    def write(self, low_khz: int, high_khz: int) -> None:
         """Write both limits in an order that the kernel takes. It tries both before it raises."""
         order = [(MIN, low_khz), (MAX, high_khz)]
         if low_khz > (sysfs.read_int(self._folder / MAX) or 0):

@@ -5,6 +5,7 @@ made it, and other processes (workers, a testbed's back end) can run at its spee
 Until something does, the board is as busy as the machine that it runs on.
 """
 
+import contextlib
 import math
 import mmap
 import os
@@ -75,7 +76,8 @@ class MockCluster:
     ) -> Handover:
         self._registers.request(freq_khz)
         limits_khz = 0, self.freqs_khz[-1]
-        bounds_khz = 0, self._registers.cap_khz or self.freqs_khz[-1]
+        caps_khz = self._registers.cap_khz, self._registers.ceiling_khz, self.freqs_khz[-1]
+        bounds_khz = 0, min(filter(None, caps_khz))
         return Handover(freq_khz, ceiling_khz, limits_khz, bounds_khz, (), self._registers.address)
 
     def warnings(self) -> list[Problem]:
@@ -86,6 +88,12 @@ class MockCluster:
 
     def restore(self, saved: Mapping[str, str]) -> None:
         self._registers.request(int(saved["request_khz"]))
+
+    def own_limits(self) -> dict[str, str]:
+        return {}
+
+    def set_ceiling(self, ceiling_khz: int | None, own_limits: Mapping[str, str]) -> None:
+        self._registers.set_ceiling(ceiling_khz or 0)
 
     def throttle(self, cap_khz: int | None) -> None:
         """Cap the frequency as thermal throttling would, or lift the cap with None."""
@@ -141,6 +149,15 @@ def mock_clusters(
             )
             for index, known in enumerate(spec.cluster)
         ]
+
+
+def lift_ceilings(folder: Path) -> None:
+    """Take the ceilings off the mock board in `folder`, if there is one, whatever its make."""
+    with contextlib.suppress(FileNotFoundError), (folder / REGISTERS_FILE).open("r+b") as file:
+        count, excess = divmod(os.fstat(file.fileno()).st_size, CLUSTER_BYTES)
+        for index in range(0 if excess else count):
+            # The registers hold the frequencies already, so any will do here.
+            MockCluster(file.fileno(), index, [1]).set_ceiling(None, {})
 
 
 class _MockFeed(Feed):
