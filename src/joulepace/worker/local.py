@@ -11,7 +11,11 @@ from joulepace.worker.protocol.messages import TO_WORKER, Ready
 
 
 def serve_channel(
-    channel_fd: int, spins: bool, is_local: bool, run_body: Callable[..., Any] | None = None
+    channel_fd: int,
+    spins: bool,
+    is_local: bool,
+    run_body: Callable[..., Any] | None = None,
+    on_started: Callable[[], None] = lambda: None,
 ) -> None:
     """Compute chunks until the other end closes: the pool if `is_local`, and else a relay."""
     connection = socket.socket(fileno=channel_fd)
@@ -20,6 +24,7 @@ def serve_channel(
         link = WorkerChannel(Channel.join(connection, TO_WORKER), SPIN_S if spins else 0.0)
         handler = ChunkHandler(link.send, is_local, run_body)
         link.send(Ready())
+        on_started()
         while not handler.is_closed:
             message, frames = link.receive()
             handler.on_message(message, frames)

@@ -12,15 +12,17 @@ import select
 import socket
 import time
 from collections import Counter
+from collections.abc import Callable
 
 from joulepace.wire.codec import decode
 from joulepace.wire.pool_messages import CHUNK_PROTOCOL
-from joulepace.worker.config import GREETING_BYTES, GREETING_RETRY_S, RelayConfig
+from joulepace.worker.config import GREETING_BYTES, GREETING_RETRY_S, LEAVING_S, Recall, RelayConfig
 from joulepace.worker.links._shared_memory import SPIN_S, Channel, ChannelPoller
 from joulepace.worker.links.tcp import WorkerSocket
 from joulepace.worker.node.batches import RELAY_LANE, Inbox, Outbox
 from joulepace.worker.node.shared_call import SharedCall
 from joulepace.worker.protocol._packets import (
+    NO_PAYLOAD,
     Batch,
     ChunkResult,
     ChunkTask,
@@ -29,6 +31,9 @@ from joulepace.worker.protocol._packets import (
     Received,
 )
 from joulepace.worker.protocol.messages import FROM_WORKER, EndCall, Failure, Gone, Ready, ShareOut
+
+# While workers are leaving, the relay looks this often whether their program is still there.
+LEAVING_CHECK_S = 0.25
 
 
 class Relay:
@@ -52,6 +57,11 @@ class Relay:
         self._call: SharedCall | None = None
         # So many ranges that a worker still has to answer belong to no present call.
         self._abandoned = Counter[int]()
+        self._lanes_by_token: dict[str, int] = {}
+        # Each worker has so many chunks still to answer. Those that are recalled get no more.
+        self._held = Counter[int]()
+        self._recalled: set[int] = set()
+        self._is_retired = False
         self._sockets = select.epoll()
         self._sockets.register(agent, select.EPOLLIN)
         self._link_fd = link.fileno()
@@ -59,10 +69,13 @@ class Relay:
         self._has_input = link.is_readable()
 
     def run(self) -> None:
-        """Serve until the agent closes its socket."""
-        with contextlib.suppress(EOFError):
-            while True:
-                self._turn()
+        """Serve until the agent has closed its socket, and the last worker has left."""
+        while self._channels or not self._is_retired:
+            self._turn()
+            # No worker need finish a chunk for a program that is gone.
+            if (self._recalled or self._is_retired) and self._link.is_broken():
+                return
+        self._link.finish(LEAVING_S)
 
     def _turn(self) -> None:
         readable = self._wait()
@@ -72,7 +85,7 @@ class Relay:
             if descriptor in self._lanes_by_fd:
                 self._read_socket(self._lanes_by_fd[descriptor])
         if self._agent.fileno() in readable:
-            self._add_worker()
+            self._on_agents_message()
         # ZeroMQ's descriptor tells only of changes, which a send may have taken in already.
         if self._link_fd in readable:
             self._has_input = self._link.is_readable()
@@ -97,23 +110,35 @@ class Relay:
 
     def _wait(self) -> list[int]:
         """Sleep until there is something to do, and return the readable descriptors."""
-        timeout_s = SPIN_S if self._backlogged else GREETING_RETRY_S
+        timeout_s = LEAVING_CHECK_S if self._recalled else GREETING_RETRY_S
+        timeout_s = SPIN_S if self._backlogged else timeout_s
         may_sleep = self._poller.set_sleeping(True) and not self._has_input
         events = self._sockets.poll(timeout_s if may_sleep else 0)
         self._poller.set_sleeping(False)
         return [descriptor for descriptor, _ in events]
 
-    def _add_worker(self) -> None:
+    def _on_agents_message(self) -> None:
         encoded, descriptors, _, _ = socket.recv_fds(self._agent, GREETING_BYTES, 1)
         if not encoded:
-            raise EOFError
-        greeting = decode(encoded, [Ready])
-        assert isinstance(greeting, Ready)
+            self._is_retired = True
+            self._sockets.unregister(self._agent)
+            return
+        message = decode(encoded, [Ready, Recall])
+        if isinstance(message, Ready):
+            self._add_worker(message, descriptors[0])
+        elif isinstance(message, Recall) and message.token in self._lanes_by_token:
+            lane = self._lanes_by_token[message.token]
+            # This waits behind the chunks that the worker holds.
+            self._send(lane, EndCall(final=True), NO_PAYLOAD)
+            self._recalled.add(lane)
+
+    def _add_worker(self, greeting: Ready, descriptor: int) -> None:
         # A worker may have been ended before it got this far.
         with contextlib.suppress(ConnectionError):
-            channel = Channel.create_on(socket.socket(fileno=descriptors[0]), FROM_WORKER)
+            channel = Channel.create_on(socket.socket(fileno=descriptor), FROM_WORKER)
             lane = self._lanes_by_fd[channel.socket.fileno()] = next(self._lanes)
             self._channels[lane] = channel
+            self._lanes_by_token[greeting.token] = lane
             self._starting[lane] = dataclasses.replace(greeting, chunk_protocol=CHUNK_PROTOCOL)
             self._sockets.register(channel.socket, select.EPOLLIN)
             self._poller = ChannelPoller(self._channels.values(), self._channels)
@@ -132,11 +157,17 @@ class Relay:
             self._unanswered.pop(lane, None)
             self._poller = ChannelPoller(self._channels.values(), self._channels)
             channel.close()
-            self._outbox.add(lane, Gone())
+            is_clean = not self._held.pop(lane, 0) and lane in self._recalled
+            self._recalled.discard(lane)
+            self._lanes_by_token = {
+                token: other for token, other in self._lanes_by_token.items() if other != lane
+            }
+            self._outbox.add(lane, Gone(is_clean))
 
     def _on_workers_message(self, received: Received) -> None:
         lane, message = received.worker, received.message
         if isinstance(message, ChunkResult | Failure):
+            self._held[lane] -= 1
             if self._abandoned[lane]:
                 self._abandoned[lane] -= 1
                 return
@@ -166,11 +197,17 @@ class Relay:
 
     def _send(self, lane: int, message: LoopMessage, payload: Payload) -> None:
         channel = self._channels.get(lane)
-        if channel and not channel.send(message, payload):
+        if not channel or lane in self._recalled:
+            return
+        if type(message) is ChunkTask:
+            self._held[lane] += 1
+        if not channel.send(message, payload):
             self._backlogged.add(channel)
 
 
-def serve_as_relay(config: RelayConfig, agent_fd: int) -> None:
+def serve_as_relay(
+    config: RelayConfig, agent: socket.socket, on_started: Callable[[], None]
+) -> None:
     """Relay for the pool that the configuration names."""
     # Each worker, and each large payload that is kept, takes a descriptor.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -178,4 +215,5 @@ def serve_as_relay(config: RelayConfig, agent_fd: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     link = WorkerSocket(config.endpoint, config.identity, config.timeouts)
     with contextlib.closing(link):
-        Relay(link, socket.socket(fileno=agent_fd)).run()
+        on_started()
+        Relay(link, agent).run()

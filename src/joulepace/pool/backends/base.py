@@ -36,6 +36,8 @@ class Lost(NamedTuple):
     worker_id: int
     # How its process died, or None if that is not known yet.
     exit_reason: str | None = None
+    # Whether it was recalled, and has begun none of the chunks that it has not answered.
+    is_clean: bool = False
 
 
 Event = Received | Joined | Lost

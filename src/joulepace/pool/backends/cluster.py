@@ -92,6 +92,8 @@ class ClusterBackend(Backend):
         # Each route to a relay has an outbox, and is in the set while that is not empty.
         self._outboxes: dict[bytes, Outbox] = {}
         self._unsent: set[bytes] = set()
+        # A send on these has failed. They are given up once their last messages have been read.
+        self._broken: set[bytes] = set()
         self._nodes: Participants | None = None
         self._groups = NodeGroups(self.node_members, self._worker_ids)
         # Workers that have gone stay in here, since their agent may report the cause later.
@@ -143,15 +145,17 @@ class ClusterBackend(Backend):
         while self._unsent:
             route = self._unsent.pop()
             if not self._socket.send(route, *self._outboxes[route].take()):
-                self._lose_route(route)
+                self._broken.add(route)
 
     def poll(self, timeout_s: float) -> list[Event]:
         self.flush()
-        for route, message, frames in self._socket.receive(0.0 if self._events else timeout_s):
-            if isinstance(message, Batch):
-                self._on_batch(route, message, frames)
-            else:
-                self._on_message(route, RELAY_LANE, message, frames)
+        self._receive(0.0 if self._events or self._broken else timeout_s)
+        if self._broken:
+            # Workers that were recalled have said so before their connection ended.
+            while self._receive(0.0):
+                pass
+            while self._broken:
+                self._lose_route(self._broken.pop())
         if self._seen_lent is not self._client.lent:
             self._on_new_lent()
         if self._events or not timeout_s:
@@ -189,6 +193,7 @@ class ClusterBackend(Backend):
         self._ids_by_lane.clear()
         self._outboxes.clear()
         self._unsent.clear()
+        self._broken.clear()
         self._groups.regroup({}, [])
         self._ids_by_token.clear()
         self._incompatible.clear()
@@ -273,6 +278,16 @@ class ClusterBackend(Backend):
             if now_s - started_s > wait_s or (self._problems() and usable <= 0):
                 raise self.no_workers_error()
 
+    def _receive(self, timeout_s: float) -> bool:
+        """Act on some of the messages that have come, and return whether there were any."""
+        received = self._socket.receive(timeout_s)
+        for route, message, frames in received:
+            if isinstance(message, Batch):
+                self._on_batch(route, message, frames)
+            else:
+                self._on_message(route, RELAY_LANE, message, frames)
+        return bool(received)
+
     def _ping_if_due(self) -> None:
         """Test the connections in a long silence, since only a send shows that one is broken."""
         now_s = time.monotonic()
@@ -300,7 +315,7 @@ class ClusterBackend(Backend):
             outbox.add(lane, message, payload)
             self._unsent.add(route)
         elif not self._socket.send(route, message, payload):
-            self._lose_route(route)
+            self._broken.add(route)
 
     def _lose_route(self, route: bytes) -> None:
         self._outboxes.pop(route, None)
@@ -327,7 +342,7 @@ class ClusterBackend(Backend):
             if worker_id is None:
                 return
             if isinstance(message, Gone):
-                self._lose(worker_id)
+                self._lose(worker_id, is_clean=message.is_clean)
             else:
                 self._events.append(Received(worker_id, message, frames))
         elif not hmac.compare_digest(message.seal, self._offer.for_node(message.node).seal):
@@ -383,9 +398,9 @@ class ClusterBackend(Backend):
                 self._warned.add(problem)
                 log.warning("%s", problem)
 
-    def _lose(self, worker_id: int, exit_reason: str | None = None) -> None:
+    def _lose(self, worker_id: int, exit_reason: str | None = None, is_clean: bool = False) -> None:
         self.cancel(worker_id)
-        self._events.append(Lost(worker_id, exit_reason))
+        self._events.append(Lost(worker_id, exit_reason, is_clean))
 
 
 def _choose_addresses(

@@ -254,7 +254,7 @@ cdef class Execution:
         if event.exit_reason:
             self._dispatcher.on_died(event.worker_id, event.exit_reason)
         else:
-            self._dispatcher.on_lost(event.worker_id)
+            self._dispatcher.on_lost(event.worker_id, event.is_clean)
         # The workers that were left idle to save energy may be all that remain.
         for worker_id in self._backend.idle_worker_ids():
             self._dispatcher.on_joined(worker_id)

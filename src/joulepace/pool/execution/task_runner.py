@@ -54,6 +54,7 @@ class _Job:
     # These are its result, or its exception, once it has ended.
     outcome: tuple[Any, BaseException | None] = (None, None)
     seconds: float = 0.0
+    is_answered: bool = False
     shared_writes: Any = None
 
 
@@ -219,6 +220,7 @@ class TaskRunner:
             return
         if isinstance(message, ChunkResult | messages.Failure):
             job.outcome = self._outcome(job, message, event.frames)
+            job.is_answered = True
             job.seconds = message.times_s[0] if isinstance(message, ChunkResult) else 0.0
             if job.shipment.is_audited:
                 return
@@ -256,6 +258,14 @@ class TaskRunner:
         job = self._queue.on_lost(event.worker_id)
         if job is None:
             return
+        if event.is_clean:
+            # Only its audit is missing if it has been answered.
+            if job.is_answered:
+                self._finish(job)
+            else:
+                self._queue.waiting.appendleft(job)
+            return
+        job.is_answered = False
         job.deaths_left -= 1
         job.shared_writes = None
         has_written = job.shipment.has_writable and job.shipment.shared_writes is None

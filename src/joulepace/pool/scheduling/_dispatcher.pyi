@@ -78,8 +78,11 @@ class Dispatcher(FinishedChunks):
     def on_joined(self, worker: int) -> None:
         """Add a worker. It takes the rank of one that has left, or else shares a rank."""
 
-    def on_lost(self, worker: int) -> None:
-        """Remove a worker from which nothing more will come, and reassign its chunks."""
+    def on_lost(self, worker: int, is_clean: bool = False) -> None:
+        """Remove a worker from which nothing more will come, and reassign its chunks.
+
+        One that `is_clean` has begun none of them, so they may run elsewhere whatever they write.
+        """
 
     def on_died(self, worker: int, how: str) -> None:
         """Count the death of a worker's process against its chunk. It may be lost already."""

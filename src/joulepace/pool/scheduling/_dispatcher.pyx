@@ -250,7 +250,7 @@ cdef class Dispatcher(FinishedChunks):
         holders = Counter([(<WorkerQueue>queue).rank for queue in self._queues.values()])
         self._add_worker(worker, min(range(self._rank_count), key=holders.__getitem__))
 
-    def on_lost(self, worker):
+    def on_lost(self, worker, bint is_clean=False):
         cdef Chunk chunk
         cdef WorkerQueue queue = self._queues.pop(worker, None)
         if queue is None:
@@ -259,7 +259,7 @@ cdef class Dispatcher(FinishedChunks):
         for chunk in queue.chunks():
             if chunk.is_finished:
                 continue
-            if self._forbids_losses:
+            if self._forbids_losses and not is_clean:
                 raise WorkerError(
                     f"a worker was lost on iterations {self.describe(chunk)}, which cannot run "
                     "again, since they may have written part of their results; restore the shared "
@@ -270,7 +270,7 @@ cdef class Dispatcher(FinishedChunks):
             chunk.copy_holder = None
             if chunk.holder is None:
                 self._orphans.append(chunk)
-            if chunk is queue.running:
+            if chunk is queue.running and not is_clean:
                 self._lost_with[worker] = chunk
                 chunk.losses += 1
                 if chunk.losses >= MAX_LOSSES:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import time
 from collections.abc import Sequence
 
@@ -29,6 +30,8 @@ SLICE_BYTES = 1 << 18
 # waits only this long, and polls are never far apart.
 RECEIVE_MS = 1
 POLL_EVERY_S = 0.01
+
+_MONITOR = "inproc://worker-monitor"
 
 # These are plain numbers, because arithmetic on pyzmq's enums takes microseconds.
 _NOBLOCK = int(zmq.NOBLOCK)
@@ -138,8 +141,27 @@ class WorkerSocket(DealerSocket):
     def __init__(
         self, endpoint: str, identity: Identity, timeouts: Timeouts = DEFAULT_TIMEOUTS
     ) -> None:
-        super().__init__(endpoint, identity, _socket_options(timeouts))
+        super().__init__(endpoint, identity, _socket_options(timeouts), lazy=True)
         self._codec = PacketCodec(TO_WORKER)
+        self._socket.monitor(_MONITOR, zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        self._events = self._context.socket(zmq.PAIR)
+        # A full queue would block the thread that serves the connection.
+        self._events.rcvhwm = 0
+        self._events.connect(_MONITOR)
+        self._is_broken = True
+        self._timeout_ms = -1
+        self._connect()
+
+    def is_broken(self) -> bool:
+        """Return whether it has no connection now. Any one thread may ask."""
+        while self._events.poll(0):
+            event = int.from_bytes(self._events.recv_multipart()[0][:2], sys.byteorder)
+            self._is_broken = event == zmq.EVENT_DISCONNECTED
+        return self._is_broken
+
+    def finish(self, timeout_s: float) -> None:
+        """Close the connection once all that was sent has left, or after that time."""
+        self._context.destroy(linger=round(1000 * timeout_s))
 
     def send(self, message: LoopMessage, payload: Payload = NO_PAYLOAD) -> None:
         _send(self._socket, self._codec.pack(message, payload), payload)
@@ -153,6 +175,15 @@ class WorkerSocket(DealerSocket):
 
     def has_message(self, timeout_s: float) -> bool:
         return bool(poll([self._socket], timeout_s))
+
+    def receive_within(self, timeout_ms: int) -> tuple[LoopMessage, Frames] | None:
+        """Return the next message, or None after that time. It is cheaper than a poll."""
+        if timeout_ms != self._timeout_ms:
+            self._socket.rcvtimeo = self._timeout_ms = timeout_ms
+        try:
+            return self.receive()
+        except zmq.Again:
+            return None
 
     def receive(self) -> tuple[LoopMessage, Frames]:
         """Wait for the next message."""

@@ -173,9 +173,11 @@ class ShareOut(Message):
 
 @dataclass(frozen=True)
 class Gone(Message):
-    """A relay has lost the worker on this lane."""
+    """A relay has lost the worker on this lane, or a worker is leaving."""
 
     kind = "gone"
+    # Whether it was recalled, and has answered every chunk that it has begun.
+    is_clean: bool = False
 
 
 # The messages that each side accepts, beside the compiled ones.
