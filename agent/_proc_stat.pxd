@@ -1,7 +1,8 @@
 # Reads the number of runnable tasks and each CPU's ticks from `/proc/stat`, without the GIL.
 
 from libc.stdlib cimport realloc
-from libc.string cimport memchr, strncmp
+from libc.string cimport memchr, strncmp, strrchr
+from posix.unistd cimport pread
 
 from joulepace.agent._polling cimport File, read_text
 
@@ -88,6 +89,16 @@ cdef inline int loadavg_running(File *file, double now_s) noexcept nogil:
     while at > &text[0] and at[-1] != c' ':
         at -= 1
     return <int> min(take_number(&at), <double> MAX_TASKS)
+
+
+cdef inline bint is_runnable(int descriptor) noexcept nogil:
+    """Tell from a thread's open `stat` file, as in "12 (name) R 1", whether it runs or waits to."""
+    cdef char text[64]
+    cdef Py_ssize_t size = max(pread(descriptor, text, sizeof(text) - 1, 0), 0)
+    text[size] = 0
+    # The name may hold brackets too.
+    cdef const char *at = strrchr(text, c')')
+    return at != NULL and at[1] == c' ' and at[2] == c'R'
 
 
 cdef inline bint next_cpu(ProcStat *stat, Py_ssize_t *offset, CpuLine *line) noexcept nogil:

@@ -18,7 +18,7 @@ from joulepace.agent._polling cimport (
     POLLIN, File, acquire, close_file, monotonic_s, poll, pollfd, release,
 )
 from joulepace.agent._proc_stat cimport (
-    UNKNOWN, CpuLine, ProcStat, loadavg_running, next_cpu, procs_running, read_stat,
+    UNKNOWN, CpuLine, ProcStat, is_runnable, loadavg_running, next_cpu, procs_running, read_stat,
 )
 from joulepace.hal._governors cimport FreqTable, round_up
 from joulepace.hal._mock_state cimport MockState
@@ -61,6 +61,9 @@ cdef class RuleLoop:
     cdef int count, cpu_count, steered_cores, own_tasks
     cdef ProcStat stat
     cdef File loadavg
+    # These are the open `stat` files of the threads that are not to be counted.
+    cdef int *batch_fds
+    cdef int batch_count
     cdef bint counts_work, needs_ticks, is_closed
     cdef RuleValues rule
     cdef FreqTable allowed
@@ -114,6 +117,7 @@ cdef class RuleLoop:
         close_file(&self.stat.file)
         close_file(&self.loadavg)
         free(self.stat.text)
+        free(self.batch_fds)
         free(<void *> self.allowed.khz)
         free(self.clusters)
         free(self.cpus)
@@ -173,6 +177,17 @@ cdef class RuleLoop:
                 cluster.files.high_path = self.encode_path(handover.paths[1])
         self.take_lock()
         self.deadline_s = deadline_s
+        release(self.lock)
+
+    def leave_out(self, descriptors):
+        """Leave threads out of each count. Their `stat` files must stay open until the next call."""
+        cdef int *batch_fds = <int *> allocate(len(descriptors), sizeof(int))
+        cdef int index, count = len(descriptors)
+        for index in range(count):
+            batch_fds[index] = descriptors[index]
+        self.take_lock()
+        free(self.batch_fds)
+        self.batch_fds, self.batch_count = batch_fds, count
         release(self.lock)
 
     def step(self, double now_s):
@@ -298,7 +313,19 @@ cdef class RuleLoop:
             self.ticks_due_s = now_s + min(
                 (thread_cpu_s() - started_s) / COST_SHARE, MAX_TICKS_WAIT_S
             )
+        if tasks > self.own_tasks and self.batch_count:
+            tasks = self.without_batch(tasks, now_s)
         return tasks if tasks == UNKNOWN else max(tasks - self.own_tasks, 0)
+
+    cdef int without_batch(self, int tasks, double now_s) noexcept nogil:
+        """Take the workers' runnable threads off a count."""
+        cdef int index, again = UNKNOWN, batch = 0
+        for index in range(self.batch_count):
+            batch += is_runnable(self.batch_fds[index])
+        # A worker that has blocked since the count would otherwise pass for the service's task.
+        if self.loadavg.path != NULL:
+            again = loadavg_running(&self.loadavg, now_s)
+        return max((tasks if again == UNKNOWN else min(tasks, again)) - batch, 0)
 
     cdef void observe_cpus(self, double now_s) noexcept nogil:
         cdef Py_ssize_t offset = 0

@@ -11,9 +11,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from joulepace.agent.batch_control import BatchControl
+from joulepace.agent.ceiling import Ceiling
+from joulepace.agent.cgroup_meter import CgroupMeter
+from joulepace.agent.idle_group import IdleGroup
+from joulepace.agent.limit_keeper import LimitKeeper
+from joulepace.agent.load_gauge import LoadGauge
 from joulepace.agent.rule_follower import RuleFollower, rule_obstacle
 from joulepace.agent.saved_settings import SavedSettings
-from joulepace.agent.session import ACCEPTED, Session
+from joulepace.agent.session import ACCEPTED, Parts, Session
 from joulepace.agent.state_dir import (
     cpufreq_lock,
     default_state_dir,
@@ -74,9 +80,11 @@ def run_agent(settings: AgentSettings) -> None:
         if settings.mock:
             # A mock board keeps its setting over a reboot.
             saved = SavedSettings(state_dir / "mock-lease.json", boot_id=None)
+            ceiling = Ceiling(board.clusters, SavedSettings(state_dir / "mock-ceiling.json", None))
             lock = functools.partial(state_dir_lock, state_dir)
         else:
             saved = SavedSettings.of_machine(settings.root, state_dir)
+            ceiling = Ceiling.of_machine(board.clusters, settings.root, state_dir)
             lock = functools.partial(cpufreq_lock, settings.root)
             if board.clusters:
                 stack.enter_context(lock())
@@ -84,7 +92,7 @@ def run_agent(settings: AgentSettings) -> None:
         follower = _new_follower(board, clusters, settings.root)
         if follower:
             stack.callback(follower.close)
-        lease = stack.enter_context(watched_lease(board.clusters, saved, lock, follower))
+        lease = stack.enter_context(watched_lease(board.clusters, saved, lock, follower, ceiling))
         if board.denied:
             raise JoulepaceError(f"{board.denied}. To do without it, pass --no-sensors")
         telemetry = Telemetry(board)
@@ -108,6 +116,8 @@ def run_agent(settings: AgentSettings) -> None:
             hardware=hardware if settings.workers else None,
             chunk_protocol=CHUNK_PROTOCOL,
             follows_rules=follower is not None,
+            keeps_limits=bool(board.clusters) and board.is_settable,
+            unmetered_w=hardware.unmetered_w,
         )
         mock_cores = []
         if settings.mock and settings.workers:
@@ -116,14 +126,23 @@ def run_agent(settings: AgentSettings) -> None:
             registers = stack.enter_context((state_dir / REGISTERS_FILE).open("r+b"))
             mock_cores = _mock_cores(board, settings.spec, hardware, registers.fileno())
         supervisor = _new_supervisor(settings, affinities, mock_cores)
-        stack.callback(supervisor.close)
+        # A mock changes nothing on the machine that it runs on.
+        may_write_cgroups = not (settings.mock and is_real(settings.root))
+        group = IdleGroup(settings.root, settings.worker_user, may_write_cgroups)
+        on_threads = follower.leave_out if follower else None
+        batch = BatchControl(supervisor, group, settings.worker_user, on_threads)
+        stack.callback(batch.close)
+        keeper = LimitKeeper(ceiling, lease, LoadGauge(board, telemetry), time.monotonic())
+        parts = Parts(lease, telemetry, supervisor, batch, keeper, CgroupMeter(settings.root))
         signal.signal(signal.SIGCHLD, lambda *_: waker.wake())
-        session = Session(hello, link, lease, telemetry, supervisor, time.monotonic())
+        session = Session(hello, link, parts, time.monotonic())
         try:
             _serve(session, link, waker)
         finally:
+            keeper.close(time.monotonic())
             lease.release()
-        link.send(telemetry.report(lease.held, lease.problems))
+        batch.close()
+        link.send(session.report(time.monotonic()))
         link.send(Goodbye())
     if lease.needs_restore:
         raise JoulepaceError(

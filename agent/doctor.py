@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from joulepace.agent.ceiling import Ceiling
 from joulepace.agent.measurement import measuring
 from joulepace.agent.rule_follower import rule_obstacle
 from joulepace.agent.saved_settings import SavedSettings
+from joulepace.agent.stored_limit import describe
 from joulepace.agent.topology import describe_clusters
 from joulepace.board_configs import BoardChoice
 from joulepace.common.errors import InputError
@@ -79,7 +81,11 @@ def diagnose(root: Path, choice: BoardChoice, state_dir: Path) -> Diagnosis:
     with measuring(read_only_board) as measurement:
         if board.rails:
             time.sleep(WATCH_S)
-    others = [*checkup(root, choice.spec, clusters), *_lease_problems(root, state_dir)]
+    others = [
+        *checkup(root, choice.spec, clusters),
+        *_lease_problems(root, state_dir),
+        *_limit_problems(root, state_dir),
+    ]
     infos = describe_clusters(board, choice.spec)
     return Diagnosis(
         board=choice.board,
@@ -107,6 +113,18 @@ def diagnose(root: Path, choice: BoardChoice, state_dir: Path) -> Diagnosis:
         problems=[*map(str, board.frequency_problems), *measurement.problems, *map(str, others)],
         rule_obstacle=rule_obstacle(board, infos),
     )
+
+
+def _limit_problems(root: Path, state_dir: Path) -> Iterator[Problem]:
+    remedy = "it stays until the controller or `joulepace restore` lifts it"
+    ceiling = Ceiling.of_machine((), root, state_dir)
+    try:
+        if found := ceiling.find_limit():
+            yield Problem(f"this board keeps to {describe(*found)}", remedy)
+        elif ceiling.is_set():
+            yield Problem("a power limit has left a ceiling on this board's frequency", remedy)
+    except (InputError, OSError) as error:
+        yield Problem(f"a ceiling cannot be read: {error}", "run `joulepace restore` as root")
 
 
 def _lease_problems(root: Path, state_dir: Path) -> Iterator[Problem]:

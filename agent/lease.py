@@ -4,7 +4,8 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from joulepace.agent.rule_follower import RuleFollower, RuleSummary
 from joulepace.agent.saved_settings import SavedSettings, SettingsByCluster
@@ -19,8 +20,17 @@ log = logging.getLogger(__name__)
 MAX_PROBLEMS = 4
 
 
+class _Terms(NamedTuple):
+    """What a lease was last told to hold, and until when."""
+
+    freqs_khz: Sequence[int]
+    rule: SpeedRule | None
+    rule_freqs_khz: Sequence[int] | None
+    deadline_s: float
+
+
 class Lease:
-    """The temporary control of a board's frequencies, and the only code that changes them.
+    """The temporary control of a board's frequencies, under any `Ceiling` that it has.
 
     A board must get its own settings back however the agent ends. So a cluster's settings are
     saved on disk before its first write, and stay there until they have been restored.
@@ -55,6 +65,8 @@ class Lease:
         self._on_renewal = on_renewal
         self._follower = follower
         self._pending_restore: SettingsByCluster = {}
+        self._terms: _Terms | None = None
+        self._watchdog_problems: list[str] = []
 
     @property
     def needs_restore(self) -> bool:
@@ -88,13 +100,31 @@ class Lease:
         """
         # This comes before the watchdog's renewal, so that the follower always stops first.
         deadline_s = time.monotonic() + timeouts.silence_s
-        online = {key: cluster for key, cluster in self._clusters.items() if cluster.is_online()}
-        failures = self._save_settings(online)
-        warnings = []
+        self._terms = _Terms(freqs_khz, rule, rule_freqs_khz, deadline_s)
+        self.renew_watchdog(timeouts)
+        self._apply(self._terms)
+
+    def renew_watchdog(self, timeouts: Timeouts) -> None:
+        """Show the watchdog that the agent still runs. That does not lengthen the lease."""
         try:
             self._on_renewal(timeouts)
         except HardwareError as error:
-            warnings.append(str(error))
+            self._watchdog_problems = [str(error)]
+
+    @contextlib.contextmanager
+    def interrupted(self) -> Iterator[None]:
+        """Let a `with` block move the clusters' ceiling, and then set what is held under that."""
+        if self._terms and self._follower:
+            self._follower.pause()
+        yield
+        if self._terms and time.monotonic() < self._terms.deadline_s:
+            self._apply(self._terms)
+
+    def _apply(self, terms: _Terms) -> None:
+        freqs_khz, rule, rule_freqs_khz, deadline_s = terms
+        online = {key: cluster for key, cluster in self._clusters.items() if cluster.is_online()}
+        failures = self._save_settings(online)
+        warnings = list(self._watchdog_problems)
         follower = self._follower if rule else None
         if follower:
             followed_khz = follower.pause()
@@ -132,6 +162,7 @@ class Lease:
         """Restore the saved settings. What fails stays pending, for the next call or start."""
         self._stop_follower()
         self.held = False
+        self._terms = None
         still_pending, problems = self._restore(self._pending_restore)
         if still_pending != self._pending_restore:
             self._pending_restore = still_pending

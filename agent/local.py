@@ -14,10 +14,11 @@ import sys
 import time
 from pathlib import Path
 
+from joulepace.agent.ceiling import Ceiling
 from joulepace.agent.lease import Lease
 from joulepace.agent.machine import NODE_NAME, PACKET_BYTES, inspect_machine
 from joulepace.agent.saved_settings import SavedSettings
-from joulepace.agent.state_dir import cpufreq_lock, digest
+from joulepace.agent.state_dir import cpufreq_lock, default_state_dir, digest
 from joulepace.agent.telemetry import Telemetry
 from joulepace.agent.watchdog import watched_lease
 from joulepace.common.errors import JoulepaceError
@@ -95,6 +96,9 @@ def _open_lease(board: Board, root: Path, stack: contextlib.ExitStack) -> Lease:
     """Lock the machine's frequency settings and start a watchdog, until `stack` is unwound."""
     stack.enter_context(cpufreq_lock(root))
     state_dir = state_home() / f"pool-{digest(root.resolve())}"
+    # A lease would take the ceiling for the user's own limit, and might raise it to find out.
+    if Ceiling.of_machine(board.clusters, root, default_state_dir(root)).is_set():
+        raise JoulepaceError("a power limit stands on this board; lift it with `joulepace restore`")
     state_dir.mkdir(parents=True, exist_ok=True)
     saved = SavedSettings.of_machine(root, state_dir)
     return stack.enter_context(watched_lease(board.clusters, saved, lambda: cpufreq_lock(root)))

@@ -82,6 +82,10 @@ class RuleFollower:
         allowed_khz = sorted(allowed_khz or cluster.freqs_khz)
         return round_up(cluster.freqs_khz, round_up(allowed_khz, rule.ceiling_khz))
 
+    def leave_out(self, descriptors: Sequence[int]) -> None:
+        """Count none of the threads whose `stat` files these are, until the next call."""
+        self.loop.leave_out(descriptors)
+
     def pause(self) -> list[int]:
         """Stop writing, and return the frequency that the rule has set for each cluster, or 0."""
         return self.loop.pause()

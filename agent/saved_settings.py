@@ -75,27 +75,35 @@ class SavedSettings:
         self._root = root
         # The files that an earlier agent left elsewhere. They go when our own record takes over.
         self._inherited: list[Path] = []
+        self._homes: list[Path] = []
 
     @classmethod
-    def of_machine(cls, root: Path, state_dir: Path) -> "SavedSettings":
-        """Return the saved settings of the real hardware under `root`."""
+    def of_machine(cls, root: Path, state_dir: Path, file: str = FILE) -> "SavedSettings":
+        """Return the saved settings of the real hardware under `root`, by default a lease's."""
         shared = [root / "run/lock"]
         # A hardened service cannot write to /run/lock, and some distributions keep it for root.
         if is_real(root):
             shared.append(Path("/dev/shm"))
-        return cls(state_dir / FILE, linux.boot_id(root), shared, root)
+        return cls(state_dir / file, linux.boot_id(root), shared, root)
+
+    @property
+    def other_folders(self) -> list[Path]:
+        """The state folder from which the copy that `load` has found came, if there was one."""
+        return self._homes
 
     def load(self) -> SettingsByCluster:
         """Return the settings that are still to be restored.
 
         After a reboot there are none: ours are gone, and the user may have made others.
         """
+        self._homes = []
         # A copy is of the machine's last lease, and our own record may be of an earlier one.
         for path in self._copies():
             copy = self._read(path, _SharedCopy)
             assert isinstance(copy, _SharedCopy)
             if copy.boot_id == self._boot_id:
                 self._inherited = [path, *self._record_behind(copy)]
+                self._homes = [Path(copy.home).parent]
                 return copy.clusters
         if not self.path.exists():
             return {}
@@ -124,7 +132,8 @@ class SavedSettings:
             save_record(self.path, SettingsRecord(self._boot_id, settings), FORMAT)
         elif self.path.exists():
             self.path.unlink()
-        ours = [folder / f"joulepace-lease-{os.geteuid()}.json" for folder in self._shared]
+        name = f"joulepace-{self.path.stem}-{os.geteuid()}.json"
+        ours = [folder / name for folder in self._shared]
         kept = self._write_copy(ours, settings) if settings else None
         for path in {*ours, *self._inherited} - {kept, self.path.resolve()}:
             with contextlib.suppress(OSError):
@@ -149,7 +158,7 @@ class SavedSettings:
     def _copies(self) -> Iterator[Path]:
         """Yield the copies in the shared folders that can be trusted."""
         for folder in self._shared:
-            for path in sorted(folder.glob("joulepace-lease-*.json")):
+            for path in sorted(folder.glob(f"joulepace-{self.path.stem}-*.json")):
                 # Anyone can put a file there, so its owner must have the right to what it asks.
                 status = path.lstat()
                 if stat.S_ISREG(status.st_mode) and self._may_set_frequency(status.st_uid):
@@ -173,12 +182,11 @@ class SavedSettings:
                         return True
         return False
 
-    @staticmethod
-    def _record_behind(copy: _SharedCopy) -> list[Path]:
+    def _record_behind(self, copy: _SharedCopy) -> list[Path]:
         """Return the path of the record that `copy` names, if that still holds the same."""
         path = Path(copy.home)
         with contextlib.suppress(InputError, OSError):
-            if path.name == FILE and path.is_file():
+            if path.name == self.path.name and path.is_file():
                 is_same = load_record(path, SettingsRecord, FORMAT).clusters == copy.clusters
                 return [path] if is_same else []
         return []

@@ -42,7 +42,7 @@ class Telemetry:
         totals = read_totals(self.sampler)
         cpu_times = board.cpu_times()
         readings = [
-            _Reading(rail, _mean_w(old, new), new.energy_j if new.covered_s else None, new.gap_s)
+            _Reading(rail, mean_w(old, new), new.energy_j if new.covered_s else None, new.gap_s)
             for rail, old, new in zip(board.rails, self._totals, totals, strict=True)
         ]
         shares = map(utilisation, self._cpu_times, cpu_times)
@@ -102,7 +102,7 @@ def _refresh_s(readings: Sequence[_Reading]) -> float:
     return max((reading.rail.refresh_s for reading in readings), default=0.0)
 
 
-def _mean_w(old: Totals, new: Totals) -> float | None:
+def mean_w(old: Totals, new: Totals) -> float | None:
     """Return the mean power between two totals, or the last reading if no time was covered."""
     if new.covered_s > old.covered_s:
         return (new.energy_j - old.energy_j) / (new.covered_s - old.covered_s)

@@ -8,6 +8,8 @@ and the watchdog acts on what it reads there:
     nothing, in time   is frozen             restores the board, and keeps the saved settings
     the pipe's end     was killed            restores the board, deletes them, and exits
     `_EXIT`            is ending cleanly     exits
+
+Under a power limit, it sets the limit's safe ceiling before it restores the board.
 """
 
 import contextlib
@@ -19,6 +21,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
+from joulepace.agent.ceiling import Ceiling
 from joulepace.agent.lease import Lease
 from joulepace.agent.rule_follower import RuleFollower
 from joulepace.agent.saved_settings import SavedSettings
@@ -45,12 +48,18 @@ class _Watchdog:
     The process is a fork, which costs little memory. It must be made before any thread is.
     """
 
-    def __init__(self, clusters: Sequence[Cluster], saved: SavedSettings, lock: BoardLock) -> None:
+    def __init__(
+        self,
+        clusters: Sequence[Cluster],
+        saved: SavedSettings,
+        lock: BoardLock,
+        ceiling: Ceiling | None,
+    ) -> None:
         reader, self._writer = os.pipe()
         os.set_blocking(self._writer, False)
         child_pid = os.fork()
         if child_pid == 0:
-            _run_detached(reader, lambda: _watch(reader, Lease(clusters, saved), lock))
+            _run_detached(reader, lambda: _watch(reader, clusters, saved, lock, ceiling))
         os.close(reader)
         # Whoever started us may have left SIGCHLD ignored.
         with contextlib.suppress(ChildProcessError):
@@ -82,13 +91,17 @@ def watched_lease(
     saved: SavedSettings,
     lock: BoardLock,
     follower: RuleFollower | None = None,
+    ceiling: Ceiling | None = None,
 ) -> Iterator[Lease]:
     """Yield a lease that has a watchdog, and release it at the end.
 
-    What an earlier agent left set is restored first. The caller must hold `lock` throughout, and
-    must not have started a thread yet.
+    What an earlier agent left set is restored first, under the ceiling of any standing limit. The
+    caller must hold `lock` throughout, and must not have started a thread yet.
     """
-    with contextlib.closing(_Watchdog(clusters, saved, lock)) as watchdog:
+    with contextlib.closing(_Watchdog(clusters, saved, lock, ceiling)) as watchdog:
+        if ceiling:
+            ceiling.recover()
+            ceiling.take_over()
         lease = Lease(clusters, saved, watchdog.renew, follower)
         lease.recover()
         try:
@@ -113,19 +126,25 @@ def _run_detached(reader: int, work: Callable[[], None]) -> NoReturn:
         os._exit(0)
 
 
-def _watch(reader: int, lease: Lease, lock: BoardLock) -> None:
+def _watch(
+    reader: int,
+    clusters: Sequence[Cluster],
+    saved: SavedSettings,
+    lock: BoardLock,
+    ceiling: Ceiling | None,
+) -> None:
     """Follow the agent's renewals until it ends. This is the body of the watchdog process."""
     poller = select.poll()
     poller.register(reader, select.POLLIN)
     timeout_ms = None
     while True:
         if not poller.poll(timeout_ms):
-            lease.restore_for_frozen_agent()
+            _restore_for_frozen_agent(clusters, saved, ceiling)
             timeout_ms = None
             continue
         records = os.read(reader, _READ_BYTES)
         if not records:
-            _restore_for_killed_agent(lease, lock)
+            _restore_for_killed_agent(Lease(clusters, saved), lock, ceiling)
             return
         (newest,) = _RECORD.unpack(records[-_RECORD.size :])
         if newest == _EXIT:
@@ -133,11 +152,23 @@ def _watch(reader: int, lease: Lease, lock: BoardLock) -> None:
         timeout_ms = 1000 * newest
 
 
-def _restore_for_killed_agent(lease: Lease, lock: BoardLock) -> None:
+def _restore_for_frozen_agent(
+    clusters: Sequence[Cluster], saved: SavedSettings, ceiling: Ceiling | None
+) -> None:
+    if ceiling and ceiling.find_limit():
+        # The agent may resume and lift the limit, so our own clusters must not remember it.
+        ceiling, clusters = ceiling.fresh_copy()
+        ceiling.recover()
+    Lease(clusters, saved).restore_for_frozen_agent()
+
+
+def _restore_for_killed_agent(lease: Lease, lock: BoardLock, ceiling: Ceiling | None) -> None:
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(lock())
         except (JoulepaceError, FileNotFoundError):
             # A new agent has restored the board already, or the board is gone.
             return
+        if ceiling:
+            ceiling.recover()
         lease.recover()

@@ -5,22 +5,27 @@ import logging
 import math
 import os
 import pwd
-import socket
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from joulepace.agent.lent_process import LentProcess
 from joulepace.common.address import HostPort
 from joulepace.common.errors import InputError, JoulepaceError
 from joulepace.common.schema import as_text
-from joulepace.wire.codec import encode
 from joulepace.wire.keys import Identity
 from joulepace.wire.pool_messages import Death, Loan, LoanReport, Offer
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from joulepace.wire.user_key import UserKey, key_path
 from joulepace.worker.affinity import Affinity
-from joulepace.worker.config import MockCoreSpec, RelayConfig, RelayedConfig, WorkerConfig
-from joulepace.worker.process import WorkerProcess
+from joulepace.worker.config import (
+    LEAVING_S,
+    MockCoreSpec,
+    RelayConfig,
+    RelayedConfig,
+    WorkerConfig,
+)
 from joulepace.worker.protocol.messages import Ready
 
 log = logging.getLogger(__name__)
@@ -76,35 +81,22 @@ class _Slot:
     affinity: Affinity
     # The offer that it serves, or None while it is free.
     offer_id: str | None = None
-    process: WorkerProcess | None = None
+    process: LentProcess | None = None
     # The random name of the current process, by which a program can have it replaced.
     token: str = ""
     started_s: float = -math.inf
+    dismissed_s: float = -math.inf
 
 
-class _RelayProcess:
-    """The relay of one loan, with the socket over which it is handed its workers."""
+class _Leaver(NamedTuple):
+    """A worker that is finishing its chunks, or a relay that is waiting for such workers."""
 
-    def __init__(self, config: RelayConfig, user: pwd.struct_passwd | None) -> None:
-        self._socket, relays_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        # A relay that is stuck must not hold up the agent.
-        self._socket.setblocking(False)
-        with relays_end:
-            self._process = WorkerProcess(relays_end.fileno(), config=encode(config), user=user)
-
-    def has_failed(self) -> bool:
-        return bool(self._process.exit_reason()) or self._process.is_stopped()
-
-    def add_worker(self, greeting: Ready) -> socket.socket:
-        """Announce a worker, and return that worker's end of a socket to the relay."""
-        relays_end, workers_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with relays_end:
-            socket.send_fds(self._socket, [encode(greeting)], [relays_end.fileno()])
-        return workers_end
-
-    def kill(self) -> None:
-        self._process.kill()
-        self._socket.close()
+    process: LentProcess
+    offer_id: str
+    # A worker has these. Its link is held by its relay, or else by itself.
+    slot: _Slot | None = None
+    token: str = ""
+    relay: LentProcess | None = None
 
 
 @dataclass
@@ -114,7 +106,7 @@ class _LoanState:
     loan: Loan
     deaths: deque[Death] = field(default_factory=lambda: deque(maxlen=MAX_DEATHS_KEPT))
     problem: str | None = None
-    relay: _RelayProcess | None = None
+    relay: LentProcess | None = None
 
 
 class WorkerSupervisor:
@@ -125,6 +117,9 @@ class WorkerSupervisor:
     offers: `assign` gives slots to loans, and `poll` starts a process in each slot that lacks one.
     Chunks never pass through the agent. Its only worker connects straight to the program, and
     several share one connection, which a relay holds.
+
+    A worker that is no longer lent is recalled: it finishes the chunks that it holds and ends, or
+    is killed after `LEAVING_S`. Its slot is free for another program meanwhile.
     """
 
     def __init__(
@@ -145,7 +140,9 @@ class WorkerSupervisor:
         self._user_key = UserKey() if affinities and not has_keys else None
         self._user = user
         self._loans: dict[str, _LoanState] = {}
+        self._leavers: list[_Leaver] = []
         self._timeouts = DEFAULT_TIMEOUTS
+        self.set_manner(is_idle=False, needs_relay=False, replacement_s=0.0)
 
     def reports(self) -> tuple[LoanReport, ...]:
         """Return each loan's latest deaths, and why its workers cannot start, if so."""
@@ -154,40 +151,71 @@ class WorkerSupervisor:
             for offer_id, state in self._loans.items()
         )
 
-    def assign(self, loans: Sequence[Loan], timeouts: Timeouts) -> None:
-        """Give the slots to `loans`, and kill the workers that are dismissed or not needed.
+    def processes(self) -> list[LentProcess]:
+        """Return all workers and relays, with those that are leaving."""
+        return [
+            *(slot.process for slot in self._slots if slot.process),
+            *(state.relay for state in self._loans.values() if state.relay),
+            *(leaver.process for leaver in self._leavers),
+        ]
+
+    def set_manner(self, is_idle: bool, needs_relay: bool, replacement_s: float) -> None:
+        """Say how workers start, and how long a dismissed one's slot stays empty.
+
+        A worker that may be stopped or starved `needs_relay`, which answers its program meanwhile.
+        """
+        self._is_idle = is_idle
+        self._uses_relays = needs_relay or len(self._slots) > 1
+        self._replacement_s = replacement_s
+
+    def assign(self, loans: Sequence[Loan], timeouts: Timeouts, now_s: float) -> None:
+        """Give the slots to `loans`, kill dismissed workers, and recall those that are not needed.
 
         Workers that start later use `timeouts` on the link to their program.
         """
         self._timeouts = timeouts
+        missing = {loan.offer.id: loan.workers for loan in loans}
+        dismissed = {token for loan in loans for token in loan.dismissed}
+        for slot in self._slots:
+            if slot.process and slot.token in dismissed:
+                self._kill(slot)
+                slot.dismissed_s = now_s
+            if slot.offer_id and missing.get(slot.offer_id, 0) > 0:
+                missing[slot.offer_id] -= 1
+            else:
+                self._recall(slot, now_s)
+                slot.offer_id = None
+                slot.started_s = slot.dismissed_s = -math.inf
+        for leaver in self._leavers:
+            if leaver.token in dismissed:
+                leaver.process.kill()
         previous = self._loans
         self._loans = {}
         for loan in loans:
-            state = previous.get(loan.offer.id) or _LoanState(loan)
+            state = previous.pop(loan.offer.id, None) or _LoanState(loan)
             state.loan = loan
             self._loans[loan.offer.id] = state
-        for offer_id, state in previous.items():
-            if state.relay and offer_id not in self._loans:
-                state.relay.kill()
-        missing = {loan.offer.id: loan.workers for loan in loans}
-        for slot in self._slots:
-            if slot.offer_id and missing.get(slot.offer_id, 0) > 0:
-                missing[slot.offer_id] -= 1
-                if slot.token in self._loans[slot.offer_id].loan.dismissed:
-                    self._kill(slot)
-            else:
-                self._kill(slot)
-                slot.offer_id = None
-                slot.started_s = -math.inf
+        for state in previous.values():
+            self._retire_relay(state, now_s)
         free_slots = (slot for slot in self._slots if slot.offer_id is None)
         for offer_id, count in missing.items():
             for slot in itertools.islice(free_slots, count):
                 slot.offer_id = offer_id
 
+    def replace(self, process: LentProcess, now_s: float) -> None:
+        """Recall a worker, or a relay with all its workers, so that new ones start."""
+        for slot in self._slots:
+            relay = self._loans[slot.offer_id].relay if slot.offer_id else None
+            if process in (slot.process, relay):
+                self._recall(slot, now_s)
+        for state in self._loans.values():
+            if state.relay is process:
+                self._retire_relay(state, now_s)
+
     def poll(self, now_s: float) -> bool:
         """Start the workers that are missing, and return whether there is news to report."""
-        has_news = False
         self._end_failed_relays()
+        has_news = self._end_leavers(now_s)
         for index, slot in enumerate(self._slots):
             if slot.offer_id is None:
                 continue
@@ -197,7 +225,9 @@ class WorkerSupervisor:
                 state.deaths.append(Death(slot.token, how))
                 self._kill(slot)
                 has_news = True
-            if not slot.process and now_s - slot.started_s >= MIN_RESTART_INTERVAL_S:
+            if slot.process and slot.process.has_link and self._uses_relays:
+                self._recall(slot, now_s)
+            if not slot.process and self._may_start(slot, now_s):
                 slot.started_s = now_s
                 old_problem = state.problem
                 state.problem = self._start(index, slot, state)
@@ -208,7 +238,52 @@ class WorkerSupervisor:
 
     def close(self) -> None:
         """Kill all workers. The supervisor can be given new loans afterwards."""
-        self.assign((), self._timeouts)
+        for process in self.processes():
+            process.kill()
+        self._slots = [_Slot(slot.affinity) for slot in self._slots]
+        self._loans, self._leavers = {}, []
+
+    def _may_start(self, slot: _Slot, now_s: float) -> bool:
+        # A program gives up the worker in a slot as soon as another one greets it from there.
+        is_taken = any(
+            leaver.slot is slot and leaver.offer_id == slot.offer_id for leaver in self._leavers
+        )
+        return (
+            not is_taken
+            and now_s - slot.started_s >= MIN_RESTART_INTERVAL_S
+            and now_s - slot.dismissed_s >= self._replacement_s
+        )
+
+    def _recall(self, slot: _Slot, now_s: float) -> None:
+        """Empty a slot. Its worker may still finish the chunks that it holds."""
+        if slot.process and slot.offer_id:
+            relay = None if slot.process.has_link else self._loans[slot.offer_id].relay
+            (relay or slot.process).recall(slot.token)
+            slot.process.retire(now_s + LEAVING_S)
+            self._leavers.append(_Leaver(slot.process, slot.offer_id, slot, slot.token, relay))
+            slot.process = None
+
+    def _retire_relay(self, state: _LoanState, now_s: float) -> None:
+        if state.relay:
+            state.relay.retire(now_s + LEAVING_S)
+            self._leavers.append(_Leaver(state.relay, state.loan.offer.id))
+            state.relay = None
+
+    def _end_leavers(self, now_s: float) -> bool:
+        """Clear away the leavers that have ended or are overdue, and return whether any worker."""
+        ended = [
+            leaver
+            for leaver in self._leavers
+            if leaver.process.exit_reason()
+            or now_s >= leaver.process.deadline_s
+            or (leaver.relay and leaver.relay.has_failed())
+        ]
+        for leaver in ended:
+            if leaver.process.is_worker and now_s >= leaver.process.deadline_s:
+                log.warning("a recalled worker has not finished its chunk in %g s", LEAVING_S)
+            leaver.process.kill()
+            self._leavers.remove(leaver)
+        return any(leaver.process.is_worker for leaver in ended)
 
     def _end_failed_relays(self) -> None:
         """End the workers too, which then start again with a new relay."""
@@ -231,21 +306,18 @@ class WorkerSupervisor:
         try:
             greeting = Ready(self._node, index, slot.token, seal=offer.seal)
             identity = self._identity(offer)
-            if len(self._slots) == 1:
-                config = encode(WorkerConfig(endpoint, identity, greeting, mock, self._timeouts))
-                slot.process = WorkerProcess(config=config, user=self._user, shared_fds=shared_fds)
+            if not (self._uses_relays or state.relay):
+                config = WorkerConfig(endpoint, identity, greeting, mock, self._timeouts)
+                slot.process = LentProcess(config, self._user, None, shared_fds)
             else:
                 if not state.relay:
-                    state.relay = _RelayProcess(
-                        RelayConfig(endpoint, identity, self._timeouts), self._user
+                    state.relay = LentProcess(
+                        RelayConfig(endpoint, identity, self._timeouts, is_idle=self._is_idle),
+                        self._user,
                     )
                 with state.relay.add_worker(greeting) as channel:
-                    slot.process = WorkerProcess(
-                        channel.fileno(),
-                        config=encode(RelayedConfig(mock)),
-                        user=self._user,
-                        shared_fds=shared_fds,
-                    )
+                    relayed = RelayedConfig(mock, is_idle=self._is_idle)
+                    slot.process = LentProcess(relayed, self._user, channel.fileno(), shared_fds)
         except (JoulepaceError, OSError) as error:
             return as_text(f"{self._node} starts no worker: {error}")
         slot.affinity.apply(slot.process.pid)

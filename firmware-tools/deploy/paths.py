@@ -72,6 +72,11 @@ class HostLayout:
     @property
     def restore_command(self) -> list[str]:
         """Return the command that restores the board's settings after the agent has ended."""
+        return [*self.lift_command, "--keep-limit"]
+
+    @property
+    def lift_command(self) -> list[str]:
+        """Return the command that restores them too, and lifts any power limit."""
         return [*self.joulepace_command, "restore", *self._folder_options]
 
     @property

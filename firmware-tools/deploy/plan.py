@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 
 from joulepace.firmware_tools.deploy import access, paths, systemd_units
-from joulepace.firmware_tools.deploy.actions import Action, remove, write
+from joulepace.firmware_tools.deploy.actions import Action, attempt, remove, write
 from joulepace.firmware_tools.deploy.agent_service import service_for
 from joulepace.firmware_tools.deploy.code_bundle import CodeBundle
 from joulepace.firmware_tools.deploy.code_plan import CodePlan
@@ -138,17 +138,13 @@ def plan_uninstall(layout: HostLayout, facts: HostFacts) -> HostPlan:
     ours = _our_files(facts)
     if not (ours or facts.code or facts.key):
         return HostPlan()
-    lease = layout.resolve(f"{paths.STATE}/lease.json")
-    unrestored = (
-        f"the original frequency settings are still in {lease}, so nothing was removed; "
-        f"run `{shlex.join(layout.restore_command)}` there to see why"
-    )
     prefix = layout.host.prefix
     folders = map(layout.resolve, (paths.KEYS, paths.STATE, paths.INSTALLATION))
     return HostPlan(
         stop=(service.stop,) if _may_be_running(layout, facts) else (),
         finish=(
-            Action("", "require_absent", {"path": lease, "problem": unrestored}),
+            attempt("", *layout.lift_command),
+            *(_require_restored(layout, name) for name in ("lease.json", "ceiling.json")),
             *service.before_removal,
             *(remove(f"remove {path}", path, empty_up_to=prefix) for path in ours),
             # Their parents go only if empty, since a controller on that machine may share them.
@@ -159,6 +155,15 @@ def plan_uninstall(layout: HostLayout, facts: HostFacts) -> HostPlan:
             *service.after_removal,
         ),
     )
+
+
+def _require_restored(layout: HostLayout, name: str) -> Action:
+    path = layout.resolve(f"{paths.STATE}/{name}")
+    problem = (
+        f"the original frequency settings are still in {path}, so nothing was removed; "
+        f"run `{shlex.join(layout.lift_command)}` there to see why"
+    )
+    return Action("", "require_absent", {"path": path, "problem": problem})
 
 
 def _check_host(layout: HostLayout, facts: HostFacts) -> None:

@@ -6,11 +6,10 @@ from unittest import mock
 import pytest
 
 from joulepace import InputError, board_configs
-from joulepace.agent import worker_supervisor
+from joulepace.agent import lent_process
 from joulepace.agent.lease import Lease
 from joulepace.agent.saved_settings import SavedSettings
 from joulepace.agent.session import Session
-from joulepace.agent.telemetry import Telemetry
 from joulepace.agent.topology import describe_clusters
 from joulepace.agent.worker_supervisor import WorkerSupervisor
 from joulepace.hal import cpufreq, linux
@@ -22,6 +21,7 @@ from joulepace.wire.timeouts import Timeouts
 from joulepace.worker.affinity import Affinity
 from joulepace.worker.config import WorkerConfig
 
+from support.session import FakeLink, parts_for
 from support.sysfs import Tree, put
 
 SLOW = (1_400_000, 600_000)
@@ -114,23 +114,6 @@ def test_a_damaged_or_newer_file_is_refused_and_kept(tree, path, text):
     assert path.read_text() == text
 
 
-class FakeLink:
-    endpoint = "nowhere"
-
-    def __init__(self):
-        self.sent = []
-        self.rebuilt = 0
-
-    def send(self, message):
-        self.sent.append(message)
-
-    def rebuild(self):
-        self.rebuilt += 1
-
-    def no_answer_advice(self):
-        return "no answer"
-
-
 @pytest.fixture
 def link():
     return FakeLink()
@@ -141,8 +124,8 @@ def session(tree, path, link):
     spec = board_configs.load("odroid-xu3")
     board = linux.open_board(tree.root, spec)
     hello = Hello("n", "seat", "run", board.name, board.basis, describe_clusters(board, spec))
-    supervisor = WorkerSupervisor([], "n", "127.0.0.1", has_keys=False, user=None)
-    session = Session(hello, link, start(tree, path), Telemetry(board), supervisor, now_s=0.0)
+    parts = parts_for(board, tree.root, path.parent, start(tree, path))
+    session = Session(hello, link, parts, now_s=0.0)
     session.on_time(0.0)
     session.on_message(Orders(SLOW, 1.0), 0.5)
     session.on_time(0.5)
@@ -150,20 +133,22 @@ def session(tree, path, link):
 
 
 def test_a_worker_is_started_with_the_ordered_timeouts(tree, path, link, monkeypatch):
-    process = mock.create_autospec(worker_supervisor.WorkerProcess)
-    process.return_value.pid = 0
-    monkeypatch.setattr(worker_supervisor, "WorkerProcess", process)
+    process = mock.create_autospec(lent_process.WorkerProcess)
+    process.return_value.pid = 1 << 30
+    monkeypatch.setattr(lent_process, "WorkerProcess", process)
     affinity = mock.create_autospec(Affinity, instance=True)
     supervisor = WorkerSupervisor([affinity], "n", "127.0.0.1", has_keys=True, user=None)
     board = linux.open_board(tree.root, board_configs.load("odroid-xu3"))
     hello = Hello("n", "seat", "run", board.name, board.basis, ())
-    session = Session(hello, link, start(tree, path), Telemetry(board), supervisor, now_s=0.0)
+    parts = parts_for(board, tree.root, path.parent, start(tree, path), supervisor)
+    session = Session(hello, link, parts, now_s=0.0)
     key = keys.new_identity("a", "client")
     loan = Loan(Offer("id", None, 1, key.public, key.public, key.secret), workers=1)
     timeouts = Timeouts(heartbeat_s=0.5, silence_s=30.0)
     session.on_message(Orders(None, 1.0, (loan,), timeouts), 0.5)
     session.on_time(0.5)
     assert decode(process.call_args.kwargs["config"], [WorkerConfig]).timeouts == timeouts
+    parts.batch.close()
 
 
 def test_orders_are_applied_and_reported_at_once(session, link, tree):

@@ -8,7 +8,9 @@ import sys
 
 import pytest
 
+from joulepace.agent.ceiling import Ceiling
 from joulepace.agent.machine import PACKET_BYTES
+from joulepace.hal import cpufreq
 from joulepace.wire.agent_messages import Orders
 from joulepace.wire.codec import decode, encode
 from joulepace.wire.pool_messages import LentNodes, Readings
@@ -92,3 +94,17 @@ def test_inspecting_the_machine_loads_neither_the_lease_nor_the_watchdog():
     loaded = subprocess.check_output([sys.executable, "-P", "-c", program], text=True).split()
     assert "joulepace.agent.machine" in loaded
     assert not {"joulepace.agent.lease", "joulepace.agent.watchdog"} & set(loaded)
+
+
+def test_a_standing_power_limit_is_left_alone(tree, tmp_path):
+    (tmp_path / "agent").mkdir()
+    Ceiling.of_machine(cpufreq.find_clusters(tree.root), tree.root, tmp_path / "agent").set(0.5)
+    before = tree.snapshot()
+    agent = LocalAgentProcess(tree.root, tmp_path / "state")
+    with agent.link:
+        [node] = decode(agent.link.recv(PACKET_BYTES), [LentNodes]).nodes
+        agent.order(LONG)
+        assert not any(agent.is_leased() for _ in range(3))
+    agent.process.wait(60)
+    assert "a power limit stands" in node.refusal
+    assert tree.snapshot() == before

@@ -1,5 +1,6 @@
 """A lease that follows a rule, with the compiled loop stepped on a clock of the test's own."""
 
+import contextlib
 import dataclasses
 import os
 import tempfile
@@ -372,3 +373,20 @@ def test_niced_work_is_reported_without_a_lease(tmp_path):
     put(tmp_path / "proc/stat", "\n".join(f"cpu{cpu} 10 30 0 160 0" for cpu in range(4, 8)))
     report = telemetry.report(leased=False, problems=[])
     assert (report.utilisation, report.niced) == ((None, 0.4), (None, 0.3))
+
+
+def test_the_workers_runnable_threads_are_not_the_services_queue(tmp_path):
+    node = Odroid(tmp_path)
+    node.hold()
+    paths = [tmp_path / f"thread-{number}" for number in range(3)]
+    for path in paths:
+        put(path, "7 (a) R (b) R 1 7 7")
+    with contextlib.ExitStack() as stack:
+        node.follower.leave_out([stack.enter_context(path.open()).fileno() for path in paths])
+        assert [node.mhz_with(tasks) for tasks in (3, 2, 7)] == [300, 300, 900]
+        put(paths[0], "7 (a) R (b) S 1 7 7")
+        assert node.mhz_with(3) == 600
+        queue = node.lease.take_rule_summary().run_queue
+        assert (queue.least, queue.most) == (0, 4)
+        node.follower.leave_out([])
+    assert node.mhz_with(4) == 900

@@ -50,7 +50,11 @@ _PLAIN = {
     float: st.floats(0.01, 1) | st.floats(0, 1e15),
     str: names | st.text(max_size=8),
 }
-_BY_RULE = {"a key in Z85": keys, "a run's": st.text("0123456789abcdef", min_size=8, max_size=8)}
+_BY_RULE = {
+    "a cgroup's": st.from_regex(r"/?[a-z]{1,6}(/[a-z]{1,6}\.slice)?", fullmatch=True),
+    "a key in Z85": keys,
+    "a run's": st.text("0123456789abcdef", min_size=8, max_size=8),
+}
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """The form of messages on the wire, and the bytes that are refused."""
 
+import dataclasses
+
 import msgpack
 import numpy as np
 import pytest
@@ -9,16 +11,20 @@ from hypothesis import strategies as st
 from joulepace.controller.router import ACCEPTED
 from joulepace.wire.agent_messages import ClusterInfo, Hello, Orders, RailReport, Report
 from joulepace.wire.codec import MessageError, VersionError, decode, encode
+from joulepace.wire.power_limit import LimitReport
 
 HELLO = Hello("n", "s", "r", "board", None, (ClusterInfo("big", (4,), (600_000,), None),))
 REPORT = Report(1.5, 3.0, 0.0, (RailReport("a15", None, 3.0),), (None,), (0.5,), 50.0, True, ())
+LIMITED = dataclasses.replace(
+    REPORT, cgroup_cores={"system.slice/a.service": 0.5}, limit=LimitReport(4.0, "batch", 1.0)
+)
 
 
 def changed(message, **fields):
     return msgpack.packb({**msgpack.unpackb(encode(message)), **fields})
 
 
-@pytest.mark.parametrize("message", [HELLO, REPORT])
+@pytest.mark.parametrize("message", [HELLO, REPORT, LIMITED])
 def test_a_message_survives_a_round_trip(message):
     assert decode(encode(message), ACCEPTED) == message
 
@@ -33,6 +39,11 @@ def test_the_form_on_the_wire():
         "timeouts": {"heartbeat_s": 1.0, "silence_s": 6.0},
         "rule": None,
         "rule_freqs_khz": None,
+        "cgroups": [],
+        "batch": "normal",
+        "limit": None,
+        "lifts_limit": False,
+        "off_nodes": [],
     }
 
 
@@ -63,6 +74,7 @@ def test_another_version_is_named():
         changed(REPORT, energy_j=1e308),
         changed(REPORT, problems=["\x1b[2J"]),
         changed(HELLO, name="a; shutdown sessions"),
+        changed(REPORT, cgroup_cores={"a/../../x": 1.0}),
         changed(HELLO, name="../x"),
         changed(HELLO, name="a\n"),
     ],
