@@ -63,6 +63,10 @@ cdef class Registers:
     def work_core_s(self):
         return self.state.work_core_s if self.state.has_work else None
 
+    @property
+    def niced_core_s(self):
+        return self.state.niced_core_s
+
     def current_khz(self):
         enter(self.state, self.clock())
         cdef long long khz = running_khz(self.state)
@@ -112,9 +116,10 @@ cdef class Registers:
             set_tasks(self.state, tasks)
         leave(self.state)
 
-    def add_work(self, double busy_core_s):
+    def add_work(self, double busy_core_s, bint is_niced):
         enter(self.state, self.clock())
         self.state.work_core_s += busy_core_s
+        self.state.niced_core_s += busy_core_s if is_niced else 0
         self.state.has_work = True
         leave(self.state)
 

@@ -49,7 +49,8 @@ cdef struct MockState:
     bint is_fed, has_work
     int tasks
     int lane_tasks[LANES]
-    double work_core_s
+    # The second is the part of the first that was done at idle priority.
+    double work_core_s, niced_core_s
     MockCore cores[MAX_CORES]
     # For each frequency, these are the time at it, and the time that fed tasks ran at it.
     double time_s[MAX_FREQS]

@@ -122,9 +122,14 @@ class MockCluster:
         """Give the governor a count of tasks to follow until `set_runnable` is first called."""
         self._registers.set_unfed_tasks(count)
 
-    def add_work(self, busy_core_s: float) -> None:
+    def add_work(self, busy_core_s: float, is_niced: bool = False) -> None:
         """Add busy time to the cluster."""
-        self._registers.add_work(busy_core_s)
+        self._registers.add_work(busy_core_s, is_niced)
+
+    @property
+    def niced_core_s(self) -> float:
+        """The part of `work_core_s` that was niced."""
+        return self._registers.niced_core_s
 
     @property
     def work_core_s(self) -> float | None:
@@ -196,7 +201,7 @@ class _MockFeed(Feed):
             CpuTime(
                 (work or 0.0) + self._host_busy_s * len(cluster.cpus),
                 now_s * len(cluster.cpus),
-                self._host_niced_s * len(cluster.cpus),
+                cluster.niced_core_s + self._host_niced_s * len(cluster.cpus),
             )
             for cluster, work in zip(self.clusters, work_core_s, strict=True)
         ]

@@ -266,3 +266,5 @@ def test_busy_workers_are_counted_apart(connect, lender, tmp_path):
         finally:
             (tmp_path / "go").touch()
         assert list(call.result(60)) == [0]
+    loop = pool.loop(lambda start, stop: [time.sleep(0.01)])
+    eventually(lambda: len(loop(1)) and any(lender.reports["a"].niced))

@@ -121,4 +121,6 @@ def _run_on_mock_core(core: MockCoreSpec) -> Callable[..., Any]:
 
     cluster = MockCluster(core.descriptor, core.cluster, core.freqs_khz)
     os.close(core.descriptor)
-    return MockCore(cluster, core.top_speed).run
+    mock_core = MockCore(cluster, core.top_speed)
+    signal.signal(signal.SIGCONT, lambda *_: mock_core.on_continued())
+    return mock_core.run
