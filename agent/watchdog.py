@@ -155,10 +155,11 @@ def _watch(
 def _restore_for_frozen_agent(
     clusters: Sequence[Cluster], saved: SavedSettings, ceiling: Ceiling | None
 ) -> None:
-    if ceiling and ceiling.find_limit():
-        # The agent may resume and lift the limit, so our own clusters must not remember it.
-        ceiling, clusters = ceiling.fresh_copy()
-        ceiling.recover()
+    with _logging_failure():
+        if ceiling and ceiling.find_limit():
+            # The agent may resume and lift the limit, so our own clusters must not remember it.
+            ceiling, clusters = ceiling.fresh_copy()
+            ceiling.recover()
     Lease(clusters, saved).restore_for_frozen_agent()
 
 
@@ -170,5 +171,15 @@ def _restore_for_killed_agent(lease: Lease, lock: BoardLock, ceiling: Ceiling | 
             # A new agent has restored the board already, or the board is gone.
             return
         if ceiling:
-            ceiling.recover()
+            with _logging_failure():
+                ceiling.recover()
         lease.recover()
+
+
+@contextlib.contextmanager
+def _logging_failure() -> Iterator[None]:
+    """Keep a ceiling that cannot be set from holding up the end of the lease."""
+    try:
+        yield
+    except (JoulepaceError, OSError) as error:
+        log.error("the watchdog cannot set the safe ceiling: %s", error)
