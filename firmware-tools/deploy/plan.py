@@ -143,7 +143,7 @@ def plan_uninstall(layout: HostLayout, facts: HostFacts) -> HostPlan:
     return HostPlan(
         stop=(service.stop,) if _may_be_running(layout, facts) else (),
         finish=(
-            attempt("", *layout.lift_command),
+            _lift_limit(layout),
             *(_require_restored(layout, name) for name in ("lease.json", "ceiling.json")),
             *service.before_removal,
             *(remove(f"remove {path}", path, empty_up_to=prefix) for path in ours),
@@ -155,6 +155,12 @@ def plan_uninstall(layout: HostLayout, facts: HostFacts) -> HostPlan:
             *service.after_removal,
         ),
     )
+
+
+def _lift_limit(layout: HostLayout) -> Action:
+    """Lift this agent's power limit. Where it has none, `restore` might find another agent's."""
+    script = 'if [ -e "$0/limit.json" ] || [ -e "$0/ceiling.json" ]; then exec "$@"; fi'
+    return attempt("", "sh", "-c", script, layout.resolve(paths.STATE), *layout.lift_command)
 
 
 def _require_restored(layout: HostLayout, name: str) -> Action:

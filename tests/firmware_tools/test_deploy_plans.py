@@ -27,6 +27,7 @@ from joulepace.wire.client import ask_status
 
 from support import REPOSITORY
 from support.processes import program_or_skip, run
+from support.sysfs import put
 
 BUNDLE = collect_code()
 LAYOUT = HostLayout(Host(name="xu4-1"), "tcp://10.0.0.1:5570")
@@ -326,3 +327,16 @@ def test_a_host_without_workers_needs_neither_numpy_nor_the_workers_modules():
     } - set(modules)
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {', '.join(modules)}"
     assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0
+
+
+def test_a_stop_keeps_a_power_limit_and_an_uninstall_lifts_it(tmp_path):
+    stops = re.findall("ExecStopPost=.* restore .*", systemd_units.agent_unit(LAYOUT))
+    assert [line.endswith(" --keep-limit") for line in stops] == [True, True]
+    layout = HostLayout(Host(name="a", prefix=str(tmp_path)), "tcp://10.0.0.1:5570")
+    facts = dataclasses.replace(BARE, files=wanted_files(layout, BARE, None))
+    command = plan_uninstall(layout, facts).finish[0].arguments["command"]
+    guard, lift = command[:4], command[4:]
+    assert ("restore" in lift, "--keep-limit" in lift) == (True, False)
+    assert subprocess.check_output([*guard, "echo", "lifted"]) == b""
+    put(tmp_path / paths.STATE.lstrip("/") / "limit.json", "{}")
+    assert subprocess.check_output([*guard, "echo", "lifted"]) == b"lifted\n"
