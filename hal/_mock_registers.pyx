@@ -51,6 +51,10 @@ cdef class Registers:
         return self.state.cap_khz
 
     @property
+    def ceiling_khz(self):
+        return self.state.ceiling_khz
+
+    @property
     def tasks(self):
         """The sum of the lanes' runnable tasks, or None if no lane has ever been set."""
         return self.state.tasks if self.state.is_fed else None
@@ -58,6 +62,10 @@ cdef class Registers:
     @property
     def work_core_s(self):
         return self.state.work_core_s if self.state.has_work else None
+
+    @property
+    def niced_core_s(self):
+        return self.state.niced_core_s
 
     def current_khz(self):
         enter(self.state, self.clock())
@@ -73,6 +81,11 @@ cdef class Registers:
     def cap(self, long long khz):
         enter(self.state, self.clock())
         self.state.cap_khz = khz
+        leave(self.state)
+
+    def set_ceiling(self, long long khz):
+        enter(self.state, self.clock())
+        self.state.ceiling_khz = khz
         leave(self.state)
 
     def set_governor(self, int kind, double period_s, int up_percent, int down_factor):
@@ -103,9 +116,10 @@ cdef class Registers:
             set_tasks(self.state, tasks)
         leave(self.state)
 
-    def add_work(self, double busy_core_s):
+    def add_work(self, double busy_core_s, bint is_niced):
         enter(self.state, self.clock())
         self.state.work_core_s += busy_core_s
+        self.state.niced_core_s += busy_core_s if is_niced else 0
         self.state.has_work = True
         leave(self.state)
 
