@@ -55,7 +55,7 @@ class PowerLimiter:
         """Start at `speed_share`. `lowest_speed` is the node's lowest frequency over its top."""
         self.max_w = max_w
         # Batch work may have this share of the time that it would otherwise get.
-        self.batch_share = 0.0
+        self.batch_share = 1.0 if speed_share == 1 else 0.0
         # The ceiling lies this far from the lowest frequency to the top.
         self.speed_share = speed_share
         self._lowest_speed = lowest_speed

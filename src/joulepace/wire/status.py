@@ -21,7 +21,7 @@ class StatusQuery(Message):
 class Forget(Message):
     """Asks the controller to drop a node that has left. It answers with its new `Status`."""
 
-    kind = "forget"
+    kind = "forget-node"
     node: Name
 
 

@@ -117,7 +117,7 @@ def test_a_restart_resumes_in_the_middle_of_probing(path):
         path, "SELECT policy, verdict, requests, latency_ms, power_w, basis FROM intervals"
     )[0]
     assert first == ("isit-tql", "valid", 50, 30, 2, "measured")
-    assert query(path, "PRAGMA user_version") == [(2,)]
+    assert query(path, "PRAGMA user_version") == [(3,)]
 
 
 @pytest.mark.parametrize(

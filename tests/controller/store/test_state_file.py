@@ -121,8 +121,8 @@ def swap(path, old, new):
 
 
 SPOILT = {
-    "newer": (lambda path: change(path, "PRAGMA user_version = 3"), "version 3"),
-    "newer, in its log": (lambda path: as_if_killed(path, "PRAGMA user_version = 3"), "version 3"),
+    "newer": (lambda path: change(path, "PRAGMA user_version = 9"), "version 9"),
+    "newer, in its log": (lambda path: as_if_killed(path, "PRAGMA user_version = 9"), "version 9"),
     "a table lost, in its log": (lambda path: as_if_killed(path, "DROP TABLE parked"), "parked"),
     "a column lost": (lambda path: change(path, "ALTER TABLE models DROP memory"), "models"),
     "only its log": (lambda p: (as_if_killed(p, "DELETE FROM parked"), cut(p, 0)), "empty"),

@@ -32,4 +32,4 @@ def varied(tmp_path_factory):
         nothing = dict.fromkeys(["power_w", "energy_j", "temperature_c"])
         scene.node("odd", AWKWARD, 4, problems=(AWKWARD,), freqs_khz=(None, None), **nothing)
         snapshot = scene.snapshot((JobStatus("0123abcd", "failed", 501, 1000, 420, AWKWARD),))
-    return types.SimpleNamespace(state=state, snapshot=snapshot, services=scene.services)
+    return types.SimpleNamespace(state=state, snapshot=snapshot)
