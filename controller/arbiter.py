@@ -144,7 +144,11 @@ class Arbiter:
         ]
         return grant._replace(
             spare={*grant.spare, *unfunded},
-            releasable=[node for node in grant.releasable if not _has_workers(nodes[node])],
+            releasable=[
+                node
+                for node in grant.releasable
+                if node in grant.forced or not _has_workers(nodes[node])
+            ],
         )
 
     def circumstances(

@@ -86,6 +86,7 @@ class ParkingExecutor:
         self._problems: dict[str, str | None] = {}
         # These servers of the backend take requests, and are no nodes of the service.
         self._foreign: list[str] = []
+        self._forced: Collection[str] = ()
         self._weights_to_set: dict[str, int] = {}
         self._commands: deque[Command] = deque()
         self._states: dict[str, ServerState] | None = None
@@ -183,6 +184,7 @@ class ParkingExecutor:
             weights = self._weights.undo(states)
         self._problems["boards"] = self._boards_problem(online, now_s)
         self._problems["weights"] = self._weights_problem() if grant.shares else None
+        self._forced = grant.forced
         self._weights_to_set = weights
         self._commands.extend(commands)
         self._states = None
@@ -325,7 +327,7 @@ class ParkingExecutor:
             return False
         if command.verb == "drain":
             return any(other.admin == "ready" and other.healthy for other in others.values())
-        return command.verb == "maint" or not state.requests
+        return command.verb == "maint" or not state.requests or command.node in self._forced
 
     def _run_commands(self) -> None:
         # A node that comes back must have its weight before it gets requests.

@@ -92,6 +92,8 @@ class ParkingGrant(NamedTuple):
     to_switch_off: Collection[str] = ()
     # This is each serving node's share of the traffic, or None for the operator's own weights.
     shares: Mapping[str, float] | None = None
+    # A budget has waited long enough for these, which go off even if requests are still open.
+    forced: Collection[str] = ()
 
 
 _ABSENT = ServerState("absent", False, 0)
@@ -110,8 +112,8 @@ class Parker:
     """The parker takes the nodes that the arbiter has found spare out of one service.
 
     A board draws much of its power at any frequency, so only parking saves that part. The parker
-    must never cut a request, strand a node, or undo what the operator did in the balancer. It does
-    no I/O: it returns commands, and its caller carries them out.
+    must never strand a node, undo what the operator did in the balancer, or cut a request unless a
+    budget forces that. It does no I/O: it returns commands, and its caller carries them out.
 
     A node in service has no phase. A parked one is recalled when it is no longer spare.
 
@@ -293,7 +295,7 @@ class Parker:
         elif node in self._recalled:
             self.phases[node] = "returning"
             return ["ready"]
-        elif server.requests:
+        elif server.requests and node not in grant.forced:
             self.phases[node] = "stopping" if phase == "stopping" else "draining"
         elif server.admin == "drain":
             self.phases[node] = "stopping" if node in grant.switchable else "idle"

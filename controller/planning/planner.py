@@ -23,6 +23,8 @@ HYSTERESIS = 1.05
 # In one interval at most this share of the serving nodes is parked, or else one. The costs were
 # learned at a lighter load, and must have time to follow.
 MAX_PARKED_SHARE = 0.1
+# A node that must go for a budget gets this long to end its requests and its workers' chunks.
+FORCE_AFTER_S = 10.0
 
 
 class _KindKey(NamedTuple):
@@ -44,6 +46,8 @@ class _Group:
     # Each review's time, with the number of nodes that it wanted of each kind.
     wanted: deque[tuple[float, dict[_KindKey, int]]] = field(default_factory=deque)
     pressures: dict[str, float] = field(default_factory=dict)
+    # Since this time, the nodes that are still running have drawn more at rest than a budget allows.
+    in_excess_since_s: float = math.inf
 
 
 class FleetPlanner:
@@ -132,7 +136,7 @@ class FleetPlanner:
         group.nodes = self._sort_into_kinds(group, allowances)
         request.demand.set_lead_time(self._lead_time_s(group, request))
         self._update(group, allowances, now_s)
-        return self._grant(group, request)
+        return self._grant(group, request, now_s)
 
     def _sort_into_kinds(
         self, group: _Group, allowances: Sequence[Allowance]
@@ -172,8 +176,13 @@ class FleetPlanner:
             if score.excess_w:
                 self._park(group.nodes[key], before - after, key, now_s)
         present = self._counts(group)
+        running = tuple(
+            sum(not self.is_off(node) for node in nodes) for nodes in group.nodes.values()
+        )
+        is_in_excess = any(key.budgets for key in group.nodes) and selection.score(running).excess_w
+        group.in_excess_since_s = min(group.in_excess_since_s, now_s) if is_in_excess else math.inf
         is_short = not selection.score(present).is_enough
-        for service in group.services:
+        for service in filter(self._requests.__contains__, group.services):
             group.pressures[service] = selection.pressure(service, present)
             has_spare = any(
                 service in key.services and key.budgets and self.spare.intersection(nodes)
@@ -336,7 +345,7 @@ class FleetPlanner:
         pays_after_s = self._boot_s(key, nodes, interval_s) / saved_share
         return max(PARK_AFTER_INTERVALS * interval_s, pays_after_s)
 
-    def _grant(self, group: _Group, request: CapacityRequest) -> ParkingGrant:
+    def _grant(self, group: _Group, request: CapacityRequest, now_s: float) -> ParkingGrant:
         service = request.service
         spare = [node for node in request.standings if node in self.spare]
         switchable = [node for node in spare if self.can_switch(node)]
@@ -356,4 +365,5 @@ class FleetPlanner:
             }
             pressure = group.pressures[service]
             shares = traffic_shares(request.demand, make_by_node, self.makes, pressure)
-        return ParkingGrant(spare, switchable, switchable, to_switch_off, shares)
+        forced = switchable if now_s - group.in_excess_since_s >= FORCE_AFTER_S else []
+        return ParkingGrant(spare, switchable, switchable, to_switch_off, shares, forced)

@@ -10,6 +10,8 @@ STEP_S = 0.25
 # Energy that was left unused may be spent later, up to this many seconds of the limit. That is 1%
 # of a 10 s mean.
 MAX_CREDIT_S = 0.1
+# A limit that falls by this share, to below the mean power of the last second, is a cut.
+CUT_SHARE = 0.02
 # An excess is paid back within about this time. No more than so many seconds of the limit are owed,
 # or a node that could not keep to one limit would be held back long after it was raised.
 PAYBACK_S = 1.0
@@ -61,7 +63,7 @@ class PowerLimiter:
         self._lowest_speed = lowest_speed
         self._first_speed_share = speed_share
         self._first_max_w = max_w
-        self._credit_j = 0.0
+        self._credit_j = self._mean_w = 0.0
         self._has_batch = False
         self._steps_without_reading = 0
         # The truth lies between a fixed voltage and one that rises with the frequency.
@@ -82,6 +84,9 @@ class PowerLimiter:
 
     def set_limit(self, max_w: float) -> None:
         """Keep to another limit from now on."""
+        # What was saved under a higher limit would only delay a cut.
+        if max_w < min(self._mean_w, (1 - CUT_SHARE) * self.max_w):
+            self._credit_j = min(self._credit_j, 0.0)
         self.max_w = max_w
 
     def step(self, state: NodeState) -> None:
@@ -96,6 +101,7 @@ class PowerLimiter:
         self._steps_without_reading = 0
         for exponent, fit in self._fits.items():
             fit.learn(load_of(state.busy_share, state.speed, exponent), state.power_w)
+        self._mean_w += min(state.span_s, 1.0) * (state.power_w - self._mean_w)
         spare_w = self.max_w - state.power_w
         credit_j = min(self._credit_j + spare_w * state.span_s, MAX_CREDIT_S * self.max_w)
         self._credit_j = max(credit_j, -MAX_DEBT_S * self.max_w)

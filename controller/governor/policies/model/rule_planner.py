@@ -144,7 +144,7 @@ class RulePlanner:
         slowdown = max(slowdown / node.slowness, self.min_slowdown)
         queue = self._queues.by_node.get(node.name) or NodeQueue()
         cores = queue.usable_cores(node)
-        floor_khz = self.floor_khz(slowdown, min_floor_khz)
+        floor_khz = self.floor_khz(slowdown, max(min_floor_khz, self._lowest_of(node)))
         # The queue takes up whatever part of the slowdown the frequency leaves.
         knee_tasks = self._tasks_for(slowdown / self._slowdown_at(floor_khz), cores)
         top_tasks = self._tasks_for(slowdown, cores)
@@ -220,8 +220,14 @@ class RulePlanner:
         by_queue = 1 + self._queue_weight * max(queued, 0.0)
         least = by_queue if queued > 0 else self.min_slowdown
         # Another service may have got a higher floor than this one has asked for.
-        floor_khz = max(self._min_floor_khz, (node.shared_floor_khz or 0) * scale)
+        floor_khz = max(
+            self._min_floor_khz, self._lowest_of(node), (node.shared_floor_khz or 0) * scale
+        )
         return min(max(asked, least), by_queue * self._slowdown_at(floor_khz))
+
+    def _lowest_of(self, node: NodeView) -> int:
+        """Return a node's lowest frequency, as it would be if its top were the service's."""
+        return node.lowest_khz * self._top_khz // self._top_of(node)
 
     def _top_of(self, node: NodeView) -> int:
         return min(node.top_khz or self._top_khz, self._top_khz)

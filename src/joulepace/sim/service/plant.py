@@ -103,7 +103,7 @@ class Plant:
         """
         self.now_s = 0.0
         workloads = [workload, *(other for other, _ in others)]
-        self._loads = [load, *(other for _, other in others)]
+        self.loads = [load, *(other for _, other in others)]
         pairs = zip(boards or [DEFAULT_BOARD] * len(slowness), slowness, strict=True)
         self.nodes = [
             SimNode(f"node-{number}", board, factor * board.slowness, (1,) * len(workloads))
@@ -159,7 +159,7 @@ class Plant:
         usages, self._usages = self._usages, [Usage() for _ in self.nodes]
         views = []
         switches = idle_core_s = 0.0
-        services = range(len(self._loads))
+        services = range(len(self.loads))
         in_flight = [0] * len(services)
         for index, (node, usage) in enumerate(zip(self.nodes, usages, strict=True)):
             view, switched = self._view(index, node, usage)
@@ -253,18 +253,18 @@ class Plant:
         while True:
             changes = [
                 (step * load.step_s, service)
-                for service, (step, load) in enumerate(zip(steps, self._loads, strict=True))
+                for service, (step, load) in enumerate(zip(steps, self.loads, strict=True))
                 if step < len(load.rates_rps)
             ]
             change_s, service = min(changes, default=(math.inf, 0))
             if change_s >= until_s:
                 return
             self._engine.run(max(self.now_s, change_s))
-            rate_rps = self._loads[service].rates_rps[steps[service]]
+            rate_rps = self.loads[service].rates_rps[steps[service]]
             if self._open_loop or service > 0:
                 self._engine.set_rate(rate_rps, service)
             else:
-                self._engine.set_users(self._loads[service].users_for(rate_rps))
+                self._engine.set_users(self.loads[service].users_for(rate_rps))
             steps[service] += 1
 
     def _use(self, index: int, node: SimNode, span_s: float) -> Usage:
