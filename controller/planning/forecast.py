@@ -4,6 +4,7 @@ import math
 import operator
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from joulepace.controller.planning.daily_pattern import DailyPattern
 
@@ -32,6 +33,19 @@ CAUTION_HALF_LIFE_INTERVALS = 30
 # A rate that is this many usual errors too high is a surge. A smaller excess is over before a node
 # could boot.
 SURGE_FACTOR = 3.5
+# A peak this many times the forecast is a surprise. So many surprises are excused, and this share
+# of the intervals. If there are more, the rest of them set a floor under all forecasts.
+SURPRISE_FACTOR = 1.15
+EXCUSED_SURPRISES = 2
+EXCUSED_SURPRISE_SHARE = 0.01
+
+
+class _Made(NamedTuple):
+    """This is a forecast as it stood at the end of an interval."""
+
+    expected_rps: float
+    peak_rps: float
+    averages_rps: Sequence[float]
 
 
 class LoadForecast:
@@ -40,7 +54,7 @@ class LoadForecast:
     It assumes nothing about how the rate varies: steady traffic gets a thin margin, and traffic in
     bursts one that covers them. The margin then follows the misses that really happen, as in
     adaptive conformal inference (Gibbs and Candès, 2021). A rate that leaves the margin is a surge,
-    and is carried on along its trend.
+    and is carried on along its trend. Surges that come too often to be excused are waited for.
     """
 
     def __init__(self, interval_s: float) -> None:
@@ -53,8 +67,10 @@ class LoadForecast:
         self._square_errors = [0.0] * len(LEVEL_INTERVALS)
         self._blend = [1 / len(LEVEL_INTERVALS)] * len(LEVEL_INTERVALS)
         self._interval_peak_rps = 0.0
-        # These are the expected rate and the averages at the end of each of the latest intervals.
-        self._history: deque[tuple[float, list[float]]] = deque(maxlen=100)
+        self._history: deque[_Made] = deque(maxlen=100)
+        # For each interval, this has its peak if that was a surprise, and otherwise 0.
+        self._surprises_rps: deque[float] = deque(maxlen=ERROR_MEMORY_INTERVALS)
+        self._floor_rps = 0.0
         self._errors: deque[float] = deque(maxlen=ERROR_MEMORY_INTERVALS)
         self._factor = FIRST_FACTOR
         self._usual_error = 0.0
@@ -64,6 +80,11 @@ class LoadForecast:
     def level_rps(self) -> float:
         """Return the rate without its noise."""
         return math.fsum(map(operator.mul, self._blend, self._averages_rps))
+
+    @property
+    def is_young(self) -> bool:
+        """Return whether it has seen too little to know how the rate varies."""
+        return self._seen_s < CAUTION_HALF_LIFE_INTERVALS * self._interval_s
 
     def observe(self, requests: float, span_s: float, unix_s: float) -> None:
         """Take the number of requests that came in the `span_s` up to `unix_s`."""
@@ -85,22 +106,29 @@ class LoadForecast:
         """Judge the forecast that was made `ahead_s` ago, and set the margin anew."""
         age = min(math.ceil(ahead_s / self._interval_s), self._history.maxlen or 1)
         if len(self._history) >= age:
-            expected_rps, averages_rps = self._history[-age]
-            self._errors.append(
-                (self._interval_peak_rps - expected_rps) / self._scale(expected_rps)
-            )
-            self._blend_by_errors(averages_rps)
+            self._judge(self._history[-age], self._interval_peak_rps)
         change = FACTOR_STEP * (float(lacked_nodes) - ALLOWED_MISS_SHARE)
         self._factor = min(max(self._factor * math.exp(change), MIN_FACTOR), MAX_FACTOR)
-        if self._errors:
-            errors = sorted(self._errors, reverse=True)
-            self._usual_error = max(errors[int(USUAL_ERROR_SHARE * len(errors))], 0.0)
         self._daily_rise_rps = self.pattern.rise_rps(unix_s, ahead_s + 2 * self._interval_s)
         self._interval_peak_rps = 0.0
-        self._history.append((self.level_rps + self._daily_rise_rps, self._averages_rps))
+        expected_rps = self.level_rps + self._daily_rise_rps
+        self._history.append(_Made(expected_rps, self._foreseen_rps(ahead_s), self._averages_rps))
 
     def peak_rps(self, ahead_s: float) -> float:
         """Return the rate to be ready for during the next `ahead_s`."""
+        return max(self._foreseen_rps(ahead_s), SURPRISE_FACTOR * self._floor_rps)
+
+    def _judge(self, made: _Made, peak_rps: float) -> None:
+        self._errors.append((peak_rps - made.expected_rps) / self._scale(made.expected_rps))
+        errors = sorted(self._errors, reverse=True)
+        self._usual_error = max(errors[int(USUAL_ERROR_SHARE * len(errors))], 0.0)
+        self._blend_by_errors(made.averages_rps)
+        self._surprises_rps.append(peak_rps if peak_rps > SURPRISE_FACTOR * made.peak_rps else 0.0)
+        surprises_rps = sorted(filter(None, self._surprises_rps), reverse=True)
+        excused = EXCUSED_SURPRISES + int(EXCUSED_SURPRISE_SHARE * len(self._surprises_rps))
+        self._floor_rps = surprises_rps[excused] if len(surprises_rps) > excused else 0.0
+
+    def _foreseen_rps(self, ahead_s: float) -> float:
         expected_rps = self.level_rps + self._daily_rise_rps
         half_lives = self._seen_s / self._interval_s / CAUTION_HALF_LIFE_INTERVALS
         caution_rps = FIRST_RISE_SHARE * math.pow(0.5, half_lives) * expected_rps

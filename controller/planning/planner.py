@@ -46,7 +46,7 @@ class _Group:
     # Each review's time, with the number of nodes that it wanted of each kind.
     wanted: deque[tuple[float, dict[_KindKey, int]]] = field(default_factory=deque)
     pressures: dict[str, float] = field(default_factory=dict)
-    # Since this time, the nodes that are still running have drawn more at rest than a budget allows.
+    # Since this time, the nodes that still run have drawn more at rest than a budget allows.
     in_excess_since_s: float = math.inf
 
 
@@ -227,6 +227,11 @@ class FleetPlanner:
                     break
                 self._park(nodes, 1, key, now_s)
                 allowed -= 1
+        # Early on, each step is watched for as long as the first.
+        requests = (self._requests[name][0] for name in group.services if name in self._requests)
+        after = self._counts(group)
+        if sum(after) < sum(present) and any(each.demand.forecast.is_young for each in requests):
+            group.wanted.append((now_s, dict(zip(group.nodes, after, strict=True))))
 
     def _selection(
         self, group: _Group, allowances: Sequence[Allowance], now_s: float, peak_factor: float
