@@ -164,7 +164,7 @@ class ServiceGovernor:
             # No number of nodes prevents failures, and a budget's misses are not the plan's.
             is_own_doing = self._has_parked and not self._budget and interval.verdict == "valid"
             unqueued = self.cycle.policy.unqueued()
-            self.demand.end_interval(missed if is_own_doing else None, unqueued, unix_s)
+            self.demand.end_interval(missed, is_own_doing, unqueued, unix_s)
         # A board that throttles at full speed may run cooler, and so faster, under its governor.
         is_restricted = bool(self._allowed_khz or self._has_parked or circumstances.is_throttled)
         self.supervisor.on_interval(interval, now_s, is_restricted, bool(self.given_up_for))

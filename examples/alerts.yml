@@ -59,3 +59,19 @@ groups:
           severity: warning
         annotations:
           summary: The controller has a problem, such as a full disk; the status page says which.
+
+      - alert: JoulepaceServiceProblem
+        expr: joulepace_service_problems > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.service }} has a problem, such as a node that does not wake; the status page says which."
+
+      - alert: JoulepaceBudgetProblem
+        expr: joulepace_budget_problems > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The budget {{ $labels.budget }} is exceeded, or lacks a reading or its file; the status page says which."

@@ -21,6 +21,7 @@ import pytest
 
 import joulepace
 from joulepace.agent.measurement import RailEnergy
+from joulepace.controller.budgets.settings import BudgetSettings
 from joulepace.controller.config import Config, ServiceConfig, load_config
 from joulepace.controller.governor.parking import ParkingSettings
 from joulepace.controller.governor.policies.parameters import LearningSettings
@@ -43,7 +44,18 @@ from support.processes import WORKERS
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 # The examples of these pages are parts of the source, and no programs.
 DEVELOPERS_PAGES = {"architecture.md", "contributing.md"}
-TABLES = {"service", "haproxy", "nginx", "prometheus", "parking", "learning", "trial", "timeouts"}
+TABLES = {
+    "service",
+    "budget",
+    "node",
+    "haproxy",
+    "nginx",
+    "prometheus",
+    "parking",
+    "learning",
+    "trial",
+    "timeouts",
+}
 DEFAULT_CONTROLLER = "tcp://127.0.0.1:5570"
 
 
@@ -106,6 +118,7 @@ def test_the_case_shown_is_the_built_in_one(tmp_path):
         ParkingSettings,
         LearningSettings,
         TrialSettings,
+        BudgetSettings,
         Timeouts,
     ],
 )

@@ -11,7 +11,7 @@ from joulepace.controller.planning.costs import RequestCosts
 from joulepace.controller.planning.forecast import LoadForecast
 from joulepace.controller.planning.queueing import max_utilisation
 
-# The times of unqueued requests are a median over so many intervals, since an overload skews them.
+# The times of unqueued requests are a median over so many good intervals. An overload skews them.
 UNQUEUED_INTERVALS = 45
 # The queueing formula is corrected by a factor, within these bounds.
 MIN_CORRECTION = 0.02
@@ -114,12 +114,15 @@ class ServiceDemand:
             capacity_rps = sum(self.capacity_rps(make, len(nodes)) for make in makes)
             self._peak_pressure = max(self._peak_pressure, self.forecast.present_rps / capacity_rps)
 
-    def end_interval(self, missed: bool | None, unqueued: Unqueued | None, unix_s: float) -> None:
-        """Learn from an interval. `missed` is None unless the plan had a part in its outcome."""
-        self.forecast.end_interval(self._ahead_s, unix_s, lacked_nodes=bool(missed))
-        self._correct(missed)
-        if unqueued:
+    def end_interval(
+        self, missed: bool, is_own_doing: bool, unqueued: Unqueued | None, unix_s: float
+    ) -> None:
+        """Learn from an interval. It `is_own_doing` if the plan had a part in its outcome."""
+        self.forecast.end_interval(self._ahead_s, unix_s, lacked_nodes=missed and is_own_doing)
+        self._correct(missed if is_own_doing else None)
+        if unqueued and not missed:
             self._recent_unqueued.append(unqueued)
+        if unqueued and self._recent_unqueued:
             unqueued = Unqueued(*map(median, zip(*self._recent_unqueued, strict=True)))
         self._unqueued = unqueued
         self._capacities_rps = {}

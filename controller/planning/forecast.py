@@ -34,10 +34,11 @@ CAUTION_HALF_LIFE_INTERVALS = 30
 # could boot.
 SURGE_FACTOR = 3.5
 # A peak this many times the forecast is a surprise. So many surprises are excused, and this share
-# of the intervals. If there are more, the rest of them set a floor under all forecasts.
-SURPRISE_FACTOR = 1.15
+# of the intervals. If there are more, the rest of them set a floor, with this much to spare.
+SURPRISE_FACTOR = 1.3
 EXCUSED_SURPRISES = 2
 EXCUSED_SURPRISE_SHARE = 0.01
+FLOOR_FACTOR = 1.15
 
 
 class _Made(NamedTuple):
@@ -116,7 +117,7 @@ class LoadForecast:
 
     def peak_rps(self, ahead_s: float) -> float:
         """Return the rate to be ready for during the next `ahead_s`."""
-        return max(self._foreseen_rps(ahead_s), SURPRISE_FACTOR * self._floor_rps)
+        return max(self._foreseen_rps(ahead_s), FLOOR_FACTOR * self._floor_rps)
 
     def _judge(self, made: _Made, peak_rps: float) -> None:
         self._errors.append((peak_rps - made.expected_rps) / self._scale(made.expected_rps))

@@ -19,7 +19,7 @@ ASSUMED_BOOT_INTERVALS = 3
 # A request that is this many intervals old is taken to ask for all the service's nodes.
 STALE_INTERVALS = 2
 # Parking a node takes this much more room than keeping it parked, so that it does not flap.
-HYSTERESIS = 1.05
+HYSTERESIS = 1.03
 # In one interval at most this share of the serving nodes is parked, or else one. The costs were
 # learned at a lighter load, and must have time to follow.
 MAX_PARKED_SHARE = 0.1

@@ -9,11 +9,9 @@ from joulepace.controller.governor.traffic import LatencyTarget
 MAX_UTILISATION = 0.88
 # A node that is too slow for the target even without a queue still counts for this much.
 MIN_UTILISATION = 0.02
-# The queue may make this share of the requests late that a percentile allows.
-LATE_SHARE = 0.5
 # A request that waits is seldom also among the slowest, so it may wait this many times as long as
 # one of those could.
-TAIL_SLACK_FACTOR = 1.4
+TAIL_SLACK_FACTOR = 1.5
 BISECTIONS = 8
 
 
@@ -38,7 +36,7 @@ def max_utilisation(
         if target.statistic == "mean":
             return waiting_share * wait_s <= slack_s
         late_share = waiting_share * math.exp(-slack_s / wait_s)
-        return late_share <= LATE_SHARE * (1 - target.percent / 100)
+        return late_share <= 1 - target.percent / 100
 
     if slack_s <= 0:
         return MIN_UTILISATION

@@ -26,6 +26,9 @@ def traffic_shares(
     capacities_rps = {
         make: count * demand.capacity_rps(make, len(make_by_node)) for make, count in counts.items()
     }
+    if pressure >= 1:
+        # If the target is out of reach anyway, no node must fall behind while another has room.
+        capacities_rps = {make: count / demand.work_share(make) for make, count in counts.items()}
     total_rps = sum(capacities_rps.values())
     shares = {make: MIN_TILT * rps / total_rps for make, rps in capacities_rps.items()}
     most_tilt = max(1 / max(pressure, 1 / MAX_TILT), 1.0)

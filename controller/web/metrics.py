@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from joulepace.controller.web.snapshot import ServiceDetail, Snapshot
 from joulepace.wire.job_messages import JobState
-from joulepace.wire.status import NodeStatus, ServiceStatus
+from joulepace.wire.status import BudgetStatus, NodeStatus, ServiceStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -23,7 +23,10 @@ HELP = {
     "energy_joules_total": "A node's energy, over all restarts of it and of the controller.",
     "energy_gap_seconds_total": "Time without a power reading, since the agent started.",
     "power_watts": "A node's power.",
-    "node_info": "A node's board and service.",
+    "node_info": "A node's board, and the first of its services.",
+    "node_service": "1 for each service that the node belongs to.",
+    "node_user_power_watts": "The part of a node's power that is a service's, or that of loops.",
+    "node_power_limit_watts": "The share of a budget that the node keeps to.",
     "node_online": "Whether the agent is connected.",
     "node_leased": "Whether the node runs at a frequency that the controller has set.",
     "node_throttled": "Whether the node stays below the frequency that was asked for.",
@@ -46,8 +49,13 @@ HELP = {
     "service_intervals_total": "Intervals that had a latency, by whether it met the target.",
     "service_requests_total": "Requests in completed intervals.",
     "service_failed_requests_total": "Requests in completed intervals that failed.",
+    "budget_limit_watts": "The limit that is in force.",
+    "budget_power_watts": "The sum of the readings of the budget's nodes.",
+    "budget_problems": "The budget's standing problems.",
+    "budget_shed": "1 for the last thing that the budget is shedding.",
 }
 _MODES = ("governing", "watching", "handed-back", "released", "waiting")
+_SHED = ("nothing", "batch", "frequency", "nodes")
 _VERSION = metadata.version("joulepace")
 
 
@@ -88,6 +96,8 @@ def render(snapshot: Snapshot) -> bytes:
         _add_node(samples, node, node.name in parked)
     for service in status.services:
         _add_service(samples, service, snapshot.details[service.name])
+    for budget in status.budgets:
+        _add_budget(samples, budget)
     return generate_latest(samples)
 
 
@@ -98,8 +108,16 @@ def _add_node(samples: _Samples, node: NodeStatus, is_parked: bool) -> None:
     add("node_info", 1, board=node.board or "", service=node.service or "")
     add("node_online", node.online)
     add("node_parked", is_parked)
+    for service in node.services:
+        add("node_service", 1, service=service)
+    # A meter also reads a node that is switched off.
+    if node.basis:
+        add("power_watts", node.power_w, basis=node.basis)
+    for user, power_w in node.power_by_user_w.items():
+        add("node_user_power_watts", power_w, user=user)
     if not node.online:
         return
+    add("node_power_limit_watts", node.limit_w)
     add("node_leased", node.leased)
     add("node_throttled", node.throttled)
     add("node_problems", len(node.problems))
@@ -107,7 +125,6 @@ def _add_node(samples: _Samples, node: NodeStatus, is_parked: bool) -> None:
     add("node_workers", node.workers)
     add("node_lent_workers", node.workers_lent)
     if node.basis:
-        add("power_watts", node.power_w, basis=node.basis)
         add("energy_gap_seconds_total", node.gap_s)
     # Two series with the same labels would spoil the scrape.
     uses = Counter(node.clusters)
@@ -142,6 +159,14 @@ def _add_service(samples: _Samples, service: ServiceStatus, detail: ServiceDetai
         add("latency_seconds", None if service.latency_ms is None else service.latency_ms / 1000)
         load_metric = "connections" if detail.signal == "connections" else "requests_per_second"
         add(load_metric, service.load)
+
+
+def _add_budget(samples: _Samples, budget: BudgetStatus) -> None:
+    samples.add("budget_limit_watts", budget.max_w, budget=budget.name)
+    samples.add("budget_power_watts", budget.power_w, budget=budget.name)
+    samples.add("budget_problems", len(budget.problems), budget=budget.name)
+    for what in _SHED:
+        samples.add("budget_shed", budget.shed == what, budget=budget.name, what=what)
 
 
 def _hertz(freq_khz: int | None) -> int | None:

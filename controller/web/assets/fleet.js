@@ -42,7 +42,7 @@ export function fleetSummary(nodes) {
 /** Return the table, or false if it has no rows, and a note on what is not in it. */
 export function nodeTable(nodes, filter) {
   const word = filter.trim().toLowerCase();
-  const found = nodes.filter((node) => `${node.name} ${node.service ?? ""} ${node.state}`.toLowerCase().includes(word));
+  const found = nodes.filter((node) => `${node.name} ${node.services.join(" ")} ${node.state}`.toLowerCase().includes(word));
   if (!found.length) return [false, nodes.length ? "No node matches." : "No agent has joined yet."];
   const headings = ["Node", "State", "Temp.", "MHz", "Busy", "Power", "Energy", "Basis", "Workers", "Service", "Board"];
   const note = found.length > MAX_ROWS ? `These are the first ${MAX_ROWS} of ${found.length}, with those in trouble first.` : "";
@@ -55,7 +55,7 @@ function nodeRow(node) {
   const gap = node.gap_s >= 1 && html("span", { class: "warn" }, ` (${Math.round(node.gap_s)} s missing)`);
   const cells = [
     node.name,
-    badge(node.state, node.tone),
+    html("span", { title: node.reason }, badge(node.state, node.tone)),
     figure(node.temperature_c && Math.round(node.temperature_c), "°C"),
     html("span", { title: node.clusters.join(" / ") }, perCluster(node.freqs_khz, mhz), asked),
     perCluster(node.utilisation, percent),
@@ -63,7 +63,7 @@ function nodeRow(node) {
     [joules(node.energy_j), gap],
     node.basis ?? "–",
     node.workers ? `${node.workers_lent} of ${node.workers} lent` : "–",
-    node.service ?? "–",
+    node.services.join(", ") || "–",
     node.board ?? "–",
   ];
   return { cells, remarks: node.problems };
@@ -82,6 +82,20 @@ export function workerSummary(nodes) {
   if (!offering.length) return "No agent offers workers.";
   const workers = count(sum(offering, "workers"), "worker");
   return `Lent to programs: ${sum(offering, "workers_lent")} of ${workers}, on ${count(offering.length, "node")}.`;
+}
+
+export function budgetTable(budgets) {
+  const row = (budget) => ({
+    cells: [
+      budget.name,
+      `${figure(budget.power_w, "W")} of ${figure(budget.max_w, "W")}`,
+      badge(budget.shed, budget.given_up.length ? "bad" : budget.shed === "nothing" ? "good" : "warn"),
+      budget.given_up.join(", ") || "–",
+      budget.nodes.length,
+    ],
+    remarks: budget.problems,
+  });
+  return table(["Budget", "Power", "Shedding", "Targets given up", "Nodes"], budgets.map(row));
 }
 
 export function runTable(runs) {

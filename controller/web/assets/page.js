@@ -1,7 +1,7 @@
 // Polls the controller, and says so when it has gone.
 
 import { problemList, show } from "./dom.js";
-import { fleetSummary, judgeNodes, nodeTable, runTable, workerSummary } from "./fleet.js";
+import { budgetTable, fleetSummary, judgeNodes, nodeTable, runTable, workerSummary } from "./fleet.js";
 import { clock, day } from "./format.js";
 import { ServiceCard } from "./service.js";
 
@@ -74,7 +74,7 @@ function showNow() {
   const dropped = Object.entries(now.dropped_messages).map(([why, number]) => `${number} ${why}`);
   show(byId("problems"), problemList([...now.problems, ...(dropped.length ? [`dropped messages: ${dropped.join(", ")}`] : [])]));
   const names = now.services.map((service) => service.name);
-  // After a restart the controller may have other services.
+  // After a restart or a reload, the controller may have other services.
   if (names.join(" ") !== [...cards.keys()].join(" ")) {
     cards.clear();
     for (const name of names) cards.set(name, new ServiceCard(name));
@@ -100,6 +100,8 @@ function showFleet() {
   const [table, note] = nodeTable(nodes, byId("filter").value);
   byId("filter").hidden = nodes.length < FILTER_FROM_NODES && !byId("filter").value;
   show(byId("summary"), fleetSummary(nodes));
+  byId("budgets-section").hidden = !now.budgets.length;
+  show(byId("budgets"), budgetTable(now.budgets));
   show(byId("nodes"), table);
   show(byId("nodes-note"), note);
   show(byId("workers"), workerSummary(nodes));

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Annotated, Any
 
 import click
@@ -19,6 +19,7 @@ from joulepace.pool.pool import Pool
 from joulepace.reports.formats import heading
 from joulepace.reports.units import counted, served
 from joulepace.sim.series import Series
+from joulepace.sim.service.boards import DEFAULT_BOARD, SimBoard, parse_fleet
 from joulepace.sim.service.scenario import DEFAULT_BASELINE, INTERVAL_S, Event, Parking, Scenario
 from joulepace.sim.service.simulation import (
     SIMULATED_POLICIES,
@@ -77,6 +78,11 @@ def _count(low: int, high: int) -> options.Checked:
 )
 @click.option("--statistic", type=options.Checked(Statistic), default="mean", help="Or p50 to p99.")
 @click.option("--nodes", type=_count(1, 256), default=4)
+@click.option(
+    "--fleet",
+    metavar="BOARD=COUNT,...",
+    help="In place of --nodes, boards of several makes, such as odroid-xu4=4,raspberry-pi-5=2.",
+)
 @click.option("--users", type=_count(1, 1_000_000), help="Spread the peak over this many users.")
 @click.option(
     "--event", type=options.Checked(Event), help="Halfway: deploy, node-loss or target-cut."
@@ -103,6 +109,7 @@ def command(
     target_ms: float | None,
     statistic: Statistic,
     nodes: int,
+    fleet: str | None,
     users: int | None,
     event: Event | None,
     parking: Parking | None,
@@ -112,6 +119,8 @@ def command(
     """Compare policies on a simulated cluster, request by request."""
     if users and arrivals == "open":
         raise InputError("--users goes with closed arrivals")
+    boards = (DEFAULT_BOARD,) * nodes if fleet is None else _read_fleet(fleet, nodes)
+    nodes = len(boards)
     if event == "node-loss" and nodes < 2:
         raise InputError("--event node-loss needs at least two nodes")
     if parking and set(policies).isdisjoint(parking_policies()):
@@ -143,6 +152,7 @@ def command(
         parking=parking,
         guard=guard,
         baseline=baseline,
+        boards=boards,
     )
     with_baseline = list(dict.fromkeys([*policies, baseline]))
     results = _run(scenario, with_baseline, range(first_seed, first_seed + seeds))
@@ -154,6 +164,10 @@ def command(
             "intervals": scenario.intervals,
             "seeds": seeds,
             "nodes": nodes,
+            "fleet": [
+                {"board": board.label, "count": count, "assumed": board.assumed}
+                for board, count in Counter(boards).items()
+            ],
             "event": event,
             "parking": parking,
             **vars(scenario.target),
@@ -165,6 +179,16 @@ def command(
         )
     else:
         _show(scenario, seeds, results)
+
+
+def _read_fleet(text: str, nodes: int) -> tuple[SimBoard, ...]:
+    try:
+        boards = parse_fleet(text)
+    except InputError as error:
+        raise InputError(f"--fleet: {error}") from None
+    if not options.is_default("nodes") and nodes != len(boards):
+        raise InputError(f"--fleet has {len(boards)} nodes, and --nodes {nodes}; leave --nodes out")
+    return boards
 
 
 def _run(scenario: Scenario, policies: list[str], seeds: range) -> list[dict[str, Any]]:
@@ -205,6 +229,9 @@ def _show(scenario: Scenario, seeds: int, results: list[dict[str, Any]]) -> None
     )
     say(f"Means of {seeds} seeds, with 95% intervals." if seeds > 1 else "One seed.")
     say("Energy is modelled, for whole boards. Rails are their processors and memory.")
+    if scenario.parking or set(scenario.boards) != {DEFAULT_BOARD}:
+        for board, count in Counter(scenario.boards).items():
+            say(f"{count} x {board.label}, with assumed {', '.join(board.assumed)}.")
     say(f"The baseline is `{scenario.baseline}`. QSR is the share of intervals in time.\n")
     table(
         ["Policy", "Energy", f"Saving over {scenario.baseline}", "Rails", "QSR", "Requests served"],

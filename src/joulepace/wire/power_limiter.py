@@ -110,7 +110,8 @@ class PowerLimiter:
         if error_w < 0:
             self._shed(-DOWN_GAIN * error_w / range_w, state.speed)
         else:
-            self._give_back(UP_GAIN * error_w / range_w)
+            # Credit excuses a burst, but is no reason to speed up beyond the limit.
+            self._give_back(UP_GAIN * max(min(error_w, spare_w), 0.0) / range_w)
 
     def report(self) -> LimitReport:
         """Describe its state to the controller."""

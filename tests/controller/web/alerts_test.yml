@@ -24,6 +24,10 @@ tests:
       - {series: 'joulepace_energy_gap_seconds_total{node="mended"}', values: 500x30}
       - {series: 'joulepace_problems{instance="full"}', values: 1x30}
       - {series: 'joulepace_problems{instance="fine"}', values: 0x30}
+      - {series: 'joulepace_service_problems{service="stuck"}', values: 1x30}
+      - {series: 'joulepace_service_problems{service="fine"}', values: 0x15 1 0x14}
+      - {series: 'joulepace_budget_problems{budget="blind"}', values: 1x30}
+      - {series: 'joulepace_budget_problems{budget="fine"}', values: 0x30}
     promql_expr_test:
       - expr: count without (alertstate, severity, job) (ALERTS{alertstate="firing"})
         eval_time: 20m
@@ -35,3 +39,5 @@ tests:
           - {value: 1, labels: '{alertname="JoulepaceNodeThrottled", node="hot"}'}
           - {value: 1, labels: '{alertname="JoulepaceEnergyMissing", node="blind"}'}
           - {value: 1, labels: '{alertname="JoulepaceControllerProblem", instance="full"}'}
+          - {value: 1, labels: '{alertname="JoulepaceServiceProblem", service="stuck"}'}
+          - {value: 1, labels: '{alertname="JoulepaceBudgetProblem", budget="blind"}'}
