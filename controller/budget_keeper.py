@@ -70,7 +70,8 @@ class BudgetKeeper:
         for budget in self.budgets.values():
             for use in filter(None, map(budget.uses.get, nodes)):
                 is_slowed = use.limit and use.limit.speed_share < 1
-                if is_slowed or (is_short and use.presence != "online"):
+                waits = use.presence == "waking" and not use.is_woken
+                if is_slowed or waits or (is_short and use.presence != "online"):
                     return budget.settings.name
         return None
 
@@ -95,7 +96,10 @@ class BudgetKeeper:
         report, hello = node.report, node.hello
         if node.route is None or hello is None:
             rest_w = self._planner.makes[self._planner.records.make(node.name)].rest_w
-            return NodeUse(self._absence(node, now_s), node.meter_w, rest_w=rest_w)
+            is_woken = self._planner.is_booting(node.name)
+            return NodeUse(
+                self._absence(node, now_s), node.meter_w, rest_w=rest_w, is_woken=is_woken
+            )
         if report is None:
             return NodeUse("online", node.meter_w, hello.keeps_limits)
         batch_share = None

@@ -44,6 +44,8 @@ class NodeUse(NamedTuple):
     batch_share: float | None = None
     # Its make draws this much at rest.
     rest_w: float = 0.0
+    # This says whether a node that is waking has been sent its wake-up.
+    is_woken: bool = False
 
 
 @dataclass
@@ -117,6 +119,7 @@ class Budget:
         self.uses = uses
         claims = {node: self._claim(node, use) for node, use in uses.items()}
         self._usage = {node: usage for node, usage in self._usage.items() if node in uses}
+        waking = self._admit_waking(claims)
         wanted_w = divide(self.max_w, claims)
         held_w = {
             node: self._held_w(node, wanted_w[node]) if claim.is_limited else claim.fixed_w
@@ -124,7 +127,6 @@ class Budget:
         }
         free_w = self.max_w - sum(held_w.values())
         has_room = free_w >= -MIN_GROWTH * self.max_w
-        waking = {node for node, use in uses.items() if use.presence == "waking"}
         self._funded = waking if has_room else waking & self._funded
         asked_w = sum(max(wanted_w[node] - held_w[node], 0.0) for node in uses)
         granted = min(max(free_w, 0.0) / asked_w, 1.0) if asked_w else 0.0
@@ -141,6 +143,23 @@ class Budget:
         self.shares_w = shares_w
         needs_w = {node: claim.service_w for node, claim in claims.items()}
         self.allowance = Allowance(self.settings.name, self.max_w, needs_w)
+
+    def _admit_waking(self, claims: dict[str, Claim]) -> set[str]:
+        """Return the nodes for whose boot room can be made, and take the others' claims back.
+
+        Reserving watts for a boot that can never be afforded would only starve the running nodes.
+        """
+        waiting = [node for node, use in self.uses.items() if use.presence == "waking"]
+        admitted = {node for node in waiting if node in self._funded or self.uses[node].is_woken}
+        wanted = {node: claims[node] for node in waiting if node not in admitted}
+        claims.update({node: Claim.fixed(self.uses[node].power_w or 0.0) for node in wanted})
+        room_w = self.max_w - sum(max(each.fixed_w, each.floor_w) for each in claims.values())
+        for node, claim in wanted.items():
+            if claim.fixed_w - claims[node].fixed_w <= room_w:
+                room_w -= claim.fixed_w - claims[node].fixed_w
+                claims[node] = claim
+                admitted.add(node)
+        return admitted
 
     def _held_w(self, node: str, wanted_w: float) -> float:
         """Return what a node may use before any raise: until it confirms a cut, its old share."""

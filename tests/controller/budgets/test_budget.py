@@ -91,3 +91,8 @@ def test_a_node_is_woken_only_once_the_others_have_made_room(budget):
     budget.on_time({**{node: online(5, budget.shares_w[node]) for node in "ab"}, "c": waking})
     assert budget.may_wake("c")
     assert sum(budget.shares_w.values()) == pytest.approx(13.5)
+
+
+def test_no_watts_are_held_for_a_boot_that_cannot_be_afforded(budget):
+    budget.on_time({"a": online(5, 10), "b": online(5, 10), "c": NodeUse("waking", rest_w=9)})
+    assert (budget.shares_w, budget.may_wake("c")) == ({"a": 10, "b": 10}, False)

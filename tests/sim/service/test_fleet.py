@@ -108,7 +108,7 @@ def test_a_budget_sheds_the_loop_then_frequency_then_nodes_and_says_what_it_give
 
     assert under(35.3) == ("batch", 0, None)
     assert under(33) == ("frequency", 0, "site")
-    assert under(24)[1:] == (1, "site")
+    assert under(27)[1:] == (1, "site")
 
 
 @pytest.mark.slow
