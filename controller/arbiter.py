@@ -137,7 +137,7 @@ class Arbiter:
         unfunded = [
             node
             for node in off
-            if node in request.standings
+            if node in nodes
             and not (
                 nodes[node].route or self.planner.is_booting(node) or self.keeper.may_wake(node)
             )

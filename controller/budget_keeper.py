@@ -1,5 +1,6 @@
 """Runs all budgets over the fleet, and gives each node the lowest of its shares. It does no I/O."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 
 from joulepace.common.node_patterns import NodeMatcher
@@ -59,8 +60,14 @@ class BudgetKeeper:
         """Return whether waking a node could break a budget once the controller has gone."""
         records, makes = self._planner.records, self._planner.makes
         for budget in self.budgets_of(node):
-            powers = (makes[records.make(name)] for name in budget.uses)
-            if not budget.uses or sum(each.rest_w + each.rise_w for each in powers) > budget.max_w:
+            powers = {name: makes[records.make(name)] for name in budget.uses}
+            full_w = sum(
+                power.rest_w + power.rise_w
+                if power.is_known
+                else budget.shares_w.get(name, math.inf)
+                for name, power in powers.items()
+            )
+            if not budget.uses or full_w > budget.max_w:
                 return True
         return False
 
@@ -101,7 +108,8 @@ class BudgetKeeper:
                 self._absence(node, now_s), node.meter_w, rest_w=rest_w, is_woken=is_woken
             )
         if report is None:
-            return NodeUse("online", node.meter_w, hello.keeps_limits)
+            # Its first report is on its way, and until then it needs no new share.
+            return NodeUse("lost", node.meter_w)
         batch_share = None
         if report.workers_alive:
             batch_share = report.batch_cores / (report.batch_cores + node.busy_cores or 1.0)

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from joulepace.controller.budgets.division import Claim, divide
+from joulepace.controller.budgets.division import MIN_WEIGHT_W, Claim, divide
 from joulepace.controller.budgets.settings import BudgetSettings
-from joulepace.controller.planning.requests import Allowance
+from joulepace.controller.planning.requests import BOOT_FACTOR, Allowance
 from joulepace.wire.power_limit import LimitReport, Shed
 
 # A node that is "lost" is offline and may be running. One that is "waking" is about to boot, or
@@ -24,8 +24,9 @@ GROWTH_SHARES = (0.5, 0.05)
 MARGIN_SHARES = (0.1, 0.01)
 # A floor is the lowest reading, and rises by this share in each period, in case that was wrong.
 FLOOR_RECOVERY = 0.0005
-# A board that boots is allowed this many times its power at rest.
-BOOT_FACTOR = 1.3
+# A node that is lost keeps its share, so none is given much more than it could use: this many times
+# its highest reading, or else its part of the budget if all nodes were on.
+PEAK_FACTOR = 1.5
 # A share that would grow by less than this is left as it is, which spares orders.
 MIN_GROWTH = 0.002
 
@@ -52,8 +53,10 @@ class NodeUse(NamedTuple):
 class _Usage:
     use_w: float
     floor_w: float
+    peak_w: float = 0.0
 
     def observe(self, power_w: float) -> None:
+        self.peak_w = max(self.peak_w, power_w)
         self.use_w = max(power_w, self.use_w + FALL_SHARE * (power_w - self.use_w))
         self.floor_w = min(self.floor_w * (1 + FLOOR_RECOVERY) or power_w, power_w)
 
@@ -117,7 +120,15 @@ class Budget:
     def on_time(self, uses: Mapping[str, NodeUse]) -> None:
         """Set the shares anew, from the present state of all its nodes."""
         self.uses = uses
-        claims = {node: self._claim(node, use) for node, use in uses.items()}
+        for node, use in uses.items():
+            if use.presence == "online" and use.power_w is not None:
+                self._usage.setdefault(node, _Usage(use.power_w, use.power_w)).observe(use.power_w)
+        floors_w = (
+            self._usage[node].floor_w if node in self._usage else use.rest_w
+            for node, use in uses.items()
+        )
+        watts_per_floor = self.max_w / max(sum(floors_w), MIN_WEIGHT_W)
+        claims = {node: self._claim(node, use, watts_per_floor) for node, use in uses.items()}
         self._usage = {node: usage for node, usage in self._usage.items() if node in uses}
         waking = self._admit_waking(claims)
         wanted_w = divide(self.max_w, claims)
@@ -166,7 +177,7 @@ class Budget:
         limit = self.uses[node].limit
         return max(min(wanted_w, self.shares_w.get(node, wanted_w)), limit.max_w if limit else 0.0)
 
-    def _claim(self, node: str, use: NodeUse) -> Claim:
+    def _claim(self, node: str, use: NodeUse, watts_per_floor: float) -> Claim:
         usage = self._usage.get(node)
         if use.presence == "off":
             return Claim.fixed(use.power_w or 0.0)
@@ -176,17 +187,15 @@ class Budget:
             # A plug still shows what a node draws when its agent is gone.
             reserved_w = self.shares_w.get(node, usage.use_w if usage else 0.0)
             return Claim.fixed(reserved_w if use.power_w is None else use.power_w)
-        if use.power_w is not None:
-            usage = self._usage.setdefault(node, _Usage(use.power_w, use.power_w))
-            usage.observe(use.power_w)
         if not use.can_limit:
             return Claim.fixed(usage.use_w if usage else 0.0)
         if usage is None or use.power_w is None:
             # Without a reading it holds a ceiling that suits its share, so that must not move.
             kept_w = self.shares_w.get(node, use.limit.max_w if use.limit else 0.0)
             floor_w = min(usage.floor_w, kept_w) if usage else kept_w
-            return Claim(floor_w, floor_w, kept_w, kept_w)
-        return _claim_by_use(usage, use)
+            return Claim(floor_w, floor_w, kept_w, kept_w, kept_w)
+        most_w = max(PEAK_FACTOR * usage.peak_w, watts_per_floor * max(usage.floor_w, MIN_WEIGHT_W))
+        return _claim_by_use(usage, use)._replace(most_w=most_w)
 
 
 def _claim_by_use(usage: _Usage, use: NodeUse) -> Claim:

@@ -18,13 +18,15 @@ class Claim(NamedTuple):
     # It needs this much for all but batch work, and this much for that too.
     service_w: float
     batch_w: float
-    # It can be held to a share, and so can be given what nobody has claimed.
+    # Of what nobody has claimed, it is given up to this.
+    most_w: float = math.inf
+    # It can be held to a share.
     is_limited: bool = True
 
     @classmethod
     def fixed(cls, watts: float) -> "Claim":
         """Return the claim of a node that takes no orders."""
-        return cls(watts, watts, watts, watts, is_limited=False)
+        return cls(watts, watts, watts, watts, watts, is_limited=False)
 
 
 def divide(max_w: float, claims: Mapping[str, Claim]) -> dict[str, float]:
@@ -39,7 +41,7 @@ def divide(max_w: float, claims: Mapping[str, Claim]) -> dict[str, float]:
         {node: claim.floor_w for node, claim in claims.items()},
         {node: claim.service_w for node, claim in claims.items()},
         {node: claim.batch_w for node, claim in claims.items()},
-        {node: math.inf for node, claim in claims.items() if claim.is_limited},
+        {node: claim.most_w for node, claim in claims.items()},
     ]
     left_w = max_w - sum(shares_w.values())
     for wanted_w in steps:

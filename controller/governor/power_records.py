@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from statistics import median_high
+from statistics import median_low
 from typing import Annotated, Any
 
 from joulepace.common.schema import Name, NonNegative, Text, between, parse
@@ -11,6 +11,8 @@ from joulepace.common.schema import Name, NonNegative, Text, between, parse
 DAY_S = 86_400
 # A node's boot time is the median of so many boots, so that one that hung is soon outvoted.
 BOOTS_KEPT = 3
+# Servers may take ten minutes. A board that takes longer than this has needed help.
+MAX_BOOT_S = 900.0
 # This is the weight of one reading in the power of a node that is off.
 OFF_SMOOTHING = 0.1
 
@@ -56,7 +58,7 @@ class PowerRecords:
     def boot_s(self, node: str) -> float | None:
         """Return the time from a wake-up until the node serves, if that has been measured."""
         boots_s = self._of(node).boots_s
-        return median_high(boots_s) if boots_s else None
+        return median_low(boots_s) if boots_s else None
 
     def off_w(self, node: str) -> float | None:
         """Return what a meter has shown while the node was off, if it has one."""
@@ -117,7 +119,7 @@ class PowerRecords:
     def on_booted(self, node: str, now_s: float) -> None:
         """Note that a node that was woken is serving."""
         record = self._records[node]
-        if record.woken_s is not None:
+        if record.woken_s is not None and now_s - record.woken_s <= MAX_BOOT_S:
             record.boots_s.append(now_s - record.woken_s)
         record.woken_s = None
 

@@ -61,7 +61,8 @@ class WeightSetter:
         changes = {
             node: weight for node, weight in wanted.items() if weight != servers[node].weight
         }
-        for node, weight in changes.items():
+        # A weight that suits us already is noted too, so that a change by hand is seen.
+        for node, weight in wanted.items():
             seen = servers[node].weight
             original = self.overrides[node].original if node in self.overrides else seen
             self.overrides[node] = Override(original, weight, seen)
@@ -70,6 +71,11 @@ class WeightSetter:
     def undo(self, servers: Mapping[str, ServerState]) -> dict[str, int]:
         """Return the operator's weights for the servers that still have ours."""
         self._notice_changes(servers)
+        self.overrides = {
+            node: kept
+            for node, kept in self.overrides.items()
+            if {kept.ours, kept.previous} != {kept.original}
+        }
         return {node: kept.original for node, kept in self.overrides.items() if node in servers}
 
     def _notice_changes(self, servers: Mapping[str, ServerState]) -> None:
@@ -78,10 +84,10 @@ class WeightSetter:
             server = servers.get(node)
             if server is None:
                 continue
-            if server.weight == override.original:
-                del self.overrides[node]
-            elif server.weight == override.ours:
+            if server.weight == override.ours:
                 self.overrides[node] = override._replace(previous=override.ours)
+            elif server.weight == override.original:
+                del self.overrides[node]
             elif server.weight != override.previous:
                 del self.overrides[node]
                 # A reload brings the configured weight, and 0 only takes the server out.

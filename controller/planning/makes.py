@@ -51,6 +51,11 @@ class MakePower:
     fit: PowerFit = field(default_factory=lambda: PowerFit(MEMORY_SAMPLES))
 
     @property
+    def is_known(self) -> bool:
+        """Return whether its watts come from readings."""
+        return (self.rest_w, self.rise_w) != (ASSUMED_REST_W, ASSUMED_RISE_W)
+
+    @property
     def idled_w(self) -> float:
         """Return the reading of a node that is parked but not switched off."""
         return self.measured_idled_w or ASSUMED_IDLED_SHARE * self.rest_w
@@ -90,14 +95,13 @@ class Makes:
         """Learn from one sample of a service's nodes."""
         readings = defaultdict(list)
         for node in nodes:
-            # Under its own governor, a node's mean power is not that of the frequency last seen.
-            if not (node.leased and node.power_w and node.utilisation is not None):
+            if not node.power_w or node.utilisation is None:
                 continue
             if node.serving:
                 busy_share = min(node.utilisation + node.niced_cores / max(node.cores, 1), 1.0)
                 load = load_of(busy_share, node.speed)
                 readings[node.make].append((node.power_w, load, node.unmetered_w))
-            elif node.freq_khz == node.lowest_khz:
+            elif node.leased and node.freq_khz == node.lowest_khz:
                 self[node.make].learn_idled(node.power_w)
         for make, found in readings.items():
             # The median node stands for them all, so that one wrong sensor changes nothing.

@@ -71,6 +71,8 @@ class FleetPlanner:
         self._groups: dict[str, _Group] = {}
         # Each of these services would have more nodes, if it were not for a budget.
         self._held_back: set[str] = set()
+        # A reload has taken these nodes from each service while they were off. They must be woken.
+        self._dropped_off: dict[str, set[str]] = {}
 
     def set_services(self, nodes_by_service: Mapping[str, Sequence[str]]) -> None:
         """Take the services and their nodes, at the start and whenever those change."""
@@ -115,8 +117,10 @@ class FleetPlanner:
 
     def is_off(self, node: str) -> bool:
         """Return whether every service on a node has let it be switched off."""
-        services = self._services_by_node.get(node, ())
-        return bool(services) and all(self._phase(name, node) == "off" for name in services)
+        services = self._services_by_node.get(node)
+        if not services:
+            return any(node in nodes for nodes in self._dropped_off.values())
+        return all(self._phase(name, node) == "off" for name in services)
 
     def is_booting(self, node: str) -> bool:
         """Return whether a node has been woken, and does not serve yet."""
@@ -128,6 +132,10 @@ class FleetPlanner:
     ) -> ParkingGrant:
         """Take a service's request, update the plan of its group, and return the service's part."""
         group = self._groups.get(request.service)
+        off = (node for node, phase in request.phases.items() if phase == "off")
+        self._dropped_off.pop(request.service, None)
+        if dropped := {node for node in off if node not in request.standings}:
+            self._dropped_off[request.service] = dropped
         if group is None:
             return ParkingGrant()
         self._requests[request.service] = request, now_s
@@ -169,6 +177,10 @@ class FleetPlanner:
         present = self._counts(group)
         selection = self._selection(group, allowances, now_s, 1.0)
         score = selection.score(present)
+        if score.excess_w:
+            # This lifts the limit on cycles.
+            self._held_back.update(group.services)
+            selection = self._selection(group, allowances, now_s, 1.0)
         best = present if score.is_enough else selection.best(present)
         for key, before, after in zip(group.nodes, present, best, strict=True):
             self._recall(group.nodes[key], after - before)
@@ -188,7 +200,7 @@ class FleetPlanner:
                 service in key.services and key.budgets and self.spare.intersection(nodes)
                 for key, nodes in group.nodes.items()
             )
-            is_held = is_short and has_spare
+            is_held = is_short and (has_spare or bool(score.excess_w))
             (self._held_back.add if is_held else self._held_back.discard)(service)
         if now_s >= group.next_review_s:
             self._review(group, self._selection(group, allowances, now_s, HYSTERESIS), now_s)
@@ -263,8 +275,17 @@ class FleetPlanner:
         parked_w, reading_w = self._parked_w(key, nodes)
         free = [node for node in nodes if node in self.spare or self._may_park(node, key, now_s)]
         least = len(nodes) - len(free)
+        powered = sum(not self.is_off(node) for node in nodes)
         return Kind(
-            key.make, power, key.services, key.budgets, least, len(nodes), parked_w, reading_w
+            key.make,
+            power,
+            key.services,
+            key.budgets,
+            least,
+            len(nodes),
+            powered,
+            parked_w,
+            reading_w,
         )
 
     def _parked_w(self, key: _KindKey, nodes: Sequence[str]) -> tuple[float, float]:
@@ -298,7 +319,7 @@ class FleetPlanner:
         return self.records.cycles(node, now_s) < limit
 
     def _park(self, nodes: Sequence[str], count: int, key: _KindKey, now_s: float) -> None:
-        """Make nodes spare, first those that were switched least and have been on the longest."""
+        """Make nodes spare: any that are still off, then those switched least and on longest."""
         if count <= 0:
             return
         serving = [
@@ -310,7 +331,8 @@ class FleetPlanner:
         ]
         records = self.records
         serving.sort(key=lambda node: (records.cycles(node, now_s), records.changed_s(node)))
-        self.spare.update(serving[:count])
+        still_off = [node for node in nodes if node not in self.spare and self.is_off(node)]
+        self.spare.update((still_off + serving)[:count])
 
     def _recall(self, nodes: Sequence[str], count: int) -> None:
         """Take back spare nodes, first those that are still running, then those off the longest."""

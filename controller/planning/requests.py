@@ -7,6 +7,9 @@ from typing import NamedTuple
 from joulepace.controller.governor.parking import ParkingSettings, Phase, Standing
 from joulepace.controller.planning.demand import ServiceDemand
 
+# A budget must have room for this many times a board's power at rest before it may boot.
+BOOT_FACTOR = 1.3
+
 
 @dataclass(frozen=True)
 class CapacityRequest:

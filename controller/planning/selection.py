@@ -9,9 +9,12 @@ from typing import NamedTuple
 from joulepace.controller.governor.policies.model.rule_planner import CLOCK_EXPONENT
 from joulepace.controller.planning.demand import ServiceDemand
 from joulepace.controller.planning.makes import MakePower
+from joulepace.controller.planning.requests import BOOT_FACTOR
 
-# A service whose needs are unknown is taken to load all its nodes this many times over.
+# A service whose needs are unknown asks for its nodes as if it loaded them this many times over. To
+# the other services on them, it counts as the second figure.
 UNKNOWN_PRESSURE = 10.0
+UNKNOWN_NEIGHBOUR_PRESSURE = 0.5
 # A budget must leave the nodes this share of their top frequency, with their cores this busy.
 MIN_BUDGET_SPEED = 0.25
 BUDGET_BUSY_SHARE = 0.9
@@ -38,6 +41,8 @@ class Kind:
     # So many must serve, and so many could.
     least: int
     most: int
+    # So many have power, and any more must boot.
+    powered: int
     # A parked one draws this much as a whole, and its readings show this much.
     parked_w: float
     parked_reading_w: float
@@ -120,7 +125,10 @@ class Selection:
             own = self._kinds_of[service]
             possible = sum(self._kinds[index].most for index in own)
             lacking += max(min(need.min_nodes, possible) - sum(counts[index] for index in own), 0)
-            overload += max(self._highest(service, counts, loads) - 1, 0.0)
+            if need.demand:
+                overload += max(self._highest(service, counts, loads) - 1, 0.0)
+            elif capacity := self._capacity(service, counts, speeds):
+                overload += UNKNOWN_PRESSURE * (possible / capacity - 1)
             if need.demand and (capacities_rps := self._capacities_rps(service, counts)):
                 total_rps = sum(counts[index] * rps for index, rps in capacities_rps.items())
                 for index, rps in capacities_rps.items():
@@ -142,17 +150,20 @@ class Selection:
         """Return for each kind the sum of its services' pressures."""
         loads = [0.0] * len(counts)
         for service, need in self._needs.items():
-            capacity = sum(
-                counts[index] * rps * speeds[index] ** CLOCK_EXPONENT
-                for index, rps in self._capacities_rps(service, counts).items()
-            )
-            peak = need.peak_rps
-            if need.demand is None:
-                own = (self._kinds[index].most for index in self._kinds_of[service])
-                peak = UNKNOWN_PRESSURE * sum(own)
+            pressure = UNKNOWN_NEIGHBOUR_PRESSURE
+            if need.demand:
+                capacity = self._capacity(service, counts, speeds)
+                pressure = need.peak_rps / capacity if capacity else 0.0
             for index in self._kinds_of[service]:
-                loads[index] += peak / capacity if capacity else 0.0
+                loads[index] += pressure
         return loads
+
+    def _capacity(self, service: str, counts: Counts, speeds: Sequence[float]) -> float:
+        """Return what all of a service's serving nodes can carry at these speeds."""
+        return sum(
+            counts[index] * rps * math.pow(speeds[index], CLOCK_EXPONENT)
+            for index, rps in self._capacities_rps(service, counts).items()
+        )
 
     def _capacities_rps(self, service: str, counts: Counts) -> dict[int, float]:
         """Return what one node of each serving kind can carry, or 1 if that is unknown."""
@@ -168,12 +179,13 @@ class Selection:
         speeds, excess_w = [1.0] * len(counts), 0.0
         for budget, max_w in self._budgets_w.items():
             under = [index for index, kind in enumerate(self._kinds) if budget in kind.budgets]
-            rest_w = rise_w = 0.0
+            rest_w = rise_w = boots_w = 0.0
             for index in under:
                 kind, count = self._kinds[index], counts[index]
                 rest_w += count * kind.power.rest_w + (kind.most - count) * kind.parked_reading_w
                 rise_w += count * kind.power.rise_w * BUDGET_BUSY_SHARE
-            excess_w += max(rest_w + rise_w * MIN_BUDGET_SPEED**2 - max_w, 0.0)
+                boots_w += max(count - kind.powered, 0) * (BOOT_FACTOR - 1) * kind.power.rest_w
+            excess_w += max(rest_w + max(rise_w * MIN_BUDGET_SPEED**2, boots_w) - max_w, 0.0)
             speed = math.sqrt(max(max_w - rest_w, 0.0) / rise_w) if rise_w else 1.0
             for index in under:
                 speeds[index] = min(speeds[index], max(speed, MIN_BUDGET_SPEED))
@@ -205,9 +217,12 @@ class Selection:
         ]
         node_w = max(kind.power.rest_w + kind.power.unmetered_w for kind, _ in changed)
         only_adds = all(step > 0 for _, step in changed)
-        if abs(new.excess_w - old.excess_w) > MIN_TRADE_SAVING_SHARE * node_w:
-            return new.excess_w < old.excess_w
-        if old.overload or new.overload:
+        if new.excess_w > old.excess_w:
+            return False
+        least_w = MIN_TRADE_SAVING_SHARE * max(kind.power.rest_w for kind, _ in changed)
+        if old.excess_w:
+            return old.excess_w - new.excess_w >= min(least_w, old.excess_w)
+        if new.overload != old.overload:
             is_free = only_adds and not any(kind.budgets for kind, _ in changed)
             tolerance = 0.0 if is_free else OVERLOAD_TOLERANCE * (1 + old.overload)
             return new.overload < old.overload - tolerance or (only_adds and not new.overload)

@@ -94,5 +94,21 @@ def test_a_node_is_woken_only_once_the_others_have_made_room(budget):
 
 
 def test_no_watts_are_held_for_a_boot_that_cannot_be_afforded(budget):
-    budget.on_time({"a": online(5, 10), "b": online(5, 10), "c": NodeUse("waking", rest_w=9)})
+    budget.on_time({"a": online(9, 10), "b": online(9, 10), "c": NodeUse("waking", rest_w=9)})
     assert (budget.shares_w, budget.may_wake("c")) == ({"a": 10, "b": 10}, False)
+
+
+def test_the_loss_of_the_only_running_node_leaves_room_to_wake_another():
+    budget = Budget(BudgetSettings("site", ("*",), 100))
+    budget.on_time({"a": online(5), "b": NodeUse("off", rest_w=5)})
+    budget.on_time({"a": NodeUse("lost"), "b": NodeUse("waking", rest_w=5)})
+    assert (budget.shares_w, budget.may_wake("b")) == ({"a": 50}, True)
+
+
+def test_a_node_without_a_reading_gets_nothing_more(budget):
+    for _ in range(20):
+        held_w = budget.shares_w
+        budget.on_time(
+            {"a": online(1, held_w["a"]), "b": online(None, held_w["b"]), "c": online(None)}
+        )
+    assert (budget.shares_w["b"], budget.shares_w["c"]) == (10, 0)

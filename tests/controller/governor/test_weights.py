@@ -57,3 +57,10 @@ def test_a_weight_set_by_hand_stays_and_ends_ours_until_it_is_put_back():
 
 def test_no_weights_are_set_beside_a_server_that_would_keep_its_own():
     assert WeightSetter().on_sample(SHARES, servers({**OPERATORS, "agentless": 10})) == {}
+
+
+def test_a_change_by_hand_is_seen_on_a_server_whose_weight_suited_us():
+    setter, hundreds = WeightSetter(), {"slow": 100, "fast": 100}
+    assert setter.on_sample(SHARES, servers(hundreds, 100)) == {"slow": 25}
+    assert setter.on_sample(SHARES, servers({**OURS, "fast": 20}, 100)) == {"slow": 100}
+    assert (setter.undo(servers({**hundreds, "fast": 20}, 100)), setter.overrides) == ({}, {})

@@ -186,3 +186,37 @@ def test_services_that_share_nodes_always_have_one_and_get_all_back(loads):
             assert any(each.admin == "ready" and each.healthy for each in service.servers.values())
     bench.run(4, trusted=False)
     assert bench.all_serve()
+
+
+def test_a_budget_takes_nodes_that_have_no_cycles_left_or_whose_sensors_miss_most_power():
+    bench = Bench(dataclasses.replace(SWITCHING, max_cycles_per_day=1))
+    swing(bench, 3)
+    bench.set_load(2.2)
+    bench.run(5)
+    bench.planner.makes["board"].unmetered_w = 60
+    bench.budget_w = 8
+    bench.run(1)
+    assert len(bench.online) == 1
+
+
+def test_a_node_is_not_recalled_if_its_budget_has_no_room_for_its_boot():
+    bench = Bench(SWITCHING)
+    bench.set_load(1.2)
+    bench.run(5)
+    bench.budget_w = 16
+    bench.set_load(2.2)
+    assert (bench.run(5), bench.planner.is_held_back("blog")) == ([], True)
+
+
+def test_a_neighbour_of_unknown_needs_keeps_only_its_own_nodes():
+    bench = shared(None, ["a"])
+    bench.services[1].demand.is_known = False
+    bench.run(30)
+    assert bench.online == {"a"}
+
+
+def test_a_board_that_needed_help_has_no_boot_time():
+    records = Bench(SWITCHING).planner.records
+    records.on_woken("a", 0, was_off=True)
+    records.on_booted("a", 3600)
+    assert records.boot_s("a") is None
