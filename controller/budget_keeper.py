@@ -117,5 +117,7 @@ class BudgetKeeper:
 
 def _limit(budget: str, share_w: float, node: Node) -> PowerLimit:
     if node.is_metered_elsewhere and node.report:
-        return PowerLimit(budget, share_w, node.report.power_w, node.report.refresh_s)
+        # The last report has the plug's reading of a period ago, and each delay makes for swings.
+        metered_w = node.meter_w if node.has_plug else node.report.power_w
+        return PowerLimit(budget, share_w, metered_w, node.report.refresh_s)
     return PowerLimit(budget, share_w)
