@@ -166,6 +166,10 @@ class LimitKeeper:
         # The loss of a slow sensor is noticed as soon as that of a fast one.
         self._step_due_s = now_s + (STEP_S if state.power_w is None else self._period_s)
         has_moved = self._ceiling.freqs_khz(limiter.speed_share) != self._set_khz
+        if has_moved and self._is_metered:
+            # The meter must see the new ceiling, and the controller pass that on. An earlier step
+            # would correct the same error again, and teach the limiter a wrong slope.
+            self._step_due_s += METERED_STEP_S + STEP_S
         if has_moved or now_s >= self._check_due_s:
             self._set_ceiling(limiter.speed_share, now_s)
         self._store(limiter, now_s)
