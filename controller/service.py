@@ -218,6 +218,10 @@ class Service:
             self._cycle.on_time(now_s)
         if was_governing and self.freq_khz is None:
             log.warning("%s: no latency data; its nodes return to their governor", self.name)
+        if self._cycle is None or self._cycle.decision is None:
+            # Without latency data, nothing shows that the target is still missed.
+            self.governor.given_up_for = None
+            self._problems.clear("the budget")
         if self._parking:
             if self._parking.states is not None:
                 self._ask_for_nodes(now_s)
