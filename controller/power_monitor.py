@@ -20,6 +20,8 @@ MAX_NAMED_NODES = 10
 # A budget counts as broken once its readings have been above it by this share, in so many periods.
 OVER_SHARE = 0.02
 OVER_PERIODS = 10
+# A plug's first reading takes a moment, so a node counts as without one after so many periods.
+UNREAD_PERIODS = 3
 
 
 class PowerMonitor:
@@ -41,10 +43,12 @@ class PowerMonitor:
         self._services = services
         self._switches = switches
         self._problems = problems
+        self._plugged: list[str] = []
         self._metered: list[str] = []
         self._files: dict[str, LimitFile] = {}
         self._budget_problems: dict[str, Problems] = {}
         self._periods_over: dict[str, int] = {}
+        self._periods_unread: dict[str, dict[str, int]] = {}
         self._switch_problems: dict[str, str] = {}
         # A plug's energy counts from the controller's start, as an agent's does from its own.
         self._run = f"plug-{os.urandom(8).hex()}"
@@ -52,6 +56,7 @@ class PowerMonitor:
 
     def configure(self, config: Config) -> None:
         """Follow the files and plugs of a configuration that the services have taken on."""
+        self._plugged = [node.name for node in config.node if node.plug]
         self._metered = [node.name for node in config.node if self._switches.has_meter(node.name)]
         budgets = self._arbiter.keeper.budgets
         paths = {name: each.settings.max_w_file for name, each in budgets.items()}
@@ -90,6 +95,7 @@ class PowerMonitor:
             if file.watts is not None:
                 keeper.budgets[name].set_file_w(file.watts)
         keeper.set_limits(fleet.nodes, now_s)
+        self._choose_timers()
         for name, budget in keeper.budgets.items():
             self._report_budget(name, budget)
         return [fleet.nodes[name] for name in keeper.limits]
@@ -117,6 +123,17 @@ class PowerMonitor:
             self._budget_problems[name].listed(),
         )
 
+    def _choose_timers(self) -> None:
+        """Give a timer to the plug of each node that is off, unless a budget needs it off."""
+        keeper = self._arbiter.keeper
+        # The answer takes a look at all of a budget's nodes, and depends only on the budgets.
+        stays_off: dict[tuple[Budget, ...], bool] = {}
+        for node in filter(self._arbiter.planner.is_off, self._plugged):
+            budgets = tuple(keeper.budgets_of(node))
+            if budgets not in stays_off:
+                stays_off[budgets] = keeper.must_stay_off(node)
+            self._switches.keep_off(node, returns_by_itself=not stays_off[budgets])
+
     def _report_switches(self) -> None:
         problems = self._switches.problems()
         for node in problems.keys() | self._switch_problems.keys():
@@ -135,7 +152,10 @@ class PowerMonitor:
         )
         problems.set("the file", file_problem and f"max_w_file: {file_problem}; {kept}")
         online = {node: use for node, use in uses.items() if use.presence == "online"}
-        reported = [node for node in online if self._fleet.nodes[node].report]
+        before = self._periods_unread.get(name, {})
+        unread = self._periods_unread[name] = {
+            node: before.get(node, 0) + 1 for node, use in online.items() if use.power_w is None
+        }
         nodes_by_problem = {
             "offline, and keeping their shares until they return or you `joulepace forget` them": [
                 node
@@ -145,7 +165,7 @@ class PowerMonitor:
                 and not self._arbiter.planner.is_off(node)
             ],
             "without a reading, so not counted, and held to a safe ceiling where they can be": [
-                node for node in reported if online[node].power_w is None
+                node for node, periods in unread.items() if periods >= UNREAD_PERIODS
             ],
             "counted, but unable to keep to a share; see `joulepace doctor` there, or upgrade": [
                 node for node, use in online.items() if not use.can_limit
@@ -156,7 +176,8 @@ class PowerMonitor:
         is_over = budget.power_w > (1 + OVER_SHARE) * budget.max_w
         self._periods_over[name] = self._periods_over.get(name, 0) + 1 if is_over else 0
         problem = (
-            "it is exceeded, with all that can be shed; raise it, or let parking switch nodes off"
+            "it is exceeded, with all that can be shed; raise it, or let parking switch more nodes "
+            "off, as far as `min_nodes` allows"
         )
         problems.set("the limit", problem if self._periods_over[name] >= OVER_PERIODS else None)
         unmatched = NodeMatcher(budget.settings.nodes).unmatched(list(uses))

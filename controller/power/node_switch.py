@@ -34,11 +34,16 @@ class NodeSwitch:
         self._plug: PlugSettings | None = None
         # Whether the plug has left the configuration, and is kept only to bring the board back.
         self._is_plug_retired = False
+        # The second outlasts the first for as long as the board needs it to come back.
+        self._configured_wake_on_lan: WakeOnLanSettings | None = None
         self._wake_on_lan: WakeOnLanSettings | None = None
         self._wake_words: Sequence[str] | None = None
         self._power_off: PowerCommand | None = None
         self._wake: PowerCommand | None = None
         self._is_signalling = False
+        # This failure of `power_off` counts from that time on, unless the agent leaves first.
+        self._doubt: tuple[str | None, float] = None, math.inf
+        self._is_online = online
         self._problems: dict[str, str | None] = {}
         # Only `step` uses these.
         self._link: PlugLink | None = None
@@ -66,7 +71,9 @@ class NodeSwitch:
     def configure(self, settings: NodeSettings, *, may_keep_plug: bool) -> None:
         """Take over new settings. A removed plug is kept, if it may be, until its board is back."""
         with self._lock:
-            if settings.wake_on_lan != self._wake_on_lan:
+            self._configured_wake_on_lan = settings.wake_on_lan
+            is_kept = settings.wake_on_lan is None and self._sequencer.is_away
+            if settings.wake_on_lan != self._wake_on_lan and not is_kept:
                 self._wake_on_lan, self._problems["packet"] = settings.wake_on_lan, None
             is_needed = self._sequencer.is_held_off or self._sequencer.is_wake_pending
             self._is_plug_retired = settings.plug is None and may_keep_plug and is_needed
@@ -79,8 +86,13 @@ class NodeSwitch:
         """Note that the node's agent has joined or left."""
         with self._lock:
             self._sequencer.set_online(online, time.monotonic())
-            if online:
-                self._problems.update(wake=None, packet=None)
+            self._is_online = online
+            if not online:
+                self._doubt = None, math.inf
+                return
+            self._problems.update(wake=None, packet=None)
+            if not self._sequencer.is_away:
+                self._wake_on_lan = self._configured_wake_on_lan
 
     def switch_off(self, words: Sequence[str] | None, returns_by_itself: bool) -> None:
         """Ask for the node to be off."""
@@ -91,12 +103,17 @@ class NodeSwitch:
             if not (words or self._plug):
                 self._problems["power_off"] = "it is left on; give it a `power_off` command"
 
+    def keep_off(self, returns_by_itself: bool) -> None:
+        """Choose anew whether the plug of a node that is off has a timer."""
+        with self._lock:
+            self._sequencer.keep_off(returns_by_itself)
+
     def switch_on(self, words: Sequence[str] | None) -> None:
         """Ask for the node to be on."""
         with self._lock:
             self._wake_words = words
             self._sequencer.want_on(self._has_signals(), time.monotonic())
-            self._problems["power_off"] = None
+            self._problems["power_off"], self._doubt = None, (None, math.inf)
             if not (self._has_signals() or self._plug):
                 self._problems["wake"] = (
                     "it has no plug, `wake_on_lan` or `wake` command; switch it on by hand"
@@ -111,7 +128,9 @@ class NodeSwitch:
         """Return all standing problems in one text."""
         with self._lock:
             found = [self._problems[topic] for topic in sorted(self._problems)]
-            found.append(self._sequencer.problem(time.monotonic()))
+            now_s = time.monotonic()
+            failure, counts_from_s = self._doubt
+            found += [failure if now_s >= counts_from_s else None, self._sequencer.problem(now_s)]
         return "; also, ".join(filter(None, found)) or None
 
     async def step(self) -> None:
@@ -154,11 +173,18 @@ class NodeSwitch:
                 self._power_off = None
         if (command := self._power_off) and command.advance(now_s):
             with self._lock:
-                self._power_off, self._problems["power_off"] = None, command.failure
-                self._sequencer.on_power_off_ended(command.failure is None, now_s)
+                self._on_power_off_ended(command, now_s)
         if (command := self._wake) and command.advance(now_s):
             with self._lock:
                 self._wake, self._problems["wake"] = None, command.failure
+
+    def _on_power_off_ended(self, command: PowerCommand, now_s: float) -> None:
+        self._power_off = None
+        is_in_doubt = command.may_have_worked
+        self._problems["power_off"] = None if is_in_doubt else command.failure
+        if is_in_doubt and self._is_online:
+            self._doubt = command.failure, now_s + self._timings.leave_s
+        self._sequencer.on_power_off_ended(command.failure is None, now_s, is_in_doubt)
 
     async def _signal(self) -> None:
         with self._lock:

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 from joulepace.common.process import describe_exit
 
+# `ssh` ends with this both if it cannot connect, and if the board's shutdown ends the connection.
+_CONNECTION_LOST = 255
+
 
 class PowerCommand:
     """This is one run of `power_off` or `wake`. It waits until `advance` starts it."""
@@ -21,6 +24,11 @@ class PowerCommand:
     def has_started(self) -> bool:
         """Return whether the program has been started."""
         return self._process is not None
+
+    @property
+    def may_have_worked(self) -> bool:
+        """Return whether it has failed in the way that a successful `ssh NODE poweroff` may."""
+        return self._process is not None and self._process.returncode == _CONNECTION_LOST
 
     def advance(self, now_s: float) -> bool:
         """Start the program or check on it, and return whether it has ended."""

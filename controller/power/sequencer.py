@@ -33,6 +33,7 @@ class Sequencer:
         halting   it has halted, or `hard_off` allows; we cut it   cut
         halting   a wake comes before it was told or cut           running
         halting   its command fails, or its agent stays            unknown
+        halting   its command is in doubt, and its watts stay up   unknown
         cut       the plug is on, by us, by its timer or by hand   booting
         unknown   it is overdue and looks halted; we cut it        cut
         (others)  its agent joins                                  running
@@ -51,8 +52,9 @@ class Sequencer:
         self._wanted_s = -math.inf
         self._returns_by_itself = True
         self._problem: str | None = None
-        # This is when the power_off command succeeded, and None until it has.
+        # This is when the power_off command succeeded or may have, and None until then.
         self._told_to_halt_s: float | None = None
+        self._is_command_in_doubt = False
         self._may_cut_at_once = False
         self._is_seen_halted = False
         self._running_w: float | None = None
@@ -75,6 +77,11 @@ class Sequencer:
         return self._board in ("halting", "cut")
 
     @property
+    def is_away(self) -> bool:
+        """Return whether the node is to be off, or has not yet joined after a wake."""
+        return self._wanted == "off" or (self._wanted == "on" and not self._online)
+
+    @property
     def is_wake_pending(self) -> bool:
         """Return whether a wake still needs the plug to be switched, or its signals to be sent."""
         return self._is_power_due or self._are_signals_due
@@ -86,7 +93,7 @@ class Sequencer:
 
     @property
     def returns_by_itself(self) -> bool:
-        """Return what the last `want_off` was told."""
+        """Return what the last `want_off` or `keep_off` was told."""
         return self._returns_by_itself
 
     def problem(self, now_s: float) -> str | None:
@@ -141,6 +148,13 @@ class Sequencer:
         self._running_w = self._status.power_w if self._status else None
         return has_command
 
+    def keep_off(self, returns_by_itself: bool) -> None:
+        """Choose anew for a node that is to be off, or that an earlier controller has cut."""
+        if self._wanted is None and self._status and not self._status.is_on:
+            self._wanted = "off"
+        if self._wanted == "off":
+            self._returns_by_itself = returns_by_itself
+
     def want_on(self, has_signals: bool, now_s: float) -> None:
         """Ask for the node to be on. Its signals are the magic packet and the wake command."""
         if self._wanted != "on":
@@ -157,12 +171,12 @@ class Sequencer:
             self._board = "running" if self._online else "unknown"
         return self._wanted == "off" and self._board != "cut"
 
-    def on_power_off_ended(self, succeeded: bool, now_s: float) -> None:
-        """Note the end of the power_off command."""
+    def on_power_off_ended(self, succeeded: bool, now_s: float, is_in_doubt: bool = False) -> None:
+        """Note the end of the power_off command. After one in doubt, only watts prove a halt."""
         if self._board != "halting":
             return
-        if succeeded:
-            self._told_to_halt_s = now_s
+        if succeeded or is_in_doubt:
+            self._told_to_halt_s, self._is_command_in_doubt = now_s, is_in_doubt
         else:
             self._give_up_halting()
 
@@ -229,6 +243,12 @@ class Sequencer:
                 self._running_w = self._status.power_w
             # This is kept, so that a cut that fails need not wait for the watts to settle again.
             self._is_seen_halted = self._has_halted(now_s)
+            if not self._is_seen_halted and self._quiet_s(now_s) >= self._timings.halt_grace_s:
+                self._problem = (
+                    "it is left on, as `power_off` lost its connection and the plug's watts show "
+                    "no halt; check `halted_w`, or use a command that returns first"
+                )
+                self._give_up_halting()
             return self._cut() if self._may_cut_at_once or self._is_seen_halted else None
         if self._board == "unknown" and self._is_overdue(now_s) and self._looks_halted(now_s):
             self._is_power_due = True
@@ -298,11 +318,18 @@ class Sequencer:
             return False
         if self._is_seen_halted:
             return True
-        quiet_s = now_s - max(self._told_to_halt_s, self._online_changed_s)
+        quiet_s = self._quiet_s(now_s)
         power_w = self._status.power_w if self._status else None
         has_fallen = power_w is not None and power_w < HALTED_SHARE * (self._running_w or 0)
         has_settled = min(quiet_s, now_s - self._low_since_s) >= self._timings.settle_s
-        return (has_fallen and has_settled) or quiet_s >= self._timings.halt_grace_s
+        is_grace_over = quiet_s >= self._timings.halt_grace_s and not self._is_command_in_doubt
+        return (has_fallen and has_settled) or is_grace_over
+
+    def _quiet_s(self, now_s: float) -> float:
+        """Return for how long the board has been both told to halt and offline."""
+        if self._online or self._told_to_halt_s is None:
+            return -math.inf
+        return now_s - max(self._told_to_halt_s, self._online_changed_s)
 
     def _is_overdue(self, now_s: float) -> bool:
         if self._wanted != "on" or self._online or self._board not in ("unknown", "booting"):

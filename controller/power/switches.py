@@ -55,6 +55,11 @@ class PowerSwitches:
             switch.switch_off(command, returns_by_itself)
             self._step_soon(switch)
 
+    def keep_off(self, node: str, returns_by_itself: bool) -> None:
+        """Choose anew whether a node that is off returns by itself. This switches nothing off."""
+        if switch := self._switches.get(node):
+            switch.keep_off(returns_by_itself)
+
     def switch_on(self, node: str, command: Sequence[str] | None) -> None:
         """Give the node power, then send its magic packet and run its `wake` command.
 

@@ -40,9 +40,9 @@ class Bench:
         self.changes += [is_on] if is_on != self.is_on else []
         self.is_on, self.flips_s = is_on, flip_back_s and self.now_s + flip_back_s
 
-    def off(self, succeeds=True, returns=True):
+    def off(self, succeeds=True, returns=True, is_in_doubt=False):
         if self.sequencer.want_off(True, returns, self.now_s):
-            self.sequencer.on_power_off_ended(succeeds, self.now_s)
+            self.sequencer.on_power_off_ended(succeeds, self.now_s, is_in_doubt)
 
     def on(self, has_signals=False):
         self.sequencer.want_on(has_signals, self.now_s)
@@ -76,6 +76,36 @@ def test_a_board_that_may_still_be_shutting_down_gets_the_whole_grace(running_w,
     bench.agent(False, later_w)
     assert bench.run(119) == []
     assert bench.run(2) == [False]
+
+
+def test_a_command_that_lost_its_connection_is_proved_by_the_watts():
+    bench = Bench()
+    bench.halt(succeeds=False, is_in_doubt=True)
+    assert (bench.run(7), bench.problem()) == ([False], "")
+
+
+@pytest.mark.parametrize(("running_w", "later_w"), [(None, None), (0.9, 0.8), (10, 4)])
+def test_the_grace_alone_never_cuts_after_such_a_command(running_w, later_w):
+    bench = Bench(power_w=running_w)
+    bench.off(succeeds=False, is_in_doubt=True)
+    bench.agent(False, later_w)
+    assert bench.run(1000) == []
+    assert "show no halt" in bench.problem()
+
+
+def test_the_timer_that_an_earlier_controller_left_is_taken_over():
+    bench = Bench(online=False, is_on=False)
+    bench.flips_s = 60
+    bench.sequencer.keep_off(returns_by_itself=True)
+    assert bench.run(1000) == []
+    bench.is_reachable = False
+    assert bench.run(120) == [True]
+
+
+def test_keeping_a_node_off_cuts_none_that_is_on():
+    bench = Bench(hard_off=True)
+    bench.sequencer.keep_off(returns_by_itself=False)
+    assert bench.run(1000) == []
 
 
 def test_a_node_under_a_budget_stays_off_even_if_it_had_a_timer():

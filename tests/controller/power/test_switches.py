@@ -254,6 +254,15 @@ def test_a_board_whose_command_fails_is_not_cut(command, problem, start, closing
     assert plug.outlet.switches == []
 
 
+def test_status_255_is_a_problem_only_while_the_agent_stays(start):
+    switches = start(leave_s=0)
+    switches.set_online("a", True)
+    switches.switch_off("a", ["sh", "-c", "exit 255"], True)
+    await_problem(switches, "`power_off` ended with exit status 255")
+    switches.set_online("a", False)
+    assert switches.problems() == {}
+
+
 def test_commands_need_no_table_and_use_no_shell(start, capfd):
     switches = start()
     switches.switch_off("b", ["echo", "off", "{node};", "$HOME"], True)
