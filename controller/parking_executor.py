@@ -79,6 +79,8 @@ class ParkingExecutor:
             }
         )
         self._settings = ParkingSettings(enabled=False)
+        # A node is woken by this, if a reload has removed `wake` since it was switched off.
+        self._former_wakes: dict[str, Sequence[str]] = {}
         self._nodes: set[str] = set()
         timeout_s = dead_after_s(config.interval_s)
         self._backend = config.haproxy.backend
@@ -143,6 +145,10 @@ class ParkingExecutor:
 
     def configure(self, settings: ParkingSettings | None, nodes: Collection[str]) -> None:
         """Take the service's settings and nodes, at the start and whenever those change."""
+        wake = self._settings.wake
+        self._former_wakes = {
+            node: words for node in self.phases if (words := wake or self._former_wakes.get(node))
+        }
         self._settings = settings or ParkingSettings(enabled=False)
         # What we have changed is put back under the name that it had.
         changed = {*self.phases, *self._weights.overrides}
@@ -175,6 +181,10 @@ class ParkingExecutor:
         assert states is not None
         self._forget_cancelled_drains()
         self._track_unexplained(states)
+        # A reload that takes away a node's plug switches it on, so it must not count as off.
+        running = {node for node in online if self.phases.get(node) == "off"}
+        if running := running.difference(grant.switchable):
+            grant = grant._replace(spare=set(grant.spare) - running)
         commands = self.parker.on_sample(grant, states, online, now_s)
         weights = self._weights.on_sample(None if self._foreign else grant.shares, states)
         if not self._save(self.phases):
@@ -355,7 +365,7 @@ class ParkingExecutor:
             # If the controller dies, a node that comes back by itself could break its budget.
             self._switches.switch_off(node, self._settings.power_off, not self._has_budget(node))
         elif verb == "wake":
-            self._switches.switch_on(node, self._settings.wake)
+            self._switches.switch_on(node, self._settings.wake or self._former_wakes.get(node))
         else:
             try:
                 self._servers.set(self._server_of(node), verb)
