@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from joulepace.common.schema import as_text
 from joulepace.controller.fleet import Node
 from joulepace.wire.pool_messages import Borrow, Death, Lent, Loan, LoanReport, Offer
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
@@ -156,7 +157,12 @@ class WorkerAllocator:
             return None
         return borrower.request.freqs_khz.get(node)
 
-    def answer(self, route: bytes, nodes: Mapping[str, Node]) -> Lent:
+    def answer(
+        self,
+        route: bytes,
+        nodes: Mapping[str, Node],
+        is_parked: Callable[[str], bool] = lambda node: False,
+    ) -> Lent:
         """Tell a program how many workers it has, which have died, and why any are missing."""
         borrower = self._find(route)
         if borrower is None:
@@ -183,6 +189,7 @@ class WorkerAllocator:
             tuple(deaths[-MAX_DEATHS:]),
             tuple(problems[:MAX_PROBLEMS]),
             self._timeouts,
+            _pauses(borrower, nodes) if offered else _parked(borrower, nodes, is_parked),
         )
 
     def _release_problems(self, own_protocol: int) -> list[str]:
@@ -191,10 +198,7 @@ class WorkerAllocator:
         for protocol, workers_by_node in sorted(self._offered.items()):
             if protocol == own_protocol:
                 continue
-            names = sorted(workers_by_node)
-            nodes = ", ".join(names[:MAX_NAMED_NODES])
-            if len(names) > MAX_NAMED_NODES:
-                nodes += f" and {len(names) - MAX_NAMED_NODES} more"
+            nodes = _listed(workers_by_node)
             problems.append(
                 f"the workers on {nodes} run another release of joulepace than this program "
                 f"(chunk protocol {protocol}, not {own_protocol}); "
@@ -214,6 +218,58 @@ class WorkerAllocator:
             del self._borrowers[borrower.offer.id]
             self._borrowers_changed = True
         return bool(borrowers)
+
+
+def _listed(nodes: Iterable[str]) -> str:
+    names = sorted(nodes)
+    more = f" and {len(names) - MAX_NAMED_NODES} more" if len(names) > MAX_NAMED_NODES else ""
+    return ", ".join(names[:MAX_NAMED_NODES]) + more
+
+
+def _parked(
+    borrower: _Borrower, nodes: Mapping[str, Node], is_parked: Callable[[str], bool]
+) -> tuple[str, ...]:
+    """Tell a program for which no node offers workers whether any would, were it not parked."""
+    protocol = borrower.request.chunk_protocol
+    names = [
+        name
+        for name, node in nodes.items()
+        if node.hello
+        and node.hello.workers
+        and node.hello.chunk_protocol == protocol
+        and is_parked(name)
+    ]
+    if not names:
+        return ()
+    return (
+        as_text(
+            f"all nodes with workers are parked until a service needs them: {_listed(names)}; "
+            "raise `min_nodes` in [service.parking], or offer workers on other nodes"
+        ),
+    )
+
+
+def _pauses(borrower: _Borrower, nodes: Mapping[str, Node]) -> tuple[str, ...]:
+    """Tell a program why any of its workers are being stopped."""
+    names_by_cause: dict[str, list[str]] = {}
+    for name in borrower.workers_by_node:
+        if cause := _why_paused(nodes[name]):
+            names_by_cause.setdefault(cause, []).append(name)
+    return tuple(
+        as_text(f"{cause}, so workers are paused on {_listed(names)}")
+        for cause, names in sorted(names_by_cause.items())[:MAX_PROBLEMS]
+    )
+
+
+def _why_paused(node: Node) -> str | None:
+    orders, limit = node.orders, node.report.limit if node.report else None
+    # While a limit sheds only batch work, that still has a share of the time.
+    if orders and orders.limit and limit:
+        if limit.is_blind:
+            return f"the budget {orders.limit.budget} lacks a power reading"
+        if limit.shed in ("frequency", "everything"):
+            return f"the budget {orders.limit.budget} has no watts to spare"
+    return "a service misses its target" if orders and orders.batch == "paused" else None
 
 
 def _asks_for_same_workers(old: Borrow, new: Borrow) -> bool:

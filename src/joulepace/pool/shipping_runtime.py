@@ -137,9 +137,19 @@ class ShippingRuntime(PoolRuntime):
             self.backend.reset()
             raise
 
+    def _wait_for_workers(self, timeout_s: float | None) -> None:
+        while True:
+            try:
+                self.backend.refresh(min(timeout_s or WORKER_WAIT_S, WORKER_WAIT_S))
+            except NoWorkersError:
+                if timeout_s or not self.backend.workers_will_return:
+                    raise
+            else:
+                return
+
     def _refresh_backend(self, timeout_s: float | None) -> None:
         try:
-            self.backend.refresh(min(timeout_s or WORKER_WAIT_S, WORKER_WAIT_S))
+            self._wait_for_workers(timeout_s)
         except NoWorkersError as error:
             if timeout_s:
                 raise LoopTimeoutError(str(error)) from None

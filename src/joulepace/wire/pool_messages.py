@@ -116,6 +116,8 @@ class Lent(Message):
     # Why nodes give it no workers: their agent cannot start any, or runs another release.
     problems: tuple[Text, ...] = ()
     timeouts: Timeouts = DEFAULT_TIMEOUTS
+    # Why it must wait for now: its workers are held back, or all that it could have are parked.
+    waits: tuple[Text, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -137,6 +137,11 @@ class Backend(WorkerSet):
     def flush(self) -> None:
         """Push out what was sent, because the caller is about to compute or to return."""
 
+    @property
+    def workers_will_return(self) -> bool:
+        """Whether it lacks workers only for now, so that a call without a timeout should wait."""
+        return False
+
     def no_workers_error(self) -> NoWorkersError:
         """Make the error that says why there is no worker."""
         return NoWorkersError("the pool has no workers")

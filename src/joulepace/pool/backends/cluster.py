@@ -6,6 +6,7 @@ to this program, so no chunk goes through the controller. Those of one node shar
 
 import hmac
 import logging
+import math
 import os
 import socket
 import time
@@ -54,6 +55,8 @@ FIRST_WORKER_WAIT_S = 60.0
 NEXT_WORKER_WAIT_S = 5.0
 # While no result comes, connections are tested this often at first, and later more rarely.
 MIN_PING_INTERVAL_S = 0.25
+# A program is told why it waits, once the controller has given the same reason for this long.
+TELL_WAIT_AFTER_S = 10.0
 
 
 class _Connection(NamedTuple):
@@ -83,6 +86,9 @@ class ClusterBackend(Backend):
         self._advertised_host = advertised_host
         self._seen_lent = client.lent
         self._warned: set[str] = set()
+        # Each present reason to wait has the time at which the program is to be told of it.
+        self._waits_due_s: dict[str, float] = {}
+        self._seen_parked_s = -math.inf
         self._events: list[Event] = []
         self._active_s = 0.0
         self._pinged_s = 0.0
@@ -207,9 +213,16 @@ class ClusterBackend(Backend):
     def worker_slots(self) -> Mapping[Hashable, WorkerSlot]:
         return {worker.label: worker.label for worker in self.workers.values()}
 
+    @property
+    def workers_will_return(self) -> bool:
+        # Once their nodes are back, workers still have to start. A silent controller ends this too.
+        return time.monotonic() - self._seen_parked_s < FIRST_WORKER_WAIT_S
+
     def no_workers_error(self) -> NoWorkersError:
         lent = self._client.lent
-        if problems := self._problems():
+        if lent.waits and not lent.offered:
+            why = "; ".join(lent.waits)
+        elif problems := self._problems():
             why = "; ".join(problems)
         elif not lent.offered:
             why = "no agent offers any; start the agents with --workers"
@@ -384,6 +397,21 @@ class ClusterBackend(Backend):
                 self._ids_by_token[death.token] = None
                 self._lose(worker_id, death.how)
         self._warn_of_problems()
+        if self._seen_lent.waits and not self._seen_lent.offered:
+            self._seen_parked_s = time.monotonic()
+        self._tell_of_waits()
+
+    def _tell_of_waits(self) -> None:
+        """Log each reason to wait that has lasted, and again only if it has ended in between."""
+        now_s = time.monotonic()
+        self._waits_due_s = {
+            why: self._waits_due_s.get(why, now_s + TELL_WAIT_AFTER_S)
+            for why in self._seen_lent.waits
+        }
+        for why, due_s in self._waits_due_s.items():
+            if now_s >= due_s:
+                self._waits_due_s[why] = math.inf
+                log.warning("the pool waits for workers: %s", why)
 
     def _problems(self) -> list[str]:
         """Say why some of the workers that were lent cannot be used."""

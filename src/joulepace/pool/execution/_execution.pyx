@@ -175,7 +175,7 @@ cdef class Execution:
             if self._error is not None and dispatcher._serves_nodes:
                 self._error = NeedsOneLevelError()
             # The back end replaces a local worker itself, or raises if it cannot.
-            if self._shares_machine or self._backend.workers:
+            if self._shares_machine or self._backend.workers or self._backend.workers_will_return:
                 had_workers_s = now_s
             elif now_s - had_workers_s > WORKER_WAIT_S:
                 self._error = self._backend.no_workers_error()

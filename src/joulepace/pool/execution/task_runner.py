@@ -183,7 +183,7 @@ class TaskRunner:
                 self._on_event(backend, event)
             if self._aborted:
                 self._end_aborted(backend)
-            if backend.workers or backend.shares_machine:
+            if backend.workers or backend.shares_machine or backend.workers_will_return:
                 had_workers_s = now_s
             elif now_s - had_workers_s > WORKER_WAIT_S:
                 raise backend.no_workers_error()
