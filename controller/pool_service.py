@@ -107,7 +107,11 @@ class PoolService:
         return dataclasses.replace(reading, power_w=share * reading.power_w)
 
     def _lent(self, route: bytes) -> Lent:
-        return self._allocator.answer(route, self._fleet.nodes)
+        return self._allocator.answer(route, self._fleet.nodes, self._is_parked)
+
+    def _is_parked(self, node: str) -> bool:
+        planner = self._arbiter.planner
+        return node in planner.spare or planner.is_off(node) or planner.is_booting(node)
 
     def _send_lent(self, route: bytes, lent: Lent) -> bool:
         self._sent_lent[route] = lent
