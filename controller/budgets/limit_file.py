@@ -47,10 +47,12 @@ class LimitFile:
     def __init__(self, path: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self.path = path
         self.watts: float | None = None
+        # This says why the last reading failed, or the first has not come.
+        self.failure = self._hung = f"{path}: reading it does not end"
         self._clock = clock
         self._read_s = clock()
         self._failures = 0
-        self._failure = self._text = ""
+        self._text = ""
         self._data = b""
         self._stop = threading.Event()
 
@@ -58,8 +60,8 @@ class LimitFile:
     def problem(self) -> str | None:
         """Return why the file cannot be read, if that has lasted."""
         if self._clock() - self._read_s > HUNG_AFTER_S:
-            return f"{self.path}: reading it does not end"
-        return self._failure if self._failures >= FAILURES_TO_REPORT else None
+            return self._hung
+        return self.failure if self._failures >= FAILURES_TO_REPORT else None
 
     def start(self, wait_s: float = PERIOD_S) -> None:
         """Begin to follow the file, and wait briefly for the first reading."""
@@ -76,7 +78,7 @@ class LimitFile:
             self.watts = self._read_watts()
             self._failures = 0
         except InputError as error:
-            self._failure = str(error)
+            self.failure = str(error)
             self._failures += 1
         self._read_s = self._clock()
 

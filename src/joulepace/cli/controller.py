@@ -1,7 +1,9 @@
 """`joulepace controller` runs the central process, or checks its configuration."""
 
 import dataclasses
+import shlex
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import click
@@ -9,8 +11,13 @@ import click
 from joulepace.cli import options
 from joulepace.common.address import control_endpoint, host_port
 from joulepace.common.errors import InputError
+from joulepace.common.node_patterns import NodeMatcher
+from joulepace.controller.budgets.limit_file import HUNG_AFTER_S, LimitFile
+from joulepace.controller.budgets.settings import BudgetSettings
 from joulepace.controller.config import Config, ServiceConfig, load_config
 from joulepace.controller.daemon import ControllerOptions, run_controller
+from joulepace.controller.governor.parking import ParkingSettings
+from joulepace.controller.power.settings import NodeSettings
 from joulepace.controller.store.database import check_path
 from joulepace.wire.keys import Keyring
 
@@ -47,13 +54,38 @@ def command(
         run_controller(
             config, ControllerOptions(endpoint, keyring, watch_only, JOB_COMMAND, read_config)
         )
-    elif as_json:
+        return
+    _check_passwords(path, config)
+    files_w = {budget.name: _read_limit(budget) for budget in config.budget}
+    if as_json:
         options.print_json(config)
     else:
-        _show(path, config)
+        _show(path, config, files_w)
 
 
-def _show(path: Path, config: Config) -> None:
+def _check_passwords(path: Path, config: Config) -> None:
+    for node in config.node:
+        try:
+            if node.plug:
+                node.plug.read_password()
+        except InputError as error:
+            raise InputError(f"{path}: node[{node.name}].plug.password_file: {error}") from None
+
+
+def _read_limit(budget: BudgetSettings) -> float | None:
+    """Return what `max_w_file` holds. Its writer may not have run yet, so a failure only warns."""
+    if budget.max_w_file is None:
+        return None
+    file = LimitFile(Path(budget.max_w_file))
+    file.start(HUNG_AFTER_S)
+    file.stop()
+    if file.watts is None:
+        warning = f"budget[{budget.name}].max_w_file: {file.failure}; max_w holds until it is read"
+        click.echo(f"Warning: {warning}", err=True)
+    return file.watts
+
+
+def _show(path: Path, config: Config, files_w: Mapping[str, float | None]) -> None:
     keys = f"the keys in {config.keys}" if config.keys else "no keys"
     click.echo(f"{path} is valid. The controller listens on {config.listen} with {keys}.")
     click.echo(f"State: {config.state}, with {config.history_intervals} intervals of each service")
@@ -62,7 +94,19 @@ def _show(path: Path, config: Config) -> None:
         reach = "this machine only" if page.is_loopback else "anyone who can reach that address"
         click.echo(f"Status page and metrics: http://{page}/, for {reach}")
     for service in config.service:
-        _show_service(service)
+        _show_service(service, config.node)
+    for budget in config.budget:
+        _show_budget(budget, files_w[budget.name])
+    for node in config.node:
+        click.echo(f"\nNode {node.name}: {node.describe()}")
+
+
+def _show_budget(budget: BudgetSettings, file_w: float | None) -> None:
+    click.echo(f"\nBudget {budget.name}: up to {budget.max_w:g} W")
+    click.echo(f"  nodes    {', '.join(budget.nodes)}")
+    if budget.max_w_file:
+        held = "cannot be read now" if file_w is None else f"holds {file_w:g} W now"
+        click.echo(f"  file     {budget.max_w_file}, which {held}")
 
 
 def _describe_mode(service: ServiceConfig) -> str:
@@ -74,7 +118,7 @@ def _describe_mode(service: ServiceConfig) -> str:
     )
 
 
-def _show_service(service: ServiceConfig) -> None:
+def _show_service(service: ServiceConfig, nodes: Sequence[NodeSettings]) -> None:
     freqs = ", ".join(f"{mhz:g}" for mhz in service.freqs_mhz or ()) or "the boards' default"
     click.echo(
         f"\n{service.name}: {service.statistic} latency up to {service.target_ms:g} ms\n"
@@ -84,6 +128,26 @@ def _show_service(service: ServiceConfig) -> None:
         f"  MHz      {freqs}\n"
         f"  latency  from {service.source.describe()}"
     )
+    if service.cgroup:
+        click.echo(f"  cgroup   {service.cgroup}")
     if service.parking and service.parking.enabled:
-        how = "powers them off" if service.parking.power_off else "idles them"
-        click.echo(f"  parking  {how}, and keeps at least {service.parking.min_nodes}")
+        matcher = NodeMatcher(service.nodes)
+        _show_parking(service.parking, [node for node in nodes if matcher.matches(node.name)])
+
+
+def _show_parking(parking: ParkingSettings, nodes: Sequence[NodeSettings]) -> None:
+    switched = [node.name for node in nodes if _can_switch(parking, node)]
+    if parking.power_off and parking.wake:
+        how = "powers them off"
+    elif switched:
+        how = f"powers off {', '.join(switched)}, idles any others"
+    else:
+        how = "idles them"
+    click.echo(f"  parking  {how}, and keeps at least {parking.min_nodes}")
+    for key, words in (("off by", parking.power_off), ("on by", parking.wake)):
+        if words:
+            click.echo(f"  {key:8} {shlex.join(words)}")
+
+
+def _can_switch(parking: ParkingSettings, node: NodeSettings) -> bool:
+    return bool(parking.power_off or node.can_cut_power) and bool(parking.wake or node.can_wake)

@@ -20,7 +20,8 @@ from joulepace.wire.keys import load_identity
 def command(node: str, address: str, keys: Path | None, insecure: bool) -> None:
     """Stop listing a node that has left for good.
 
-    NODE must be offline, and in no service. Its energy total is kept, and it may join again.
+    NODE must be offline, not parked, and not named in full in the configuration. Its share of a
+    budget goes to the other nodes. Its energy total is kept, and it may join again.
     """
     endpoint = control_endpoint(address, has_keys=bool(keys), insecure=insecure)
     forget_node(endpoint, load_identity(keys) if keys else None, node)
