@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.rack import Rack
 from support.site import Site
 
 
@@ -22,3 +23,10 @@ def open_site(launcher):
 @pytest.fixture
 def site(open_site):
     return open_site()
+
+
+@pytest.fixture
+def rack(launcher, open_site):
+    rack = Rack(launcher, open_site)
+    yield rack
+    rack.close()

@@ -173,24 +173,28 @@ class Launcher:
         self._processes.append(process)
         return process
 
-    def controller(self, services="", *flags, timeouts=None):
+    def controller(self, services="", *flags, timeouts=None, program=JOULEPACE):
         """Start a controller, and wait until it listens or has ended.
 
         `services` is the rest of its configuration. `timeouts` is usually `SHORT_TIMEOUTS`.
         """
+        process = self.spawn(*program, "controller", self.configure(services, timeouts), *flags)
+        eventually(lambda: process.poll() is not None or is_listening(self.address))
+        return process
+
+    def configure(self, services, timeouts=None):
+        """Write the controller's configuration, and return its path."""
         head = f'listen = "{self.address}"\n'
         if timeouts:
             head += f"timeouts.heartbeat_s = {timeouts.heartbeat_s}\n"
             head += f"timeouts.silence_s = {timeouts.silence_s}\n"
         path = self.folder / "controller.toml"
         path.write_text(head + services)
-        process = self.spawn(*JOULEPACE, "controller", path, *flags)
-        eventually(lambda: process.poll() is not None or is_listening(self.address))
-        return process
+        return path
 
     def agent(self, name, *flags, state=None, **env):
-        """Start an agent, on a mock board unless the flags have `--root`."""
-        hardware = () if "--root" in flags else ("--mock", "odroid-xu3")
+        """Start an agent, on a mock XU3 unless the flags have `--root` or `--mock`."""
+        hardware = () if "--root" in flags or "--mock" in flags else ("--mock", "odroid-xu3")
         state_dir = self.folder / (state or name)
         options = ["--controller", self.address, "--name", name, "--state-dir", state_dir]
         return self.spawn(*JOULEPACE, "agent", *options, *hardware, *flags, **env)
@@ -223,6 +227,14 @@ class Launcher:
             return service if condition(service) else None
 
         return eventually(find, what=f"service {index} to meet {describe(condition)}")
+
+    def budget(self, condition):
+        """Wait until the first budget meets the condition."""
+
+        def find():
+            return next(filter(condition, self.status().budgets[:1]), None)
+
+        return eventually(find, what=f"the budget to meet {describe(condition)}")
 
     def close(self):
         for process in self._processes:

@@ -3,12 +3,14 @@
 import contextlib
 import http.client
 import http.server
+import re
 import socket
 import threading
 import time
 
 from joulepace.controller.governor.traffic import SourceError
 from joulepace.controller.sources.haproxy import stats_socket
+from joulepace.controller.sources.haproxy.servers import Servers
 from joulepace.sim.testbed.processes import free_port
 
 from support.processes import eventually, program_or_skip
@@ -25,9 +27,18 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         _, status, delay_ms = self.path.split("/")
+        self.server.site.on_request(self.headers["X-Server"])
         time.sleep(int(delay_ms) / 1000)
+        self._answer(int(status))
+
+    def do_OPTIONS(self):
+        """Answer a health check, which names its backend and server."""
+        server = re.search(r"name=[^/]+/([^;]+)", self.headers["X-Haproxy-Server-State"])[1]
+        self._answer(200 if self.server.site.is_up(server) else 503)
+
+    def _answer(self, status):
         with contextlib.suppress(OSError):
-            self.send_response(int(status))
+            self.send_response(status)
             self.send_header("Content-Length", "0")
             self.end_headers()
 
@@ -55,7 +66,13 @@ class Site:
         frontend="{}-in",
         # The origin server shares this process, which a busy machine may hold up for seconds.
         server_timeout_ms=60_000,
+        is_up=None,
+        on_request=lambda server: None,
+        weight=1,
     ):
+        """Health checks ask `is_up`, and `on_request` hears of each request. Both get a server."""
+        self.is_up = is_up
+        self.on_request = on_request
         self._program = program_or_skip("haproxy")
         self._launcher = launcher
         self._frontend = frontend
@@ -63,6 +80,7 @@ class Site:
         self.log_port = free_port(socket.SOCK_DGRAM)
         self.ports = {name: free_port() for name in names}
         self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server.site = self
         self.origin_port = self._server.server_port
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
         self._stop = threading.Event()
@@ -78,8 +96,12 @@ class Site:
             text += f" default_backend {name}\n"
             text += f"backend {name}\n"
             text += f" http-response set-log-level silent if {{ status {UNLOGGED_STATUS} }}\n"
+            text += " http-send-name-header X-Server\n"
+            if is_up:
+                text += " option httpchk\n http-check send-state\n timeout check 60s\n"
             for server in servers:
-                text += f" server {server} 127.0.0.1:{self.origin_port} check inter 100\n"
+                text += f" server {server} 127.0.0.1:{self.origin_port} weight {weight}"
+                text += f" check inter {300 if is_up else 100}\n"
         self.metrics_port = free_port()
         text += f"frontend metrics\n bind 127.0.0.1:{self.metrics_port}\n"
         text += " http-request use-service prometheus-exporter\n"
@@ -100,6 +122,16 @@ class Site:
             return stats_socket.ask(str(self.socket), command, 2)
         except SourceError:
             return ""
+
+    def servers(self, name="blog"):
+        """Return the state of each server of a backend."""
+        return Servers(str(self.socket), name, 60).read()
+
+    def states(self, name="blog"):
+        return {server: state.admin for server, state in self.servers(name).items()}
+
+    def weights(self, name="blog"):
+        return {server: state.weight for server, state in self.servers(name).items()}
 
     def get(self, status=200, delay_ms=0, name="blog", timeout_s=60):
         link = http.client.HTTPConnection("127.0.0.1", self.ports[name], timeout=timeout_s)
@@ -132,14 +164,16 @@ class Site:
         for thread in self._threads:
             thread.join()
 
-    def service(self, nodes, name="blog", policy="isit-tql", keys=""):
+    def service(
+        self, nodes, name="blog", policy="isit-tql", keys="", target_ms=500, interval_s=0.2
+    ):
         """Return a `[[service]]` table for this site, with `keys` as further lines."""
         return f"""
 [[service]]
 name = "{name}"
-target_ms = 500
+target_ms = {target_ms}
 policy = "{policy}"
-interval_s = 0.2
+interval_s = {interval_s}
 nodes = {list(nodes)}
 {keys}
 [service.haproxy]

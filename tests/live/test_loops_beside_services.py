@@ -1,0 +1,108 @@
+"""A program borrows workers from nodes that a service governs and parks, and a budget limits."""
+
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+import pytest
+
+import joulepace
+from joulepace.pool.backends import cluster
+
+from support.processes import WORKERS, describe, eventually, is_alive
+from support.rack import TOP_KHZ, budget, parking, service
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _short_waits(monkeypatch):
+    monkeypatch.setattr(cluster, "TELL_WAIT_AFTER_S", 0.5)
+
+
+def step_until(pool, condition):
+    """Add to a shared array until the condition holds, and check that no row ran twice."""
+
+    # A body at the top level would make workers at idle priority import this module, and pytest.
+    def add_index(start, stop, totals):
+        time.sleep(0.02)
+        totals[start:stop] += np.arange(start, stop)
+        return np.arange(start, stop)
+
+    totals = pool.shared(np.zeros(8))
+    loop = pool.loop(add_index, schedule="static")
+    calls = []
+    eventually(lambda: calls.append(list(loop(8, totals))) or condition(), what=describe(condition))
+    assert calls == len(calls) * [list(range(8))]
+    assert list(totals) == list(len(calls) * np.arange(8))
+
+
+def test_workers_run_in_the_slack_and_leave_before_their_node_is_switched_off(rack, launcher):
+    for name in "ab":
+        rack.add(name, *WORKERS, 1)
+    site = rack.open_site()
+    rack.start("")
+    for name in "ab":
+        launcher.node(name)
+    with joulepace.Pool.connect(launcher.address, isolate=True) as pool:
+        getpid = pool.loop(lambda start, stop: [os.getpid()] * (stop - start), schedule="static")
+        pids = eventually(lambda: len(found := set(getpid(4))) == 2 and found)
+        step_until(pool, lambda: True)
+        rack.reload(service(site) + parking("min_nodes = 2", True, True))
+        eventually(lambda: {os.sched_getscheduler(pid) for pid in pids} == {os.SCHED_IDLE})
+        with ThreadPoolExecutor(1) as thread:
+            is_done = threading.Event()
+            steps = thread.submit(step_until, pool, is_done.is_set)
+            try:
+                node = launcher.node("a", lambda node: node.power_by_user_w.get("(loops)"))
+                rack.reload(service(site) + parking("", True, True))
+                eventually(lambda: rack["a"].commands or rack["b"].commands)
+                assert sum(map(is_alive, pids)) == 1
+            finally:
+                is_done.set()
+            steps.result()
+        assert sum(node.power_by_user_w.values()) == pytest.approx(node.power_w)
+    rack.stop()
+
+
+def test_a_program_whose_only_workers_are_parked_is_told_and_waits(
+    rack, launcher, caplog, monkeypatch
+):
+    rack.add("a")
+    rack.add("b", *WORKERS, 1)
+    site = rack.open_site(("blog", "shop"))
+    # The shop never parks, so only b can go.
+    rack.start(service(site, "shop", ["a"]) + service(site) + parking("", True, True))
+    eventually(lambda: rack.up() == ["a"])
+    with joulepace.Pool.connect(launcher.address) as pool, ThreadPoolExecutor(1) as thread:
+        call = thread.submit(step_until, pool, lambda: True)
+        try:
+            eventually(lambda: "parked until a service needs them: b" in caplog.text)
+            with monkeypatch.context() as patch:
+                patch.setattr(cluster, "LOAN_WAIT_S", 0.1)
+                assert not wait([call], 1).done
+        finally:
+            rack.reload("")
+        call.result()
+    rack.stop()
+
+
+def test_a_budget_stops_workers_before_it_slows_their_node_and_says_so(rack, launcher, caplog):
+    board = rack.add("a", *WORKERS, 1, busy_share=1)
+    rack.allow(100)
+    rack.start(budget(100))
+    launcher.node("a", lambda node: node.limit_w)
+    with joulepace.Pool.connect(launcher.address) as pool, ThreadPoolExecutor(1) as thread:
+        step_until(pool, lambda: True)
+        rack.allow(9)
+        eventually(lambda: board.freq_khz < TOP_KHZ)
+        told = "the budget site has no watts to spare, so workers are paused on a"
+        call = thread.submit(step_until, pool, lambda: told in caplog.text)
+        try:
+            eventually(lambda: told in caplog.text)
+        finally:
+            rack.allow(100)
+        call.result()
+    rack.stop()
