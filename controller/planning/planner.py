@@ -296,7 +296,9 @@ class FleetPlanner:
         ]
         records = self.records
         serving.sort(key=lambda node: (records.cycles(node, now_s), records.changed_s(node)))
-        self.spare.update(serving[:count])
+        # A node that was recalled, and has had no watts to boot on, goes before any that serves.
+        still_off = [node for node in nodes if node not in self.spare and self.is_off(node)]
+        self.spare.update([*still_off, *serving][:count])
 
     def _recall(self, nodes: Sequence[str], count: int) -> None:
         """Take back spare nodes, first those that are still running, then those off the longest."""
