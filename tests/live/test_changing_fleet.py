@@ -1,6 +1,7 @@
 """Services, nodes, budgets and parking come and go while the controller runs."""
 
 import signal
+import time
 import urllib.request
 
 import pytest
@@ -95,7 +96,9 @@ def test_the_page_follows_reloads_and_a_node_of_a_pattern_can_be_forgotten(rack,
     for name in ("web-2", "db"):
         rack[name].agent.terminate()
         launcher.node(name, lambda node: not node.online)
-    # The share of a node that is lost stays reserved, also through a crash.
+    # The share of a node that is lost stays reserved, also through a crash after a heartbeat.
+    time.sleep(1.5)
+    launcher.budget(lambda site: "keeping their shares" in str(site.problems))
     rack.kill()
     rack.start(text)
     launcher.budget(lambda site: "keeping their shares" in str(site.problems))

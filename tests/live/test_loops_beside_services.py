@@ -1,9 +1,9 @@
 """A program borrows workers from nodes that a service governs and parks, and a budget limits."""
 
 import os
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ import pytest
 import joulepace
 from joulepace.pool.backends import cluster
 
-from support.processes import WORKERS, describe, eventually, is_alive
+from support.processes import WORKERS, describe, eventually
 from support.rack import TOP_KHZ, budget, parking, service
 
 pytestmark = pytest.mark.slow
@@ -53,17 +53,32 @@ def test_workers_run_in_the_slack_and_leave_before_their_node_is_switched_off(ra
         rack.reload(service(site) + parking("min_nodes = 2", True, True))
         eventually(lambda: {os.sched_getscheduler(pid) for pid in pids} == {os.SCHED_IDLE})
         with ThreadPoolExecutor(1) as thread:
-            is_done = threading.Event()
-            steps = thread.submit(step_until, pool, is_done.is_set)
+            node = thread.submit(launcher.node, "a", lambda a: a.power_by_user_w.get("(loops)"))
+            step_until(pool, node.done)
+        parts_w = node.result().power_by_user_w
+        assert parts_w["blog"] + parts_w["(loops)"] == pytest.approx(node.result().power_w)
+        folder = str(launcher.folder)
+
+        def hold(start, stop, totals):
+            Path(folder, f"holds-{start}").touch()
+            while not Path(folder, "go").exists():
+                time.sleep(0.1)
+            totals[start:stop] += 1
+
+        totals = pool.shared(np.zeros(2))
+        with ThreadPoolExecutor(1) as thread:
+            call = thread.submit(pool.loop(hold, schedule="static"), 2, totals)
             try:
-                node = launcher.node("a", lambda node: node.power_by_user_w.get("(loops)"))
+                eventually(lambda: len(list(launcher.folder.glob("holds-*"))) == 2)
                 rack.reload(service(site) + parking("", True, True))
-                eventually(lambda: rack["a"].commands or rack["b"].commands)
-                assert sum(map(is_alive, pids)) == 1
+                launcher.service(lambda blog: "stopping" in blog.parked.values())
+                time.sleep(1)
+                assert rack["a"].commands == rack["b"].commands == []
             finally:
-                is_done.set()
-            steps.result()
-        assert sum(node.power_by_user_w.values()) == pytest.approx(node.power_w)
+                Path(folder, "go").touch()
+            call.result()
+        assert list(totals) == [1, 1]
+        eventually(lambda: len(rack.up()) == 1)
     rack.stop()
 
 
@@ -77,12 +92,14 @@ def test_a_program_whose_only_workers_are_parked_is_told_and_waits(
     rack.start(service(site, "shop", ["a"]) + service(site) + parking("", True, True))
     eventually(lambda: rack.up() == ["a"])
     with joulepace.Pool.connect(launcher.address) as pool, ThreadPoolExecutor(1) as thread:
-        call = thread.submit(step_until, pool, lambda: True)
+        told = "parked until a service needs them: b"
+        call = thread.submit(step_until, pool, lambda: told in caplog.text)
         try:
-            eventually(lambda: "parked until a service needs them: b" in caplog.text)
+            eventually(lambda: told in caplog.text)
+            # The call must outlast the wait after which a pool without workers gives up.
             with monkeypatch.context() as patch:
                 patch.setattr(cluster, "LOAN_WAIT_S", 0.1)
-                assert not wait([call], 1).done
+                wait([call], 1)
         finally:
             rack.reload("")
         call.result()

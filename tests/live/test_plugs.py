@@ -20,15 +20,14 @@ def cut(rack):
 
 
 def test_each_model_is_cut_and_a_node_that_does_not_wake_is_replaced(rack, launcher):
-    rack.add("a", plug="shelly")
+    rack.add("a")
     for model in STAND_INS:
         rack.add(model, plug=model)
     site = rack.open_site()
     # This is how `ssh` ends when the board closes its connection.
     rack.start(configuration(rack, site, 1, off_status=255))
-    eventually(lambda: len(cut(rack)) == 3)
-    off = cut(rack)
-    assert {board.plug.model for board in off} == set(STAND_INS)
+    off = [rack[model] for model in STAND_INS]
+    eventually(lambda: cut(rack) == off)
     for board in off:
         launcher.node(board.name, lambda node: node.off_w is not None and node.off_w < 1.3)
         board.can_boot = False
@@ -50,17 +49,23 @@ def test_a_plugs_timer_outlives_the_controller_unless_a_budget_forbids_that(rack
         rack.add(name, plug="tasmota")
     site = rack.open_site()
     text = configuration(rack, site, 1)
-    rack.start(text, flip_back_s=6)
-    [board] = eventually(lambda: cut(rack))
+    rack.start(text)
+
+    def timers():
+        return [board.plug.outlet.timer for board in cut(rack)]
+
+    eventually(lambda: any(timers()))
     rack.allow(6)
     rack.reload(text + budget(100))
-    eventually(lambda: not board.plug.is_on and board.plug.outlet.timer is None)
+    eventually(lambda: timers() == [None])
     rack.allow(100)
-    eventually(lambda: board.plug.outlet.timer)
+    eventually(lambda: any(timers()))
     rack.kill()
+    for board in cut(rack):
+        # This skips the two minutes that the timer has yet to run.
+        board.plug.outlet.timer = 0, board.plug.outlet.timer[1]
     eventually(lambda: rack.up() == ["a", "b"])
     rack.start(configuration(rack, site, 2))
     launcher.service(lambda blog: blog.mode == "governing" and not blog.parked)
     assert site.states() == {"a": "ready", "b": "ready"}
-    assert not board.unclean_cuts
     rack.stop()

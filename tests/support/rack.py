@@ -99,6 +99,8 @@ class Board:
                 self._boot()
         if self.plug:
             self._follow_plug()
+        if self._is_waiting_to_boot:
+            self._boot()
 
     def _open_hardware(self, make):
         self.cluster = big_cluster(self.state_dir, make)
@@ -114,7 +116,9 @@ class Board:
             self._switches_seen += 1
             if is_on:
                 self._boot()
-            elif self.is_up:
+                continue
+            self._is_waiting_to_boot = False
+            if self.is_up:
                 self.unclean_cuts += 1
                 self.agent.kill()
                 self.agent.wait()
@@ -122,6 +126,7 @@ class Board:
         self.plug.power_w = 4 + busy_w if self.is_up else HALTED_W
 
     def _boot(self):
+        self._is_waiting_to_boot = not self.can_boot
         if self.can_boot:
             self._is_halting = False
             self.agent = self._launcher.agent(self.name, *self._flags)
@@ -209,10 +214,10 @@ class Rack:
             site.keep_busy(name, users=1)
         return site
 
-    def start(self, text, timeouts=None, flip_back_s=120):
-        """Start a controller whose plugs have a timer of `flip_back_s`."""
+    def start(self, text, timeouts=None):
+        """Start a controller that switches plugs within seconds."""
         script = Path(__file__).with_name("quick_controller.py")
-        program = [sys.executable, "-P", script, flip_back_s]
+        program = [sys.executable, "-P", script]
         self.controller = self._launcher.controller(text, timeouts=timeouts, program=program)
 
     def reload(self, text):
