@@ -81,7 +81,9 @@ def test_a_budget_names_the_target_that_it_costs_and_holds_without_a_source(rack
 def test_a_plug_can_be_the_meter_of_a_budget(rack, launcher):
     board = rack.add("a", plug="shelly", busy_share=1)
     rack.allow(100)
-    rack.start(budget(7) + board.node_table)
+    rack.start(budget(100) + board.node_table)
+    launcher.budget(lambda site: site.power_w == 10)
+    rack.allow(7)
     launcher.budget(is_held_at(7))
     assert launcher.node("a").basis == "measured"
     board.plug.fault = "drop"

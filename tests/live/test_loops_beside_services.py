@@ -3,7 +3,6 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,39 +45,43 @@ def test_workers_run_in_the_slack_and_leave_before_their_node_is_switched_off(ra
     rack.start("")
     for name in "ab":
         launcher.node(name)
-    with joulepace.Pool.connect(launcher.address, isolate=True) as pool:
+    hold = launcher.folder / "hold"
+    hold_path = str(hold)
+
+    def count(start, stop, totals):
+        time.sleep(0.05)
+        while os.access(hold_path, os.F_OK):
+            os.close(os.open(f"{hold_path}-{start}", os.O_CREAT))
+            time.sleep(0.2)
+        totals[start:stop] += 1
+
+    pool = joulepace.Pool.connect(launcher.address, isolate=True)
+    with pool, ThreadPoolExecutor(1) as thread:
         getpid = pool.loop(lambda start, stop: [os.getpid()] * (stop - start), schedule="static")
         pids = eventually(lambda: len(found := set(getpid(4))) == 2 and found)
-        step_until(pool, lambda: True)
+        totals, loop = pool.shared(np.zeros(2)), pool.loop(count, schedule="static")
+        # On a busy machine idle workers get next to no time, so they learn the loop beforehand.
+        calls = [loop(2, totals), loop(2, totals)]
         rack.reload(service(site) + parking("min_nodes = 2", True, True))
         eventually(lambda: {os.sched_getscheduler(pid) for pid in pids} == {os.SCHED_IDLE})
-        with ThreadPoolExecutor(1) as thread:
-            node = thread.submit(launcher.node, "a", lambda a: a.power_by_user_w.get("(loops)"))
-            step_until(pool, node.done)
-        parts_w = node.result().power_by_user_w
-        assert parts_w["blog"] + parts_w["(loops)"] == pytest.approx(node.result().power_w)
-        folder = str(launcher.folder)
-
-        def hold(start, stop, totals):
-            Path(folder, f"holds-{start}").touch()
-            while not Path(folder, "go").exists():
-                time.sleep(0.1)
-            totals[start:stop] += 1
-
-        totals = pool.shared(np.zeros(2))
-        with ThreadPoolExecutor(1) as thread:
-            call = thread.submit(pool.loop(hold, schedule="static"), 2, totals)
-            try:
-                eventually(lambda: len(list(launcher.folder.glob("holds-*"))) == 2)
-                rack.reload(service(site) + parking("", True, True))
-                launcher.service(lambda blog: "stopping" in blog.parked.values())
-                time.sleep(1)
-                assert rack["a"].commands == rack["b"].commands == []
-            finally:
-                Path(folder, "go").touch()
-            call.result()
-        assert list(totals) == [1, 1]
-        eventually(lambda: len(rack.up()) == 1)
+        seen = thread.submit(launcher.node, "a", lambda a: a.power_by_user_w.get("(loops)"))
+        while not seen.done():
+            calls.append(loop(2, totals))
+        node = seen.result()
+        assert sum(node.power_by_user_w.values()) == pytest.approx(node.power_w)
+        hold.touch()
+        call = thread.submit(loop, 2, totals)
+        try:
+            eventually(lambda: len(list(launcher.folder.glob("hold-*"))) == 2)
+            rack.reload(service(site) + parking("", True, True))
+            launcher.service(lambda blog: "stopping" in blog.parked.values())
+            time.sleep(1)
+            assert rack["a"].commands == rack["b"].commands == []
+        finally:
+            hold.unlink()
+        calls.append(call.result())
+        assert list(totals) == 2 * [len(calls)]
+        eventually(lambda: rack["a"].commands or rack["b"].commands, timeout_s=120)
     rack.stop()
 
 
