@@ -173,7 +173,7 @@ class FleetPlanner:
                 self._park(group.nodes[key], before - after, key, now_s)
         present = self._counts(group)
         is_short = not selection.score(present).is_enough
-        for service in group.services:
+        for service in filter(self._requests.__contains__, group.services):
             group.pressures[service] = selection.pressure(service, present)
             has_spare = any(
                 service in key.services and key.budgets and self.spare.intersection(nodes)
