@@ -32,7 +32,7 @@ test: $(VENV)/installed-dev
 test-quick: $(VENV)/installed-dev
 	$(BIN)/pytest -n $(QUICK_TEST_JOBS) --dist loadfile -m "not slow" $(PYTEST_ARGS)
 
-# FAULTS and SEED may be given. Needs: apt-get install faketime haproxy iproute2
+# FAULTS and SEED may be given. Needs: apt-get install faketime haproxy iproute2 nftables
 chaos: $(VENV)/installed-dev
 	PYTHONPATH=tests $(BIN)/python -P -m chaos $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
 

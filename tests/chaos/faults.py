@@ -4,18 +4,24 @@ A fault is a generator. It takes effect, yields for as long as it lasts, and the
 """
 
 import contextlib
+import dataclasses
 import resource
 import signal
 import subprocess
 
+from chaos import budget_file
 from chaos.host import send_signal
 from chaos.invariants import require
-from chaos.plan import TREES
+from chaos.plan import IDLED, SHARED, TREES
 from support.processes import JOULEPACE
 
 # While one of these lasts, the host's process is not started again.
 ENDING_KINDS = ("kill", "kill-all", "terminate")
 CLOCK_JUMPS = ("-3600", "+3600", "-400d", "+400d", "-30", "+30", "-20y", "+10y")
+LOSSES_PERCENT = (5, 15, 30, 50)
+RATES_KBIT_S = (16, 64, 256)
+# No node is taken from `shop`, so that those with workers always have a service.
+DROPPED_NODES = (*(("idled", node) for node in IDLED), *(("blog", node) for node in SHARED))
 
 
 def _kill(rack, host, fault):
@@ -34,6 +40,7 @@ def _kill_all(rack, host, fault):
     yield
     if host.name in TREES and not host.processes() and fault.variant < 0.7:
         command = [*JOULEPACE, "restore", *host.board.options, "--state-dir", host.disk]
+        command.append("--keep-limit")
         done = subprocess.run(command, capture_output=True, text=True, timeout=120)
         is_restored = done.returncode == 0 and not host.board.is_steered()
         require(is_restored, "lease", f"`restore` did not restore {host.name}: {done.stderr}")
@@ -107,8 +114,67 @@ def _fill_disk(rack, host, fault):
     limit_files(resource.RLIM_INFINITY)
 
 
-def has_target(host, fault):
+def _during(context):
+    with context:
+        yield
+
+
+def _lossy_link(rack, host, fault):
+    return _during(rack.links.lossy(host.name, fault.pick(LOSSES_PERCENT)))
+
+
+def _slow_link(rack, host, fault):
+    return _during(rack.links.slow(host.name, fault.pick(RATES_KBIT_S)))
+
+
+def _cut_budget(rack, host, fault):
+    return _during(rack.budget_file.moved(fault.pick(budget_file.CUTS_W)))
+
+
+def _raise_budget(rack, host, fault):
+    return _during(rack.budget_file.moved(fault.pick(budget_file.RAISES_W)))
+
+
+def _garble_budget(rack, host, fault):
+    return _during(rack.budget_file.garbled(fault.pick(budget_file.GARBAGE)))
+
+
+def _drop_service(rack, host, fault):
+    return _during(rack.configuration.without(fault.pick(("blog", "blog", "idled"))))
+
+
+def _drop_node(rack, host, fault):
+    return _during(rack.configuration.without(*fault.pick(DROPPED_NODES)))
+
+
+def _fail_wake(rack, host, fault):
+    """Lose all wake-ups, and have another node's server fail so that one is needed."""
+    failing = fault.pick([node for node in SHARED if not rack.switches.is_off(node)])
+    rack.failing.add(failing)
+    with rack.switches.deaf(exit_status=fault.number % 2):
+        yield
+    rack.failing.remove(failing)
+
+
+def _mute_plug(rack, host, fault):
+    rack.plug.fault = fault.pick(("drop", "hang", (200, "<html>", {})))
+    yield
+    rack.plug.fault = None
+
+
+def aimed(rack, fault):
+    """Return the fault, moved to a neighbour if its host is powered off."""
+    running = [node for node in SHARED if not rack.switches.is_off(node)]
+    if running and rack.switches.is_off(fault.host) and fault.kind != "lose-sensor":
+        return dataclasses.replace(fault, host=running[0])
+    return fault
+
+
+def has_target(rack, fault):
     """Return whether the fault would hit something. It waits until then, so every fault counts."""
+    host = rack.hosts[fault.host]
+    if fault.kind == "fail-wake":
+        return 0 < len(rack.switches.off()) < len(SHARED)
     if fault.kind.endswith("worker"):
         return bool(_worker_pids(host, fault))
     if fault.kind.endswith("local-agent"):
@@ -132,4 +198,13 @@ KINDS = {
     "jump-clock": _jump_clock,
     "lose-sensor": _lose_sensor,
     "fill-disk": _fill_disk,
+    "lossy-link": _lossy_link,
+    "slow-link": _slow_link,
+    "cut-budget": _cut_budget,
+    "raise-budget": _raise_budget,
+    "garble-budget": _garble_budget,
+    "drop-service": _drop_service,
+    "drop-node": _drop_node,
+    "fail-wake": _fail_wake,
+    "mute-plug": _mute_plug,
 }

@@ -146,6 +146,15 @@ class Host:
                     found.append(_process_info(int(folder.name)))
         return sorted(process for process in found if process and module in process.command)
 
+    def relayed_workers(self):
+        """Return its workers that have a relay, and so get a channel as an argument."""
+        found = self.processes("joulepace.worker")
+        return [
+            each
+            for each in found
+            if len(each.command.partition("joulepace.worker")[2].split("\0")) > 3
+        ]
+
     def local_agents(self):
         """Return the local agents that the main process has started."""
         found = self.processes("joulepace.agent.local")

@@ -3,12 +3,20 @@
 from dataclasses import dataclass
 from random import Random
 
-SERVICES = {"idled": ("web1", "web2"), "powered": ("web3", "web4")}
-GOVERNED = tuple(node for nodes in SERVICES.values() for node in nodes)
+IDLED = ("web1", "web2")
+# These nodes are of three makes, serve two services, and are powered off when they are spare.
+SHARED = ("app1", "app2", "app3")
+SERVICES = {"idled": IDLED, "shop": SHARED, "blog": SHARED}
+# The budget covers all of these.
+GOVERNED = (*IDLED, *SHARED)
+# These two draw the most, so one is usually off and the other has a worker beside its services.
+WITH_IDLE_WORKERS = ("app1", "app2")
+# This node has a smart plug, as its wall meter.
+PLUGGED = "web1"
 LENT = ("calc1", "calc2", "calc3")
 AGENTS = (*GOVERNED, *LENT)
 # These boards are trees of ordinary files, and the others are mocks.
-TREES = ("web3", "calc2", "local")
+TREES = ("app1", "calc2", "local")
 BORROWERS = ("paced", "plain")
 PROGRAMS = (*BORROWERS, "local")
 
@@ -33,6 +41,14 @@ FAULT_TYPES = (
     ("lose-sensor", TREES),
     ("fill-disk", ("controller",)),
     ("fill-disk", (*AGENTS, "local")),
+    *[("lossy-link", hosts) for hosts in (("controller",), GOVERNED, (*LENT, *BORROWERS))],
+    ("slow-link", ("controller", *AGENTS, *BORROWERS)),
+    *[
+        (kind, ("controller",))
+        for kind in ("cut-budget", "raise-budget", "garble-budget", "drop-service", "drop-node")
+    ],
+    ("fail-wake", ("controller",)),
+    ("mute-plug", (PLUGGED,)),
 )
 # Faults last longer than the gap between them, so they overlap.
 MEAN_GAP_S = 1.0

@@ -1,7 +1,6 @@
 """The hosts that the faults hit. They live in the suite's own namespaces, and end with them."""
 
 import ctypes
-import json
 import os
 import sys
 import threading
@@ -14,17 +13,20 @@ from joulepace.wire import keys
 
 from chaos import web
 from chaos.boards import MockBoard, TreeBoard
+from chaos.budget_file import BudgetFile
+from chaos.configuration import CONTROLLER_ADDRESS, ENDPOINT, Configuration
 from chaos.host import Host, mount_tmpfs
-from chaos.plan import AGENTS, BORROWERS, LENT, PROGRAMS, SERVICES, TREES
+from chaos.links import Links
+from chaos.plan import AGENTS, BORROWERS, GOVERNED, LENT, PROGRAMS, TREES, WITH_IDLE_WORKERS
+from chaos.switches import Switches
 from support.network import Network
+from support.plugs import Shelly
 from support.processes import JOULEPACE, WORKERS
 
 FOLDER = Path("/run/rack")
-# The first host that is added to the network gets this address.
-CONTROLLER_ADDRESS = "10.77.0.2"
-ENDPOINT = f"tcp://{CONTROLLER_ADDRESS}:5570"
-HTTP_PORT = 9570
 CLONE_NEWNET = 0x40000000
+# After a link has been mended, TCP may take this long to send again what it had lost.
+RESEND_S = 4.0
 
 
 def _faketime():
@@ -43,16 +45,25 @@ class Rack:
         mount_tmpfs(FOLDER.parent, 64 << 20)
         # A killed process leaves libfaketime's files there.
         mount_tmpfs(Path("/dev/shm"), 64 << 20)
-        self.switches = FOLDER / "off"
-        self.switches.mkdir(parents=True)
+        # An agent may make a cgroup for its idle workers, and must not find this machine's.
+        mount_tmpfs(Path("/sys/fs/cgroup"), 1 << 20)
+        self.switches = Switches(FOLDER / "switches")
         self.network = Network()
+        self.links = Links(self.network)
+        # The web servers of these nodes fail, though the nodes are on.
+        self.failing = set()
+        self._mended_s = {}
         # These are the faults that are active.
         self.faults = []
         self.hosts = {"haproxy": Host("haproxy", FOLDER / "haproxy", logs)}
         for name in ("controller", *AGENTS, *PROGRAMS):
             self.network.add_host(name)
             self.hosts[name] = Host(name, FOLDER / name, logs, self.network.on(name), faketime)
-        self._enter_bridge_namespace()
+        # The plug listens on the controller's loopback.
+        self._enter_namespace("controller")
+        self.plug = Shelly()
+        # All hosts can reach the namespace of the network's bridge.
+        self._enter_namespace("hub")
         self.controller = self.hosts["controller"]
         self.haproxy = self.hosts["haproxy"]
         self.state_file = self.controller.disk / "state.db"
@@ -64,7 +75,7 @@ class Rack:
 
     def start(self):
         """Start the web servers and their users, the boards, and every host's process."""
-        web.start(self.switches)
+        web.start(lambda node: not (node in self.failing or self.switches.is_off(node)))
         for host in self.hosts_with_boards():
             threading.Thread(target=_keep_board_running, args=(host.board,), daemon=True).start()
         for host in self.hosts.values():
@@ -78,6 +89,8 @@ class Rack:
 
     def remove_fault(self, fault):
         self.faults.remove(fault)
+        if fault.kind in ("lossy-link", "slow-link"):
+            self._mended_s[fault.host] = time.monotonic()
 
     def has_fault(self, host, *kinds):
         """Return whether a fault of one of these kinds is active on the named host."""
@@ -88,13 +101,21 @@ class Rack:
         causes = {(name, "halted") for name in names if not self.hosts[name].is_running}
         return causes | {(name, "cut off") for name in names if self.has_fault(name, "partition")}
 
-    def powered_off(self):
-        """Return the names of the nodes that the controller has powered off."""
-        return {path.name for path in self.switches.iterdir()}
+    def has_bad_link(self, *names):
+        """Return whether the messages of one of these hosts may come late, or not at all."""
+        return any(
+            self.has_fault(name, "lossy-link", "slow-link")
+            or time.monotonic() < self._mended_s.get(name, 0.0) + RESEND_S
+            for name in names
+        )
 
-    def _enter_bridge_namespace(self):
-        """Move this thread to the namespace of the network's bridge, which all hosts can reach."""
-        with Path(f"/run/netns/{self.network.on('hub')[-1]}").open() as namespace:
+    def is_hindered(self, *names):
+        """Return whether one of these hosts has an outage or a bad link."""
+        return self.has_bad_link(*names) or bool(self.outages(*names))
+
+    def _enter_namespace(self, host):
+        """Move this thread to a host's network namespace."""
+        with Path(f"/run/netns/{self.network.on(host)[-1]}").open() as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET):
                 raise OSError(os.strerror(ctypes.get_errno()))
 
@@ -107,7 +128,7 @@ class Rack:
             board = _make_board(host)
             command = [*JOULEPACE, "agent", "--controller", ENDPOINT, "--keys", "keys"]
             command += ["--state-dir", host.disk, *board.options]
-            if name in LENT:
+            if name in (*LENT, *WITH_IDLE_WORKERS):
                 command += [*WORKERS, 1]
             host.configure(command, board)
         for name in PROGRAMS:
@@ -116,33 +137,21 @@ class Rack:
             host.configure(command, _make_board(host) if name == "local" else None)
 
     def _configure_controller(self):
-        text = f'listen = "{ENDPOINT}"\nkeys = "keys"\nstate = "{self.state_file}"\n'
-        text += f'http = "{CONTROLLER_ADDRESS}:{HTTP_PORT}"\n'
-        for service, nodes in SERVICES.items():
-            text += f"""
-[[service]]
-name = "{service}"
-target_ms = 500
-interval_s = 1
-nodes = {json.dumps([*nodes, f"{web.SPARE}-{service}"])}
-[service.haproxy]
-socket = "tcp://{web.ADDRESS}:{web.STATS_PORT}"
-frontend = "{service}-in"
-backend = "{service}"
-log = "udp://{CONTROLLER_ADDRESS}:{web.LOG_PORT}"
-[service.parking]
-"""
-            if service == "powered":
-                text += f'power_off = ["touch", "{self.switches}/{{node}}"]\n'
-                text += f'wake = ["rm", "-f", "{self.switches}/{{node}}"]\n'
-        (self.controller.folder / "controller.toml").write_text(text)
-        self.controller.configure([*JOULEPACE, "controller", "controller.toml"])
+        self.budget_file = BudgetFile(self.controller.folder / "budget.txt")
+        self.configuration = Configuration(
+            self.controller.folder / "controller.toml",
+            self.state_file,
+            self.switches,
+            self.plug.url,
+            self.budget_file.path,
+        )
+        self.controller.configure([*JOULEPACE, "controller", self.configuration.path])
 
 
 def _make_board(host):
     if host.name in TREES:
-        return TreeBoard(host.folder / "root", pins_limits=host.name in LENT)
-    return MockBoard(host.disk)
+        return TreeBoard(host.folder / "root", host.name in LENT, host.name in GOVERNED)
+    return MockBoard(host.disk, "raspberry-pi-4" if host.name == "app3" else "odroid-xu3")
 
 
 def _keep_board_running(board):

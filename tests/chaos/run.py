@@ -15,15 +15,20 @@ from joulepace.wire.client import ask_status
 from joulepace.wire.status import Status
 
 from chaos import faults, web
+from chaos.configuration import CONTROLLER_ADDRESS, ENDPOINT, HTTP_PORT
 from chaos.invariants import require
+from chaos.invariants.budget import BudgetInvariant
 from chaos.invariants.energy import EnergyInvariant
 from chaos.invariants.leases import LeaseInvariant
+from chaos.invariants.limits import LimitInvariant
 from chaos.invariants.loops import LoopInvariant
 from chaos.invariants.servers import ServerInvariant
+from chaos.invariants.sharing import SharingInvariant
 from chaos.invariants.state import StateInvariant
 from chaos.invariants.survival import SurvivalInvariant
+from chaos.invariants.switching import SwitchingInvariant
+from chaos.invariants.weights import WeightInvariant
 from chaos.plan import AGENTS, GOVERNED, LENT, PROGRAMS
-from chaos.rack import CONTROLLER_ADDRESS, ENDPOINT, HTTP_PORT
 
 TICK_S = 0.1
 POLL_S = 0.2
@@ -63,6 +68,11 @@ class ChaosRun:
         self.invariants = [
             LeaseInvariant(rack),
             ServerInvariant(rack),
+            WeightInvariant(rack),
+            SwitchingInvariant(rack),
+            SharingInvariant(rack),
+            BudgetInvariant(rack),
+            LimitInvariant(rack),
             self._energy,
             StateInvariant(rack),
             self._loops,
@@ -75,6 +85,7 @@ class ChaosRun:
         # This holds when each host's last process was found to have ended.
         self._ended_s = {}
         self._restarts_hosts = True
+        self._powered_off = set()
         self._started_s = self._ticked_s = time.monotonic()
         for poll in (self._poll_status, self._poll_metrics, self._poll_haproxy):
             threading.Thread(target=self._poll_forever, args=(poll,), daemon=True).start()
@@ -111,8 +122,9 @@ class ChaosRun:
             require(late_s < RECOVERY_S, "recovery", f"{planned[:1]} finds no target")
             fault = self._next_ready(planned, now_s - started_s)
             if fault:
-                self.log(fault)
                 planned.remove(fault)
+                fault = faults.aimed(rack, fault)
+                self.log(fault)
                 rack.add_fault(fault)
                 generator = faults.KINDS[fault.kind](rack, rack.hosts[fault.host], fault)
                 next(generator)
@@ -121,9 +133,9 @@ class ChaosRun:
                 self.most_at_once = max(self.most_at_once, len(active))
 
     def _next_ready(self, planned, elapsed_s):
+        rack = self._rack
         for fault in planned:
-            host = self._rack.hosts[fault.host]
-            if elapsed_s >= fault.start_s and faults.has_target(host, fault):
+            if elapsed_s >= fault.start_s and faults.has_target(rack, faults.aimed(rack, fault)):
                 return fault
         return None
 
@@ -138,16 +150,23 @@ class ChaosRun:
             if not (reading and reading.asked_s > started_s):
                 return ["the controller does not answer"]
             leased = {node.name for node in reading.status.nodes if node.leased}
-            problems = [f"{name} is not governed" for name in GOVERNED if name not in leased]
+            off = self._powered_off
+            problems = [f"{name} is not governed" for name in GOVERNED if name not in leased | off]
             for name in AGENTS:
-                if self._energy.totals_j[name] <= totals_j[name]:
+                if self._energy.totals_j[name] <= totals_j[name] and name not in off:
                     problems.append(f"{name} counts no energy")
             for name in PROGRAMS:
                 if self._loops.steps[name] <= steps[name]:
                     problems.append(f"{name} makes no step")
             # The service `idled` need not park: idling saves so little that it may do without.
-            if not self._rack.powered_off():
-                problems.append("powered parks nothing")
+            if not off:
+                problems.append("no node is powered off")
+            services = {service.name: service for service in reading.status.services}
+            for name in ("shop", "blog"):
+                if not (name in services and services[name].weights):
+                    problems.append(f"{name} sets no weights")
+                elif services[name].parked != dict.fromkeys(off, "off"):
+                    problems.append(f"{name} has parked {services[name].parked}")
             if leased.isdisjoint(LENT):
                 problems.append("paced steers nothing")
             if also_local and not self._rack.hosts["local"].board.is_steered():
@@ -164,7 +183,8 @@ class ChaosRun:
 
         def find_steering():
             steered = [host for host in rack.hosts_with_boards() if host.board.is_steered()]
-            problems = [f"{host.name} is steered" for host in steered]
+            # A board that was killed whole and then powered off has had no next start.
+            problems = [f"{host.name} is steered" for host in steered if not host.is_unrestorable]
             if "controller" not in self._ended_s:
                 problems.append("the controller runs")
             return problems
@@ -205,10 +225,32 @@ class ChaosRun:
             *lines, self._unread[name] = (self._unread[name] + output.read()).split("\n")
             for line in lines:
                 self._notify("on_output", name, json.loads(line))
+        self._follow_switches()
         self._notify("on_tick", step_s)
+        self._reload_if_due()
         for host in self._rack.hosts.values():
             self._supervise(host, now_s)
         return step_s
+
+    def _follow_switches(self):
+        """Shut down the nodes that have been powered off since the last tick."""
+        off = self._rack.switches.off()
+        for name in off - self._powered_off:
+            self._notify("on_power_off", self._rack.hosts[name])
+            self._rack.hosts[name].end(signal.SIGTERM)
+        self._powered_off = off
+
+    def _reload_if_due(self):
+        """Have the controller read a changed configuration, once it can take that on."""
+        rack = self._rack
+        controller = rack.controller
+        if (
+            rack.configuration.is_unread
+            and not (controller.is_meant_to_end or rack.has_fault("controller", "fill-disk"))
+            and controller.catches(signal.SIGHUP)
+        ):
+            rack.configuration.is_unread = False
+            controller.process.send_signal(signal.SIGHUP)
 
     def _supervise(self, host, now_s):
         """Restart a host's process as systemd would, but not while a fault keeps it down."""
@@ -223,6 +265,7 @@ class ChaosRun:
         if (
             self._restarts_hosts
             and is_due
+            and host.name not in self._powered_off
             and not self._rack.has_fault(host.name, *faults.ENDING_KINDS)
         ):
             del self._ended_s[host.name]
@@ -258,6 +301,6 @@ class ChaosRun:
             self._observations.append(("on_metrics", connection.getresponse().read().decode()))
 
     def _poll_haproxy(self):
-        out = web.servers_out()
-        if out is not None:
-            self._observations.append(("on_servers", out))
+        servers = web.read_servers()
+        if servers is not None:
+            self._observations.append(("on_servers", servers))

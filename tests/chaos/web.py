@@ -2,11 +2,13 @@
 
 import contextlib
 import csv
+import functools
 import http.client
 import http.server
 import socket
 import threading
 import time
+from typing import NamedTuple
 
 from chaos.plan import GOVERNED, SERVICES
 from support.network import Network
@@ -17,7 +19,18 @@ SITE_PORTS = {name: 8000 + index for index, name in enumerate(SERVICES)}
 SERVER_PORTS = {name: 8100 + index for index, name in enumerate(GOVERNED)}
 # Each service has a server of this name, which the operator keeps in maintenance.
 SPARE = "spare"
-THINK_S = 0.04
+# These are the operator's own weights.
+WEIGHTS = {name: 11 + index for index, name in enumerate(GOVERNED)}
+THINK_S = 0.05
+
+
+class Server(NamedTuple):
+    """One server of one backend, as HAProxy shows it."""
+
+    # It is in drain or maintenance.
+    is_out: bool
+    is_up: bool
+    weight: int
 
 
 def haproxy_configuration(controller_address):
@@ -42,13 +55,14 @@ defaults
         text += f"  default_backend {service}\nbackend {service}\n  option httpchk\n"
         text += "  timeout check 5s\n"
         for node in nodes:
-            text += f"  server {node} {ADDRESS}:{SERVER_PORTS[node]} check inter 500\n"
+            address = f"{ADDRESS}:{SERVER_PORTS[node]}"
+            text += f"  server {node} {address} weight {WEIGHTS[node]} check inter 500\n"
         text += f"  server {SPARE}-{service} {ADDRESS}:1 check disabled\n"
     return text
 
 
-def servers_out():
-    """Return the servers in drain or maintenance, or None if HAProxy does not answer."""
+def read_servers():
+    """Return each `Server` by its service and node, or None if HAProxy does not answer."""
     try:
         with socket.create_connection((ADDRESS, STATS_PORT), 0.5) as connection:
             connection.sendall(b"show servers state\n")
@@ -56,19 +70,26 @@ def servers_out():
     except OSError:
         return None
     rows = list(csv.DictReader(lines, delimiter=" "))
-    if len(rows) < len(GOVERNED) + len(SERVICES):
+    if len(rows) < sum(len(nodes) + 1 for nodes in SERVICES.values()):
         return None
-    # The mask has the bits of a forced maintenance and of a forced drain.
-    return {row["srv_name"] for row in rows if int(row["srv_admin_state"]) & 0x09}
+    return {
+        (row["be_name"], row["srv_name"]): Server(
+            # The mask has the bits of a forced maintenance and of a forced drain.
+            is_out=bool(int(row["srv_admin_state"]) & 0x09),
+            is_up=row["srv_op_state"] == "2",
+            weight=int(row["srv_uweight"]),
+        )
+        for row in rows
+    }
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
-    """Answers users and HAProxy's checks alike, with 503 while the node is powered off."""
+    """Answers users and HAProxy's checks alike, with 503 while the node does not serve."""
 
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
-        self.send_response(503 if self.server.switch.exists() else 200)
+        self.send_response(200 if self.server.serves() else 503)
         self.send_header("Content-Length", "0")
         self.end_headers()
 
@@ -80,11 +101,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 class _Server(http.server.ThreadingHTTPServer):
-    """One node's web server, which fails every request while the file `switch` exists."""
+    """One node's web server, which fails every request unless `serves()`."""
 
-    def __init__(self, port, switch):
+    def __init__(self, port, serves):
         super().__init__((ADDRESS, port), _Handler)
-        self.switch = switch
+        self.serves = serves
 
     def handle_error(self, request, client_address):
         """Ignore the error, since a killed HAProxy resets its connections."""
@@ -101,10 +122,10 @@ def _run_user(port):
         connection.close()
 
 
-def start(switches):
-    """Start the servers and their users. A node is off while `switches` has a file of its name."""
+def start(serves):
+    """Start the servers and their users. `serves(node)` says whether a node's server works."""
     for node, port in SERVER_PORTS.items():
-        server = _Server(port, switches / node)
+        server = _Server(port, functools.partial(serves, node))
         threading.Thread(target=server.serve_forever, daemon=True).start()
     for port in SITE_PORTS.values():
         threading.Thread(target=_run_user, args=(port,), daemon=True).start()

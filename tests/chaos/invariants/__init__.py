@@ -33,8 +33,11 @@ class Invariant:
     def on_metrics(self, text):
         """Check the text of the controller's /metrics."""
 
-    def on_servers(self, servers_out):
-        """Check the names of the servers that HAProxy has in drain or maintenance."""
+    def on_servers(self, servers):
+        """Check HAProxy's servers, which are given by their service and node."""
+
+    def on_power_off(self, host):
+        """Check a node that has just been told to power off, before it shuts down."""
 
     def on_exit(self, host):
         """Check a host whose process has ended, before it is started again."""

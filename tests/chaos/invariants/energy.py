@@ -31,7 +31,11 @@ class EnergyInvariant(Invariant):
     def on_tick(self, step_s):
         rack = self.rack
         for name in AGENTS:
-            if rack.outages(name, "controller") or rack.has_fault("controller", "fill-disk"):
+            if (
+                rack.is_hindered(name, "controller")
+                or rack.has_fault("controller", "fill-disk")
+                or rack.has_fault(name, "mute-plug")
+            ):
                 self._disturbed_s[name] = time.monotonic()
 
     def on_status(self, reading):

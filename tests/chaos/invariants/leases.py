@@ -64,7 +64,11 @@ class LeaseInvariant(Invariant):
         else:
             is_dead = not host.is_alive
             silent = rack.outages(name, "controller")
-            input_outages = rack.outages("haproxy" if name in GOVERNED else "paced")
+            source = "haproxy" if name in GOVERNED else "paced"
+            input_outages = rack.outages(source)
+            # A message that a bad link has held up renews a lease after its sender has gone.
+            if rack.has_bad_link(name, "controller", source):
+                silent = input_outages = set()
             yield "its source or program was lost", LAPSE_S, set() if silent else input_outages
             yield "its node fell silent", LAPSE_S, rack.outages(name)
         yield "its agent ended", AT_ONCE_S, {(name, "ended")} if is_dead else set()

@@ -52,5 +52,7 @@ class LoopInvariant(Invariant):
         if name == "local":
             return not rack.outages(name)
         # With two workers left, each program is due one.
-        workers = [node for node in LENT if not rack.outages(node)]
-        return len(workers) >= 2 and not rack.outages(name, "controller")
+        workers = [node for node in LENT if not rack.is_hindered(node)]
+        # A program's only workers may be those that a budget holds back.
+        is_held_back = rack.has_fault("controller", "cut-budget")
+        return len(workers) >= 2 and not (is_held_back or rack.is_hindered(name, "controller"))
