@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from joulepace.wire.codec import encode
 from joulepace.worker.config import Recall, RelayConfig, RelayedConfig, WorkerConfig
-from joulepace.worker.process import WorkerProcess
+from joulepace.worker.process import KILL_WAIT_S, WorkerProcess
 from joulepace.worker.protocol.messages import Ready
 
 
@@ -93,12 +93,13 @@ class LentProcess:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)
 
-    def kill(self) -> None:
+    def kill(self, waits: bool = True) -> None:
+        """Kill it. Unless this `waits`, it must be repeated once the process has ended."""
         if self._is_paused:
             # If it has died already, nothing else would end its stopped children.
             self._is_paused = False
             self._signal(signal.SIGKILL)
-        self._process.kill()
+        self._process.kill(KILL_WAIT_S if waits else 0.0)
         self._socket.close()
 
     def _signal(self, number: int) -> None:

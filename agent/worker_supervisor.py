@@ -141,6 +141,8 @@ class WorkerSupervisor:
         self._user = user
         self._loans: dict[str, _LoanState] = {}
         self._leavers: list[_Leaver] = []
+        # These were killed, and have not been seen to end.
+        self._dying: set[LentProcess] = set()
         self._timeouts = DEFAULT_TIMEOUTS
         self.set_manner(is_idle=False, needs_relay=False, replacement_s=0.0)
 
@@ -188,7 +190,7 @@ class WorkerSupervisor:
                 slot.started_s = slot.dismissed_s = -math.inf
         for leaver in self._leavers:
             if leaver.token in dismissed:
-                leaver.process.kill()
+                self._end(leaver.process)
         previous = self._loans
         self._loans = {}
         for loan in loans:
@@ -214,6 +216,9 @@ class WorkerSupervisor:
 
     def poll(self, now_s: float) -> bool:
         """Start the workers that are missing, and return whether there is news to report."""
+        for process in [process for process in self._dying if process.exit_reason()]:
+            process.kill()
+            self._dying.remove(process)
         self._end_failed_relays()
         has_news = self._end_leavers(now_s)
         for index, slot in enumerate(self._slots):
@@ -238,8 +243,9 @@ class WorkerSupervisor:
 
     def close(self) -> None:
         """Kill all workers. The supervisor can be given new loans afterwards."""
-        for process in self.processes():
+        for process in (*self.processes(), *self._dying):
             process.kill()
+        self._dying = set()
         self._slots = [_Slot(slot.affinity) for slot in self._slots]
         self._loans, self._leavers = {}, []
 
@@ -281,7 +287,7 @@ class WorkerSupervisor:
         for leaver in ended:
             if leaver.process.is_worker and now_s >= leaver.process.deadline_s:
                 log.warning("a recalled worker has not finished its chunk in %g s", LEAVING_S)
-            leaver.process.kill()
+            self._end(leaver.process)
             self._leavers.remove(leaver)
         return any(leaver.process.is_worker for leaver in ended)
 
@@ -293,7 +299,7 @@ class WorkerSupervisor:
                 for slot in self._slots:
                     if slot.offer_id == offer_id:
                         self._kill(slot)
-                state.relay.kill()
+                self._end(state.relay)
                 state.relay = None
 
     def _start(self, index: int, slot: _Slot, state: _LoanState) -> str | None:
@@ -341,5 +347,10 @@ class WorkerSupervisor:
 
     def _kill(self, slot: _Slot) -> None:
         if slot.process:
-            slot.process.kill()
+            self._end(slot.process)
             slot.process = None
+
+    def _end(self, process: LentProcess) -> None:
+        # Under a busy service, an idle process takes seconds to die, and the lease cannot wait.
+        process.kill(waits=not self._is_idle)
+        self._dying.add(process)

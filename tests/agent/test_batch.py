@@ -6,14 +6,20 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from unittest import mock
 
 import pytest
 
-from joulepace.agent import idle_group
+from joulepace.agent import idle_group, lent_process
 from joulepace.agent.batch_throttle import TURN_S, BatchThrottle
 from joulepace.agent.cgroup_meter import CgroupMeter
 from joulepace.agent.idle_group import NAME, IdleGroup
+from joulepace.agent.worker_supervisor import WorkerSupervisor
 from joulepace.agent.worker_tasks import WorkerTasks
+from joulepace.wire import keys
+from joulepace.wire.pool_messages import Loan, Offer
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS
+from joulepace.worker.affinity import Affinity
 
 from support.processes import eventually
 from support.sysfs import put
@@ -136,3 +142,23 @@ def test_a_workers_children_are_found_and_their_time_is_counted():
             os.killpg(worker.pid, 9)
     tasks.refresh([])
     assert (seen[-1], tasks.take_cpu_s()) == ([], 0)
+
+
+def test_the_agent_does_not_wait_for_an_idle_worker_to_die(monkeypatch):
+    started = mock.create_autospec(lent_process.WorkerProcess)
+    monkeypatch.setattr(lent_process, "WorkerProcess", started)
+    process = started.return_value
+    process.pid, process.exit_reason.return_value = 1 << 30, None
+    affinity = mock.create_autospec(Affinity, instance=True)
+    supervisor = WorkerSupervisor([affinity], "n", "127.0.0.1", has_keys=True, user=None)
+    supervisor.set_manner(is_idle=True, needs_relay=False, replacement_s=0.0)
+    key = keys.new_identity("a", "client")
+    loan = Loan(Offer("id", None, 1, key.public, key.public, key.secret), workers=1)
+    supervisor.assign([loan], DEFAULT_TIMEOUTS, 0.0)
+    supervisor.poll(0.0)
+    supervisor.assign([], DEFAULT_TIMEOUTS, 0.0)
+    supervisor.poll(1000.0)
+    process.kill.assert_called_once_with(0.0)
+    process.exit_reason.return_value = "by SIGKILL"
+    supervisor.poll(1001.0)
+    assert process.kill.call_count == 2

@@ -119,12 +119,12 @@ class WorkerProcess:
             return bool(os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
         return False
 
-    def kill(self) -> None:
+    def kill(self, wait_s: float = KILL_WAIT_S) -> None:
         """Kill the worker, with any programs that its body has started. It may be repeated."""
         if self.exit_reason() is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
-            self.exit_reason(KILL_WAIT_S)
+            self.exit_reason(wait_s)
         self._process.poll()
         descriptor, self._lifeline_fd = self._lifeline_fd, -1
         if descriptor in _LIFELINE_FDS:
