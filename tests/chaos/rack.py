@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -24,6 +25,7 @@ from support.plugs import Shelly
 from support.processes import JOULEPACE, WORKERS
 
 FOLDER = Path("/run/rack")
+AUTOGROUPS = Path("/proc/sys/kernel/sched_autogroup_enabled")
 CLONE_NEWNET = 0x40000000
 # After a link has been mended, TCP may take this long to send again what it had lost.
 RESEND_S = 4.0
@@ -33,6 +35,16 @@ def _faketime():
     for library in Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"):
         return library
     raise JoulepaceError("faketime is not installed; run `apt-get install faketime`")
+
+
+def _hide_autogroups():
+    """Keep the agents from lowering their workers' autogroups, in the suite's mount namespace.
+
+    The hosts stand for separate machines, so one's idle workers must not starve for the others.
+    """
+    if AUTOGROUPS.exists():
+        (FOLDER / "zero").write_text("0\n")
+        subprocess.run(["mount", "--bind", FOLDER / "zero", AUTOGROUPS], check=True)
 
 
 class Rack:
@@ -48,6 +60,7 @@ class Rack:
         # An agent may make a cgroup for its idle workers, and must not find this machine's.
         mount_tmpfs(Path("/sys/fs/cgroup"), 1 << 20)
         self.switches = Switches(FOLDER / "switches")
+        _hide_autogroups()
         self.network = Network()
         self.links = Links(self.network)
         # The web servers of these nodes fail, though the nodes are on.
