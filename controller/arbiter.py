@@ -257,7 +257,10 @@ class Arbiter:
 
 
 def _has_workers(node: Node) -> bool:
-    return bool(node.report and (node.report.workers_alive or node.report.loans))
+    if node.report is None:
+        # An agent that has fallen silent has not said that its workers have left.
+        return bool(node.hello and node.hello.workers)
+    return bool(node.report.workers_alive or node.report.loans)
 
 
 def _floor_khz(request: NodeRequest) -> int:

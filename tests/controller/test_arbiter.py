@@ -6,6 +6,7 @@ import pytest
 
 from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.fleet import Node
+from joulepace.controller.governor.parking import ParkingGrant
 from joulepace.controller.node_requests import NodeRequest
 from joulepace.controller.worker_allocator import WorkerAllocator
 from joulepace.wire.agent_messages import Orders
@@ -45,6 +46,14 @@ def arbitrate(
 def test_a_node_that_nobody_wants_runs_its_own_governor():
     arbiter, node = arbitrate(workers=0)
     assert arbiter.orders_for(node, 0) == Orders(None, 1.0)
+
+
+@pytest.mark.parametrize(("workers", "releasable"), [(2, []), (0, ["n"])])
+def test_a_silent_node_is_not_switched_off_under_its_workers(workers, releasable):
+    arbiter, node = arbitrate(workers=workers)
+    arbiter.planner.plan = lambda *_: ParkingGrant(["n"], ["n"], ["n"], ["n"])
+    request = SimpleNamespace(service="blog", phases={"n": "stopping"})
+    assert arbiter.grant_parking(request, {"n": node}, 0.0).releasable == releasable
 
 
 def test_the_only_program_on_a_node_sets_its_frequency():
