@@ -105,12 +105,10 @@ class BudgetKeeper:
 
     def _absence(self, node: Node, now_s: float) -> Presence:
         planner = self._planner
-        if planner.is_booting(node.name):
+        if planner.is_booting(node.name) or planner.is_to_wake(node.name):
             return "waking"
         if not planner.is_off(node.name):
             return "lost"
-        if node.name not in planner.spare:
-            return "waking"
         is_halting = node.meter_w is None and node.hello and now_s - node.last_seen_s < HALT_S
         return "lost" if is_halting else "off"
 

@@ -114,6 +114,11 @@ class FleetPlanner:
         services = self._services_by_node.get(node, ())
         return bool(services) and all(self._phase(name, node) == "off" for name in services)
 
+    def is_to_wake(self, node: str) -> bool:
+        """Return whether a node that is off is needed. A new service has no phase for it."""
+        phases = {self._phase(name, node) for name in self._services_by_node.get(node, ())}
+        return phases - {None} == {"off"} and node not in self.spare
+
     def is_booting(self, node: str) -> bool:
         """Return whether a node has been woken, and does not serve yet."""
         services = self._services_by_node.get(node, ())

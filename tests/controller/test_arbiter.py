@@ -5,9 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from joulepace.controller.arbiter import Arbiter
+from joulepace.controller.budgets.settings import BudgetSettings
 from joulepace.controller.fleet import Node
 from joulepace.controller.governor.parking import ParkingGrant
 from joulepace.controller.node_requests import NodeRequest
+from joulepace.controller.planning.requests import CapacityRequest
 from joulepace.controller.worker_allocator import WorkerAllocator
 from joulepace.wire.agent_messages import Orders
 from joulepace.wire.node_info import Hardware
@@ -54,6 +56,17 @@ def test_a_silent_node_is_not_switched_off_under_its_workers(workers, releasable
     arbiter.planner.plan = lambda *_: ParkingGrant(["n"], ["n"], ["n"], ["n"])
     request = SimpleNamespace(service="blog", phases={"n": "stopping"})
     assert arbiter.grant_parking(request, {"n": node}, 0.0).releasable == releasable
+
+
+def test_a_budget_makes_room_for_an_off_node_that_has_gained_a_service():
+    arbiter, node = arbitrate(workers=0)
+    arbiter.planner.set_services({"shop": ["n"], "blog": ["n"]})
+    arbiter.keeper.configure([BudgetSettings("site", ("*",), 50.0)])
+    for service, phases in (("shop", {"n": "off"}), ("blog", {})):
+        request = CapacityRequest(service, None, {"n": "parked"}, is_calm=False, phases=phases)
+        arbiter.grant_parking(request, {"n": node}, 0.0)
+    arbiter.keeper.set_limits({"n": node}, 100.0)
+    assert arbiter.keeper.may_wake("n")
 
 
 def test_the_only_program_on_a_node_sets_its_frequency():
