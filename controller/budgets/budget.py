@@ -114,6 +114,7 @@ class Budget:
 
     def on_time(self, uses: Mapping[str, NodeUse]) -> None:
         """Set the shares anew, from the present state of all its nodes."""
+        self._keep_unconfirmed_shares(uses)
         self.uses = uses
         claims = {node: self._claim(node, use) for node, use in uses.items()}
         self._usage = {node: usage for node, usage in self._usage.items() if node in uses}
@@ -141,6 +142,12 @@ class Budget:
         self.shares_w = shares_w
         needs_w = {node: claim.service_w for node, claim in claims.items()}
         self.allowance = Allowance(self.settings.name, self.max_w, needs_w)
+
+    def _keep_unconfirmed_shares(self, uses: Mapping[str, NodeUse]) -> None:
+        """Take back the cuts that the nodes which have just been lost may never have heard of."""
+        for node, before in self.uses.items():
+            if before.limit and node in uses and uses[node].presence == "lost":
+                self.shares_w[node] = max(self.shares_w.get(node, 0.0), before.limit.max_w)
 
     def _held_w(self, node: str, wanted_w: float) -> float:
         """Return what a node may use before any raise: until it confirms a cut, its old share."""
