@@ -63,7 +63,7 @@ class FleetMemory:
 
     def on_time(self, now_s: float) -> None:
         """Save, if that is due."""
-        if now_s >= self._due_s:
+        if now_s >= self._due_s or self._has_unsaved_cut():
             self.save(now_s)
 
     def save(self, now_s: float) -> None:
@@ -90,6 +90,14 @@ class FleetMemory:
             return
         self._saved = models
         self._problems.clear("the fleet")
+
+    def _has_unsaved_cut(self) -> bool:
+        """Return whether a crash would raise a budget, if its file could then not be read."""
+        for name, budget in self._arbiter.keeper.budgets.items():
+            saved_w = self._saved.get(_budget_key(name), {}).get("file_w")
+            if budget.file_w is not None and (saved_w is None or budget.file_w < saved_w):
+                return True
+        return False
 
 
 def _pattern_key(service: str) -> LearningKey:
