@@ -51,6 +51,9 @@ class BudgetInvariant(Invariant):
         if not rack.is_hindered(*self._online):
             self._over_s += step_s
 
+    def on_power_off(self, host):
+        self._held_w.pop(host.name, None)
+
     def on_status(self, reading):
         if reading.start != self._start:
             self._start, self._held_w = reading.start, {}
@@ -61,7 +64,7 @@ class BudgetInvariant(Invariant):
             self._over_s = 0.0
             self.counts["cuts seen"] += 1
         self._max_w = budget.max_w
-        self._check_shares([node for node in reading.status.nodes if node.name in GOVERNED])
+        self._check_shares(reading.status)
         self.counts[f"readings that shed {budget.shed}"] += 1
 
     def _check_limit(self, budget):
@@ -82,13 +85,16 @@ class BudgetInvariant(Invariant):
         if self._agreed_s > STORED_S:
             self._most_w = self._file_w
 
-    def _check_shares(self, nodes):
+    def _check_shares(self, status):
         rack = self.rack
+        nodes = [node for node in status.nodes if node.name in GOVERNED]
+        phases = [item for service in status.services for item in service.parked.items()]
+        switched = {node for node, phase in phases if phase in ("off", "waking", "booting")}
         self._online = {node.name for node in nodes if node.online}
         for node in nodes:
-            # What a lost node draws is known from its plug, so its share need not be kept.
-            is_metered = node.name == PLUGGED and not node.online
-            if rack.switches.is_off(node.name) or is_metered:
+            # A node that is away counts by its plug or its boot where it has one, not by a share.
+            is_known = not node.online and node.name in (PLUGGED, *switched)
+            if rack.switches.is_off(node.name) or is_known:
                 self._held_w.pop(node.name, None)
             elif node.limit_w is not None:
                 self._held_w[node.name] = node.limit_w
