@@ -56,6 +56,8 @@ MEAN_GAP_S = 1.0
 DURATION_RANGES_S = ((0.1, 3.0), (5.0, 8.0), (11.5, 13.0))
 DURATION_WEIGHTS = (5, 2, 3)
 BRIEF_OUTAGE_S = (0.05, 1.0)
+# These show little until the controller has acted on them, so they are never brief.
+LASTING_KINDS = ("cut-budget", "garble-budget", "fail-wake")
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,8 @@ def rounds(seed, count):
         for number, fault_type in enumerate(fault_types, first + 1):
             kind, hosts = fault_type
             [range_s] = rng.choices(DURATION_RANGES_S, DURATION_WEIGHTS)
+            if kind in LASTING_KINDS and range_s == DURATION_RANGES_S[0]:
+                range_s = DURATION_RANGES_S[-1]
             if _is_outage(fault_type) and not allows_long_outages:
                 range_s = DURATION_RANGES_S[-1] if fault_type is fault_types[-1] else BRIEF_OUTAGE_S
             host = rng.choice(hosts)
