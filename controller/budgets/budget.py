@@ -143,16 +143,16 @@ class Budget:
         needs_w = {node: claim.service_w for node, claim in claims.items()}
         self.allowance = Allowance(self.settings.name, self.max_w, needs_w)
 
+    def _held_w(self, node: str, wanted_w: float) -> float:
+        """Return what a node may use before any raise: until it confirms a cut, its old share."""
+        limit = self.uses[node].limit
+        return max(min(wanted_w, self.shares_w.get(node, wanted_w)), limit.max_w if limit else 0.0)
+
     def _keep_unconfirmed_shares(self, uses: Mapping[str, NodeUse]) -> None:
         """Take back the cuts that the nodes which have just been lost may never have heard of."""
         for node, before in self.uses.items():
             if before.limit and node in uses and uses[node].presence == "lost":
                 self.shares_w[node] = max(self.shares_w.get(node, 0.0), before.limit.max_w)
-
-    def _held_w(self, node: str, wanted_w: float) -> float:
-        """Return what a node may use before any raise: until it confirms a cut, its old share."""
-        limit = self.uses[node].limit
-        return max(min(wanted_w, self.shares_w.get(node, wanted_w)), limit.max_w if limit else 0.0)
 
     def _claim(self, node: str, use: NodeUse) -> Claim:
         usage = self._usage.get(node)
