@@ -29,6 +29,10 @@ AUTOGROUPS = Path("/proc/sys/kernel/sched_autogroup_enabled")
 CLONE_NEWNET = 0x40000000
 # After a link has been mended, TCP may take this long to send again what it had lost.
 RESEND_S = 4.0
+# A controller that takes this long to answer lacks CPU time. It then answers a new client before
+# it has read all reports, and is taken to be behind with those for the second time.
+SLOW_ANSWER_S = 0.3
+BEHIND_S = 2.0
 
 
 def _faketime():
@@ -66,6 +70,7 @@ class Rack:
         # The web servers of these nodes fail, though the nodes are on.
         self.failing = set()
         self._mended_s = {}
+        self._behind_until_s = 0.0
         # These are the faults that are active.
         self.faults = []
         self.hosts = {"haproxy": Host("haproxy", FOLDER / "haproxy", logs)}
@@ -123,8 +128,14 @@ class Rack:
         )
 
     def is_hindered(self, *names):
-        """Return whether one of these hosts has an outage or a bad link."""
-        return self.has_bad_link(*names) or bool(self.outages(*names))
+        """Return whether one of these hosts has an outage or a bad link, or is behind."""
+        is_behind = "controller" in names and time.monotonic() < self._behind_until_s
+        return is_behind or self.has_bad_link(*names) or bool(self.outages(*names))
+
+    def on_answer(self, took_s):
+        """Note how long the controller has taken to answer."""
+        if took_s > SLOW_ANSWER_S:
+            self._behind_until_s = time.monotonic() + BEHIND_S
 
     def _enter_namespace(self, host):
         """Move this thread to a host's network namespace."""

@@ -32,7 +32,7 @@ from chaos.plan import AGENTS, GOVERNED, LENT, PROGRAMS
 
 TICK_S = 0.1
 POLL_S = 0.2
-SCRAPE_S = 0.5
+SCRAPE_S = 1.0
 # A longer tick means that the machine stood still, and the product with it.
 LONGEST_TICK_S = 0.3
 RECOVERY_S = 120.0
@@ -220,6 +220,7 @@ class ChaosRun:
             event, observation = self._observations.popleft()
             if event == "on_status":
                 self._last_reading = observation
+                self._rack.on_answer(observation.answered_s - observation.asked_s)
             self._notify(event, observation)
         for name, output in self._outputs.items():
             *lines, self._unread[name] = (self._unread[name] + output.read()).split("\n")
