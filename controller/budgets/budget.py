@@ -112,6 +112,12 @@ class Budget:
         """Return whether the other nodes have made room for this one to boot."""
         return node in self._funded
 
+    def _keep_unconfirmed_shares(self, uses: Mapping[str, NodeUse]) -> None:
+        """Take back the cuts that the nodes which have just been lost may never have heard of."""
+        for node, before in self.uses.items():
+            if before.limit and node in uses and uses[node].presence == "lost":
+                self.shares_w[node] = max(self.shares_w.get(node, 0.0), before.limit.max_w)
+
     def on_time(self, uses: Mapping[str, NodeUse]) -> None:
         """Set the shares anew, from the present state of all its nodes."""
         self._keep_unconfirmed_shares(uses)
@@ -147,12 +153,6 @@ class Budget:
         """Return what a node may use before any raise: until it confirms a cut, its old share."""
         limit = self.uses[node].limit
         return max(min(wanted_w, self.shares_w.get(node, wanted_w)), limit.max_w if limit else 0.0)
-
-    def _keep_unconfirmed_shares(self, uses: Mapping[str, NodeUse]) -> None:
-        """Take back the cuts that the nodes which have just been lost may never have heard of."""
-        for node, before in self.uses.items():
-            if before.limit and node in uses and uses[node].presence == "lost":
-                self.shares_w[node] = max(self.shares_w.get(node, 0.0), before.limit.max_w)
 
     def _claim(self, node: str, use: NodeUse) -> Claim:
         usage = self._usage.get(node)
