@@ -126,7 +126,7 @@ class Parker:
         off        it is recalled, and has shut down      wake, ready-when-up  waking
         off        a reload has made its server ready     maint                off
         waking     the balancer shows it ready            -                    booting
-        booting    it is overdue                          wake                 booting
+        booting    it is overdue, or six intervals pass   wake                 booting
         booting    it is online and healthy               -                    (none)
 
     If the operator or a reload changes the server's state of a node that is running or booting,
@@ -257,6 +257,10 @@ class Parker:
             return BOOT_INTERVALS * self._interval_s
         return OVERDUE_FACTOR * measured_s + self._interval_s
 
+    def _wake_again_after_s(self, node: str) -> float:
+        # A lost wake-up counts towards the boot, so without a bound each would delay the next.
+        return min(self._boot_s(node), BOOT_INTERVALS * self._interval_s)
+
     def _drain(
         self,
         spare: Collection[str],
@@ -316,7 +320,7 @@ class Parker:
             if node in self._recalled and not is_shutting_down:
                 self.phases[node] = "waking"
                 self._woken_s[node] = now_s
-                self._next_wake_s[node] = now_s + self._boot_s(node)
+                self._next_wake_s[node] = now_s + self._wake_again_after_s(node)
                 self._records.on_woken(node, now_s, was_off=not online)
                 return ["wake", "ready-when-up"] if server.admin == "maint" else ["wake"]
             # A reload forgets that the server is switched off.
@@ -331,7 +335,7 @@ class Parker:
             self._records.on_booted(node, now_s)
             self.forget(node)
         elif now_s >= self._next_wake_s[node]:
-            self._next_wake_s[node] = now_s + self._boot_s(node)
+            self._next_wake_s[node] = now_s + self._wake_again_after_s(node)
             return ["wake"]
         return []
 
