@@ -48,9 +48,16 @@ def main(faults, seed, inside):
             run.log(f"BROKEN {error}")
             print(f"Active then: {', '.join(map(str, rack.faults)) or 'no fault'}")
             print(f"The logs are in {logs}. To replay: make chaos SEED={seed} FAULTS={faults}")
-            sys.exit(1)
+            _leave(1)
     _summarise(run, seed, time.monotonic() - started_s)
     shutil.rmtree(logs)
+    _leave(0)
+
+
+def _leave(status):
+    """End at once. The interpreter's own end would free what the rack's threads still use."""
+    sys.stdout.flush()
+    os._exit(status)
 
 
 def _restart_in_namespaces(faults, seed):

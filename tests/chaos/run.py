@@ -193,6 +193,8 @@ class ChaosRun:
             names = (*AGENTS, *PROGRAMS)
             return [f"{name} has processes left" for name in names if rack.hosts[name].processes()]
 
+        # The last stop must be one that is held to putting everything back.
+        self._wait_until_clear(lambda: ["a link is bad"] if rack.has_bad_link("controller") else [])
         for name in ("controller", *PROGRAMS):
             rack.hosts[name].end(signal.SIGTERM)
         self._wait_until_clear(find_steering)
