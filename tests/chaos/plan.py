@@ -3,12 +3,20 @@
 from dataclasses import dataclass
 from random import Random
 
-SERVICES = {"idled": ("web1", "web2"), "powered": ("web3", "web4")}
-GOVERNED = tuple(node for nodes in SERVICES.values() for node in nodes)
+IDLED = ("web1", "web2")
+# These nodes are of three makes, serve two services, and are powered off when they are spare.
+SHARED = ("app1", "app2", "app3")
+SERVICES = {"idled": IDLED, "shop": SHARED, "blog": SHARED}
+# The budget covers all of these.
+GOVERNED = (*IDLED, *SHARED)
+# These two draw the most, so one is usually off and the other has a worker beside its services.
+WITH_IDLE_WORKERS = ("app1", "app2")
+# This node has a smart plug, as its wall meter.
+PLUGGED = "web1"
 LENT = ("calc1", "calc2", "calc3")
 AGENTS = (*GOVERNED, *LENT)
 # These boards are trees of ordinary files, and the others are mocks.
-TREES = ("web3", "calc2", "local")
+TREES = ("app1", "calc2", "local")
 BORROWERS = ("paced", "plain")
 PROGRAMS = (*BORROWERS, "local")
 
@@ -33,6 +41,14 @@ FAULT_TYPES = (
     ("lose-sensor", TREES),
     ("fill-disk", ("controller",)),
     ("fill-disk", (*AGENTS, "local")),
+    *[("lossy-link", hosts) for hosts in (("controller",), GOVERNED, (*LENT, *BORROWERS))],
+    ("slow-link", ("controller", *AGENTS, *BORROWERS)),
+    *[
+        (kind, ("controller",))
+        for kind in ("cut-budget", "raise-budget", "garble-budget", "drop-service", "drop-node")
+    ],
+    ("fail-wake", ("controller",)),
+    ("mute-plug", (PLUGGED,)),
 )
 # Faults last longer than the gap between them, so they overlap.
 MEAN_GAP_S = 1.0
@@ -40,6 +56,8 @@ MEAN_GAP_S = 1.0
 DURATION_RANGES_S = ((0.1, 3.0), (5.0, 8.0), (11.5, 13.0))
 DURATION_WEIGHTS = (5, 2, 3)
 BRIEF_OUTAGE_S = (0.05, 1.0)
+# These show little until the controller has acted on them, so they are never brief.
+LASTING_KINDS = ("cut-budget", "garble-budget", "fail-wake")
 
 
 @dataclass(frozen=True)
@@ -87,6 +105,8 @@ def rounds(seed, count):
         for number, fault_type in enumerate(fault_types, first + 1):
             kind, hosts = fault_type
             [range_s] = rng.choices(DURATION_RANGES_S, DURATION_WEIGHTS)
+            if kind in LASTING_KINDS and range_s == DURATION_RANGES_S[0]:
+                range_s = DURATION_RANGES_S[-1]
             if _is_outage(fault_type) and not allows_long_outages:
                 range_s = DURATION_RANGES_S[-1] if fault_type is fault_types[-1] else BRIEF_OUTAGE_S
             host = rng.choice(hosts)
