@@ -12,6 +12,7 @@ import functools
 import math
 import re
 import reprlib
+import sys
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
@@ -26,6 +27,7 @@ T = TypeVar("T")
 # These bound the integers that a message can carry.
 _MIN_INT = -(1 << 63)
 _MAX_INT = (1 << 64) - 1
+_ABSENT = object()
 
 
 class FieldError(InputError):
@@ -51,6 +53,8 @@ class Rule:
 
     expects: str
     holds: Callable[[Any], object]
+    # The rule holds for the numbers from the first of these to the second, if they are given.
+    bounds: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -62,16 +66,20 @@ class OneOf:
 
 def whole(low: int, high: int) -> Rule:
     """Return the rule for a whole number from `low` to `high`, both included."""
-    return Rule(f"a whole number from {low} to {high}", lambda value: low <= value <= high)
+    return _range_rule(f"a whole number from {low} to {high}", low, high)
 
 
 def between(low: float, high: float) -> Rule:
     """Return the rule for a number from `low` to `high`, both included."""
-    return Rule(f"a number from {low:g} to {high:g}", lambda value: low <= value <= high)
+    return _range_rule(f"a number from {low:g} to {high:g}", low, high)
+
+
+def _range_rule(expects: str, low: float, high: float) -> Rule:
+    return Rule(expects, lambda value: low <= value <= high, (low, high))
 
 
 Positive = Annotated[float, Rule("a number above 0", lambda value: value > 0)]
-NonNegative = Annotated[float, Rule("a number, 0 or more", lambda value: value >= 0)]
+NonNegative = Annotated[float, _range_rule("a number, 0 or more", 0, math.inf)]
 Count = Annotated[int, Rule("a whole number, 0 or more", lambda value: value >= 0)]
 Share = Annotated[float, between(0, 1)]
 # Names end up in file names, HAProxy commands and terminals, so they are kept plain.
@@ -90,7 +98,10 @@ Text = Annotated[
 
 def as_text(value: object) -> str:
     """Turn any value into a valid `Text`, by cutting it short and blanking control characters."""
-    return "".join(char if char.isprintable() else " " for char in str(value)[:2000])
+    text = str(value)[:2000]
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def parse(cls: type[T], data: object, *, ignore_unknown: bool = False) -> T:
@@ -116,11 +127,21 @@ def suggest(word: object, names: Iterable[str]) -> str:
     return f' (did you mean "{by_lower[close[0]]}"?)' if close else ""
 
 
+class _Plain(NamedTuple):
+    """The values of exactly this type, from `low` to `high`, are valid as they are."""
+
+    kind: type | None = None
+    low: Any = 0
+    high: Any = 0
+
+
 class _Reader(NamedTuple):
     """Checks and converts the values of one type. `expects` describes them in errors."""
 
     expects: str
     read: Callable[[object], Any]
+    # Tables and lists take these without a call of `read`, which is most of a report's cost.
+    plain: _Plain = _Plain()
 
 
 class _ShortRepr(reprlib.Repr):
@@ -174,7 +195,7 @@ def _reader(hint: Any, ignore_unknown: bool) -> _Reader:
         if len(options) == len(args):
             return inner
         read = inner.read
-        return _Reader(inner.expects, lambda value: None if value is None else read(value))
+        return inner._replace(read=lambda value: None if value is None else read(value))
     if dataclasses.is_dataclass(hint):
         return _dataclass_reader(hint, ignore_unknown)
     return _SCALARS[hint]
@@ -214,12 +235,12 @@ def _read_int(value: object) -> int:
 
 
 _SCALARS: dict[type, _Reader] = {
-    bool: _instance_reader(bool, "true or false"),
+    bool: _instance_reader(bool, "true or false")._replace(plain=_Plain(bool, False, True)),
     str: _instance_reader(str, "text in quotes"),
     bytes: _instance_reader(bytes, "bytes"),
     object: _instance_reader(object, "anything"),
-    float: _Reader("a number", _read_float),
-    int: _Reader("a whole number", _read_int),
+    float: _Reader("a number", _read_float, _Plain(float, -sys.float_info.max, sys.float_info.max)),
+    int: _Reader("a whole number", _read_int, _Plain(int, _MIN_INT, _MAX_INT)),
 }
 
 
@@ -237,7 +258,12 @@ def _rule_reader(inner: _Reader, rule: Rule) -> _Reader:
             raise _invalid(value, rule.expects)
         return result
 
-    return _Reader(rule.expects, read)
+    kind, low, high = inner.plain
+    if not (kind and rule.bounds):
+        return _Reader(rule.expects, read)
+    return _Reader(
+        rule.expects, read, _Plain(kind, max(low, rule.bounds[0]), min(high, rule.bounds[1]))
+    )
 
 
 def _choice_reader(names: tuple[str, ...]) -> _Reader:
@@ -253,6 +279,7 @@ def _choice_reader(names: tuple[str, ...]) -> _Reader:
 
 def _sequence_reader(item: _Reader) -> _Reader:
     expects = f"a list, each item {item.expects}"
+    kind, low, high = item.plain
 
     def label(index: int, value: object) -> str:
         name = value.get("name") if isinstance(value, dict) else None
@@ -265,7 +292,8 @@ def _sequence_reader(item: _Reader) -> _Reader:
         found: list[object] = []
         for element in value:
             try:
-                found.append(item.read(element))
+                is_plain = type(element) is kind and low <= element <= high
+                found.append(element if is_plain else item.read(element))
             except FieldError as error:
                 raise error.under(label(len(found), element)) from None
         return tuple(found)
@@ -275,7 +303,7 @@ def _sequence_reader(item: _Reader) -> _Reader:
 
 def _mapping_reader(key: _Reader, item: _Reader) -> _Reader:
     def read(value: object) -> dict[object, object]:
-        if not isinstance(value, Mapping):
+        if type(value) is not dict and not isinstance(value, Mapping):
             raise _invalid(value, "a table")
         return {
             key.read(name): _read_key(str(name), item, element) for name, element in value.items()
@@ -293,6 +321,8 @@ def _dataclass_reader(cls: Any, ignore_unknown: bool) -> _Reader:
     }
     keys = ", ".join(fields)
     expects = f"a table with the keys {keys}"
+    steps = [(key, field.name, *reader.plain) for key, (field, reader) in fields.items()]
+    has_only_fields = not (hasattr(cls, "__post_init__") or hasattr(cls, "__slots__"))
 
     def hint(key: object) -> str:
         for name, inner in hints.items():
@@ -310,15 +340,25 @@ def _dataclass_reader(cls: Any, ignore_unknown: bool) -> _Reader:
                     problem = f"unknown key{hint(key)}; the keys here are {keys}"
                     raise FieldError(problem, str(key))
         found = {}
-        for key, (field, reader) in fields.items():
-            if key in value:
+        for key, name, kind, low, high in steps:
+            item: Any = value.get(key, _ABSENT)
+            if type(item) is kind and low <= item <= high:
+                found[name] = item
+                continue
+            field, reader = fields[key]
+            if item is not _ABSENT:
                 try:
-                    found[field.name] = reader.read(value[key])
+                    found[name] = reader.read(item)
                 except FieldError as error:
                     raise error.under(key) from None
             elif field.default is field.default_factory is dataclasses.MISSING:
                 raise FieldError(f"missing; it must be {reader.expects}", key)
-        return cls(**found)
+        if not (has_only_fields and len(found) == len(steps)):
+            return cls(**found)
+        # This is how pickle builds one. A frozen class's `__init__` takes several times as long.
+        built = object.__new__(cls)
+        built.__dict__.update(found)
+        return built
 
     return _Reader(expects, read)
 

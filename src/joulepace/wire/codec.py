@@ -1,6 +1,5 @@
 """Encodes and decodes messages. Each is a msgpack map with the version `v` and a `kind`."""
 
-import dataclasses
 import reprlib
 from collections.abc import Collection
 from typing import Any, ClassVar
@@ -37,7 +36,7 @@ def encode(message: Message) -> bytes:
 
 
 def _to_packable(value: Any) -> object:
-    if dataclasses.is_dataclass(value):
+    if hasattr(value, "__dataclass_fields__"):
         return vars(value)
     # This recognises NumPy's scalars and arrays without importing NumPy.
     if hasattr(value, "tolist"):
