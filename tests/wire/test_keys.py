@@ -82,6 +82,30 @@ def test_a_host_cannot_offer_the_key_of_another(folder, tmp_path):
         keys.authorise(folder, "a", "a login banner")
 
 
+def test_a_large_keyring_sees_a_revocation_at_once_and_an_edit_in_turn(
+    folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(keys, "MAX_CHECKED_FILES", 1)
+    a, b, c = (keys.issue(folder, name, "agent", tmp_path / name).public for name in "abc")
+    keyring = keys.Keyring(folder)
+    keys.revoke(folder, "a")
+    keyring.refresh()
+    assert keyring.find(a) is None
+    (folder / "authorised/b.json").write_text("{")
+    for _ in range(4):
+        keyring.refresh()
+    assert (keyring.find(b), keyring.find(c).name) == (None, "c")
+
+
+def test_no_key_is_accepted_while_anyone_can_write_to_the_folder(folder, tmp_path):
+    public = keys.issue(folder, "a", "agent", tmp_path / "a").public
+    keyring = keys.Keyring(folder)
+    for mode, is_accepted in [(0o777, False), (0o700, True)]:
+        (folder / "authorised").chmod(mode)
+        keyring.refresh()
+        assert bool(keyring.find(public)) == is_accepted
+
+
 def test_a_stray_copy_or_a_dead_link_does_not_defeat_a_revocation(folder, tmp_path):
     public = keys.issue(folder, "a", "agent", tmp_path / "a").public
     shutil.copy(folder / "authorised/a.json", folder / "authorised/a-old.json")

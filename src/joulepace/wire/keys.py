@@ -30,6 +30,7 @@ KEY_FILE = "key.json"
 AUTHORISED_FOLDER = "authorised"
 REVOKED_FOLDER = "revoked"
 PEER_ROLES = ("agent", "client", "viewer")
+MAX_CHECKED_FILES = 1000
 
 Role = Literal["controller", "agent", "client", "viewer"]
 
@@ -149,14 +150,8 @@ def revoke(folder: Path, name: str) -> None:
 
 def authorised_peers(folder: Path) -> list[Peer]:
     """Return the peers that the controller's `folder` authorises. A bad entry is skipped."""
-    peers = []
-    for path in sorted((folder / AUTHORISED_FOLDER).glob("*.json")):
-        try:
-            peers.append(_load_entry(path))
-        except InputError as error:
-            # One bad file must not lock out the whole fleet.
-            log.warning("%s; that key is not accepted", error)
-    return peers
+    paths = sorted((folder / AUTHORISED_FOLDER).glob("*.json"))
+    return list(filter(None, map(_accepted_entry, paths)))
 
 
 class Keyring:
@@ -164,39 +159,80 @@ class Keyring:
 
     def __init__(self, folder: Path) -> None:
         self.identity = load_identity(folder, "controller")
-        self._folder = folder
-        self._change_times: dict[str, int] | None = None
+        self._folder = folder / AUTHORISED_FOLDER
+        self._change_times: dict[str, int] = {}
+        self._by_file: dict[str, Peer | None] = {}
+        self._folder_mode = 0
+        # These have not been checked yet in the present round.
+        self._unchecked: list[str] = []
         self._peers: dict[str, Peer] = {}
         self.refresh()
 
     def refresh(self) -> None:
-        """Take in the keys that were added or revoked since the last call."""
-        change_times = _change_times(self._folder / AUTHORISED_FOLDER)
-        if change_times != self._change_times:
-            self._change_times = change_times
-            peers = [*authorised_peers(self._folder), self.identity.peer]
-            self._peers = {peer.public: peer for peer in peers}
+        """Take in the keys that were added or revoked since the last call.
+
+        A file that is edited in place leaves the folder as it was. In a large fleet that is noticed
+        only after several calls, since each checks at most `MAX_CHECKED_FILES`.
+        """
+        self._unchecked = self._unchecked or list(self._change_times)
+        names, self._unchecked = (
+            self._unchecked[:MAX_CHECKED_FILES],
+            self._unchecked[MAX_CHECKED_FILES:],
+        )
+        if not self._peers or any(map(self._has_changed, [".", *names])):
+            self._read_changes()
 
     def find(self, public: str) -> Peer | None:
         """Return the peer that has this public key, or None if the key is not accepted."""
         return self._peers.get(public)
 
+    def _has_changed(self, name: str) -> bool:
+        return _change_time(f"{self._folder}/{name}") != self._change_times.get(name, 0)
+
+    def _read_changes(self) -> None:
+        before, self._change_times = self._change_times, _change_times(self._folder)
+        mode_before = self._folder_mode
+        with contextlib.suppress(OSError):
+            self._folder_mode = self._folder.stat().st_mode
+        # Who may write to the folder decides whether any of its keys is accepted.
+        kept = self._by_file if self._folder_mode == mode_before else {}
+        self._by_file = {
+            name: kept[name]
+            if name in kept and change_time == before[name]
+            else _accepted_entry(self._folder / name)
+            for name, change_time in sorted(self._change_times.items())
+            if name.endswith(".json")
+        }
+        peers = [*filter(None, self._by_file.values()), self.identity.peer]
+        self._peers = {peer.public: peer for peer in peers}
+
 
 def _change_times(folder: Path) -> dict[str, int]:
-    """Return when each entry of `folder`, or its mode, last changed.
+    """Return when `folder`, under ".", and each of its entries last changed."""
+    change_times = {".": _change_time(str(folder))}
+    try:
+        with os.scandir(folder) as entries:
+            return change_times | {entry.name: _change_time(entry.path) for entry in entries}
+    except OSError:
+        # This differs from the folder's time, so the next refresh tries again.
+        return {}
 
-    It avoids `glob`, which is too slow for a call every second.
-    """
-    change_times = {}
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        change_times["."] = folder.stat().st_ctime_ns
-        for entry in entries:
-            # One that is gone, or is a dead link, must not hide what happens to the others.
-            try:
-                change_times[entry.name] = entry.stat().st_ctime_ns
-            except OSError:
-                change_times[entry.name] = 0
-    return change_times
+
+def _change_time(path: str) -> int:
+    """Return when a file or its mode last changed, or 0 if it is gone or is a dead link."""
+    try:
+        return os.stat(path).st_ctime_ns  # noqa: PTH116 (a `Path` costs more than the call)
+    except OSError:
+        return 0
+
+
+def _accepted_entry(path: Path) -> Peer | None:
+    try:
+        return _load_entry(path)
+    except InputError as error:
+        # One bad file must not lock out the whole fleet.
+        log.warning("%s; that key is not accepted", error)
+        return None
 
 
 def _load_entry(path: Path) -> Peer:
