@@ -60,12 +60,12 @@ def parse_snapshot(
     if not found:
         raise SourceError(f"answered {answer.strip()[:80]!r}; is this HAProxy's stats socket?")
     info = dict(re.findall(r"^(\w+): (.*)$", head, re.MULTILINE))
-    try:
-        # The columns are found by name, since they differ between releases.
-        lines = csv.DictReader(table.splitlines())
-        rows = {(row.get("pxname") or "", row.get("svname") or ""): row for row in lines}
-    except csv.Error as error:
-        raise SourceError(f"sent statistics that cannot be read: {error}") from None
+    heading, *lines = table.splitlines() or [""]
+    # Every service reads the same table, so each parses only its own rows if it can find them.
+    starts = f"{frontend},FRONTEND,", f"{backend},BACKEND,"
+    rows = _rows([heading, *(line for line in lines if line.startswith(starts))])
+    if not rows.keys() >= {(frontend, "FRONTEND"), (backend, "BACKEND")}:
+        rows = _rows([heading, *lines])
     front, back = _row(rows, frontend, "FRONTEND"), _row(rows, backend, "BACKEND")
     if back.get("mode") == "tcp":
         raise SourceError(f"has backend {backend} in TCP mode, without timers; use `mode http`")
@@ -85,6 +85,15 @@ def parse_snapshot(
         client_aborts=_whole(back.get("cli_abrt")) or 0,
         client_errors=_whole(back.get("hrsp_4xx")) or 0,
     )
+
+
+def _rows(lines: list[str]) -> dict[tuple[str, str], dict[str, str]]:
+    try:
+        # The columns are found by name, since they differ between releases.
+        table = csv.DictReader(lines)
+        return {(row.get("pxname") or "", row.get("svname") or ""): row for row in table}
+    except csv.Error as error:
+        raise SourceError(f"sent statistics that cannot be read: {error}") from None
 
 
 def _row(rows: dict[tuple[str, str], dict[str, str]], name: str, kind: str) -> dict[str, str]:
