@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from joulepace.controller.fleet import Node
 from joulepace.wire.speed_rule import SpeedRule
 
 
-@dataclass(frozen=True)
-class NodeRequest:
+class NodeRequest(NamedTuple):
     """A request says what a service or a program would like a node to do."""
 
     # One frequency for each cluster. None leaves the node to its own governor.
@@ -44,7 +43,7 @@ def merge(requests: Sequence[NodeRequest], node: Node) -> NodeRequest:
     )
     if len(asked_khz) < len(active):
         return merged
-    merged = dataclasses.replace(merged, freqs_khz=tuple(map(max, zip(*asked_khz, strict=True))))
+    merged = merged._replace(freqs_khz=tuple(map(max, zip(*asked_khz, strict=True))))
     rules = [request.rule for request in active if request.rule]
     if not rules:
         return merged
@@ -55,7 +54,7 @@ def merge(requests: Sequence[NodeRequest], node: Node) -> NodeRequest:
             rule = _at_least(rule, max(khz for khz, cluster in pairs if cluster.actions_khz))
     allowed = [request.rule_freqs_khz for request in active]
     allowed_khz = {khz for each in allowed for khz in each or ()} if all(allowed) else ()
-    return dataclasses.replace(merged, rule=rule, rule_freqs_khz=tuple(sorted(allowed_khz)) or None)
+    return merged._replace(rule=rule, rule_freqs_khz=tuple(sorted(allowed_khz)) or None)
 
 
 def _faster_of(one: SpeedRule, other: SpeedRule) -> SpeedRule:

@@ -136,7 +136,7 @@ class ServiceGovernor:
             return None
         span_s = now_s - self._last_sample_s
         self._last_sample_s = now_s
-        views = [self._with_slowness(view) for view in views]
+        views = self._with_slowness(views)
         serving = [view for view in views if view.serving]
         self._serving_count = len(serving)
         self._shares_nodes = any(view.shared_floor_khz is not None for view in views)
@@ -176,17 +176,15 @@ class ServiceGovernor:
         """Return what the service asks of one of its nodes."""
         # With two reports in each sample, one is sure to show the frequency that ran in it.
         report_s = max(self._interval_s / SAMPLES_PER_INTERVAL / 2, MIN_REPORT_S)
-        freq_khz = self.freq_khz
+        freq_khz, clusters = self.freq_khz, node.clusters
         is_parked = self.parker.is_parked(node.name)
-        if self.cycle is None or freq_khz is None or not node.clusters:
+        if self.cycle is None or freq_khz is None or not clusters:
             return NodeRequest(None, report_s, is_parked=is_parked)
         if is_parked:
-            lowest_khz = tuple(cluster.freqs_khz[0] for cluster in node.clusters)
+            lowest_khz = tuple(cluster.freqs_khz[0] for cluster in clusters)
             return NodeRequest(lowest_khz, report_s, is_parked=True)
         # A cluster that offers the policy no choice is held at its top frequency.
-        freqs_khz = (
-            freq_khz if cluster.actions_khz else cluster.freqs_khz[-1] for cluster in node.clusters
-        )
+        freqs_khz = [freq_khz if each.actions_khz else each.freqs_khz[-1] for each in clusters]
         rule = self.cycle.rule_for(node.name)
         allowed_khz = self._allowed_khz if rule else ()
         return NodeRequest(
@@ -220,9 +218,14 @@ class ServiceGovernor:
             self.name, self.demand, standings, is_calm, self.parking, checked, self.parker.phases
         )
 
-    def _with_slowness(self, view: NodeView) -> NodeView:
-        slowness = self.demand.costs.slowness(view.make)
-        return view if slowness == view.slowness else dataclasses.replace(view, slowness=slowness)
+    def _with_slowness(self, views: Sequence[NodeView]) -> list[NodeView]:
+        by_make = {make: self.demand.costs.slowness(make) for make in {view.make for view in views}}
+        return [
+            view
+            if view.slowness == by_make[view.make]
+            else dataclasses.replace(view, slowness=by_make[view.make])
+            for view in views
+        ]
 
     def _check_strain(
         self,

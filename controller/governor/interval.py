@@ -18,7 +18,8 @@ def make_of(board: str, cores: int, top_khz: int) -> str:
     return f"{board[:200]}, {cores} x {top_khz // 1000} MHz"
 
 
-@dataclass(frozen=True)
+# It is not frozen, as that would treble the cost of making one for each node at each sample.
+@dataclass(slots=True)
 class NodeView:
     """This is what the control cycle knows of one online node."""
 

@@ -167,9 +167,7 @@ class ModelPolicy(Policy):
         if self._idle_samples:
             slowdown = max(slowdown, *(node.slowness for node in last.nodes), 1.0)
         min_floor_khz = self._cheapest_floor_khz(slowdown)
-        rules = {
-            node.name: self._rules.rule_for(node, slowdown, min_floor_khz) for node in followers
-        }
+        rules = self._rules.rules_for(followers, slowdown, min_floor_khz)
         if followers and len(followers) == len(last.nodes):
             rule = rules[followers[0].name]
             floor_khz = rule.floor_khz * self.config.freqs_khz[-1] // rule.ceiling_khz

@@ -139,6 +139,22 @@ class RulePlanner:
         """Return the frequency that slows a request without a queue by this factor."""
         return min(max(round(self._khz_for(slowdown)), min_floor_khz), self._top_khz)
 
+    def rules_for(
+        self, nodes: Sequence[NodeView], slowdown: float, min_floor_khz: int
+    ) -> dict[str, SpeedRule]:
+        """Return the rule of each node by its name. Nodes that are alike share one."""
+        by_traits: dict[object, SpeedRule] = {}
+        rules = {}
+        for node in nodes:
+            queue = self._queues.by_node.get(node.name) or NodeQueue()
+            # These are all that `rule_for` reads of a node.
+            cores = queue.usable_cores(node)
+            traits = node.slowness, node.top_khz, cores, queue.max_tasks, queue.background_tasks
+            if traits not in by_traits:
+                by_traits[traits] = self.rule_for(node, slowdown, min_floor_khz)
+            rules[node.name] = by_traits[traits]
+        return rules
+
     def rule_for(self, node: NodeView, slowdown: float, min_floor_khz: int) -> SpeedRule:
         """Return the rule that holds the slowdown on one node, in the node's own frequencies."""
         slowdown = max(slowdown / node.slowness, self.min_slowdown)
