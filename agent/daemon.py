@@ -118,6 +118,7 @@ def run_agent(settings: AgentSettings) -> None:
             follows_rules=follower is not None,
             keeps_limits=bool(board.clusters) and board.is_settable,
             unmetered_w=hardware.unmetered_w,
+            keeps_pace=True,
         )
         mock_cores = []
         if settings.mock and settings.workers:

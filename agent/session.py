@@ -172,9 +172,17 @@ class Session:
             self._last_warning = ""
         # New orders are answered at once, so that the controller learns what really runs. A limit
         # changes with almost every report, so only a cut is.
-        old_orders = self._orders and dataclasses.replace(self._orders, limit=orders.limit)
-        if orders != old_orders or self._keeper.max_w < old_max_w:
+        is_cut = self._keeper.max_w < old_max_w and not orders.pace_s
+        if is_cut or self._orders is None or _is_news(orders, self._orders):
             self._send_due_s = now_s
         self._orders = self._unlapsed = orders
         self._timeouts = orders.timeouts
         self._last_orders_s = now_s
+
+
+def _is_news(orders: Orders, before: Orders) -> bool:
+    """Return whether orders differ from those before them in more than may go unanswered."""
+    unanswered: dict[str, object] = {"limit": orders.limit}
+    if orders.pace_s and orders.rule and before.rule:
+        unanswered |= {"rule": orders.rule, "freqs_khz": orders.freqs_khz}
+    return vars(orders) != vars(before) | unanswered

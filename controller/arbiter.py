@@ -11,6 +11,7 @@ from joulepace.controller.governor.parking import ParkingGrant, Phase
 from joulepace.controller.governor.power_records import PowerRecords
 from joulepace.controller.node_requests import NodeRequest, merge
 from joulepace.controller.node_sharing import ServiceUse, Split, split_node
+from joulepace.controller.pacing import pace_s
 from joulepace.controller.planning.makes import Makes
 from joulepace.controller.planning.planner import FleetPlanner
 from joulepace.controller.planning.requests import CapacityRequest
@@ -67,6 +68,8 @@ class Arbiter:
     ) -> None:
         self.planner = FleetPlanner(PowerRecords(), Makes())
         self.keeper = BudgetKeeper(self.planner)
+        # This is None unless the fleet is large.
+        self.pace_s: float | None = None
         self._services_by_node: dict[str, list[Requester]] = {}
         self._allocator = allocator
         self._timeouts = timeouts
@@ -87,6 +90,10 @@ class Arbiter:
         """Note that a service has gained a node."""
         self._services_by_node.setdefault(node, []).append(service)
         self.planner.add_node(service.name, node)
+
+    def set_fleet_size(self, nodes: int) -> None:
+        """Set the pace for a fleet of so many nodes."""
+        self.pace_s = pace_s(nodes, self._timeouts)
 
     def services_on(self, node: str) -> Sequence[Requester]:
         """Return the services that a node belongs to, in the order of the configuration."""
@@ -110,11 +117,12 @@ class Arbiter:
             self._timeouts,
             request.rule,
             request.rule_freqs_khz,
-            cgroups=tuple(service.cgroup for service in services if service.cgroup),
+            cgroups=tuple([service.cgroup for service in services if service.cgroup]),
             batch=batch,
             limit=self.keeper.limits.get(node.name),
             lifts_limit=is_limited and not self.keeper.budgets_of(node.name),
             off_nodes=self._off_by_service.get(services[0].name, ()) if services else (),
+            pace_s=self.pace_s if self.pace_s and self._may_pace(node, request) else None,
         )
 
     def release_orders(self, node: Node) -> Orders:
@@ -198,6 +206,13 @@ class Arbiter:
         assert hello
         hardware = hello.hardware or Hardware()
         return LentNode(node.name, hello.board, hello.basis, hardware, self._refusal(node))
+
+    def _may_pace(self, node: Node, request: NodeRequest) -> bool:
+        """Return whether nothing waits for a node's reports, or for the orders that they prompt."""
+        # A meter's readings pass through the controller, and are too old after a few heartbeats.
+        has_meter = node.is_metered_elsewhere or bool(node.report and node.report.metered)
+        is_hurried = request.report_s < self._timeouts.heartbeat_s
+        return bool(node.hello and node.hello.keeps_pace) and not (has_meter or is_hurried)
 
     def _why_speed(self, node: Node, now_s: float) -> str:
         services = self.services_on(node.name)

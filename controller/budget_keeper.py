@@ -1,5 +1,6 @@
 """Runs all budgets over the fleet, and gives each node the lowest of its shares. It does no I/O."""
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 from joulepace.common.node_patterns import NodeMatcher
@@ -101,7 +102,11 @@ class BudgetKeeper:
         batch_share = None
         if report.workers_alive:
             batch_share = report.batch_cores / (report.batch_cores + node.busy_cores or 1.0)
-        return NodeUse("online", report.power_w, hello.keeps_limits, report.limit, batch_share)
+        limit, ordered = report.limit, node.orders.limit if node.orders else None
+        if node.pace_s and limit and ordered and ordered.max_w > limit.max_w:
+            # A paced node may use a raise long before its report shows that.
+            limit = dataclasses.replace(limit, max_w=ordered.max_w)
+        return NodeUse("online", report.power_w, hello.keeps_limits, limit, batch_share)
 
     def _absence(self, node: Node, now_s: float) -> Presence:
         planner = self._planner

@@ -1,12 +1,14 @@
 """Builds the controller's parts, and runs the control loop."""
 
 import contextlib
+import gc
 import logging
 import resource
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 from types import FrameType
@@ -44,6 +46,8 @@ log = logging.getLogger(__name__)
 
 # The longest sleep, which bounds how late a dead source or a reload is noticed.
 TICK_S = 0.25
+# The services of a large fleet take long over their samples, so messages get a turn this often.
+GOVERN_SLICE_S = 0.05
 # A report costs several times as much after a sleep, with cold caches, as right after another.
 # So reports are left to gather, for this long for each node, which hardly delays a small fleet.
 GATHER_S_PER_NODE = 50e-6
@@ -51,6 +55,9 @@ MAX_GATHER_HEARTBEATS = 0.05
 # The same holds for log lines, but with Linux's defaults their buffer holds only a few hundred.
 LOG_GATHER_S = 0.001
 FEW_LOG_LINES = 200
+# By default, Python looks for cycles whenever 700 objects have been added. A large fleet's reports
+# then cause full collections, which take longer than all else that is done with them.
+COLLECT_AFTER_OBJECTS = 100_000
 # When the controller stops, it waits this long for the boards' wake-ups to be sent.
 WAKE_TIMEOUT_S = 10.0
 
@@ -119,6 +126,8 @@ class Controller:
     snapshots: SnapshotRequests
     maintenance: StateMaintenance
     problems: Problems
+    # These services are due to be governed, and wait for their turn.
+    _waiting: deque[Service] = field(default_factory=deque)
 
     def run(self) -> None:
         """Run until a stop signal arrives."""
@@ -144,6 +153,7 @@ class Controller:
             is_tick = now_s >= tick_due_s
             if is_tick:
                 tick_due_s = now_s + min(TICK_S, heartbeat_s)
+                self.router.renew_paced(now_s)
             self._govern_all(is_tick)
             self.router.send_orders(self.power.on_time(now_s), now_s)
             if now_s >= heartbeat_due_s:
@@ -168,11 +178,20 @@ class Controller:
         return len(envelopes) < BATCH and kinds == {Report}
 
     def _govern_all(self, is_tick: bool) -> None:
-        for service, poller in self.pollers.running.items():
+        running = self.pollers.running
+        if not self._waiting:
+            # Governing visits every node, which would cost too much after each message.
+            self._waiting.extend(each for each in running if is_tick or running[each].has_samples)
+        until_s = time.monotonic() + GOVERN_SLICE_S
+        while self._waiting:
+            if time.monotonic() > until_s:
+                self.waker.wake()
+                return
+            service = self._waiting.popleft()
             try:
-                # Governing visits every node, which would cost too much after each message.
-                if is_tick or poller.has_samples:
-                    self._govern(service, poller)
+                # A reload may have removed it while it waited.
+                if service in running:
+                    self._govern(service, running[service])
             except Exception as error:
                 # One service's fault must not end the others.
                 service.give_up(f"released after {error!r}; please report this bug")
@@ -220,6 +239,7 @@ class Controller:
 def run_controller(config: Config, options: ControllerOptions) -> None:
     """Run the controller until a stop signal arrives, and then give the nodes back."""
     _raise_descriptor_limit(2 * MAX_NODES)
+    gc.set_threshold(COLLECT_AFTER_OBJECTS)
     with contextlib.ExitStack() as stack:
         controller = _build(config, options, stack)
         log.info(

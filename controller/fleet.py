@@ -54,6 +54,15 @@ class _Kept(NamedTuple):
     split: Split | None = None
 
 
+class _Steered(NamedTuple):
+    """This sums up those of a node's clusters whose frequency a policy chooses."""
+
+    indices: tuple[int, ...] = ()
+    cores: int = 0
+    top_khz: int = 0
+    lowest_khz: int = 0
+
+
 @dataclass
 class Node:
     """This is what the controller knows of one node. The `Fleet` passes events on to it."""
@@ -83,6 +92,10 @@ class Node:
     unmetered_s: float = 0.0
     # Every report since this time has been below its orders.
     slow_since_s: float = math.inf
+    steered: _Steered = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.steered = _steered(self.clusters)
 
     @property
     def clusters(self) -> tuple[ClusterInfo, ...]:
@@ -98,13 +111,16 @@ class Node:
         return self.has_plug or bool(self.hello and self.hello.metered_by)
 
     @property
+    def pace_s(self) -> float | None:
+        """Return the pace that it has been ordered to keep, if any."""
+        return self.orders.pace_s if self.orders else None
+
+    @property
     def busy_cores(self) -> float:
         """Return how many cores the latest report shows busy with anything but loops."""
         if self.report is None:
             return 0.0
-        pairs = zip(self.report.utilisation, self.clusters, strict=False)
-        cores = sum((share or 0.0) * len(cluster.cpus) for share, cluster in pairs)
-        return max(cores - self.report.batch_cores, 0.0)
+        return max(self._cores_at(self.report.utilisation) - self.report.batch_cores, 0.0)
 
     @property
     def release_problem(self) -> str | None:
@@ -123,10 +139,8 @@ class Node:
         if hello != self.hello:
             self.unmetered_s = 0.0
         self.hello = hello
-        steered = [cluster for cluster in hello.clusters if cluster.actions_khz]
-        cores = sum(len(cluster.cpus) for cluster in steered)
-        top_khz = max((cluster.freqs_khz[-1] for cluster in steered), default=0)
-        self.make = make_of(hello.board, cores, top_khz)
+        self.steered = _steered(hello.clusters)
+        self.make = make_of(hello.board, self.steered.cores, self.steered.top_khz)
         self.route = route
         self.last_seen_s = now_s
 
@@ -196,49 +210,43 @@ class Node:
         latest = self.report
         if latest is None or self.hello is None:
             return None
-        read_count = self.read_counts.get(service, 0)
-        self.read_counts[service] = self.report_count
-        unread = [kept for kept in self.recent if kept.number > read_count]
-        unread = unread or [_Kept(self.report_count, latest, self.split)]
-        reports = [kept.report for kept in unread]
-        steered = [index for index, cluster in enumerate(self.clusters) if cluster.actions_khz]
-        freqs_khz = [khz for index in steered if (khz := latest.freqs_khz[index])]
-        utilisations = [
-            share
-            for report in reports
-            for index in steered
-            if (share := _without_niced(report, index)) is not None
-        ]
-        run_queues = [report.run_queue for report in reports if report.run_queue]
-        if means_khz := [report.mean_khz for report in reports if report.mean_khz]:
-            freqs_khz = [round(fmean(means_khz))]
-        powers_w = [report.power_w for report in reports if report.power_w is not None]
+        unread = self._take_unread(service) or [_Kept(self.report_count, latest, self.split)]
+        steered = self.steered
+        utilisations, run_queues, means_khz, powers_w = [], [], [], []
+        clock_khz = 0
+        is_shared = False
+        for _, report, split in unread:
+            for index in steered.indices:
+                if (share := _without_niced(report, index)) is not None:
+                    utilisations.append(share)
+                clock_khz = max(clock_khz, report.freqs_khz[index] or 0)
+            if report.run_queue:
+                run_queues.append(report.run_queue)
+            if report.mean_khz:
+                means_khz.append(report.mean_khz)
+            if report.power_w is not None:
+                powers_w.append(report.power_w)
+            is_shared = is_shared or bool(split)
         view = NodeView(
             self.name,
-            median_high(freqs_khz) if freqs_khz else None,
+            round(_mean(means_khz)) if means_khz else _median_khz(latest, steered.indices),
             latest.leased,
-            fmean(powers_w) if powers_w and self.is_settled(latest, self.last_seen_s) else None,
-            fmean(utilisations) if utilisations else None,
-            sum(len(self.clusters[index].cpus) for index in steered),
+            _mean(powers_w) if powers_w and self.is_settled(latest, self.last_seen_s) else None,
+            _mean(utilisations) if utilisations else None,
+            steered.cores,
             self.hello.board,
             serving,
             self.hello.follows_rules,
             _merged(run_queues) if run_queues else None,
-            max(
-                (report.freqs_khz[index] or 0 for report in reports for index in steered), default=0
-            )
-            or None,
-            sum(
-                (share or 0.0) * len(cluster.cpus)
-                for share, cluster in zip(latest.niced, self.clusters, strict=False)
-            ),
+            clock_khz or None,
+            self._cores_at(latest.niced) if any(latest.niced) else 0.0,
             latest.cap_khz,
-            top_khz=max((self.clusters[index].freqs_khz[-1] for index in steered), default=0),
-            lowest_khz=min((self.clusters[index].freqs_khz[0] for index in steered), default=0),
+            steered.top_khz,
+            steered.lowest_khz,
             unmetered_w=0.0 if self.is_metered_elsewhere else self.hello.unmetered_w,
             make=self.make,
         )
-        if not any(kept.split for kept in unread):
+        if not is_shared:
             return view
         return self.as_shared(view, service, [(kept.report.power_w, kept.split) for kept in unread])
 
@@ -291,6 +299,21 @@ class Node:
             services=tuple(services),
             limit_w=report.limit.max_w if report and report.limit else None,
         )
+
+    def _take_unread(self, service: str) -> list[_Kept]:
+        read_count = self.read_counts.get(service, 0)
+        self.read_counts[service] = self.report_count
+        unread = [kept for kept in self.recent if kept.number > read_count]
+        if self.pace_s:
+            # Ten reports for each node of a large fleet would fill memory, and slow its collector.
+            read_by_all = min(self.read_counts.values())
+            self.recent = [kept for kept in self.recent if kept.number > read_by_all]
+        return unread
+
+    def _cores_at(self, shares: Sequence[float | None]) -> float:
+        """Turn a share of each cluster into a number of cores."""
+        pairs = zip(shares, self.clusters, strict=False)
+        return sum((share or 0.0) * len(cluster.cpus) for share, cluster in pairs)
 
     def _is_throttled(self) -> bool | None:
         is_slow = self.is_slow(self.report) if self.report else None
@@ -480,6 +503,26 @@ class Fleet:
         return replace(report, problems=problems)
 
 
+def _steered(clusters: Sequence[ClusterInfo]) -> _Steered:
+    by_index = {index: cluster for index, cluster in enumerate(clusters) if cluster.actions_khz}
+    return _Steered(
+        tuple(by_index),
+        sum(len(cluster.cpus) for cluster in by_index.values()),
+        max((cluster.freqs_khz[-1] for cluster in by_index.values()), default=0),
+        min((cluster.freqs_khz[0] for cluster in by_index.values()), default=0),
+    )
+
+
+def _mean(values: Sequence[float]) -> float:
+    """Return what `fmean` would, at a third of its cost."""
+    return math.fsum(values) / len(values)
+
+
+def _median_khz(report: Report, clusters: Sequence[int]) -> int | None:
+    freqs_khz = [khz for index in clusters if (khz := report.freqs_khz[index])]
+    return median_high(freqs_khz) if freqs_khz else None
+
+
 def _without_niced(report: Report, cluster: int) -> float | None:
     """Return a cluster's utilisation without niced work, which gives way to a service."""
     share = report.utilisation[cluster]
@@ -488,9 +531,11 @@ def _without_niced(report: Report, cluster: int) -> float | None:
 
 
 def _merged(run_queues: Sequence[RunQueue]) -> RunQueue:
+    if len(run_queues) == 1:
+        return run_queues[0]
     return RunQueue(
-        fmean(queue.mean for queue in run_queues),
-        fmean(queue.mean_square for queue in run_queues),
+        _mean([queue.mean for queue in run_queues]),
+        _mean([queue.mean_square for queue in run_queues]),
         min(queue.least for queue in run_queues),
         max(queue.most for queue in run_queues),
     )

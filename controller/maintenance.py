@@ -6,6 +6,8 @@ from joulepace.controller.store.energy_ledger import EnergyLedger
 from joulepace.controller.store.errors import StoreError
 
 SAVE_EVERY_S = 1.0
+# A large fleet's totals are saved less often. No energy is lost while its agents go on counting.
+MAX_SAVED_ROWS_PER_S = 1000
 # This is rare, because finding the intervals that are too old means scanning all that are not.
 PRUNE_EVERY_S = 60.0
 
@@ -28,7 +30,8 @@ class StateMaintenance:
         """Do whatever is due."""
         if now_s < self._save_due_s:
             return
-        self._save_due_s = now_s + SAVE_EVERY_S
+        rows = len(self._ledger.unsaved())
+        self._save_due_s = now_s + max(SAVE_EVERY_S, rows / MAX_SAVED_ROWS_PER_S)
         self.save_energy()
         if now_s >= self._prune_due_s:
             self._prune(now_s)

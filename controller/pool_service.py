@@ -46,6 +46,10 @@ class PoolService:
         self._sent_lent: dict[bytes, Lent] = {}
         self._sent_nodes: dict[bytes, LentNodes] = {}
 
+    @property
+    def has_borrowers(self) -> bool:
+        return bool(self._allocator.routes)
+
     def on_borrow(self, route: bytes, request: Borrow, now_s: float) -> bool:
         """Answer a program's request for workers."""
         has_changed = self._allocator.on_borrow(route, request, now_s)
@@ -93,7 +97,8 @@ class PoolService:
             self._listener.send(route, answer)
 
     def _share(self) -> bool:
-        return self._allocator.share(list(filter(self._arbiter.lends, self._fleet.online())))
+        offering = [node for node in self._fleet.online() if node.hello and node.hello.workers]
+        return self._allocator.share(list(filter(self._arbiter.lends, offering)))
 
     def _reading(self, node: Node, span_s: float) -> Reading:
         """Return a node's latest reading, with only the loops' part if it has services too."""

@@ -48,7 +48,7 @@ class PowerMonitor:
         self._switch_problems: dict[str, str] = {}
         # A plug's energy counts from the controller's start, as an agent's does from its own.
         self._run = f"plug-{os.urandom(8).hex()}"
-        self._due_s = 0.0
+        self._due_s = self._shares_due_s = 0.0
 
     def configure(self, config: Config) -> None:
         """Follow the files and plugs of a configuration that the services have taken on."""
@@ -69,7 +69,7 @@ class PowerMonitor:
             "budgets are not kept under --watch-only" if config.budget and not budgets else None
         )
         self._problems.set("the budgets", problem)
-        self._due_s = 0.0
+        self._due_s = self._shares_due_s = 0.0
 
     def close(self) -> None:
         for file in self._files.values():
@@ -89,10 +89,17 @@ class PowerMonitor:
         for name, file in self._files.items():
             if file.watts is not None:
                 keeper.budgets[name].set_file_w(file.watts)
+        is_cut = any(each.max_w < each.allowance.max_w for each in keeper.budgets.values())
+        if now_s < self._shares_due_s and not is_cut:
+            return ()
+        # In a paced fleet, the nodes have nothing new to say any sooner.
+        self._shares_due_s = now_s + (self._arbiter.pace_s or 0.0) - PERIOD_S / 2
         keeper.set_limits(fleet.nodes, now_s)
         for name, budget in keeper.budgets.items():
             self._report_budget(name, budget)
-        return [fleet.nodes[name] for name in keeper.limits]
+        # A paced node gets its share with its next renewal, unless the whole budget has fallen.
+        nodes = (fleet.nodes[name] for name in keeper.limits)
+        return [node for node in nodes if is_cut or not node.pace_s]
 
     def statuses(self) -> tuple[BudgetStatus, ...]:
         """Describe the budgets for `joulepace status`."""

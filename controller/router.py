@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.fleet import Fleet, Node, RefusalError
 from joulepace.controller.jobs import JobQueue
+from joulepace.controller.pacing import RENEWAL_PACES
 from joulepace.controller.pool_service import PoolService
 from joulepace.controller.service_set import ServiceSet
 from joulepace.controller.status import StatusReporter
@@ -55,7 +56,9 @@ class Router:
         if reason := _why_forbidden(envelope):
             self._refuse(route, "unauthorised", reason)
         elif isinstance(message, StatusQuery):
-            self._listener.send(route, self._reporter.status(now_s))
+            # A large fleet's status takes long, and many may ask for it at once.
+            self.renew_paced(now_s)
+            self._listener.send(route, self._reporter.recent_status(now_s))
         elif isinstance(message, Forget):
             self._on_forget(route, message.node, now_s)
         elif isinstance(message, Borrow):
@@ -81,9 +84,17 @@ class Router:
         for node in self._fleet.expire(now_s):
             log.warning("%s has fallen silent", node.name)
             self._services.on_left(node)
+        self._arbiter.set_fleet_size(len(self._fleet.nodes))
         self._jobs.poll()
         if self._pool_service.on_time(now_s):
             self.send_orders(self._fleet.online(), now_s)
+
+    def renew_paced(self, now_s: float) -> None:
+        """Repeat the orders that are due, for the nodes whose reports do not prompt that."""
+        # If the fleet has shrunk, any node that is still paced is due.
+        due_s = now_s - RENEWAL_PACES * (self._arbiter.pace_s or 0.0)
+        due = [node for node in self._fleet.online() if node.ordered_s <= due_s and node.pace_s]
+        self.send_orders(due, now_s)
 
     def send_orders(self, nodes: Iterable[Node], now_s: float) -> None:
         """Send each node its orders, if they have changed or are due as a heartbeat."""
@@ -92,7 +103,7 @@ class Router:
                 continue
             orders = self._arbiter.orders_for(node, now_s)
             # Reports prompt the orders and do not come on the dot, so half a heartbeat is enough.
-            is_due = now_s - node.ordered_s >= orders.timeouts.heartbeat_s / 2
+            is_due = now_s - node.ordered_s >= (orders.pace_s or orders.timeouts.heartbeat_s / 2)
             if (is_due or orders != node.orders) and self._listener.send(node.route, orders):
                 node.record_orders(orders, now_s)
 
@@ -113,9 +124,10 @@ class Router:
             return
         if not is_repeat:
             log.info("%s joined: %s", node.name, hello.board)
+        self._arbiter.set_fleet_size(len(self._fleet.nodes))
         self._services.on_joined(node)
-        if hello.workers:
-            self._refresh_loans(now_s)
+        if hello.workers and self._pool_service.has_borrowers:
+            self._refresh_loans_soon(now_s)
         self.send_orders([node], now_s)
 
     def _on_forget(self, route: bytes, name: str, now_s: float) -> None:
@@ -140,8 +152,14 @@ class Router:
             node.record_split(split)
         self._pool_service.on_report(node, span_s)
         if report.loans != loans_before:
+            self._refresh_loans_soon(now_s)
+        if not node.pace_s:
+            self.send_orders([node], now_s)
+
+    def _refresh_loans_soon(self, now_s: float) -> None:
+        # Sharing visits every node, so a large fleet leaves it to the next heartbeat.
+        if not self._arbiter.pace_s:
             self._refresh_loans(now_s)
-        self.send_orders([node], now_s)
 
     def _refresh_loans(self, now_s: float) -> None:
         """Share the workers anew, and send the orders that this changes."""

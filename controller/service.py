@@ -185,7 +185,12 @@ class Service:
     def on_joined(self, node: Node) -> None:
         """Learn a node's frequencies, and start a new policy if that changes the choices."""
         # The other nodes are not read again, since after a restart a whole fleet joins at once.
+        before = self._actions_khz.get(node.name)
         self._read_frequencies([node])
+        # A newcomer that offers just what the policy has cannot change its choices.
+        policy_khz = frozenset(self._cycle.policy.config.freqs_khz) if self._cycle else None
+        if before is None and self._actions_khz[node.name] == policy_khz:
+            return
         if self._cycle is None or self._has_other_choices():
             self._start_policy(self._choices_khz())
 

@@ -15,7 +15,7 @@ from joulepace.controller.web.snapshot import Snapshot
 from joulepace.wire.status import NodeStatus, Status
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class StatusReporter:
     """This object describes the controller at the present moment. Only the main thread uses it."""
 
@@ -27,9 +27,19 @@ class StatusReporter:
     problems: Problems
     # This is the listener's count, by reason.
     dropped_messages: Mapping[str, int]
+    # This is a large fleet's latest status, and when it was made.
+    _latest: tuple[Status, float] | None = None
+
+    def recent_status(self, now_s: float) -> Status:
+        """Return the status, which for a paced fleet may be as old as its nodes' reports."""
+        if not self.arbiter.pace_s:
+            return self.status(now_s)
+        if not self._latest or now_s - self._latest[1] >= self.arbiter.pace_s:
+            self._latest = self.status(now_s), now_s
+        return self._latest[0]
 
     def status(self, now_s: float) -> Status:
-        """Return the answer to a `StatusQuery`."""
+        """Return the status as it is now."""
         retired = (
             as_text(f"{name} was removed, and is still putting its nodes back: {problem}")
             for name, service in self.services.retired.items()

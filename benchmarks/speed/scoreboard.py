@@ -1,4 +1,4 @@
-"""Shares one number of each kind for each node among the processes of the controller's benchmark."""
+"""Shares a few numbers for each node among the processes of the controller's benchmark."""
 
 import mmap
 from pathlib import Path

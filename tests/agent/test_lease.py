@@ -17,6 +17,7 @@ from joulepace.wire import keys
 from joulepace.wire.agent_messages import Hello, Orders, Refused, Rejoin, Report
 from joulepace.wire.codec import decode
 from joulepace.wire.pool_messages import Loan, Offer
+from joulepace.wire.speed_rule import SpeedRule
 from joulepace.wire.timeouts import Timeouts
 from joulepace.worker.affinity import Affinity
 from joulepace.worker.config import WorkerConfig
@@ -190,6 +191,22 @@ def test_renewed_orders_keep_the_lease(session, link, tree):
         session.on_time(now_s)
     assert tree.governors() == ["userspace", "userspace"]
     assert link.rebuilt == 0
+
+
+@pytest.mark.parametrize(("pace_s", "period_s"), [(None, 1.0), (2.0, 2.0), (60.0, 2.0)])
+def test_a_pace_spaces_the_reports_within_a_third_of_the_silence(session, pace_s, period_s):
+    session.on_message(Orders(SLOW, 1.0, pace_s=pace_s), 1.5)
+    assert session.on_time(1.5) == pytest.approx(1.5 + period_s)
+
+
+@pytest.mark.parametrize(("pace_s", "answers"), [(None, [1, 1, 1]), (2.0, [1, 0, 1])])
+def test_a_paced_agent_answers_all_but_a_change_of_rule(session, link, pace_s, answers):
+    rules = [SpeedRule(khz, 2_000_000, 200_000, 4.0, 1e5) for khz in (600_000, 800_000)]
+    for rule, expected in zip([*rules, None], answers, strict=True):
+        link.sent.clear()
+        session.on_message(Orders(SLOW, 1.0, rule=rule, pace_s=pace_s), 0.6)
+        session.on_time(0.6)
+        assert len(link.sent) == expected
 
 
 @pytest.mark.parametrize("message", [Orders(None, 1.0), Refused("go away")])

@@ -44,6 +44,7 @@ def test_the_form_on_the_wire():
         "limit": None,
         "lifts_limit": False,
         "off_nodes": [],
+        "pace_s": None,
     }
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
+from fnmatch import fnmatchcase, translate
 from typing import Annotated
 
 from joulepace.common.schema import Rule
@@ -38,10 +38,11 @@ class NodeMatcher:
     def __init__(self, patterns: Sequence[str]) -> None:
         self._names = dict.fromkeys(named(patterns))
         self._patterns = [text for text in patterns if is_pattern(text)]
+        self._fits = re.compile("|".join(map(translate, self._patterns)) or "(?!)").match
 
     def matches(self, name: str) -> bool:
         """Return whether the list has that name, or a pattern that fits it."""
-        return name in self._names or any(fnmatchcase(name, text) for text in self._patterns)
+        return name in self._names or bool(self._fits(name))
 
     def select(self, known: Iterable[str]) -> list[str]:
         """Return the plain names in their order, and then the `known` names that a pattern fits."""

@@ -66,6 +66,8 @@ class Hello(Message):
     keeps_limits: bool = False
     # What the board draws beside its own readings, according to its board file.
     unmetered_w: Amount = 0.0
+    # Whether it obeys `Orders.pace_s`.
+    keeps_pace: bool = False
 
     def __post_init__(self) -> None:
         kinds = self.hardware.kinds if self.hardware else ()
@@ -177,10 +179,14 @@ class Orders(Message):
     lifts_limit: bool = False
     # Some nodes that the controller has switched off, which the agent names if the controller dies.
     off_nodes: tuple[Name, ...] = ()
+    # In a large fleet it reports this seldom, and does not answer a mere change of rule or limit.
+    pace_s: Annotated[float, between(0.01, 600)] | None = None
 
     @property
     def report_period_s(self) -> float:
         """The time between an agent's reports, which are also its heartbeat."""
+        if self.pace_s:
+            return min(self.pace_s, self.timeouts.longest_pace_s)
         return min(self.report_s, self.timeouts.heartbeat_s)
 
 

@@ -99,7 +99,8 @@ class RouterSocket:
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.router_mandatory = True
         self._socket.ipv6 = "[" in endpoint
-        self._socket.backlog = 1024
+        # A whole fleet may connect at once. The kernel caps this at net.core.somaxconn.
+        self._socket.backlog = 1 << 14
         for option, value in options.items():
             self._socket.set(option, value)
         if authenticator:

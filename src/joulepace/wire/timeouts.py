@@ -24,5 +24,10 @@ class Timeouts:
                 f"it must be at least {MIN_HEARTBEATS_IN_SILENCE} times heartbeat_s", "silence_s"
             )
 
+    @property
+    def longest_pace_s(self) -> float:
+        """The most time that a large fleet may leave between two reports."""
+        return self.silence_s / MIN_HEARTBEATS_IN_SILENCE
+
 
 DEFAULT_TIMEOUTS = Timeouts()
