@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import math
 import resource
 import signal
 import time
@@ -22,6 +23,7 @@ from joulepace.controller.fleet import MAX_NODES, Fleet
 from joulepace.controller.fleet_memory import FleetMemory
 from joulepace.controller.jobs import JobQueue
 from joulepace.controller.maintenance import StateMaintenance
+from joulepace.controller.pacing import EARLY_RENEWAL_PACES
 from joulepace.controller.pool_service import PoolService
 from joulepace.controller.power.switches import PowerSwitches
 from joulepace.controller.power_monitor import PowerMonitor
@@ -128,6 +130,8 @@ class Controller:
     problems: Problems
     # These services are due to be governed, and wait for their turn.
     _waiting: deque[Service] = field(default_factory=deque)
+    # Messages have been coming faster than they are read since this time.
+    _behind_since_s: float = math.inf
 
     def run(self) -> None:
         """Run until a stop signal arrives."""
@@ -174,8 +178,12 @@ class Controller:
             if isinstance(envelope.message, StatusQuery):
                 self.maintenance.save_before_showing()
             self.router.on_message(envelope, time.monotonic())
+        is_behind = len(envelopes) >= BATCH
+        self._behind_since_s = (
+            min(self._behind_since_s, time.monotonic()) if is_behind else math.inf
+        )
         kinds = {type(envelope.message) for envelope in envelopes}
-        return len(envelopes) < BATCH and kinds == {Report}
+        return not is_behind and kinds == {Report}
 
     def _govern_all(self, is_tick: bool) -> None:
         running = self.pollers.running
@@ -208,7 +216,9 @@ class Controller:
             self.router.send_orders(service.nodes, time.monotonic())
 
     def _on_heartbeat(self, now_s: float) -> None:
-        self.router.on_heartbeat(now_s)
+        # The bound keeps a lasting flood from hiding a node that has died.
+        backlog_s = min(max(now_s - self._behind_since_s, 0.0), self.config.timeouts.silence_s)
+        self.router.on_heartbeat(now_s, backlog_s)
         if keyring := self.options.keyring:
             keyring.refresh()
         self.maintenance.on_time(now_s)
@@ -232,6 +242,7 @@ class Controller:
         log.info("reloaded the configuration")
 
     def _take_snapshot(self) -> Snapshot:
+        self.router.renew_paced(time.monotonic(), EARLY_RENEWAL_PACES)
         self.maintenance.save_before_showing()
         return self.reporter.snapshot(time.monotonic(), time.time())
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median_high
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from joulepace.common.rate_limit import TokenBuckets
 from joulepace.common.schema import suggest
@@ -88,6 +88,8 @@ class Node:
     # The orders that were last sent, and when.
     orders: Orders | None = None
     ordered_s: float = 0.0
+    # The pace that they set, if any.
+    pace_s: float | None = None
     # The total time in which its meter on another node gave no reading.
     unmetered_s: float = 0.0
     # Every report since this time has been below its orders.
@@ -111,9 +113,13 @@ class Node:
         return self.has_plug or bool(self.hello and self.hello.metered_by)
 
     @property
-    def pace_s(self) -> float | None:
-        """Return the pace that it has been ordered to keep, if any."""
-        return self.orders.pace_s if self.orders else None
+    def power_w(self) -> float | None:
+        return self.report.power_w if self.report else self.meter_w
+
+    @property
+    def workers_lent(self) -> int:
+        loans = self.orders.loans if self.orders else None
+        return sum(loan.workers for loan in loans) if loans else 0
 
     @property
     def busy_cores(self) -> float:
@@ -149,7 +155,7 @@ class Node:
         self.route = None
         self.report = None
         self.split = None
-        self.orders = None
+        self.orders = self.pace_s = None
         self.recent = []
 
     def record_report(self, report: Report, now_s: float) -> None:
@@ -181,6 +187,7 @@ class Node:
     def record_orders(self, orders: Orders, now_s: float) -> None:
         """Remember the orders that have just been sent."""
         self.orders = orders
+        self.pace_s = orders.pace_s
         self.ordered_s = now_s
 
     def record_meter_gap(self, now_s: float) -> None:
@@ -266,12 +273,14 @@ class Node:
             shared_floor_khz=floor_khz,
         )
 
-    def status(self, services: Sequence[str], ledger: EnergyLedger) -> NodeStatus:
-        """Describe the node for `joulepace status`. `services` names those that it belongs to."""
+    def status(self, services: Sequence[str], ledger: EnergyLedger, **more: Any) -> NodeStatus:
+        """Describe the node for `joulepace status`.
+
+        `services` names those that it belongs to, and `more` has the fields that it cannot know.
+        """
         hello, orders = self.hello, self.orders
         report = self.report
         basis = self.basis if hello or self.has_plug else ledger.last_basis(self.name)
-        loans = orders.loans if orders else None
         problems = report.problems if report else ()
         if release_problem := self.release_problem:
             problems += (release_problem,)
@@ -281,7 +290,7 @@ class Node:
             service=services[0] if services else None,
             board=hello.board if hello else None,
             basis=basis,
-            power_w=report.power_w if report else self.meter_w,
+            power_w=self.power_w,
             energy_j=ledger.saved_j(self.name, basis),
             gap_s=report.gap_s if report else None,
             rails=report.rails if report else (),
@@ -291,13 +300,14 @@ class Node:
             temperature_c=report.temperature_c if report else None,
             leased=report.leased if report else False,
             workers=hello.workers if hello and self.route else 0,
-            workers_lent=sum(loan.workers for loan in loans or ()),
+            workers_lent=self.workers_lent,
             problems=problems,
             clusters=tuple(cluster.name for cluster in self.clusters),
             throttled=self._is_throttled(),
             follows_rule=bool(orders and orders.rule and hello and hello.follows_rules),
             services=tuple(services),
             limit_w=report.limit.max_w if report and report.limit else None,
+            **more,
         )
 
     def _take_unread(self, service: str) -> list[_Kept]:

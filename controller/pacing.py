@@ -9,6 +9,9 @@ MAX_REPORTS_PER_S = 2500
 # A paced node's orders are repeated after this many paces. It is above 1, so that a rule which
 # changes once in each pace is all the renewal that the node gets.
 RENEWAL_PACES = 1.25
+# The metrics of a large fleet hold up the control loop for seconds, so before that they are
+# repeated after this many.
+EARLY_RENEWAL_PACES = 0.5
 
 
 def pace_s(nodes: int, timeouts: Timeouts) -> float | None:

@@ -92,8 +92,8 @@ class PowerMonitor:
         is_cut = any(each.max_w < each.allowance.max_w for each in keeper.budgets.values())
         if now_s < self._shares_due_s and not is_cut:
             return ()
-        # In a paced fleet, the nodes have nothing new to say any sooner.
-        self._shares_due_s = now_s + (self._arbiter.pace_s or 0.0) - PERIOD_S / 2
+        # In a paced fleet, a share takes one pace to reach its node, and another to be confirmed.
+        self._shares_due_s = now_s + 2 * (self._arbiter.pace_s or 0.0) - PERIOD_S / 2
         keeper.set_limits(fleet.nodes, now_s)
         for name, budget in keeper.budgets.items():
             self._report_budget(name, budget)

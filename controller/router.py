@@ -79,9 +79,12 @@ class Router:
             self._fleet.set_offline(node)
             self._services.on_left(node)
 
-    def on_heartbeat(self, now_s: float) -> None:
-        """Drop the agents and programs that have fallen silent, and look after the jobs."""
-        for node in self._fleet.expire(now_s):
+    def on_heartbeat(self, now_s: float, backlog_s: float = 0.0) -> None:
+        """Drop the agents and programs that have fallen silent, and look after the jobs.
+
+        The reports of the last `backlog_s` may still wait to be read, so that is no silence.
+        """
+        for node in self._fleet.expire(now_s - backlog_s):
             log.warning("%s has fallen silent", node.name)
             self._services.on_left(node)
         self._arbiter.set_fleet_size(len(self._fleet.nodes))
@@ -89,14 +92,14 @@ class Router:
         if self._pool_service.on_time(now_s):
             self.send_orders(self._fleet.online(), now_s)
 
-    def renew_paced(self, now_s: float) -> None:
-        """Repeat the orders that are due, for the nodes whose reports do not prompt that."""
+    def renew_paced(self, now_s: float, after_paces: float = RENEWAL_PACES) -> None:
+        """Repeat the orders that are so old, for the nodes whose reports do not prompt that."""
         # If the fleet has shrunk, any node that is still paced is due.
-        due_s = now_s - RENEWAL_PACES * (self._arbiter.pace_s or 0.0)
+        due_s = now_s - after_paces * (self._arbiter.pace_s or 0.0)
         due = [node for node in self._fleet.online() if node.ordered_s <= due_s and node.pace_s]
-        self.send_orders(due, now_s)
+        self.send_orders(due, now_s, even_if_same=True)
 
-    def send_orders(self, nodes: Iterable[Node], now_s: float) -> None:
+    def send_orders(self, nodes: Iterable[Node], now_s: float, even_if_same: bool = False) -> None:
         """Send each node its orders, if they have changed or are due as a heartbeat."""
         for node in nodes:
             if node.route is None:
@@ -104,7 +107,8 @@ class Router:
             orders = self._arbiter.orders_for(node, now_s)
             # Reports prompt the orders and do not come on the dot, so half a heartbeat is enough.
             is_due = now_s - node.ordered_s >= (orders.pace_s or orders.timeouts.heartbeat_s / 2)
-            if (is_due or orders != node.orders) and self._listener.send(node.route, orders):
+            is_wanted = even_if_same or is_due or orders != node.orders
+            if is_wanted and self._listener.send(node.route, orders):
                 node.record_orders(orders, now_s)
 
     def release_all(self) -> None:

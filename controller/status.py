@@ -61,12 +61,12 @@ class StatusReporter:
 
     def _node(self, node: Node, now_s: float) -> NodeStatus:
         names = [service.name for service in self.arbiter.services_on(node.name)]
-        status = node.status(names, self.fleet.ledger)
-        users = names or ([LOOPS] if status.workers_lent else [])
+        users = names or ([LOOPS] if node.workers_lent else [])
         shares = node.split.power if node.split else {user: 1 / len(users) for user in users}
-        power_w, records = status.power_w, self.arbiter.planner.records
-        return dataclasses.replace(
-            status,
+        power_w, records = node.power_w, self.arbiter.planner.records
+        return node.status(
+            names,
+            self.fleet.ledger,
             reason=self.arbiter.reason_for(node, now_s),
             power_by_user_w={}
             if power_w is None

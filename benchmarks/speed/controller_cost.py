@@ -18,7 +18,7 @@ import simulated_agents
 import simulated_balancer
 from deployment import JOULEPACE
 from scoreboard import NODES_PER_SERVICE, Scoreboard, node_name, service_name
-from usage import cpu_s, heading, resident_mb
+from usage import cpu_s, heading, machine_cpu_s, resident_mb
 
 from joulepace.common.errors import JoulepaceError
 from joulepace.sim.testbed.processes import ChildProcesses, free_port
@@ -34,8 +34,8 @@ JOINING_S = 12
 ASK_EVERY_S = 15
 TIMEOUT_S = 15
 # The budget has this for each node, and is cut to the second figure so long before the end.
-BUDGET_W = 2.2
-CUT_W = 1.8
+BUDGET_W = 2.6
+CUT_W = 2.0
 CUT_BEFORE_END_S = 10
 
 
@@ -72,7 +72,9 @@ class Site:
         self.other_pids = [children.start("balancer", words)]
         firsts = range(0, nodes, AGENTS_PER_PROCESS)
         for first in firsts:
-            words = [sys.executable, simulated_agents.__file__, self._address, "../identities"]
+            # Growing their heaps in large steps spares the stand-ins a system call for each socket.
+            words = ["env", f"MALLOC_TOP_PAD_={64 << 20}", sys.executable]
+            words += [simulated_agents.__file__, self._address, "../identities"]
             end = min(first + AGENTS_PER_PROCESS, nodes)
             self.other_pids.append(children.start(f"agents-{first}", [*words, nodes, first, end]))
         children.wait_until(lambda: len(list(folder.glob("ready-*"))) == len(firsts), "the agents")
@@ -148,7 +150,8 @@ def measure(site: Site, case: Case) -> dict[str, str]:
 
     def totals() -> list[float]:
         counts = (sum(column) for column in (scores.reports, scores.orders, scores.rules))
-        return [time.monotonic(), cpu_s(site.pid), sum(map(cpu_s, site.other_pids)), *counts]
+        used_s = cpu_s(site.pid), sum(map(cpu_s, site.other_pids)), machine_cpu_s()
+        return [time.monotonic(), *used_s, *counts]
 
     (site.folder / "start").touch()
     started_s = time.monotonic()
@@ -167,7 +170,7 @@ def measure(site: Site, case: Case) -> dict[str, str]:
         cut = "not met" if is_over else f"{time.monotonic() - cut_s:.1f}"
     sleep_until(end_s)
     span_s, *steps = (new - old for old, new in zip(before, totals(), strict=True))
-    own, others, reports, orders, rules = (step / span_s for step in steps)
+    own, others, machine, reports, orders, rules = (step / span_s for step in steps)
     waits = {"Slowest `status`, s": status.cell(), "Slowest `/metrics`, s": metrics.cell()}
     services = status.answer.services if status.answer else ()
     never = sum(not leased_s for leased_s in scores.leased_s)
@@ -180,6 +183,7 @@ def measure(site: Site, case: Case) -> dict[str, str]:
         ),
         "Controller's CPU, % of its core": f"{100 * own:.0f}",
         "Stand-ins' CPU, % of theirs": f"{100 * others:.0f}",
+        "All else, % of a core": f"{100 * max(machine - own - others, 0):.0f}",
         "Resident, MB": f"{resident_mb(site.pid):.0f}",
         "Reports a second": f"{reports:,.0f}",
         "Orders a second": f"{orders:,.0f}",

@@ -14,6 +14,7 @@ import random
 import select
 import sys
 import time
+from collections import deque
 from pathlib import Path
 
 import zmq
@@ -44,6 +45,9 @@ REST_W = 1.0
 RISE_W = 6.0
 # The agents are served in rounds this far apart, which spares the core that they share.
 ROUND_S = 0.005
+# Real agents do not wait for each other. Here, those that are joining would hold up those that have
+# a lease, so only this many get a turn in each round.
+JOINING_PER_ROUND = 20
 _NOW, _EVENTS, _READABLE = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)
 
 
@@ -226,26 +230,30 @@ class Fleet:
         self._watched: dict[int, zmq.Socket] = {}
         self._due_s: dict[int, float] = {}
         self._timers: list[tuple[float, int]] = []
+        self._joining = deque(identities)
 
     def run(self) -> None:
-        for node, name in self._names.items():
-            board, absent = Board(node, self._scores), Absent()
-            parts = Parts(board, board, absent, absent, board.keeper, absent)
-            hello = Hello(name, name, "run", "Odroid XU3", "measured", CLUSTERS, **ABILITIES)
-            self._sessions[node] = Session(hello, self._links[node], parts, time.monotonic())
-            self._serve(node)
         while True:
             time.sleep(ROUND_S)
             for descriptor, _ in self._poller.poll(0, len(self._links)):
                 self._serve(self._nodes_by_descriptor[descriptor])
             now_s = time.monotonic()
-            while self._timers[0][0] <= now_s:
+            while self._timers and self._timers[0][0] <= now_s:
                 due_s, node = heapq.heappop(self._timers)
                 if due_s == self._due_s[node]:
-                    self._serve(node)
+                    (self._serve if self._scores.orders[node] else self._joining.append)(node)
+            for _ in range(min(JOINING_PER_ROUND, len(self._joining))):
+                self._serve(self._joining.popleft())
+
+    def _start(self, node: int) -> Session:
+        name, board, absent = self._names[node], Board(node, self._scores), Absent()
+        parts = Parts(board, board, absent, absent, board.keeper, absent)
+        hello = Hello(name, name, "run", "Odroid XU3", "measured", CLUSTERS, **ABILITIES)
+        self._sessions[node] = Session(hello, self._links[node], parts, time.monotonic())
+        return self._sessions[node]
 
     def _serve(self, node: int) -> None:
-        session, link = self._sessions[node], self._links[node]
+        session, link = self._sessions.get(node) or self._start(node), self._links[node]
         while True:
             while message := link.take():
                 self._scores.orders[node] += 1

@@ -1,6 +1,7 @@
 """Reads what a process has used. CPU time, unlike wall time, leaves out other programs' turns."""
 
 import contextlib
+import os
 import statistics
 import time
 from collections.abc import Sequence
@@ -11,6 +12,12 @@ def cpu_s(pid: int) -> float:
     """Return the CPU time of all threads of a process, in the kernel too."""
     # This is the clock that `clock_getcpuclockid` would return.
     return time.clock_gettime(~pid << 3 | 2)
+
+
+def machine_cpu_s() -> float:
+    """Return the time for which the machine's cores have been busy, added up."""
+    user, nice, system, _, _, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
 
 
 def resident_mb(pid: int) -> float:

@@ -16,6 +16,12 @@ _MAINT_BITS = 0x01 | 0x02 | 0x20
 _RUNNING = 2
 _CHECK_CONFIGURED = 0x02
 
+# Only these are kept of the tables, which have over a hundred columns.
+_COLUMNS = {
+    *("be_id", "srv_name", "srv_admin_state", "srv_op_state", "srv_check_state"),
+    *("srv_uweight", "srv_iweight", "svname", "scur", "qcur", "stot"),
+}
+
 _SETTINGS_BY_VERB = {
     "drain": ["state drain"],
     "maint": ["state maint"],
@@ -79,9 +85,11 @@ class Servers:
         if not found:
             raise SourceError(f"HAProxy answered {answer.strip()[:80]!r} to `{command}`")
         try:
-            return list(csv.DictReader(table.splitlines(), delimiter=separator))
-        except csv.Error as error:
+            heading, *rows = filter(None, csv.reader(table.splitlines(), delimiter=separator))
+        except (csv.Error, ValueError) as error:
             raise SourceError(f"HAProxy's answer to `{command}` cannot be read: {error}") from None
+        places = [(name, index) for index, name in enumerate(heading) if name in _COLUMNS]
+        return [{name: row[index] for name, index in places if index < len(row)} for row in rows]
 
 
 def _count(row: dict[str, str], column: str) -> int:
