@@ -11,7 +11,7 @@ from joulepace.controller.governor.parking import ParkingGrant, Phase
 from joulepace.controller.governor.power_records import PowerRecords
 from joulepace.controller.node_requests import NodeRequest, merge
 from joulepace.controller.node_sharing import ServiceUse, Split, split_node
-from joulepace.controller.pacing import pace_s
+from joulepace.controller.pacing import pace_s, renewal_s
 from joulepace.controller.planning.makes import Makes
 from joulepace.controller.planning.planner import FleetPlanner
 from joulepace.controller.planning.requests import CapacityRequest
@@ -70,6 +70,8 @@ class Arbiter:
         self.keeper = BudgetKeeper(self.planner)
         # This is None unless the fleet is large.
         self.pace_s: float | None = None
+        # If the fleet has shrunk, a node that is still paced is due for its orders at once.
+        self.renewal_s = 0.0
         self._services_by_node: dict[str, list[Requester]] = {}
         self._allocator = allocator
         self._timeouts = timeouts
@@ -94,6 +96,7 @@ class Arbiter:
     def set_fleet_size(self, nodes: int) -> None:
         """Set the pace for a fleet of so many nodes."""
         self.pace_s = pace_s(nodes, self._timeouts)
+        self.renewal_s = renewal_s(self.pace_s or 0.0, self._timeouts)
 
     def services_on(self, node: str) -> Sequence[Requester]:
         """Return the services that a node belongs to, in the order of the configuration."""

@@ -23,7 +23,6 @@ from joulepace.controller.fleet import MAX_NODES, Fleet
 from joulepace.controller.fleet_memory import FleetMemory
 from joulepace.controller.jobs import JobQueue
 from joulepace.controller.maintenance import StateMaintenance
-from joulepace.controller.pacing import EARLY_RENEWAL_PACES
 from joulepace.controller.pool_service import PoolService
 from joulepace.controller.power.switches import PowerSwitches
 from joulepace.controller.power_monitor import PowerMonitor
@@ -242,7 +241,8 @@ class Controller:
         log.info("reloaded the configuration")
 
     def _take_snapshot(self) -> Snapshot:
-        self.router.renew_paced(time.monotonic(), EARLY_RENEWAL_PACES)
+        # The metrics of a large fleet hold up the control loop for seconds.
+        self.router.renew_paced(time.monotonic(), is_early=True)
         self.maintenance.save_before_showing()
         return self.reporter.snapshot(time.monotonic(), time.time())
 

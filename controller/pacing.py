@@ -6,12 +6,11 @@ from joulepace.wire.timeouts import Timeouts
 
 # A fleet is paced once its heartbeats would come faster than this.
 MAX_REPORTS_PER_S = 2500
-# A paced node's orders are repeated after this many paces. It is above 1, so that a rule which
-# changes once in each pace is all the renewal that the node gets.
+# A paced node's orders are repeated after so many paces, or this share of the silence if that is
+# sooner. By default both exceed the time between two samples, so that a rule which changes at each
+# is all the renewal that the node gets.
 RENEWAL_PACES = 1.25
-# The metrics of a large fleet hold up the control loop for seconds, so before that they are
-# repeated after this many.
-EARLY_RENEWAL_PACES = 0.5
+RENEWAL_SILENCE_SHARE = 0.42
 
 
 def pace_s(nodes: int, timeouts: Timeouts) -> float | None:
@@ -20,3 +19,8 @@ def pace_s(nodes: int, timeouts: Timeouts) -> float | None:
     heartbeats = math.ceil(nodes / timeouts.heartbeat_s / MAX_REPORTS_PER_S)
     period_s = min(heartbeats * timeouts.heartbeat_s, timeouts.longest_pace_s)
     return period_s if period_s > timeouts.heartbeat_s else None
+
+
+def renewal_s(pace_s: float, timeouts: Timeouts) -> float:
+    """Return how old a paced node's orders may get before they are repeated."""
+    return min(RENEWAL_PACES * pace_s, RENEWAL_SILENCE_SHARE * timeouts.silence_s)

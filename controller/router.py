@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.fleet import Fleet, Node, RefusalError
 from joulepace.controller.jobs import JobQueue
-from joulepace.controller.pacing import RENEWAL_PACES
 from joulepace.controller.pool_service import PoolService
 from joulepace.controller.service_set import ServiceSet
 from joulepace.controller.status import StatusReporter
@@ -92,10 +91,9 @@ class Router:
         if self._pool_service.on_time(now_s):
             self.send_orders(self._fleet.online(), now_s)
 
-    def renew_paced(self, now_s: float, after_paces: float = RENEWAL_PACES) -> None:
-        """Repeat the orders that are so old, for the nodes whose reports do not prompt that."""
-        # If the fleet has shrunk, any node that is still paced is due.
-        due_s = now_s - after_paces * (self._arbiter.pace_s or 0.0)
+    def renew_paced(self, now_s: float, is_early: bool = False) -> None:
+        """Repeat the orders that are due, or half due, where reports do not prompt that."""
+        due_s = now_s - self._arbiter.renewal_s / (2 if is_early else 1)
         due = [node for node in self._fleet.online() if node.ordered_s <= due_s and node.pace_s]
         self.send_orders(due, now_s, even_if_same=True)
 
@@ -121,6 +119,9 @@ class Router:
         # An agent that started before the controller has several of these queued.
         known = self._fleet.find(route)
         is_repeat = known is not None and known.hello == hello
+        if known and is_repeat and known.pace_s:
+            # Its orders are on their way, and will be repeated in any case.
+            return
         try:
             node = self._fleet.greet(route, hello, now_s)
         except RefusalError as refusal:

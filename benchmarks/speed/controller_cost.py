@@ -28,26 +28,26 @@ from joulepace.wire.status import Status
 
 # A simulated agent takes two descriptors, and four while it replaces its socket.
 AGENTS_PER_PROCESS = 2500
-# The rates are measured from this long after the start.
-JOINING_S = 12
+# The rates are measured once all nodes are leased, or after the first time, for at least the second.
+MAX_JOINING_S = 60
+STEADY_S = 12
 # `status` and /metrics are each asked for this often, in turn.
 ASK_EVERY_S = 15
 TIMEOUT_S = 15
-# The budget has this for each node, and is cut to the second figure so long before the end.
+# The budget has this for each node, and is cut to the second figure halfway through that time.
 BUDGET_W = 2.6
 CUT_W = 2.0
-CUT_BEFORE_END_S = 10
 
 
 class Case(NamedTuple):
-    duration_s: float
+    least_s: float = 0.0
     service_lines: str = ""
     has_budget: bool = False
 
 
 CASES = {
-    "default": Case(30),
-    "budget": Case(30, has_budget=True),
+    "default": Case(),
+    "budget": Case(has_budget=True),
     # No node is parked until it has been spare for three intervals.
     "parking": Case(90, "[service.parking]\n"),
 }
@@ -114,18 +114,18 @@ class Site:
 class Asker(threading.Thread):
     """This thread asks a question now and then, and keeps how long each answer took."""
 
-    def __init__(self, ask: Callable[[], object], first_s: float, end_s: float) -> None:
+    def __init__(self, ask: Callable[[], object], first_s: float) -> None:
         super().__init__(daemon=True)
         self.answer = None
-        self._ask, self._first_s, self._end_s = ask, first_s, end_s
+        self._ask, self._first_s = ask, first_s
+        self._is_over = threading.Event()
         self._waits_s: list[float] = []
         self._failures = 0
         self.start()
 
     def run(self) -> None:
         due_s = self._first_s
-        while due_s < self._end_s:
-            sleep_until(due_s)
+        while not self._is_over.wait(due_s - time.monotonic()):
             asked_s = time.monotonic()
             try:
                 self.answer = self._ask()
@@ -135,6 +135,7 @@ class Asker(threading.Thread):
             due_s += ASK_EVERY_S
 
     def cell(self) -> str:
+        self._is_over.set()
         self.join()
         failures = f", and {self._failures} failed" if self._failures else ""
         return f"{max(self._waits_s, default=float('nan')):.1f}{failures}"
@@ -155,14 +156,15 @@ def measure(site: Site, case: Case) -> dict[str, str]:
 
     (site.folder / "start").touch()
     started_s = time.monotonic()
-    end_s = started_s + case.duration_s
-    status = Asker(site.status, started_s + JOINING_S, end_s)
-    metrics = Asker(site.metrics, started_s + JOINING_S + ASK_EVERY_S / 2, end_s)
-    sleep_until(started_s + JOINING_S)
+    status = Asker(site.status, started_s + ASK_EVERY_S)
+    metrics = Asker(site.metrics, started_s + ASK_EVERY_S / 2)
+    while not all(scores.leased_s) and time.monotonic() < started_s + MAX_JOINING_S:
+        time.sleep(0.25)
+    end_s = max(time.monotonic() + STEADY_S, started_s + case.least_s)
     before = totals()
     cut = "-"
     if case.has_budget:
-        sleep_until(end_s - CUT_BEFORE_END_S)
+        sleep_until(end_s - STEADY_S / 2)
         site.set_budget(CUT_W * nodes)
         cut_s = time.monotonic()
         while (is_over := sum(scores.limit_w) > 1.02 * CUT_W * nodes) and time.monotonic() < end_s:
@@ -176,7 +178,7 @@ def measure(site: Site, case: Case) -> dict[str, str]:
     never = sum(not leased_s for leased_s in scores.leased_s)
     return {
         "Lapsed leases": f"{sum(scores.lapses):,.0f}",
-        "Drop-outs": f"{site.log().count('has fallen silent'):,}",
+        "Drop-outs": f"{sum(scores.rejoins):,.0f}",
         "Longest wait for a renewal, s": f"{max(scores.longest_gap_s):.1f}",
         "All leased after, s": (
             f"{never:,} never" if never else f"{max(scores.leased_s) - started_s:.1f}"

@@ -8,7 +8,7 @@ COLUMNS = (
     # The balancer writes the requests a second, and the agent how long each takes.
     *("rps", "latency_s"),
     # The agent writes the rest.
-    *("reports", "orders", "rules", "lapses", "longest_gap_s", "leased_s", "limit_w"),
+    *("reports", "orders", "rules", "lapses", "rejoins", "longest_gap_s", "leased_s", "limit_w"),
 )
 
 

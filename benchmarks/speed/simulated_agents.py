@@ -28,7 +28,7 @@ from joulepace.wire.keys import Identity
 from joulepace.wire.power_limit import LimitReport
 from joulepace.wire.sockets import Connection
 from joulepace.wire.speed_rule import RunQueue, SpeedRule
-from joulepace.wire.timeouts import Timeouts
+from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
 RAIL_SHARES = {"a15": 0.8, "a7": 0.1, "gpu": 0.06, "mem": 0.04}
 FREQS_KHZ = tuple(range(200_000, 2_000_001, 100_000))
@@ -45,9 +45,11 @@ REST_W = 1.0
 RISE_W = 6.0
 # The agents are served in rounds this far apart, which spares the core that they share.
 ROUND_S = 0.005
-# Real agents do not wait for each other. Here, those that are joining would hold up those that have
-# a lease, so only this many get a turn in each round.
-JOINING_PER_ROUND = 20
+# One core cannot make and replace the sockets of a whole fleet that waits to be let in. So only this
+# many agents of a process are connecting at a time, which is enough to keep the controller's queue
+# of connections full. The others stand for those whose attempts its kernel drops.
+MAX_CONNECTING = 300
+STARTS_PER_ROUND = 20
 _NOW, _EVENTS, _READABLE = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)
 
 
@@ -230,9 +232,11 @@ class Fleet:
         self._watched: dict[int, zmq.Socket] = {}
         self._due_s: dict[int, float] = {}
         self._timers: list[tuple[float, int]] = []
-        self._joining = deque(identities)
+        self._waiting = deque(identities)
+        self._connecting: set[int] = set()
 
     def run(self) -> None:
+        started_s = time.monotonic()
         while True:
             time.sleep(ROUND_S)
             for descriptor, _ in self._poller.poll(0, len(self._links)):
@@ -241,29 +245,40 @@ class Fleet:
             while self._timers and self._timers[0][0] <= now_s:
                 due_s, node = heapq.heappop(self._timers)
                 if due_s == self._due_s[node]:
-                    (self._serve if self._scores.orders[node] else self._joining.append)(node)
-            for _ in range(min(JOINING_PER_ROUND, len(self._joining))):
-                self._serve(self._joining.popleft())
+                    self._serve(node)
+            room = MAX_CONNECTING - len(self._connecting)
+            for _ in range(min(room, STARTS_PER_ROUND, len(self._waiting))):
+                self._start(self._waiting.popleft(), started_s)
 
-    def _start(self, node: int) -> Session:
+    def _start(self, node: int, started_s: float) -> None:
+        """Start an agent with the queued `Hello`s and the deadline of one that began with all."""
         name, board, absent = self._names[node], Board(node, self._scores), Absent()
         parts = Parts(board, board, absent, absent, board.keeper, absent)
         hello = Hello(name, name, "run", "Odroid XU3", "measured", CLUSTERS, **ABILITIES)
-        self._sessions[node] = Session(hello, self._links[node], parts, time.monotonic())
-        return self._sessions[node]
+        now_s = time.monotonic()
+        due_s = now_s - (now_s - started_s) % DEFAULT_TIMEOUTS.silence_s
+        session = self._sessions[node] = Session(hello, self._links[node], parts, due_s)
+        while due_s <= now_s:
+            due_s = session.on_time(due_s)
+        self._connecting.add(node)
+        self._serve(node)
+
+    def _deliver(self, node: int, message: Message) -> None:
+        # The controller answers with `Rejoin` once it has taken a node for silent.
+        (self._scores.orders if isinstance(message, Orders) else self._scores.rejoins)[node] += 1
+        self._connecting.discard(node)
+        self._sessions[node].on_message(message, time.monotonic())
 
     def _serve(self, node: int) -> None:
-        session, link = self._sessions.get(node) or self._start(node), self._links[node]
+        session, link = self._sessions[node], self._links[node]
         while True:
             while message := link.take():
-                self._scores.orders[node] += 1
-                session.on_message(message, time.monotonic())
+                self._deliver(node, message)
             due_s = session.on_time(time.monotonic())
             # A send may use up the signal that a message has come.
             if not (message := link.take()):
                 break
-            self._scores.orders[node] += 1
-            session.on_message(message, time.monotonic())
+            self._deliver(node, message)
         if due_s != self._due_s.get(node):
             self._due_s[node] = due_s
             heapq.heappush(self._timers, (due_s, node))

@@ -193,8 +193,8 @@ def test_renewed_orders_keep_the_lease(session, link, tree):
     assert link.rebuilt == 0
 
 
-@pytest.mark.parametrize(("pace_s", "period_s"), [(None, 1.0), (2.0, 2.0), (60.0, 2.0)])
-def test_a_pace_spaces_the_reports_within_a_third_of_the_silence(session, pace_s, period_s):
+@pytest.mark.parametrize(("pace_s", "period_s"), [(None, 1.0), (2.0, 2.0), (60.0, 3.0)])
+def test_a_pace_spaces_the_reports_within_half_the_silence(session, pace_s, period_s):
     session.on_message(Orders(SLOW, 1.0, pace_s=pace_s), 1.5)
     assert session.on_time(1.5) == pytest.approx(1.5 + period_s)
 

@@ -35,13 +35,13 @@ def start(tmp_path, monkeypatch):
     [
         (2500, DEFAULT_TIMEOUTS, None),
         (2501, DEFAULT_TIMEOUTS, 2.0),
-        (10_000, DEFAULT_TIMEOUTS, 2.0),
+        (10_000, DEFAULT_TIMEOUTS, 3.0),
         (10_000, Timeouts(1.0, 60.0), 4.0),
-        (10_000, Timeouts(1.0, 3.0), None),
+        (10_000, Timeouts(1.0, 3.0), 1.5),
         (100, Timeouts(0.02, 6.0), 0.04),
     ],
 )
-def test_the_pace_grows_with_the_fleet_up_to_a_third_of_the_silence(nodes, timeouts, pace_s):
+def test_the_pace_grows_with_the_fleet_up_to_half_the_silence(nodes, timeouts, pace_s):
     assert pacing.pace_s(nodes, timeouts) == pace_s
 
 
@@ -59,6 +59,14 @@ def test_an_earlier_agent_and_a_node_metered_elsewhere_are_not_paced(start, fiel
     controller = start()
     controller.send("d", replace(hello("d"), **fields))
     assert [orders.pace_s for orders in controller.send("d", report(), 1.0)] == [None]
+
+
+def test_reports_that_may_wait_to_be_read_are_no_silence(start):
+    controller = start()
+    controller.router.on_heartbeat(7.0, backlog_s=2.0)
+    assert len(controller.reporter.fleet.online()) == len(NODES)
+    controller.router.on_heartbeat(7.0)
+    assert not controller.reporter.fleet.online()
 
 
 def test_a_node_that_a_program_steers_stops_being_paced(start):

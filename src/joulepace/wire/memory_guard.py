@@ -14,6 +14,8 @@ from pathlib import Path
 CHECK_S = 0.025
 # The connections are searched each time that the process has grown by this much.
 GROWTH_BYTES = 32 << 20
+# Each connection adds this to it, since a search takes longer the more there are.
+GROWTH_BYTES_PER_CONNECTION = 16 << 10
 
 # These are `tcpi_state` and `tcpi_bytes_received` of `struct tcp_info`, in linux/tcp.h.
 _TCP_INFO = struct.Struct("=B127xQ")
@@ -82,7 +84,8 @@ class MemoryGuard:
             while not self._stopping.wait(CHECK_S):
                 size = resident_bytes()
                 least_bytes = min(least_bytes, size)
-                if size - least_bytes >= GROWTH_BYTES:
+                allowed_bytes = GROWTH_BYTES + GROWTH_BYTES_PER_CONNECTION * len(self._read_bytes)
+                if size - least_bytes >= allowed_bytes:
                     least_bytes = size
                     self._search()
 

@@ -99,8 +99,9 @@ class RouterSocket:
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.router_mandatory = True
         self._socket.ipv6 = "[" in endpoint
-        # A whole fleet may connect at once. The kernel caps this at net.core.somaxconn.
-        self._socket.backlog = 1 << 14
+        # When a whole fleet connects at once, a longer queue would hold only agents that have given
+        # up by their turn. Those that find it full try again at no cost to us.
+        self._socket.backlog = 512
         for option, value in options.items():
             self._socket.set(option, value)
         if authenticator:

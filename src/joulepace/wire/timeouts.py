@@ -27,7 +27,7 @@ class Timeouts:
     @property
     def longest_pace_s(self) -> float:
         """The most time that a large fleet may leave between two reports."""
-        return self.silence_s / MIN_HEARTBEATS_IN_SILENCE
+        return self.silence_s / 2
 
 
 DEFAULT_TIMEOUTS = Timeouts()
