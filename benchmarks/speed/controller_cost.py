@@ -28,13 +28,13 @@ from joulepace.wire.status import Status
 
 # A simulated agent takes two descriptors, and four while it replaces its socket.
 AGENTS_PER_PROCESS = 2500
-# The rates are measured once all nodes are leased, or after the first time, for at least the second.
+# The rates are measured once all nodes are leased, or this time is up, and for at least STEADY_S.
 MAX_JOINING_S = 60
 STEADY_S = 12
 # `status` and /metrics are each asked for this often, in turn.
 ASK_EVERY_S = 15
 TIMEOUT_S = 15
-# The budget has this for each node, and is cut to the second figure halfway through that time.
+# The budget has this for each node, and is cut to the second figure shortly before the end.
 BUDGET_W = 2.6
 CUT_W = 2.0
 

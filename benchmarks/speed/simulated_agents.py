@@ -45,9 +45,9 @@ REST_W = 1.0
 RISE_W = 6.0
 # The agents are served in rounds this far apart, which spares the core that they share.
 ROUND_S = 0.005
-# One core cannot make and replace the sockets of a whole fleet that waits to be let in. So only this
-# many agents of a process are connecting at a time, which is enough to keep the controller's queue
-# of connections full. The others stand for those whose attempts its kernel drops.
+# One core cannot make and replace the sockets of a whole fleet that waits to be let in. So only
+# this many agents of a process connect at a time, which is enough to keep the controller's queue of
+# connections full. The others stand for those whose attempts its kernel drops.
 MAX_CONNECTING = 300
 STARTS_PER_ROUND = 20
 _NOW, _EVENTS, _READABLE = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)
