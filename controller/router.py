@@ -55,7 +55,9 @@ class Router:
         if reason := _why_forbidden(envelope):
             self._refuse(route, "unauthorised", reason)
         elif isinstance(message, StatusQuery):
-            self._listener.send(route, self._reporter.status(now_s))
+            # A large fleet's status takes long, and many may ask for it at once.
+            self.renew_paced(now_s)
+            self._listener.send(route, self._reporter.recent_status(now_s))
         elif isinstance(message, Forget):
             self._on_forget(route, message.node, now_s)
         elif isinstance(message, Borrow):
@@ -76,24 +78,35 @@ class Router:
             self._fleet.set_offline(node)
             self._services.on_left(node)
 
-    def on_heartbeat(self, now_s: float) -> None:
-        """Drop the agents and programs that have fallen silent, and look after the jobs."""
-        for node in self._fleet.expire(now_s):
+    def on_heartbeat(self, now_s: float, backlog_s: float = 0.0) -> None:
+        """Drop the agents and programs that have fallen silent, and look after the jobs.
+
+        The reports of the last `backlog_s` may still wait to be read, so that is no silence.
+        """
+        for node in self._fleet.expire(now_s - backlog_s):
             log.warning("%s has fallen silent", node.name)
             self._services.on_left(node)
+        self._arbiter.set_fleet_size(len(self._fleet.nodes))
         self._jobs.poll()
         if self._pool_service.on_time(now_s):
             self.send_orders(self._fleet.online(), now_s)
 
-    def send_orders(self, nodes: Iterable[Node], now_s: float) -> None:
+    def renew_paced(self, now_s: float, is_early: bool = False) -> None:
+        """Repeat the orders that are due, or half due, where reports do not prompt that."""
+        due_s = now_s - self._arbiter.renewal_s / (2 if is_early else 1)
+        due = [node for node in self._fleet.online() if node.ordered_s <= due_s and node.pace_s]
+        self.send_orders(due, now_s, even_if_same=True)
+
+    def send_orders(self, nodes: Iterable[Node], now_s: float, even_if_same: bool = False) -> None:
         """Send each node its orders, if they have changed or are due as a heartbeat."""
         for node in nodes:
             if node.route is None:
                 continue
             orders = self._arbiter.orders_for(node, now_s)
             # Reports prompt the orders and do not come on the dot, so half a heartbeat is enough.
-            is_due = now_s - node.ordered_s >= orders.timeouts.heartbeat_s / 2
-            if (is_due or orders != node.orders) and self._listener.send(node.route, orders):
+            is_due = now_s - node.ordered_s >= (orders.pace_s or orders.timeouts.heartbeat_s / 2)
+            is_wanted = even_if_same or is_due or orders != node.orders
+            if is_wanted and self._listener.send(node.route, orders):
                 node.record_orders(orders, now_s)
 
     def release_all(self) -> None:
@@ -106,6 +119,9 @@ class Router:
         # An agent that started before the controller has several of these queued.
         known = self._fleet.find(route)
         is_repeat = known is not None and known.hello == hello
+        if known and is_repeat and known.pace_s:
+            # Its orders are on their way, and will be repeated in any case.
+            return
         try:
             node = self._fleet.greet(route, hello, now_s)
         except RefusalError as refusal:
@@ -113,9 +129,10 @@ class Router:
             return
         if not is_repeat:
             log.info("%s joined: %s", node.name, hello.board)
+        self._arbiter.set_fleet_size(len(self._fleet.nodes))
         self._services.on_joined(node)
-        if hello.workers:
-            self._refresh_loans(now_s)
+        if hello.workers and self._pool_service.has_borrowers:
+            self._refresh_loans_soon(now_s)
         self.send_orders([node], now_s)
 
     def _on_forget(self, route: bytes, name: str, now_s: float) -> None:
@@ -140,8 +157,14 @@ class Router:
             node.record_split(split)
         self._pool_service.on_report(node, span_s)
         if report.loans != loans_before:
+            self._refresh_loans_soon(now_s)
+        if not node.pace_s:
+            self.send_orders([node], now_s)
+
+    def _refresh_loans_soon(self, now_s: float) -> None:
+        # Sharing visits every node, so a large fleet leaves it to the next heartbeat.
+        if not self._arbiter.pace_s:
             self._refresh_loans(now_s)
-        self.send_orders([node], now_s)
 
     def _refresh_loans(self, now_s: float) -> None:
         """Share the workers anew, and send the orders that this changes."""
