@@ -27,7 +27,7 @@ from joulepace.sim.service.drivers import Driver
 from joulepace.sim.service.policy_driver import PolicyDriver
 from joulepace.sim.service.scenario import INTERVAL_S, Neighbour, Scenario
 from joulepace.sim.service.workloads import WORKLOADS
-from joulepace.sim.trace import read_trace
+from joulepace.sim.trace import Trace, read_trace
 
 HOUR = round(3600 / INTERVAL_S)
 BLOG, MODEL = WORKLOADS["wordpress"], WORKLOADS["mobilenet"]
@@ -115,11 +115,13 @@ def run_all(pool, cases):
 
 
 def against_optimum(pool, name, scenario, seeds):
-    policies = itertools.product(("model", "schedutil"), seeds)
-    runs = run_all(pool, [(scenario, seed, policy) for policy, seed in policies])
+    # A trace is the same on every seed, and schedutil learns nothing, so one run of it will do.
+    kernel_seeds = seeds[:1] if isinstance(scenario.shape, Trace) else seeds
+    cases = [(scenario, seed, "schedutil") for seed in kernel_seeds]
+    runs = run_all(pool, [(scenario, seed) for seed in seeds] + cases)
     ours, kernel = runs[: len(seeds)], runs[len(seeds) :]
     curves = power_curves(pool, scenario)
-    of_kernel = [own.energy_j / other.energy_j for own, other in zip(ours, kernel, strict=True)]
+    of_kernel = [own.energy_j / other.energy_j for own, other in zip(ours, itertools.cycle(kernel))]
     of_optimum = [own.energy_j / optimal_energy_j(scenario, curves, own.rates_rps) for own in ours]
     qsrs = [own.qsrs[0] for own in ours]
     heading("Load", "Over schedutil", "Over the optimum", "QSR", "schedutil's", "Cycles a day")
