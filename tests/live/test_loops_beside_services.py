@@ -1,6 +1,7 @@
 """A program borrows workers from nodes that a service governs and parks, and a budget limits."""
 
 import os
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -51,6 +52,8 @@ def test_workers_run_in_the_slack_and_leave_before_their_node_is_switched_off(ra
     def count(start, stop, totals):
         time.sleep(0.05)
         while os.access(hold_path, os.F_OK):
+            # Or the mock would take the wait for work, and stretch it tenfold on a parked node.
+            os.kill(os.getpid(), signal.SIGCONT)
             os.close(os.open(f"{hold_path}-{start}", os.O_CREAT))
             time.sleep(0.2)
         totals[start:stop] += 1
@@ -94,12 +97,18 @@ def test_a_program_whose_only_workers_are_parked_is_told_and_waits(
     # The shop never parks, so only b can go.
     rack.start(service(site, "shop", ["a"]) + service(site) + parking("", True, True))
     eventually(lambda: rack.up() == ["a"])
-    with joulepace.Pool.connect(launcher.address) as pool, ThreadPoolExecutor(1) as thread:
-        told = "parked until a service needs them: b"
-        call = thread.submit(step_until, pool, lambda: told in caplog.text)
+    told = "parked until a service needs them: b"
+
+    def program():
+        # Opening the pool already waits for workers.
+        with joulepace.Pool.connect(launcher.address) as pool:
+            step_until(pool, lambda: told in caplog.text)
+
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(program)
         try:
             eventually(lambda: told in caplog.text)
-            # The call must outlast the wait after which a pool without workers gives up.
+            # The program must outlast the wait after which a pool without workers gives up.
             with monkeypatch.context() as patch:
                 patch.setattr(cluster, "LOAN_WAIT_S", 0.1)
                 wait([call], 1)
