@@ -109,6 +109,9 @@ class Arbiter:
         if services:
             request = merge([service.request_for(node) for service in services], node)
             batch = "paused" if request.is_strained else "idle"
+            if request.is_parked and node.report and node.report.workers_alive:
+                # At the lowest frequency, its workers' last chunks would keep it on for long.
+                request = NodeRequest(None, request.report_s)
         else:
             request = self._program_request(node, now_s)
         is_limited = bool(node.report and node.report.limit) and not self._watch_only

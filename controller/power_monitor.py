@@ -20,6 +20,8 @@ MAX_NAMED_NODES = 10
 # A budget counts as broken once its readings have been above it by this share, in so many periods.
 OVER_SHARE = 0.02
 OVER_PERIODS = 10
+# After a start, agents have so many periods to join again before they count as offline.
+REJOIN_PERIODS = 10
 # A plug's first reading takes a moment, so a node counts as without one after so many periods.
 UNREAD_PERIODS = 3
 
@@ -49,6 +51,7 @@ class PowerMonitor:
         self._budget_problems: dict[str, Problems] = {}
         self._periods_over: dict[str, int] = {}
         self._periods_unread: dict[str, dict[str, int]] = {}
+        self._periods = 0
         self._switch_problems: dict[str, str] = {}
         # A plug's energy counts from the controller's start, as an agent's does from its own.
         self._run = f"plug-{os.urandom(8).hex()}"
@@ -90,6 +93,7 @@ class PowerMonitor:
             {name: self._switches.reading(name) for name in self._metered}, self._run
         )
         fleet.record_meters_of_off_nodes(filter(planner.is_off, planner.spare))
+        self._periods += 1
         self._report_switches()
         for name, file in self._files.items():
             if file.watts is not None:
@@ -169,6 +173,7 @@ class PowerMonitor:
                 for node, use in uses.items()
                 if use.presence == "lost"
                 and node in budget.shares_w
+                and self._periods >= REJOIN_PERIODS
                 and not self._arbiter.planner.is_off(node)
             ],
             "without a reading, so not counted, and held to a safe ceiling where they can be": [

@@ -56,8 +56,9 @@ class ServiceDemand:
 
     @property
     def is_known(self) -> bool:
-        """Return whether it can say how many nodes the service needs."""
-        return self._unqueued is not None and bool(self.costs.by_make)
+        """Return whether it can say how many nodes would meet the target. No number may."""
+        is_reachable = self._unqueued and self._unqueued.statistic_ms < self._target.target_ms
+        return bool(is_reachable and self.costs.by_make)
 
     def set_target(self, target: LatencyTarget) -> None:
         """Plan for another target from now on."""

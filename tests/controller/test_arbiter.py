@@ -1,5 +1,6 @@
 """These tests check who gets to set a node's frequency, and what the orders then say."""
 
+import dataclasses
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +17,7 @@ from joulepace.wire.node_info import Hardware
 from joulepace.wire.pool_messages import LENT_REPORT_S, STEERED_REPORT_S
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 
-from support.controller import HARDWARE, borrow, hello
+from support.controller import HARDWARE, borrow, hello, report
 
 SLOW = (600_000,)
 FAST = (2_000_000,)
@@ -142,3 +143,12 @@ def test_many_lent_nodes_each_report_less_often():
     allocator.share(nodes)
     arbiter = Arbiter(allocator, DEFAULT_TIMEOUTS, False, 0.0)
     assert arbiter.orders_for(nodes[0], 0).report_s == 0.5
+
+
+@pytest.mark.parametrize(("workers_alive", "freqs_khz"), [(0, SLOW), (1, None)])
+def test_a_parked_node_is_slowed_only_once_its_workers_have_left(workers_alive, freqs_khz):
+    service = service_asking_for(SLOW)
+    service.request_for = lambda node: NodeRequest(SLOW, 0.5, is_parked=True)
+    arbiter, node = arbitrate(service=service)
+    node.record_report(dataclasses.replace(report(), workers_alive=workers_alive), 0)
+    assert arbiter.orders_for(node, 0).freqs_khz == freqs_khz

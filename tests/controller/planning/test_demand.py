@@ -152,3 +152,14 @@ def test_a_makes_power_is_learned_in_spite_of_one_wrong_sensor():
     restored = Makes()
     restored.load(json.loads(json.dumps(makes.export())))
     assert (restored["board"].rest_w, restored["board"].rise_w) == pytest.approx((3, 5), rel=0.02)
+
+
+def test_a_service_whose_target_is_out_of_reach_spares_no_node():
+    demand = ServiceDemand(P99, 20)
+    demand.observe(
+        Sample(0, 0, 60, Traffic(Counter({30: 60}))), 2.0, [view("n", "board", 0.2)], {}, 0
+    )
+    demand.end_interval(False, True, BLOG, 0)
+    assert demand.is_known
+    demand.set_target(LatencyTarget(50, "p99"))
+    assert not demand.is_known
