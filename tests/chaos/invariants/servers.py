@@ -32,7 +32,7 @@ class ServerInvariant(Invariant):
         self._left_out_s = {}
         self._unrecorded = Counter()
         # These hold from when such a thing begins until a running controller is past it.
-        self._is_cut = self._is_deaf = False
+        self._is_cut = self._is_deaf = self._is_mute = False
         self._members = set()
         self._log = rack.controller.log.open(errors="replace")
 
@@ -49,6 +49,10 @@ class ServerInvariant(Invariant):
         self._is_cut |= rack.has_fault("controller", "cut-budget")
         self._is_deaf = rack.has_fault("controller", "fail-wake") or (
             self._is_deaf and rack.controller.is_meant_to_end
+        )
+        # A full disk also keeps the controller from writing its log.
+        self._is_mute = rack.has_fault("controller", "fill-disk") or (
+            self._is_mute and rack.controller.is_meant_to_end
         )
         if not self._stops.has_answered or rack.is_hindered("controller", "haproxy"):
             return
@@ -106,7 +110,7 @@ class ServerInvariant(Invariant):
         self.require(not unrecorded, f"the controller has stopped, and forgot {unrecorded}")
         for service, node in left:
             self.require(
-                (self._is_cut and f"{node} stays off" in said)
+                (self._is_cut and (self._is_mute or f"{node} stays off" in said))
                 or (self._is_deaf and service == POWER)
                 or not self._has_all_services(node),
                 f"the controller has stopped, and left {service, node} out",
