@@ -101,10 +101,10 @@ def test_damaged_statistics_are_refused_or_give_no_negative_count(data):
 
 
 STATES = (
-    b"1\n# be_id srv_name srv_op_state srv_admin_state srv_uweight srv_check_state\n"
-    b"3 n1 2 8 1 6\n\n"
+    b"1\n# be_id srv_name srv_op_state srv_admin_state srv_uweight srv_check_state srv_iweight\n"
+    b"3 n1 2 8 1 6 1\n\n"
 )
-COUNTS = b"# pxname,svname,qcur,scur,\nnodes,n1,1,2,\n\n"
+COUNTS = b"# pxname,svname,qcur,scur,stot,\nnodes,n1,1,2,0,\n\n"
 
 
 def read_servers(*answers):
