@@ -10,7 +10,7 @@ from joulepace.controller.fleet import Node
 from joulepace.controller.governor.parking import ParkingGrant, Phase
 from joulepace.controller.governor.power_records import PowerRecords
 from joulepace.controller.node_requests import NodeRequest, merge
-from joulepace.controller.node_sharing import ServiceUse, Split, split_node
+from joulepace.controller.node_sharing import MIN_CORES, ServiceUse, Split, split_node
 from joulepace.controller.pacing import pace_s, renewal_s
 from joulepace.controller.planning.makes import Makes
 from joulepace.controller.planning.planner import FleetPlanner
@@ -184,7 +184,7 @@ class Arbiter:
     def split(self, node: Node) -> Split | None:
         """Split a node's latest report among its users, or return None if it has only one."""
         services, report = self.services_on(node.name), node.report
-        if not (report and services and (len(services) > 1 or report.batch_cores)):
+        if not (report and services and (len(services) > 1 or report.workers_alive)):
             return None
         uses = {
             service.name: ServiceUse(
@@ -194,7 +194,9 @@ class Arbiter:
         }
         rest_w = self.planner.makes[node.make].rest_w
         above_rest = 1 - rest_w / report.power_w if report.power_w else 0.0
-        return split_node(uses, node.busy_cores, report.batch_cores, above_rest)
+        # CPU time comes in ticks, so a light loop shows none in most reports.
+        batch_cores = max(report.batch_cores, MIN_CORES) if report.workers_alive else 0.0
+        return split_node(uses, node.busy_cores, batch_cores, above_rest)
 
     def reason_for(self, node: Node, now_s: float) -> str:
         """Say in a sentence why a node has the orders that it has."""

@@ -7,6 +7,8 @@ from typing import NamedTuple
 LOOPS = "(loops)"
 # Each service counts for at least this many cores, so that idle ones share a node evenly.
 MIN_CORES = 0.01
+# The power at rest is an estimate, which a light load does not exceed. Still no work is free.
+MIN_ABOVE_REST = 0.02
 
 
 class ServiceUse(NamedTuple):
@@ -50,5 +52,5 @@ def split_node(
     cpu = {name: count / sum(cores.values()) for name, count in cores.items()}
     if not batch_cores:
         return Split(cpu, cpu)
-    loops = min(max(above_rest, 0.0), 1.0) * batch_cores / (batch_cores + busy_cores)
+    loops = min(max(above_rest, MIN_ABOVE_REST), 1.0) * batch_cores / (batch_cores + busy_cores)
     return Split(cpu, {name: (1 - loops) * share for name, share in cpu.items()} | {LOOPS: loops})
