@@ -76,7 +76,7 @@ class Budget:
         # This is the last number that was read from `max_w_file`.
         self.file_w: float | None = None
         self.uses: Mapping[str, NodeUse] = {}
-        self.allowance = Allowance(settings.name, settings.max_w, {})
+        self.allowance = Allowance(settings.name, settings.max_w, {}, settings.max_w)
         self._usage: dict[str, _Usage] = {}
         self._funded: set[str] = set()
 
@@ -160,7 +160,8 @@ class Budget:
                 shares_w[node] = old_w
         self.shares_w = shares_w
         needs_w = {node: claim.service_w for node, claim in claims.items()}
-        self.allowance = Allowance(self.settings.name, self.max_w, needs_w)
+        left_w = self.max_w - sum(needs_w.values())
+        self.allowance = Allowance(self.settings.name, self.max_w, needs_w, left_w)
 
     def _admit_waking(self, claims: dict[str, Claim]) -> set[str]:
         """Return the nodes for whose boot room can be made, and take the others' claims back.

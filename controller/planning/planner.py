@@ -267,9 +267,9 @@ class FleetPlanner:
             else:
                 needs[service] = Need(None, min_nodes=min_nodes)
         kinds = [self._kind(key, nodes, now_s) for key, nodes in group.nodes.items()]
-        own = {node for nodes in group.nodes.values() for node in nodes}
+        own = [node for nodes in group.nodes.values() for node in nodes]
         budgets_w = {
-            each.name: each.max_w - sum(w for node, w in each.needs_w.items() if node not in own)
+            each.name: each.left_w + sum(each.needs_w.get(node, 0.0) for node in own)
             for each in allowances
             if any(each.name in key.budgets for key in group.nodes)
         }

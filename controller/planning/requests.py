@@ -36,3 +36,5 @@ class Allowance(NamedTuple):
     max_w: float
     # This has each of its nodes, with the watts that it needs now for all but batch work.
     needs_w: Mapping[str, float]
+    # This is what would be left if they all got that.
+    left_w: float

@@ -115,7 +115,7 @@ class Bench:
         request = CapacityRequest(
             service.name, service.demand, standings, trusted, settings, switchable, parker.phases
         )
-        budgets = [Allowance("site", self.budget_w, dict.fromkeys(self._makes, 0.0))]
+        budgets = [Allowance("site", self.budget_w, dict.fromkeys(self._makes, 0.0), self.budget_w)]
         service.grant = self.planner.plan(request, budgets if self.budget_w else [], self.now_s)
         return parker.on_sample(service.grant, servers, self.online, self.now_s)
 
