@@ -90,6 +90,7 @@ class ParkingExecutor:
         self._foreign: list[str] = []
         self._forced: Collection[str] = ()
         self._weights_to_set: dict[str, int] = {}
+        self._weights_seen: dict[str, int] = {}
         self._commands: deque[Command] = deque()
         self._states: dict[str, ServerState] | None = None
         # These nodes have been out of service since the start, and are not stored as parked.
@@ -195,7 +196,7 @@ class ParkingExecutor:
         self._problems["boards"] = self._boards_problem(online, now_s)
         self._problems["weights"] = self._weights_problem() if grant.shares else None
         self._forced = grant.forced
-        self._weights_to_set = weights
+        self._queue_weights(weights, states)
         self._commands.extend(commands)
         self._states = None
 
@@ -259,7 +260,7 @@ class ParkingExecutor:
             time.sleep(wait_s)
         # A board can be woken even if HAProxy does not answer.
         states = self._try_read_states()
-        self._weights_to_set = self._weights.undo(states)
+        self._queue_weights(self._weights.undo(states), states)
         self._commands.extend(self.parker.undo(states, stay_off))
         self._run_commands()
 
@@ -349,11 +350,18 @@ class ParkingExecutor:
             elif command.verb == "drain":
                 self._cancelled_drains.append(command.node)
 
+    def _queue_weights(self, weights: dict[str, int], states: Mapping[str, ServerState]) -> None:
+        self._weights_to_set = weights
+        self._weights_seen = {node: states[node].weight for node in weights}
+
     def _set_weights(self) -> None:
         weights, self._weights_to_set = self._weights_to_set, {}
         try:
+            # The operator may have set a weight since we decided on ours.
+            states = self._read_states() if weights else {}
             for node, weight in weights.items():
-                self._servers.set_weight(self._server_of(node), weight)
+                if node in states and states[node].weight == self._weights_seen.get(node):
+                    self._servers.set_weight(self._server_of(node), weight)
         except SourceError as error:
             self._has_unanswered_command = True
             self._problems["set weights"] = f"cannot set the weights: {error}"

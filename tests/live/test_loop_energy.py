@@ -130,7 +130,9 @@ def test_a_governed_node_is_refused_with_the_reason(rack, caplog):
     with joulepace.Pool.connect(rack.address, deadline_s=5.0) as pool:
         loop = pool.loop(nap, schedule="static")
         step_until(loop, lambda: is_slow(rack.node("a")))
-        assert (len(set(loop(3))), rack.node("governed").asked_khz) == (3, None)
+        # Its worker is at idle priority, so on a busy machine another may take over its chunk.
+        eventually(lambda: len(set(loop(3))) == 3)
+        assert rack.node("governed").asked_khz is None
         reason = "governed is not steered: it is governed for the service blog, which comes first"
         assert reason in pool.stats.problems
         assert reason in caplog.text

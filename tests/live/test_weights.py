@@ -1,5 +1,8 @@
 """Nodes of two makes get their weights in a real HAProxy, and the operator's own come back."""
 
+import itertools
+import time
+
 import pytest
 
 from support.processes import eventually
@@ -26,8 +29,16 @@ def test_weights_follow_the_makes_and_always_return_to_the_operators(rack, launc
     await_ours()
     site.reload()
     await_ours()
+    # HAProxy cannot compare and set in one step, so a weight of ours may just overtake the first.
+    by_hand = itertools.cycle(range(101, 256))
+
+    def is_left_alone():
+        site.ask(f"set server blog/pi weight {next(by_hand)}")
+        time.sleep(0.3)
+        return "weights are left to you" in str(launcher.status().services[0].problems)
+
+    eventually(is_left_alone)
     site.ask("set server blog/pi weight 200")
-    launcher.service(lambda blog: "weights are left to you" in str(blog.problems))
     eventually(lambda: site.weights() == {"xu3": 7, "pi": 200})
     site.ask("set server blog/pi weight 7")
     await_ours()

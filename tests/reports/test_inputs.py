@@ -131,7 +131,7 @@ def halved(write):
         (arrays(x=[None, None]), "damaged"),
         (arrays(case="{}"), "a checkpoint"),
         (halved(arrays()), "cut short"),
-        (database("PRAGMA user_version = 3"), "version 3 .* upgrade joulepace[^)]*$"),
+        (database("PRAGMA user_version = 9"), "version 9 .* upgrade joulepace[^)]*$"),
         (database("PRAGMA application_id = 7"), "another program's"),
         (database("DELETE FROM intervals"), "holds nothing yet"),
         (database("UPDATE intervals SET power_w = 9e999"), "damaged"),

@@ -1,6 +1,7 @@
 """The status page's server in front of a made-up fleet, and a browser to look at it."""
 
 import contextlib
+import dataclasses
 import http.client
 import math
 import threading
@@ -21,7 +22,7 @@ from joulepace.controller.web.snapshot import Snapshot, SnapshotRequests
 from joulepace.sim.testbed.processes import free_port
 from joulepace.wire.agent_messages import ClusterInfo, Hello, Orders, Report
 from joulepace.wire.pool_messages import CHUNK_PROTOCOL
-from joulepace.wire.status import Status
+from joulepace.wire.status import BudgetStatus, Status
 
 from support.controller import lone_service
 from support.processes import program_or_skip
@@ -129,7 +130,12 @@ class Scene:
         nodes = tuple(
             node.status(owner.get(name, ()), ledger) for name, node in self.fleet.nodes.items()
         )
-        status = Status(nodes, tuple(service.status() for service in self.services), {}, (), runs)
+        first = dataclasses.replace(
+            nodes[0], limit_w=3.0, power_by_user_w={"blog": nodes[0].power_w}
+        )
+        budgets = (BudgetStatus("site", 25.0, 24.5, ("a",), "frequency", ("blog",), ()),)
+        services = tuple(service.status() for service in self.services)
+        status = Status((first, *nodes[1:]), services, {}, (), runs, budgets)
         details = {service.name: service.detail() for service in self.services}
         return Snapshot(time.time(), status, details, ledger.saved_totals_j())
 

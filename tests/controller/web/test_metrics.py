@@ -56,11 +56,20 @@ def test_no_reading_is_no_sample(found):
     def names(label):
         return {key[0] for key in found if label in key[1:]}
 
-    assert names("lost") == {"node_info", "node_online", "node_parked", "energy_joules_total"}
+    assert names("lost") == {
+        "node_info",
+        "node_service",
+        "node_online",
+        "node_parked",
+        "energy_joules_total",
+    }
     readings = {"energy_joules_total", "power_watts", "node_temperature_celsius", "node_throttled"}
     assert names("a") - names("odd") == readings | {
         "node_frequency_hertz",
         "node_asked_frequency_hertz",
+        "node_service",
+        "node_user_power_watts",
+        "node_power_limit_watts",
     }
     assert "service_latency_seconds" in names("blog") - names("new")
 

@@ -15,6 +15,7 @@ def test_the_page(varied, tmp_path):
         browser.get(site.url)
         check_the_services(page, varied.snapshot)
         check_the_fleet(page)
+        assert page.all("#budgets td")[:4] == ["site", "24.5 W of 25 W", "frequency", "blog"]
         check_a_narrow_window(page)
         loaded = page.run("return performance.getEntriesByType('resource').map(e => e.name)")
         assert {url.startswith(site.url) for url in loaded} == {True}
