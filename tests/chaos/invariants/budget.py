@@ -36,10 +36,7 @@ class BudgetInvariant(Invariant):
 
     def on_tick(self, step_s):
         rack = self.rack
-        if rack.budget_file.max_w != self._file_w:
-            self._file_w = rack.budget_file.max_w
-            self._file_s = self._agreed_s = 0.0
-            self._most_w = max(self._most_w, self._file_w or 0.0)
+        self._follow_file()
         if rack.has_fault("controller", "fill-disk"):
             self._agreed_s = 0.0
         if rack.is_hindered("controller") or self._start != rack.controller.starts:
@@ -67,10 +64,18 @@ class BudgetInvariant(Invariant):
         self._check_shares(reading.status)
         self.counts[f"readings that shed {budget.shed}"] += 1
 
+    def _follow_file(self):
+        if self.rack.budget_file.max_w != self._file_w:
+            self._file_w = self.rack.budget_file.max_w
+            self._file_s = self._agreed_s = 0.0
+            self._most_w = max(self._most_w, self._file_w or 0.0)
+
     def _check_limit(self, budget):
         is_reported = any("max_w_file" in problem for problem in budget.problems)
         self.counts["garbled files reported"] += is_reported and not self._is_reported
         self._is_reported = is_reported
+        # A status may show a change of the file before our next tick does.
+        self._follow_file()
         # The limit is taken from the file once a second, so the first answer may come before that.
         if self._file_s > 0:
             self.require(
