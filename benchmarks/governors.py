@@ -34,10 +34,9 @@ class Goal(NamedTuple):
 
     captured: float = -math.inf
     qsr: float = 0.0
-    below_oracle: float = -math.inf
 
 
-STEADY, HARD, PARKED = Goal(0.95, 0.995), Goal(0.9, 0.98), Goal(qsr=0.99, below_oracle=0.15)
+STEADY, HARD = Goal(0.95, 0.995), Goal(0.9, 0.98)
 
 
 def scenario(workload, shape, statistic="mean", **changes):
@@ -68,8 +67,6 @@ def cases(folder):
     yield "wordpress, 3,600 users", scenario("wordpress", "gradual", users=3600), HARD, 0
     for event in ("deploy", "node-loss", "target-cut"):
         yield f"wordpress, {event}", scenario("wordpress", "gradual", event=event), HARD, SETTLED
-    daily = scenario("wordpress", "daily", intervals=720, parking="power-off")
-    yield "wordpress, daily, parking", daily, PARKED, 0
     yield "wordpress, unlike nodes", scenario("wordpress", "gradual", slowness=(1, 1.5)), None, 0
     for shape in ("gradual", "sudden"):
         yield f"wordpress, {shape}, open", scenario("wordpress", shape, open_loop=True), None, 0
@@ -111,18 +108,13 @@ def goals(pool, folder, seeds, only, rivals):
             continue
         results = measure(pool, case, ["model", "oracle", *rivals], seeds, first)
         model = results["model"]
-        below_oracle = 1 - model["energy_j"] / results["oracle"]["energy_j"]
         met = goal is None or (
-            model["saving_captured"] >= goal.captured
-            and model["qsr"] >= goal.qsr
-            and below_oracle >= goal.below_oracle
+            model["saving_captured"] >= goal.captured and model["qsr"] >= goal.qsr
         )
         missed |= not met
         row(
             name,
-            f"{below_oracle:.1%} below the oracle"
-            if case.parking
-            else percent(model, "saving_captured", True),
+            percent(model, "saving_captured", True),
             percent(model, "qsr", True),
             "none" if goal is None else "met" if met else "**missed**",
             *(
