@@ -123,8 +123,14 @@ class FleetPlanner:
         return all(self._phase(name, node) == "off" for name in services)
 
     def is_to_wake(self, node: str) -> bool:
-        """Return whether a node that is off is needed. A new service has no phase for it."""
-        phases = {self._phase(name, node) for name in self._services_by_node.get(node, ())}
+        """Return whether a node is off, and is needed again or has been dropped by a reload.
+
+        A service that has only just gained the node has no phase for it, and does not count.
+        """
+        services = self._services_by_node.get(node)
+        if not services:
+            return self.is_off(node)
+        phases = {self._phase(name, node) for name in services}
         return phases - {None} == {"off"} and node not in self.spare
 
     def is_booting(self, node: str) -> bool:

@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from joulepace.controller.planning.requests import CapacityRequest
+
 from support.parking import IDLING, NODES, SWITCHING, Bench, SteadyDemand, bench_service
 
 # A new board carries two and a half times the load of an old one, on less than half the power.
@@ -220,3 +222,15 @@ def test_a_board_that_needed_help_has_no_boot_time():
     records.on_woken("a", 0, was_off=True)
     records.on_booted("a", 3600)
     assert records.boot_s("a") is None
+
+
+def test_a_node_that_a_reload_drops_while_it_is_off_is_still_to_be_woken():
+    bench = Bench(SWITCHING)
+    bench.set_load(1.2)
+    bench.run(5)
+    bench.planner.set_services({"blog": ["a", "b"]})
+    standings, demand = dict.fromkeys("ab", "serving"), bench.services[0].demand
+    request = CapacityRequest("blog", demand, standings, True, SWITCHING, phases={"c": "off"})
+    bench.planner.plan(request, [], bench.now_s)
+    # A budget makes room only for a node that is to be woken, and no other may boot.
+    assert bench.planner.is_to_wake("c")
