@@ -6,9 +6,9 @@ from typing import Protocol
 
 from joulepace.common.schema import as_text
 from joulepace.controller.budget_keeper import BudgetKeeper
-from joulepace.controller.fleet import Node
 from joulepace.controller.governor.parking import ParkingGrant, Phase
 from joulepace.controller.governor.power_records import PowerRecords
+from joulepace.controller.node import Node
 from joulepace.controller.node_requests import NodeRequest, merge
 from joulepace.controller.node_sharing import MIN_CORES, ServiceUse, Split, split_node
 from joulepace.controller.pacing import pace_s, renewal_s

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from joulepace.common.node_patterns import NodeMatcher
 from joulepace.controller.budgets.budget import Budget, NodeUse, Presence
 from joulepace.controller.budgets.settings import BudgetSettings
-from joulepace.controller.fleet import Node
+from joulepace.controller.node import Node
 from joulepace.controller.planning.planner import FleetPlanner
 from joulepace.controller.planning.requests import Allowance
 from joulepace.wire.power_limit import PowerLimit

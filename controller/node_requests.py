@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from joulepace.controller.fleet import Node
+from joulepace.controller.node import Node
 from joulepace.wire.speed_rule import SpeedRule
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from joulepace.common.schema import as_text
 from joulepace.controller.arbiter import Arbiter
-from joulepace.controller.fleet import Fleet, Node
+from joulepace.controller.fleet import Fleet
+from joulepace.controller.node import Node
 from joulepace.controller.node_sharing import LOOPS
 from joulepace.controller.store.database import Store
 from joulepace.controller.store.errors import StoreError

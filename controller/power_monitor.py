@@ -9,7 +9,8 @@ from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.budgets.budget import PERIOD_S, Budget
 from joulepace.controller.budgets.limit_file import LimitFile
 from joulepace.controller.config import Config
-from joulepace.controller.fleet import Fleet, Node
+from joulepace.controller.fleet import Fleet
+from joulepace.controller.node import Node
 from joulepace.controller.power.switches import PowerSwitches
 from joulepace.controller.problems import Problems
 from joulepace.controller.service_set import ServiceSet

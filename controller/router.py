@@ -4,8 +4,9 @@ import logging
 from collections.abc import Iterable
 
 from joulepace.controller.arbiter import Arbiter
-from joulepace.controller.fleet import Fleet, Node, RefusalError
+from joulepace.controller.fleet import Fleet, RefusalError
 from joulepace.controller.jobs import JobQueue
+from joulepace.controller.node import Node
 from joulepace.controller.pool_service import PoolService
 from joulepace.controller.service_set import ServiceSet
 from joulepace.controller.status import StatusReporter

@@ -9,7 +9,7 @@ from random import Random
 from joulepace.common.node_patterns import NodeMatcher
 from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.config import POLICY_KEYS, ServiceConfig
-from joulepace.controller.fleet import Fleet, Node
+from joulepace.controller.fleet import Fleet
 from joulepace.controller.governor.cycle import ControlCycle, Interval
 from joulepace.controller.governor.parking import Parker
 from joulepace.controller.governor.policies import POLICIES
@@ -17,6 +17,7 @@ from joulepace.controller.governor.policies.base import PolicyConfig
 from joulepace.controller.governor.safety_net import HandBack, SafetyNet
 from joulepace.controller.governor.supervisor import DEFAULT_POLICY, Mode, Supervisor
 from joulepace.controller.governor.traffic import Sample
+from joulepace.controller.node import Node
 from joulepace.controller.parking_executor import ParkingExecutor
 from joulepace.controller.power.settings import NodeSettings
 from joulepace.controller.power.switches import PowerSwitches
@@ -219,13 +220,10 @@ class Service:
         if self._has_new_nodes:
             self._apply_nodes()
         was_governing = self.freq_khz is not None
-        if self._cycle:
-            self._cycle.on_time(now_s)
+        self.governor.on_time(now_s)
         if was_governing and self.freq_khz is None:
             log.warning("%s: no latency data; its nodes return to their governor", self.name)
-        if self._cycle is None or self._cycle.decision is None:
-            # Without latency data, nothing shows that the target is still missed.
-            self.governor.given_up_for = None
+        if self.governor.given_up_for is None:
             self._problems.clear("the budget")
         if self._parking:
             if self._parking.states is not None:
@@ -403,8 +401,7 @@ class Service:
 
     def _lowest_khz(self) -> int | None:
         """Return the lowest frequency that any steered cluster has."""
-        clusters = (cluster for node in self.nodes for cluster in node.clusters)
-        return min((each.freqs_khz[0] for each in clusters if each.actions_khz), default=None)
+        return min(filter(None, (node.steered.lowest_khz for node in self.nodes)), default=None)
 
     def _read_frequencies(self, nodes: Sequence[Node]) -> None:
         """Record what the nodes offer, and report the configured frequencies that they lack."""

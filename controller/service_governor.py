@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from joulepace.controller.fleet import Node
 from joulepace.controller.governor.cycle import SAMPLES_PER_INTERVAL, ControlCycle, Interval
 from joulepace.controller.governor.interval import NodeView
 from joulepace.controller.governor.parking import Parker, ParkingSettings, ServerState, Standing
@@ -14,6 +13,7 @@ from joulepace.controller.governor.policies.base import Policy
 from joulepace.controller.governor.supervisor import Supervisor
 from joulepace.controller.governor.traffic import LatencyTarget, Sample
 from joulepace.controller.governor.trial import Assignment
+from joulepace.controller.node import Node
 from joulepace.controller.node_requests import NodeRequest
 from joulepace.controller.planning.demand import ServiceDemand
 from joulepace.controller.planning.requests import CapacityRequest
@@ -114,6 +114,14 @@ class ServiceGovernor:
     def stop(self) -> None:
         """Leave the nodes to their own governor, until there is a new policy."""
         self.cycle = None
+
+    def on_time(self, now_s: float) -> None:
+        """Release the nodes if the source has been silent for too long."""
+        if self.cycle:
+            self.cycle.on_time(now_s)
+        if self.cycle is None or self.cycle.decision is None:
+            # Without latency data, nothing shows that the target is still missed.
+            self.given_up_for = None
 
     def follow_supervisor(self) -> None:
         """Let the policy run or only watch, as the supervisor now says."""

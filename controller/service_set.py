@@ -7,7 +7,8 @@ from random import Random
 
 from joulepace.common.node_patterns import is_pattern
 from joulepace.controller.config import Config
-from joulepace.controller.fleet import Node, RefusalError
+from joulepace.controller.fleet import RefusalError
+from joulepace.controller.node import Node
 from joulepace.controller.problems import Problems
 from joulepace.controller.service import Service, ServiceContext
 from joulepace.controller.store.records import Parked, Reweighted

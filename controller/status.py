@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 from joulepace.common.schema import as_text
 from joulepace.controller.arbiter import Arbiter
-from joulepace.controller.fleet import Fleet, Node
+from joulepace.controller.fleet import Fleet
 from joulepace.controller.jobs import JobQueue
+from joulepace.controller.node import Node
 from joulepace.controller.node_sharing import LOOPS
 from joulepace.controller.power_monitor import PowerMonitor
 from joulepace.controller.problems import Problems

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from joulepace.common.schema import as_text
-from joulepace.controller.fleet import Node
+from joulepace.controller.node import Node
 from joulepace.wire.pool_messages import Borrow, Death, Lent, Loan, LoanReport, Offer
 from joulepace.wire.timeouts import DEFAULT_TIMEOUTS, Timeouts
 

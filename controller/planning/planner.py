@@ -49,6 +49,10 @@ class _Group:
     # Since this time, the nodes that still run have drawn more at rest than a budget allows.
     in_excess_since_s: float = math.inf
 
+    def note_wanted(self, counts: Counts, now_s: float) -> None:
+        """Remember how many nodes of each kind are wanted at this time."""
+        self.wanted.append((now_s, dict(zip(self.nodes, counts, strict=True))))
+
 
 class FleetPlanner:
     """The planner keeps the cheapest set of nodes in service that can carry every service's peak.
@@ -161,9 +165,7 @@ class FleetPlanner:
         self, group: _Group, allowances: Sequence[Allowance]
     ) -> dict[_KindKey, list[str]]:
         """Sort the usable nodes into kinds. One that a service cannot park stops being spare."""
-        requests = {
-            name: self._requests[name][0] for name in group.services if name in self._requests
-        }
+        requests = self._requests_of(group)
         kinds = defaultdict(list)
         for node in dict.fromkeys(node for each in requests.values() for node in each.standings):
             users = self._services_by_node.get(node, ())
@@ -175,7 +177,7 @@ class FleetPlanner:
             )
             can_park = len(usable) == len(users) and all(requests[name].parking for name in usable)
             budgets = tuple(each.name for each in allowances if node in each.needs_w)
-            # A service that has not spoken yet must not undo what a budget has switched off.
+            # A service that has made no request yet must not undo what a budget has switched off.
             if not can_park and (all(name in requests for name in users) or not budgets):
                 self.spare.discard(node)
             if usable:
@@ -205,7 +207,7 @@ class FleetPlanner:
         is_in_excess = any(key.budgets for key in group.nodes) and selection.score(running).excess_w
         group.in_excess_since_s = min(group.in_excess_since_s, now_s) if is_in_excess else math.inf
         is_short = not selection.score(present).is_enough
-        for service in filter(self._requests.__contains__, group.services):
+        for service in self._requests_of(group):
             group.pressures[service] = selection.pressure(service, present)
             has_spare = any(
                 service in key.services and key.budgets and self.spare.intersection(nodes)
@@ -216,7 +218,7 @@ class FleetPlanner:
         if now_s >= group.next_review_s:
             self._review(group, self._selection(group, allowances, now_s, HYSTERESIS), now_s)
         elif best != present or not score.is_enough:
-            group.wanted.append((now_s, dict(zip(group.nodes, best, strict=True))))
+            group.note_wanted(best, now_s)
 
     def _review(self, group: _Group, selection: Selection, now_s: float) -> None:
         """Park the nodes that have been spare for long enough, or begin a trade."""
@@ -224,10 +226,11 @@ class FleetPlanner:
         present = self._counts(group)
         # While we were frozen, or could not reach the balancer, all nodes may have been needed.
         if now_s - group.next_review_s > STALE_INTERVALS * interval_s:
-            group.wanted = deque([(now_s, dict(zip(group.nodes, present, strict=True)))])
+            group.wanted.clear()
+            group.note_wanted(present, now_s)
         group.next_review_s = now_s + interval_s
         best = selection.best(present)
-        group.wanted.append((now_s, dict(zip(group.nodes, best, strict=True))))
+        group.note_wanted(best, now_s)
         holds_s = {key: self._hold_s(key, nodes, interval_s) for key, nodes in group.nodes.items()}
         while now_s - group.wanted[0][0] > max(holds_s.values(), default=0.0):
             group.wanted.popleft()
@@ -245,16 +248,16 @@ class FleetPlanner:
             for _ in range(min(present[index] - max(recent), allowed, ready[index])):
                 before = selection.score(tuple(ready))
                 ready[index] -= 1
-                if selection.score(tuple(ready))[:3] > before[:3]:
+                if selection.score(tuple(ready)).shortfall > before.shortfall:
                     ready[index] += 1
                     break
                 self._park(nodes, 1, key, now_s)
                 allowed -= 1
-        # Early on, each step is watched for as long as the first.
-        requests = (self._requests[name][0] for name in group.services if name in self._requests)
+        # While a forecast is young, the wait starts anew after each node that is parked.
+        requests = self._requests_of(group).values()
         after = self._counts(group)
         if sum(after) < sum(present) and any(each.demand.forecast.is_young for each in requests):
-            group.wanted.append((now_s, dict(zip(group.nodes, after, strict=True))))
+            group.note_wanted(after, now_s)
 
     def _selection(
         self, group: _Group, allowances: Sequence[Allowance], now_s: float, peak_factor: float
@@ -353,13 +356,16 @@ class FleetPlanner:
         spare.sort(key=lambda node: (self.is_off(node), self.records.changed_s(node)))
         self.spare.difference_update(spare[:count])
 
+    def _requests_of(self, group: _Group) -> dict[str, CapacityRequest]:
+        """Return the latest request of each of a group's services that has made one."""
+        return {name: self._requests[name][0] for name in group.services if name in self._requests}
+
     def _phase(self, service: str, node: str) -> str | None:
         kept = self._requests.get(service)
         return kept[0].phases.get(node) if kept else None
 
     def _interval_s(self, group: _Group) -> float:
-        requests = (self._requests[name][0] for name in group.services if name in self._requests)
-        return max(request.demand.interval_s for request in requests)
+        return max(request.demand.interval_s for request in self._requests_of(group).values())
 
     def _boot_s(self, key: _KindKey, nodes: Sequence[str], interval_s: float) -> float:
         if not key.can_switch:

@@ -68,8 +68,13 @@ class Score(NamedTuple):
     power_w: float
 
     @property
+    def shortfall(self) -> tuple[int, float, float]:
+        """Return all that counts before power does."""
+        return self.lacking, self.excess_w, self.overload
+
+    @property
     def is_enough(self) -> bool:
-        return not (self.lacking or self.excess_w or self.overload)
+        return not any(self.shortfall)
 
 
 class Selection:

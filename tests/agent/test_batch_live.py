@@ -16,8 +16,8 @@ import joulepace
 from joulepace.wire.agent_messages import Goodbye, Hello, Orders, Report
 from joulepace.wire.pool_messages import Borrow, Lent, Loan
 from joulepace.wire.power_limit import PowerLimit
-from joulepace.wire.sockets import Listener
 
+from support.orders import StandInController
 from support.processes import (
     JOULEPACE,
     SHORT_TIMEOUTS,
@@ -30,7 +30,7 @@ from support.processes import (
 pytestmark = pytest.mark.slow
 
 
-class Lender:
+class Lender(StandInController):
     """Stands in for a controller that lends each node's `workers` to one program."""
 
     def __init__(self, address):
@@ -39,22 +39,9 @@ class Lender:
         self.reports = {}
         self._names = {}
         self._borrow = None
-        self._listener = Listener(address, (Hello, Report, Goodbye, Borrow), None, 1 << 20)
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._serve)
-        self._thread.start()
+        super().__init__(address, (Hello, Report, Goodbye, Borrow))
 
-    def close(self):
-        self._stop.set()
-        self._thread.join()
-
-    def _serve(self):
-        with contextlib.closing(self._listener):
-            while not self._stop.is_set():
-                for envelope in self._listener.receive(0.05):
-                    self._listener.send(envelope.route, self._answer(envelope))
-
-    def _answer(self, envelope):
+    def answer(self, envelope):
         message = envelope.message
         if isinstance(message, Borrow):
             self._borrow = message if message.offer else None

@@ -7,8 +7,8 @@ import pytest
 
 from joulepace.controller.arbiter import Arbiter
 from joulepace.controller.budgets.settings import BudgetSettings
-from joulepace.controller.fleet import Node
 from joulepace.controller.governor.parking import ParkingGrant
+from joulepace.controller.node import Node
 from joulepace.controller.node_requests import NodeRequest
 from joulepace.controller.planning.requests import CapacityRequest
 from joulepace.controller.worker_allocator import WorkerAllocator

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from joulepace.controller.fleet import Node
+from joulepace.controller.node import Node
 from joulepace.controller.node_requests import NodeRequest, merge
 from joulepace.controller.node_sharing import LOOPS, ServiceUse, split_node
 from joulepace.wire.speed_rule import SpeedRule

@@ -3,7 +3,7 @@
 import pytest
 
 from joulepace.common.schema import Text, check
-from joulepace.controller.fleet import Node
+from joulepace.controller.node import Node
 from joulepace.controller.worker_allocator import LAPSE_S, WorkerAllocator
 from joulepace.wire.pool_messages import CHUNK_PROTOCOL
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from joulepace import InputError, WorkerError
 from joulepace.common.address import HostPort
-from joulepace.controller.fleet import Node
+from joulepace.controller.node import Node
 from joulepace.controller.worker_allocator import WorkerAllocator
 from joulepace.pool.backends.cluster import ClusterBackend
 from joulepace.sim.testbed.processes import free_port

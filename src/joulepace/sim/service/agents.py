@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from joulepace.controller.fleet import Node
+from joulepace.controller.node import Node
 from joulepace.sim.service._engine import CORES
 from joulepace.sim.service.node import SimNode
 from joulepace.sim.service.plant import NodeSetting, Plant, Usage
